@@ -1,0 +1,1 @@
+"""Compiled loops over buffers, and the thread pool that hands them row ranges."""

@@ -1,0 +1,145 @@
+"""The one thread pool. Kernels release the GIL, so plain Python threads run them side by side."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from fastpart._checks import check_count
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+MAX_THREADS = 1024
+# A few ranges for each thread, so that one that is held up does not hold up the call.
+_RANGES_PER_THREAD = 4
+
+_chosen_threads: int | None = None
+
+
+def get_num_threads() -> int:
+    """Return how many threads one call may use.
+
+    That is what `set_num_threads` chose, else ``FASTPART_NUM_THREADS``, else the CPUs open to this process.
+    """
+    if _chosen_threads is not None:
+        return _chosen_threads
+    if text := os.environ.get("FASTPART_NUM_THREADS", "").strip():
+        if not text.isdecimal():
+            raise ValueError(f"FASTPART_NUM_THREADS must be a positive integer, got {text!r}")
+        return check_count(int(text), "FASTPART_NUM_THREADS", high=MAX_THREADS)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def set_num_threads(count: int | None) -> None:
+    """Set how many threads one call may use; None restores the default. Results never depend on it."""
+    global _chosen_threads
+    _chosen_threads = None if count is None else check_count(count, "the number of threads", high=MAX_THREADS)
+
+
+class _Pool:
+    """Daemon threads that help whoever asks.
+
+    Importing concurrent.futures would add logging to start-up, and it refuses work once Python starts to exit.
+    """
+
+    def __init__(self) -> None:
+        self.renew()
+
+    def renew(self) -> None:
+        self._requests: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._growing = threading.Lock()
+        self._size = 0
+
+    def lend(self, work: Callable[[], None], helpers: int) -> None:
+        # Where no thread can start, the caller does all the work itself.
+        with self._growing, suppress(RuntimeError):
+            while self._size < helpers:
+                threading.Thread(target=self._serve, name=f"fastpart-{self._size}", daemon=True).start()
+                self._size += 1
+        for _ in range(min(helpers, self._size)):
+            self._requests.put(work)
+
+    def _serve(self) -> None:
+        while True:
+            self._requests.get()()
+
+
+_pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.renew)
+
+
+class _Batch:
+    """Items that the caller and its helpers take in order until none is left or one fails."""
+
+    def __init__(self, work: Callable[[Any], Any], items: list[Any]) -> None:
+        self.results: list[Any] = [None] * len(items)
+        self.errors: dict[int, BaseException] = {}
+        self._pending = [(at, work, item) for at, item in enumerate(items)][::-1]
+        self._helping = 0
+        self._changed = threading.Condition()
+
+    def drain(self) -> None:
+        while not self.errors:
+            try:
+                at, work, item = self._pending.pop()
+            except IndexError:
+                return
+            try:
+                self.results[at] = work(item)
+            except BaseException as error:
+                self.errors[at] = error
+
+    def help(self) -> None:
+        with self._changed:
+            self._helping += 1
+        self.drain()
+        with self._changed:
+            self._helping -= 1
+            self._changed.notify()
+
+    def finish(self) -> list[Any]:
+        """Wait for the items under way, then let go of all data: a late helper may still hold this batch."""
+        self._pending.clear()
+        with self._changed:
+            self._changed.wait_for(lambda: not self._helping)
+        results, errors, self.results, self.errors = self.results, self.errors, [], {}
+        if errors:
+            # Ctrl-C outranks the failures that it may have caused.
+            raise errors[min(errors, key=lambda at: (isinstance(errors[at], Exception), at))]
+        return results
+
+
+def run_each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Return ``[work(item) for item in items]``, computed on the pool.
+
+    The caller works too and waits only for items under way, so nested calls cannot deadlock. After a failure no
+    new item starts, and the earliest item's error is raised once the running ones have ended.
+    """
+    items = list(items)
+    helpers = min(get_num_threads(), len(items)) - 1 if len(items) > 1 else 0
+    if not helpers:
+        return [work(item) for item in items]
+    batch = _Batch(work, items)
+    try:
+        _pool.lend(batch.help, helpers)
+        batch.drain()
+    finally:
+        results = batch.finish()
+    return results
+
+
+def row_ranges(num_rows: int, min_rows: int) -> list[tuple[int, int]]:
+    """Cut ``0..num_rows`` into ``(start, stop)`` ranges of at least ``min_rows``, to suit the threads."""
+    if num_rows < 2 * min_rows or (threads := get_num_threads()) == 1:
+        return [(0, num_rows)]
+    count = min(num_rows // min_rows // threads, _RANGES_PER_THREAD) * threads or num_rows // min_rows
+    return [(num_rows * at // count, num_rows * (at + 1) // count) for at in range(count)]
+
+
+def run_ranges(work: Callable[[int, int], Result], num_rows: int, min_rows: int) -> list[Result]:
+    """Call ``work(start, stop)`` on the pool for each of `row_ranges`."""
+    return run_each(lambda rows: work(*rows), row_ranges(num_rows, min_rows))

@@ -1,0 +1,1 @@
+"""Drives the real systems, and holds the answers recorded from them."""

@@ -65,8 +65,8 @@ if TYPE_CHECKING:
     from fastpart.partitioners import HivePartitioner as HivePartitioner
     from fastpart.partitioners import IcebergPartitioner as IcebergPartitioner
     from fastpart.partitioners import KafkaPartitioner as KafkaPartitioner
-    from fastpart.partitioners import PartitionIdPassthrough as PartitionIdPassthrough
     from fastpart.partitioners import Partitioner as Partitioner
+    from fastpart.partitioners import PartitionIdPassthrough as PartitionIdPassthrough
     from fastpart.partitioners import PySparkPartitioner as PySparkPartitioner
     from fastpart.partitioners import PythonPartitioner as PythonPartitioner
     from fastpart.partitioners import RangePartitioner as RangePartitioner

@@ -42,7 +42,7 @@ def set_num_threads(count: int | None) -> None:
 class _Pool:
     """Daemon threads that help whoever asks.
 
-    Importing concurrent.futures would add logging to start-up, and it refuses work once Python starts to exit.
+    concurrent.futures would add logging to start-up, and it refuses work once Python starts to exit.
     """
 
     def __init__(self) -> None:
@@ -116,8 +116,8 @@ class _Batch:
 def run_each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """Return ``[work(item) for item in items]``, computed on the pool.
 
-    The caller works too and waits only for items under way, so nested calls cannot deadlock. After a failure no
-    new item starts, and the earliest item's error is raised once the running ones have ended.
+    The caller works too and waits only for items under way, so nested calls cannot deadlock. After a failure
+    no new item starts, and the earliest item's error is raised once the running ones have ended.
     """
     items = list(items)
     helpers = min(get_num_threads(), len(items)) - 1 if len(items) > 1 else 0

@@ -1,0 +1,74 @@
+"""Sizes in bytes: as people write them, and as the machine or its container limits them."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from fastpart._checks import check_count
+
+MAX_SIZE = 2**63 - 1
+_PREFIXES = "kmgtp"
+_SIZE = re.compile(
+    rf"(\d{{1,19}})(?:\.(\d{{1,19}}))? ?(?:([{_PREFIXES}])(?:i?b|i)?|b)?", re.ASCII | re.IGNORECASE
+)
+
+
+def parse_size(size: int | str, name: str = "size", *, low: int = 1) -> int:
+    """Return a number of bytes. As in Spark's settings, ``k``, ``KB`` and ``KiB`` all mean 1,024.
+
+    >>> parse_size("512MB"), parse_size("1.5 KiB"), parse_size(100)
+    (536870912, 1536, 100)
+    """
+    if isinstance(size, str):
+        match = _SIZE.fullmatch(size.strip())
+        if not match or (match[2] and not match[3]):
+            raise ValueError(f"{name} must be a number of bytes or a size such as '512MB', got {size[:40]!r}")
+        whole, fraction, prefix = match.groups("")
+        unit = 1024 ** (_PREFIXES.index(prefix.lower()) + 1) if prefix else 1
+        size = int(whole + fraction) * unit // 10 ** len(fraction)
+    return check_count(size, f"{name} in bytes", low=low, high=MAX_SIZE)
+
+
+def format_size(size: float) -> str:
+    """Return a number of bytes in the largest unit that suits it.
+
+    >>> format_size(1000), format_size(1536 * 2**20)
+    ('1000 B', '1.5 GiB')
+    """
+    if size < 1024:
+        return f"{size:.0f} B"
+    for prefix in _PREFIXES.upper():  # noqa: B007
+        size /= 1024
+        if round(size, 1) < 1024:
+            break
+    return f"{size:.1f} {prefix}iB"
+
+
+def default_memory_limit() -> int:
+    """Return half of the machine's memory, or half of the container's if that is less."""
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([machine, *_cgroup_limits(Path("/"))]) // 2
+
+
+def _cgroup_limits(root: Path) -> Iterator[int]:
+    """Yield the memory limits of this process's control group and of those above it, in versions 1 and 2."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        _, controllers, group = membership.split(":", 2)
+        if not controllers:
+            mount, files = "sys/fs/cgroup", ["memory.max", "memory.high"]
+        elif "memory" in controllers.split(","):
+            mount, files = "sys/fs/cgroup/memory", ["memory.limit_in_bytes"]
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            for file in files:
+                # The file is absent outside the container's view, and reads "max" where nothing is set.
+                with suppress(OSError, ValueError):
+                    yield int((root / mount / folder / file).read_text())

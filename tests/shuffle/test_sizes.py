@@ -1,0 +1,46 @@
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastpart._sizes import _cgroup_limits, default_memory_limit, format_size, parse_size
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("1", 1), ("7b", 7), ("64m", 2**26), (" 2 GiB ", 2**31), ("512Mi", 2**29), ("0.5kb", 512), (9, 9)],
+)
+def test_sizes_parse(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize(
+    "text", ["", "MB", "-1", "0", "1.5", "1,5GB", "1e3", "5 ib", "٣", "9" * 99, "9999PB"]
+)
+def test_bad_sizes_are_refused_by_name(text):
+    with pytest.raises(ValueError, match="memory_limit"):
+        parse_size(text, "memory_limit")
+
+
+@given(st.integers(1, 2**60))
+def test_a_formatted_size_parses_to_about_itself(size):
+    assert parse_size(format_size(size)) == pytest.approx(size, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/pod/job", {"pod/job/memory.max": "max", "pod/memory.max": "4096"}),
+        ("5:cpu:/\n4:memory:/hidden/from/us", {"memory/memory.limit_in_bytes": "4096\n"}),
+    ],
+)
+def test_container_limits_are_found(tmp_path, membership, files):
+    files = {"proc/self/cgroup": membership} | {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(_cgroup_limits(tmp_path)) == [4096]
+
+
+def test_the_default_limit_leaves_half_of_the_machine():
+    assert 0 < default_memory_limit() <= psutil.virtual_memory().total // 2

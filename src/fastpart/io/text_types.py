@@ -1,0 +1,111 @@
+"""What type text stands for: the rule for keys in CSV files and folder names, and inference on request."""
+
+from collections.abc import Iterable
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_SAMPLE_VALUES = 10_000
+# A stray "Total" or "unknown" does not turn a column of numbers into one of names.
+_TYPED_SHARE = 0.9
+_GAP = r"(?i)^\s*(|na|n/a|#n/a|nan|null|none|nil|\\N|-|\?)\s*$"
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = (
+    r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d|\d{4})"
+    rf"|\d\d?[-. ]+{_MONTH}[- ,]+\d{{2,4}}|{_MONTH} \d\d?,? \d{{2,4}})"
+)
+_TIME = r"[T ,]+\d\d?:\d\d[\d:.,]*\s*([ap]m)?\s*(z|utc|[+-][\d:]+)?"
+_INTEGER = r"[+-]?\d+"
+_NUMBER = r"[+-]?((\d{1,3}([,.' \x{a0}\x{202f}]\d{3})+|\d+)([.,]\d*)?|\.\d+)(e[+-]?\d+)?"
+# From narrow to wide: what the text reads as, its pattern, and the types that it may have in Spark.
+_READINGS = [
+    ("whole numbers", _INTEGER, ["bigint", "int"]),
+    ("numbers", _NUMBER, ["double", "decimal(18,2)"]),
+    ("dates", _DATE, ["date"]),
+    ("times", f"{_DATE}({_TIME})?", ["timestamp", "timestamp_ntz"]),
+    ("true or false", "true|false", ["boolean"]),
+]
+# Only spellings that lose nothing: "007" and "+1" stay text.
+_EXACT_INTEGER = r"0|-?[1-9]\d{0,17}"
+_ISO_TIME = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?"
+_INFERRED = {
+    pa.int64(): _EXACT_INTEGER,
+    pa.float64(): r"-?(0|[1-9]\d{0,14})(\.\d+)?(e[+-]?\d\d?)?",
+    pa.bool_(): "true|false",
+    pa.date32(): r"\d{4}-\d\d-\d\d",
+    pa.timestamp("us"): _ISO_TIME,
+    pa.timestamp("us", "UTC"): rf"{_ISO_TIME}(Z|[+-]\d\d(:?\d\d)?)",
+}
+
+
+class AmbiguousKeyError(ValueError):
+    """A key that is stored as text reads as a number or a date, so that its type must be given."""
+
+    def __init__(self, column: str, reading: str, example: str, choices: list[str]) -> None:
+        super().__init__(column, reading, example, choices)
+        self.column, self.choices = column, choices
+        self.finding = (
+            f"key {column!r} is stored as text that reads as {reading} (such as {example!r}), "
+            "and each type lands in different partitions"
+        )
+
+    def __str__(self) -> str:
+        options = ", ".join(f"types={{{self.column!r}: {choice!r}}}" for choice in self.choices)
+        return f"{self.finding}. Say which type it has in the other system: {options}"
+
+
+def _matches(text: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(text, f"(?i)^({pattern})$")
+
+
+def check_plain_text(key: str, chunks: Iterable[pa.Array]) -> None:
+    """Raise `AmbiguousKeyError` unless a key's first values, however far down they start, are plainly text."""
+    sample, count = [], 0
+    for chunk in chunks:
+        chunk = chunk.drop_null()
+        sample.append(chunk.filter(pc.invert(pc.match_substring_regex(chunk, _GAP))))
+        if (count := count + len(sample[-1])) >= _SAMPLE_VALUES:
+            break
+    if not count:
+        return
+    values = pc.utf8_trim_whitespace(pa.concat_arrays(sample)[:_SAMPLE_VALUES])
+    found = [(values.filter(_matches(values, pattern)), name, kinds) for name, pattern, kinds in _READINGS]
+    typed, reading, choices = max(found, key=lambda one: len(one[0]))
+    if len(typed) >= _TYPED_SHARE * len(values):
+        raise AmbiguousKeyError(key, reading, typed[0].as_py(), [*choices, "string"])
+
+
+def empty_as_null(text: pa.Array) -> pa.Array:
+    if pc.min(pc.binary_length(text)).as_py() != 0:
+        return text
+    return pc.if_else(pc.equal(text, ""), None, text)
+
+
+def infer_types(batches: Iterable[pa.RecordBatch], names: list[str]) -> dict[str, pa.DataType]:
+    """Return the types of those text columns whose every value is plainly of one type."""
+    candidates: dict[str, list[pa.DataType]] = {}
+    for batch in batches:
+        for name, column in zip(names, batch.columns, strict=True):
+            if len(values := empty_as_null(column).drop_null()):
+                candidates[name] = [kind for kind in candidates.get(name, _INFERRED) if _fits(values, kind)]
+    return {name: kinds[0] for name, kinds in candidates.items() if kinds}
+
+
+def _fits(values: pa.Array, kind: pa.DataType) -> bool:
+    if not pc.all(_matches(values, _INFERRED[kind])).as_py():
+        return False
+    try:
+        values.cast(kind)
+    except pa.ArrowInvalid:  # Such as 30 February.
+        return False
+    return True
+
+
+def folder_type(values: pa.Array) -> pa.DataType:
+    """Return the type of a partition folder's values: int, bigint or date as in Spark, else string."""
+    values = values.drop_null()
+    if _fits(values, pa.int64()):
+        return (
+            pa.int32() if all(-(2**31) <= int(value) < 2**31 for value in values.to_pylist()) else pa.int64()
+        )
+    return pa.date32() if _fits(values, pa.date32()) else pa.string()

@@ -1,0 +1,103 @@
+"""What Spark does in ``coalesce``, ``repartition`` and adaptive execution."""
+
+import math
+from numbers import Number
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastpart._checks import check_choice, check_count
+from fastpart._kernels.coalesce import deal_rows, merge_small_runs, pick_bins, round_robin_start
+from fastpart._sizes import parse_size
+from fastpart.grouping.inputs import MAX_PARENTS, read_share, read_sizes
+from fastpart.grouping.locations import read_locations
+from fastpart.grouping.plan import Plan, contiguous_plan, on_hosts
+
+
+def coalesce(parents: Any, num_groups: int, *, balance_slack: float = 0.1) -> Plan:
+    """Return the groups and hosts that ``RDD.coalesce(num_groups)`` makes in Spark 3 and 4.
+
+    ``parents`` is a count, or each parent's hosts: lists of names, an Arrow list column, or a 2-D array of
+    host numbers padded with -1. There are never more groups than parents. A parent leaves its hosts for a
+    random group that is smaller by ``balance_slack`` times the number of parents: 0 favours balance, and 1
+    locality.
+
+    >>> fp.coalesce(10, 3).groups
+    [[0, 1, 2], [3, 4, 5], [6, 7, 8, 9]]
+    >>> plan = fp.coalesce([["a"], ["a"], ["b"], ["b"], ["a", "b"], [], ["c"], ["b"]], 2)
+    >>> plan.groups, plan.hosts
+    ([[0, 1, 4, 6], [2, 3, 5, 7]], ['a', 'b'])
+    """
+    num_groups = check_count(num_groups, "the number of groups")
+    balance_slack = read_share(balance_slack, "balance_slack")
+    locations = None if isinstance(parents, Number) else read_locations(parents)
+    num_parents = check_count(
+        parents if locations is None else locations.num_parents,
+        "the number of parents",
+        low=0,
+        high=MAX_PARENTS,
+    )
+    num_groups = min(num_groups, num_parents)
+    if locations is None or not len(locations.hosts):
+        return contiguous_plan(np.arange(num_groups + 1, dtype=np.int64) * num_parents // max(num_groups, 1))
+    # Twice the draws that a coupon collector expects to need to see as many hosts as there are groups.
+    coupons = 2 * int(math.log(num_groups) * num_groups + num_groups + 0.5)
+    slack = int(balance_slack * num_parents)
+    members, cuts, host_of = pick_bins(
+        locations.starts, locations.hosts, len(locations.names), num_groups, coupons, slack
+    )
+    return on_hosts(Plan(num_parents, members, cuts), locations, host_of)
+
+
+def coalesce_adaptive(
+    sizes: Any, advisory_size: int | str = 64 << 20, min_size: int | str = 1 << 20, min_partitions: int = 1
+) -> Plan:
+    """Return the runs of shuffle partitions that Spark SQL's adaptive execution reads together.
+
+    ``sizes`` holds each partition's bytes, or one such row for each shuffle of a join. Runs grow to
+    ``advisory_size``, or to less if that would leave fewer than ``min_partitions``, for which Spark takes the
+    cluster's cores by default. A run below ``min_size`` joins a neighbour.
+
+    >>> fp.coalesce_adaptive([30, 30, 30, 5, 90, 0, 0, 3], advisory_size=64, min_size=10).groups
+    [[0, 1], [2, 3], [4, 5, 6, 7]]
+    """
+    advisory_size = parse_size(advisory_size, "advisory_size")
+    min_size = parse_size(min_size, "min_size", low=0)
+    min_partitions = check_count(min_partitions, "min_partitions")
+    given = read_sizes(sizes, allow_rows=True)
+    weights = given.astype(np.int64, copy=False)
+    if len(broken := np.flatnonzero(weights != given)):
+        raise ValueError(f"sizes must be whole bytes, but parent {broken[0]} has {given[broken[0]]}")
+    if not len(weights):
+        return contiguous_plan(np.zeros(1, np.int64), weights)
+    target_size = max(min_size, min(advisory_size, math.ceil(float(weights.sum()) / min_partitions)))
+    starts, stops = merge_small_runs(weights, target_size, min_size).T
+    # Spark skips runs that hold nothing, so the members may have gaps.
+    cuts = np.concatenate([[0], np.cumsum(stops - starts)])
+    members = np.arange(cuts[-1]) + np.repeat(starts - cuts[:-1], stops - starts)
+    return Plan(len(weights), members.astype(np.int32), cuts, weights)
+
+
+def round_robin(
+    num_rows: int, n: int, source: int = 0, batch: int = 1, *, first_row: int = 0, spark: str = "4"
+) -> NDArray[np.int32]:
+    """Return where ``RDD.repartition(n)`` sends each row of input partition ``source``.
+
+    Scala deals single rows; PySpark deals them in tens, which is ``batch=10``. ``first_row`` is the number of
+    rows that came before these in their partition. ``spark`` is "4" or "3.5", which agree, or "3.3".
+
+    >>> fp.round_robin(6, 8, source=2).tolist()
+    [0, 1, 2, 3, 4, 5]
+    >>> np.bincount(fp.round_robin(20, 8, batch=10), minlength=8).tolist()
+    [0, 0, 10, 10, 0, 0, 0, 0]
+    """
+    num_rows = check_count(num_rows, "num_rows", low=0, high=2**62)
+    first_row = check_count(first_row, "first_row", low=0, high=2**62)
+    n = check_count(n, "the number of partitions")
+    source = check_count(source, "source", low=0)
+    batch = check_count(batch, "batch")
+    check_choice(spark, "spark", ["4", "3.5", "3.3"])
+    ids = np.empty(num_rows, np.int32)
+    deal_rows(ids, round_robin_start(source, n, spark != "3.3") + 1, n, batch, first_row)
+    return ids

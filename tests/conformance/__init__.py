@@ -1,0 +1,1 @@
+"""Holds the public API to the answers of the real systems, exactly."""

@@ -1,0 +1,152 @@
+"""Assigning keys
+
+Ten million keys go to 200 partitions, or among the given bounds, and both sides allocate their output. Spark's
+classes run in a warm, bare JVM loop over primitive arrays, with none of a job's other costs. NumPy gets its second
+thread by taking half of the rows on each.
+"""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fastpart as fp
+from bench.inputs import PARTITIONS, ROWS, int64_keys, string_keys
+from tests.oracle.session import spark_jars
+
+HERE = Path(__file__).parent
+ROUNDS = 9
+
+
+@pytest.fixture(scope="module", params=[1, 2])
+def threads(request):
+    fp.set_num_threads(request.param)
+    yield request.param
+    fp.set_num_threads(None)
+
+
+def on(case, threads):
+    return f"{case}, {threads} thread{'s' * (threads > 1)}"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, scaled):
+    """The keys as files, for the peers that run in other processes."""
+    folder = tmp_path_factory.mktemp("assign")
+    _, offsets, text = string_keys(scaled(ROWS)).buffers()
+    for name, data in [("keys", int64_keys(scaled(ROWS))), ("offsets", offsets), ("text", text)]:
+        (folder / name).write_bytes(data)
+    yield folder
+    for file in folder.iterdir():
+        file.unlink()
+
+
+@contextmanager
+def peer_process(command, folder, **environment):
+    """Yield a function that sends one request, and returns the ids and the seconds by the peer's own clock."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | environment, **pipes) as process:
+
+        def ask(*request):
+            print(*request, file=process.stdin, flush=True)
+            seconds = float(process.stdout.readline())
+            return np.fromfile(folder / "ids", np.int32), seconds
+
+        yield ask
+
+
+@pytest.fixture(scope="module")
+def jvm(folder, scaled, quick):
+    # A heap that is already paged in, and the collector with the cheapest allocation.
+    heap = [] if quick else ["-Xms2g", "-Xmx2g", "-XX:+AlwaysPreTouch", "-XX:+UseParallelGC"]
+    program = [HERE / "SparkLoops.java", folder, str(scaled(ROWS)), str(PARTITIONS)]
+    with peer_process(["java", *heap, "-cp", spark_jars(), *program], folder) as ask:
+        yield ask
+
+
+@pytest.fixture(scope="module")
+def polars(folder, threads):
+    command = [sys.executable, HERE / "polars_search.py", folder]
+    with peer_process(command, folder, POLARS_MAX_THREADS=str(threads)) as ask:
+        yield ask
+
+
+HASHES = {
+    "hash-code": ("hashCode of int64", fp.HashPartitioner, int64_keys, "Spark's HashPartitioner", 3),
+    "sql-int64": ("SQL hash of int64", fp.SqlHashPartitioner, int64_keys, "Spark's Murmur3_x86_32", 2.5),
+    "sql-string": (
+        "SQL hash of 4 to 32 byte strings",
+        fp.SqlHashPartitioner,
+        string_keys,
+        "Spark's Murmur3_x86_32",
+        2,
+    ),
+}
+
+
+@pytest.mark.parametrize("ours", [True, False], ids=["fastpart", "spark"])
+@pytest.mark.parametrize("loop", HASHES)
+def test_hash(race, scaled, jvm, threads, loop, ours):
+    case, partitioner_class, make_keys, peer, goal = HASHES[loop]
+    partitioner, keys = partitioner_class(PARTITIONS), make_keys(scaled(ROWS))
+    if ours:
+        ids = race(on(case, threads), "fastpart", lambda: partitioner.assign(keys), rounds=ROUNDS)
+        expected, _ = jvm(loop, threads)
+    else:
+        ids = race(
+            on(case, threads),
+            peer,
+            lambda: jvm(loop, threads),
+            goal=goal,
+            rounds=ROUNDS,
+            warmup=3,
+            self_timed=True,
+        )
+        expected = partitioner.assign(keys)
+    np.testing.assert_array_equal(ids, expected)
+
+
+@pytest.mark.parametrize("ours", [True, False], ids=["fastpart", "polars"])
+@pytest.mark.parametrize("count", [127, 1023, 50_000])
+def test_range(race, scaled, folder, polars, threads, count, ours):
+    case = on(f"range of int64, {count:,} bounds", threads)
+    keys, bounds = int64_keys(scaled(ROWS)), np.sort(int64_keys(count, seed=1))
+    bounds.tofile(folder / f"bounds-{count}")
+    partitioner = fp.RangePartitioner(bounds)
+    if ours:
+        ids = race(case, "fastpart", lambda: partitioner.assign(keys), rounds=ROUNDS)
+        expected, _ = polars(count)
+    else:
+        ids = race(
+            case, "Polars search_sorted", lambda: polars(count), goal=3, rounds=ROUNDS, self_timed=True
+        )
+        expected = partitioner.assign(keys)
+    np.testing.assert_array_equal(ids, expected)
+
+
+@pytest.mark.parametrize("ours", [True, False], ids=["fastpart", "numpy"])
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_grid(race, scaled, threads, dtype, ours):
+    case = on(f"grid of {dtype} cells", threads)
+    partitioner = fp.GridPartitioner(100_000, 70_000, 5000, 7000)
+    random = np.random.default_rng(0)
+    i, j = (random.integers(size, size=scaled(ROWS), dtype=dtype) for size in (100_000, 70_000))
+
+    def expression(i, j):
+        return i // 5000 + j // 7000 * 20
+
+    if ours:
+        ids = race(case, "fastpart", lambda: partitioner.assign(i, j), rounds=ROUNDS)
+    else:
+        with ThreadPoolExecutor(threads) as pool:
+            shares = np.array_split(i, threads), np.array_split(j, threads)
+            parts = race(
+                case, "NumPy expression", lambda: [*pool.map(expression, *shares)], goal=4, rounds=ROUNDS
+            )
+        ids = np.concatenate(parts)
+    np.testing.assert_array_equal(ids, expression(i, j) if ours else partitioner.assign(i, j))

@@ -18,5 +18,5 @@ if __name__ == "__main__":
         options = [f"--benchmark-json={report.RESULTS}", "--benchmark-quiet"]
     status = subprocess.call([sys.executable, "-m", "pytest", "bench", "-q", *options], cwd=report.ROOT)
     if status == 0 and "--quick" not in options:
-        report.main()
+        report.write_page()
     sys.exit(status)

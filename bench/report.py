@@ -3,6 +3,7 @@
 The prose comes from bench/notes.md, whose line `<!-- results -->` stands for the machine, the chart and the tables.
 """
 
+import argparse
 import json
 import math
 import os
@@ -169,8 +170,8 @@ def results(run, sections):
     return "\n\n".join(filter(None, parts))
 
 
-def main():
-    run = json.loads(RESULTS.read_text())
+def write_page(saved=RESULTS):
+    run = json.loads(saved.read_text())
     sections = read_sections(run)
     before, after = NOTES.read_text(encoding="utf-8").split(MARKER)
     PAGE.parent.mkdir(exist_ok=True)
@@ -180,4 +181,11 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(prog="python -m bench.report", description=__doc__)
+    parser.add_argument("results", nargs="?", type=Path, default=RESULTS, help="a --benchmark-json file")
+    parser.add_argument("--print", action="store_true", help="show the tables and write nothing")
+    options = parser.parse_args()
+    if options.print:
+        print(*map(table, read_sections(json.loads(options.results.read_text())).values()), sep="\n\n")
+    else:
+        write_page(options.results)

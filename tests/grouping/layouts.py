@@ -25,7 +25,9 @@ class Layout(NamedTuple):
             matrix[redraw] = random.choice(self.hosts, matrix[redraw].shape, p=popularity / popularity.sum())
             redraw = redraw[(np.diff(np.sort(matrix[redraw])) == 0).any(axis=1)]
         matrix[random.random_sample(parents) < self.unlocated] = -1
-        return matrix[np.argsort(matrix[:, 0], kind="stable")] if self.by_host else matrix
+        if self.by_host:  # Equal runs of parents for each host, with copies on the next hosts round a ring.
+            matrix[:] = np.add.outer(np.arange(parents) * self.hosts // parents, range(self.replicas)) % self.hosts
+        return matrix
 
 
 LAYOUTS = {

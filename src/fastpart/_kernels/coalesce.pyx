@@ -159,7 +159,7 @@ def pick_bins(
     const int64_t[::1] starts, const int32_t[::1] hosts, Py_ssize_t num_hosts, Py_ssize_t num_groups,
     Py_ssize_t coupons, int64_t slack,
 ):
-    """Return the parents listed group by group, where each group starts in that list, and its host.
+    """Return the parents group by group, each group's start among them, each parent's group and each group's host.
 
     Some parent has a location, and there are no more groups than parents.
     """
@@ -177,7 +177,7 @@ def pick_bins(
             cuts[group + 1] = cuts[group] + size[group]
         for parent in range(num_parents):
             members[cuts[group_of[parent]] + rank_of[parent]] = <int32_t>parent
-    return members.base, cuts.base, host_of.base
+    return members.base, cuts.base, group_of.base, host_of.base
 
 
 def merge_small_runs(const int64_t[::1] sizes, int64_t target_size, int64_t min_size):

@@ -71,7 +71,8 @@ def balance(
         return plan
     members = plan._members.astype(np.int64)
     starts, hosts = take_parents(places.starts, places.hosts, len(places.names), members)
-    return on_hosts(plan, places, choose_hosts(starts, hosts, len(places.names), loads[members], plan._cuts))
+    host_of = choose_hosts(starts, hosts, len(places.names), loads[members], plan._cuts)
+    return on_hosts(plan, places, plan.assignment, host_of)
 
 
 def _cut(sizes: Sizes, num_groups: int | None, limit: float) -> NDArray[np.int64]:

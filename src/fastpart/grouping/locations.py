@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastpart._kernels.locations import number_hosts
+from fastpart._kernels.locations import drop_negative, number_hosts, number_texts
 
 Host = str | int
 
@@ -55,14 +55,21 @@ def _as_list(hosts: Any, parent: int) -> list[Any]:
 
 
 def _from_matrix(matrix: NDArray[np.integer[Any]]) -> Locations:
+    if np.ma.is_masked(matrix):
+        return read_locations(matrix.tolist())
     starts = np.arange(len(matrix) + 1, dtype=np.int64) * matrix.shape[1]
-    numbers = np.asarray(matrix).ravel()
-    if np.ma.is_masked(matrix) or numbers.min(initial=0) < 0:
-        starts, numbers = _keep(starts, numbers, (numbers >= 0) & ~np.ma.getmaskarray(matrix).ravel())
-    if (highest := int(numbers.max(initial=0))) < _DENSE_NUMBERS:
-        return Locations(starts, np.require(numbers, np.int32, "CA"), range(highest + 1))
-    names, hosts = np.unique(numbers, return_inverse=True)
-    return Locations(starts, hosts.astype(np.int32), names.tolist())
+    return _from_numbers(starts, np.asarray(matrix).ravel())
+
+
+def _from_numbers(starts: NDArray[np.int64], numbers: NDArray[np.integer[Any]]) -> Locations:
+    lowest, highest = int(numbers.min(initial=0)), int(numbers.max(initial=0))
+    if max(-lowest, highest) >= _DENSE_NUMBERS:
+        values, hosts = np.unique(numbers, return_inverse=True)
+        return _from_values(starts, hosts.astype(np.int32), values.tolist())
+    hosts = np.require(numbers, np.int32, "CA")
+    if lowest < 0:
+        starts, hosts = drop_negative(starts, hosts)
+    return Locations(starts, hosts, range(highest + 1))
 
 
 def _from_arrow(source: Any) -> Locations:
@@ -70,24 +77,36 @@ def _from_arrow(source: Any) -> Locations:
     import pyarrow.compute as pc
 
     column = pa.chunked_array(source if hasattr(source, "__arrow_c_stream__") else [pa.array(source)])
-    if not isinstance(
-        column.type,
-        pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType,
-    ):
+    if not hasattr(column.type, "value_field"):
         return read_locations(column.to_pylist())
-    column.validate(full=True)
+    column.validate()
+    lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+    if lengths.min(initial=0) < 0:
+        raise ValueError("the column of locations is damaged: its list offsets do not ascend")
     starts = np.zeros(len(column) + 1, np.int64)
-    np.cumsum(pc.list_value_length(column).fill_null(0).to_numpy(), out=starts[1:])
-    try:
-        values = pc.list_flatten(column).dictionary_encode().combine_chunks()
-    except pa.ArrowNotImplementedError:
-        raise TypeError(f"a host must be a name or a number, got a column of {column.type}") from None
-    hosts = values.indices.cast(pa.int32())
-    if hosts.null_count:
-        return _from_values(
-            starts, hosts.fill_null(len(values.dictionary)).to_numpy(), [*values.dictionary.to_pylist(), None]
-        )
-    return _from_values(starts, hosts.to_numpy(), values.dictionary.to_pylist())
+    np.cumsum(lengths, out=starts[1:])
+    flat = pc.list_flatten(column)
+    values = flat.chunk(0) if flat.num_chunks == 1 else flat.combine_chunks()
+    if not values.null_count and pa.types.is_integer(values.type):
+        return _from_numbers(starts, values.to_numpy())
+    return _from_values(starts, *_number_arrow_values(values))
+
+
+def _number_arrow_values(values: Any) -> tuple[NDArray[np.int32], list[Any]]:
+    import pyarrow as pa
+
+    if pa.types.is_nested(values.type):
+        raise TypeError(f"a host must be a name or a whole number, got values of type {values.type}")
+    if len(values) and not values.null_count and values.type in (pa.string(), pa.large_string()):
+        _, offsets, data = values.buffers()
+        width = np.dtype(np.int32 if values.type == pa.string() else np.int64)
+        offsets = np.frombuffer(offsets, width, len(values) + 1, values.offset * width.itemsize)
+        if numbered := number_texts(np.require(offsets, None, "A"), np.frombuffer(data or b"", np.uint8)):
+            return numbered
+    values.validate(full=True)
+    encoded = values.dictionary_encode()
+    numbers = encoded.indices.cast(pa.int32()).fill_null(len(encoded.dictionary))
+    return numbers.to_numpy(), [*encoded.dictionary.to_pylist(), None]
 
 
 def _from_values(starts: NDArray[np.int64], hosts: NDArray[np.int32], values: list[Any]) -> Locations:
@@ -97,8 +116,7 @@ def _from_values(starts: NDArray[np.int64], hosts: NDArray[np.int32], values: li
         -1 if host is None else numbers.setdefault(host, len(numbers)) for host in map(_host_in, values)
     ]
     if len(numbers) < len(values):
-        hosts = np.array(renumbered, np.int32)[hosts]
-        starts, hosts = _keep(starts, hosts, hosts >= 0)
+        starts, hosts = drop_negative(starts, np.array(renumbered, np.int32)[hosts])
     return Locations(starts, hosts, list(numbers))
 
 
@@ -116,11 +134,3 @@ def _host_in(location: Any) -> Host | None:
     if location is not None:
         raise TypeError(f"a host must be a name or a whole number, got {location!r}")
     return None
-
-
-def _keep(
-    starts: NDArray[np.int64], hosts: NDArray[Any], wanted: NDArray[np.bool_]
-) -> tuple[NDArray[np.int64], NDArray[Any]]:
-    kept_before = np.zeros(len(hosts) + 1, np.int64)
-    np.cumsum(wanted, out=kept_before[1:])
-    return kept_before[starts], hosts[wanted]

@@ -123,12 +123,12 @@ def contiguous_plan(cuts: NDArray[np.int64], weights: NDArray[Any] | None = None
     return Plan(int(cuts[-1]), np.arange(cuts[-1], dtype=np.int32), cuts, weights)
 
 
-def on_hosts(plan: Plan, locations: Locations, host_of: NDArray[np.int32]) -> Plan:
-    """Return ``plan`` with each group on the host of that number, or on none for -1."""
+def on_hosts(plan: Plan, locations: Locations, group_of: NDArray[np.int32], host_of: NDArray[np.int32]) -> Plan:
+    """Return ``plan``, whose assignment is ``group_of``, with each group on its numbered host (-1: none)."""
     return replace(
         plan,
         _hosts=tuple([locations.names[host] if host >= 0 else None for host in host_of.tolist()]),
-        _local=find_local(locations.starts, locations.hosts, plan.assignment, host_of),
+        _local=find_local(locations.starts, locations.hosts, group_of, host_of),
     )
 
 

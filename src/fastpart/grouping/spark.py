@@ -44,10 +44,10 @@ def coalesce(parents: Any, num_groups: int, *, balance_slack: float = 0.1) -> Pl
     # Twice the draws that a coupon collector expects to need to see as many hosts as there are groups.
     coupons = 2 * int(math.log(num_groups) * num_groups + num_groups + 0.5)
     slack = int(balance_slack * num_parents)
-    members, cuts, host_of = pick_bins(
+    members, cuts, group_of, host_of = pick_bins(
         locations.starts, locations.hosts, len(locations.names), num_groups, coupons, slack
     )
-    return on_hosts(Plan(num_parents, members, cuts), locations, host_of)
+    return on_hosts(Plan(num_parents, members, cuts), locations, group_of, host_of)
 
 
 def coalesce_adaptive(

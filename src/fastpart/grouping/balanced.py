@@ -140,9 +140,19 @@ def _pack_locally(
     # The margin keeps sums that are added in another order within the tolerance too.
     limit = min(limit, max(mean * (1 + tolerance) * (1 - 1e-9), _largest(sizes, even)))
     starts, hosts = take_parents(places.starts, places.hosts, num_hosts, order)
+    if not len(hosts):
+        return even
+    hosts = _in_order_of_appearance(hosts, num_hosts)
     seats = kernel.count_seats(sizes, starts, hosts, num_hosts, num_groups, mean)
     local = _trade(sizes, kernel.deal_locally(sizes, starts, hosts, seats, limit, _REHEARSALS), limit)
     return local if _largest(sizes, local) <= limit else even
+
+
+def _in_order_of_appearance(hosts: NDArray[np.int32], num_hosts: int) -> NDArray[np.int32]:
+    """Renumber the hosts, so that ties fall the same way whatever they are called."""
+    first_seen = np.full(num_hosts, len(hosts))
+    np.minimum.at(first_seen, hosts, np.arange(len(hosts)))
+    return np.argsort(np.argsort(first_seen)).astype(np.int32)[hosts]
 
 
 def _trade(sizes: Sizes, group_of: Groups, goal: float) -> Groups:

@@ -67,7 +67,9 @@ def test_balance(race, scaled, parents, contender):
         "keep_order": lambda: fp.balance(sizes, count, keep_order=True).assignment,
         "a heapq loop": lambda: largest_first_with_heapq(as_list, count),
     }[contender]
-    largest = np.bincount(race(f"balance {parents:,} log-normal sizes", contender, work, rounds=3), sizes).max()
+    largest = np.bincount(
+        race(f"balance {parents:,} log-normal sizes", contender, work, rounds=3), sizes
+    ).max()
     mean = sizes.sum() / count
     assert largest <= (mean + sizes.max() if contender == "keep_order" else 1.05 * max(mean, sizes.max()))
 

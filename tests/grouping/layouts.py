@@ -26,7 +26,9 @@ class Layout(NamedTuple):
             redraw = redraw[(np.diff(np.sort(matrix[redraw])) == 0).any(axis=1)]
         matrix[random.random_sample(parents) < self.unlocated] = -1
         if self.by_host:  # Equal runs of parents for each host, with copies on the next hosts round a ring.
-            matrix[:] = np.add.outer(np.arange(parents) * self.hosts // parents, range(self.replicas)) % self.hosts
+            matrix[:] = (
+                np.add.outer(np.arange(parents) * self.hosts // parents, range(self.replicas)) % self.hosts
+            )
         return matrix
 
 

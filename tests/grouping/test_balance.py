@@ -1,5 +1,6 @@
 from collections import Counter
 from itertools import combinations, pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastpart as fp
+from docs import draw_coalescing
 from tests.grouping.layouts import LAYOUTS, log_normal
 
 SIZES = st.lists(st.integers(0, 30) | st.sampled_from([0, 500]), min_size=1, max_size=40)
@@ -135,3 +137,8 @@ def test_a_million_parents_on_one_host(options):
     # Anything quadratic would take minutes.
     plan = fp.balance(np.full(1_000_000, 2**40), locations=np.zeros((1_000_000, 1), int), **options)
     assert (plan.imbalance, plan.locality) == (1.0, 1.0)
+
+
+def test_the_table_in_the_docs_is_current():
+    page = Path(draw_coalescing.__file__).with_name("coalescing.md").read_text(encoding="utf-8")
+    assert "\n".join(draw_coalescing.table_rows()) in page

@@ -39,7 +39,9 @@ def test_coalesce_matches_recorded_spark(recording):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_coalesce_matches_recorded_spark_on_large_clusters(name):
     layout = LAYOUTS[name]
-    ours = oracle.digest(oracle.flatten(fp.coalesce(layout.matrix(), layout.groups, balance_slack=layout.slack)))
+    ours = oracle.digest(
+        oracle.flatten(fp.coalesce(layout.matrix(), layout.groups, balance_slack=layout.slack))
+    )
     assert ours == load("coalesce")[name] == load("coalesce-3.3")[name] == load("coalesce-3.5")[name]
 
 

@@ -20,10 +20,12 @@ REPARTITIONS = [(2, 4, 3), (6, 21, 8), (3, 5, 1), (12, 3, 13), (2, 45, 20)]
 
 
 def coalesce_cases(seed):
-    """Return {name: (each parent's hosts, groups, slack)}. A host's name holds its number and no other digit."""
+    """Return {name: (each parent's hosts, groups, slack)}. A host's only digits are its number."""
     random = np.random.RandomState(seed)
     cases = {}
-    for parents, hosts, groups, unlocated in product([1, 9, 150], [1, 5, 60], [1, 4, 37, 200], [0, 0.4, 0.97, 1]):
+    for parents, hosts, groups, unlocated in product(
+        [1, 9, 150], [1, 5, 60], [1, 4, 37, 200], [0, 0.4, 0.97, 1]
+    ):
         slack = [0.0, 0.01, 0.1, 0.29, 1.0][random.randint(5)]
         # Up to five hosts, some repeated and some tagged, with the low numbers the most common.
         counts = random.randint(1, 6, parents) * (random.random_sample(parents) >= unlocated)
@@ -34,14 +36,20 @@ def coalesce_cases(seed):
         ]
         cases[f"{parents} on {hosts} into {groups}, {unlocated} unlocated"] = (locations, groups, slack)
     for slack in [0.0, 0.001, 0.002, 0.1]:
-        cases[f"slack {slack}"] = (named(Layout(hosts=12, replicas=1, zipf=True).matrix(1500, seed)), 32, slack)
+        cases[f"slack {slack}"] = (
+            named(Layout(hosts=12, replicas=1, zipf=True).matrix(1500, seed)),
+            32,
+            slack,
+        )
     # The first hosts repeat for longer than the coupon collector waits.
     cases["late hosts"] = (named(Layout(hosts=8, replicas=1, by_host=True).matrix(400)), 8, 0.1)
     return cases
 
 
 def layout_cases(parents):
-    return {name: (named(layout.matrix(parents)), layout.groups, layout.slack) for name, layout in LAYOUTS.items()}
+    return {
+        name: (named(layout.matrix(parents)), layout.groups, layout.slack) for name, layout in LAYOUTS.items()
+    }
 
 
 def adaptive_cases(seed):
@@ -51,7 +59,9 @@ def adaptive_cases(seed):
     for at in range(400):
         unit = [1, 1, 2**20, 2**40][at % 4]
         shape = (random.randint(1, 4), random.randint(1, 25))
-        sizes = random.choice([0, 0, 1, 3, 10, 30, 64, 200], shape) * (random.random_sample(shape[1]) < at % 5 / 4)
+        sizes = random.choice([0, 0, 1, 3, 10, 30, 64, 200], shape) * (
+            random.random_sample(shape[1]) < at % 5 / 4
+        )
         advisory, least = random.choice([1, 20, 64, 300]), random.choice([0, 0, 1, 10, 40, 100])
         count = random.choice([1, 1, 3, 50])
         cases[str(at)] = ((sizes * unit).tolist(), int(advisory * unit), int(least * unit), int(count))
@@ -61,7 +71,9 @@ def adaptive_cases(seed):
 def flatten(plan):
     """Return a plan as Coalesce.java writes one."""
     numbers = [-1 if host is None else int(re.sub(r"\D", "", str(host))) for host in plan.hosts]
-    return [item for host, group in zip(numbers, plan.groups, strict=True) for item in (host, len(group), *group)]
+    return [
+        item for host, group in zip(numbers, plan.groups, strict=True) for item in (host, len(group), *group)
+    ]
 
 
 def digest(answer):
@@ -111,10 +123,15 @@ def record_rdd(jvm, suffix, source):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m tests.oracle.spark_grouping", description=__doc__)
-    parser.add_argument("--spark-3", type=Path, metavar="JARS", help="record the jars folder of Spark 3.x instead")
+    parser.add_argument(
+        "--spark-3", type=Path, metavar="JARS", help="record the jars folder of Spark 3.x instead"
+    )
     if jars := parser.parse_args().spark_3:
         release = next(jars.glob("spark-core_*.jar")).stem.rpartition("-")[2]
-        opened = [f"--add-opens=java.base/{name}=ALL-UNNAMED" for name in ("sun.nio.ch", "java.nio", "java.lang.invoke", "java.util")]
+        opened = [
+            f"--add-opens=java.base/{name}=ALL-UNNAMED"
+            for name in ("sun.nio.ch", "java.nio", "java.lang.invoke", "java.util")
+        ]
         os.environ.update(SPARK_LOCAL_IP="127.0.0.1", JDK_JAVA_OPTIONS=" ".join(opened))
         with java("Coalesce", class_path=f"{jars}/*") as jvm:
             record_rdd(jvm, f"-{release.rpartition('.')[0]}", f"Spark {release}")

@@ -1,6 +1,6 @@
 """Packs parents into groups of even size.
 
-Except for the contiguous groups, ``sizes`` are positive and descend, and there are no more groups than parents.
+``sizes`` are positive and descend, ``totals`` are running sums from 0, and groups never outnumber parents.
 Parent ``p`` is on the distinct hosts ``hosts[starts[p]:starts[p + 1]]``, numbered from 0.
 """
 
@@ -216,7 +216,7 @@ cdef Runs fill_runs(const double[::1] totals, double limit) noexcept nogil:
 
 
 def count_runs(const double[::1] totals, double limit):
-    """Return the fewest runs that each fit ``limit`` or hold one parent. ``totals`` are running sums from 0."""
+    """Return the fewest runs that each fit ``limit`` or hold one parent."""
     return fill_runs(totals, limit).count
 
 

@@ -69,26 +69,28 @@ cdef void set_up_groups(
 ):
     """Give each group a host and a first parent, as DefaultPartitionCoalescer.setupGroups does."""
     cdef Py_ssize_t num_parents = starts.shape[0] - 1, listed = 0, made = 0, at, parent, replica, group
-    cdef Py_ssize_t room = min(hosts.shape[0], LISTED_REPLICAS * num_parents)
-    cdef int32_t[::1] parent_at = np.empty(room, np.int32), host_at = np.empty(room, np.int32)
+    # The list has every parent's first host, then the second ones, then the third.
+    cdef int32_t[::1] parent_at = np.empty(LISTED_REPLICAS * num_parents, np.int32)
+    cdef Py_ssize_t ends[LISTED_REPLICAS]
+    cdef int32_t host
     cdef char[::1] has_group = np.zeros(num_hosts, np.int8)
     with nogil:
         for replica in range(LISTED_REPLICAS):
             for parent in range(num_parents):
-                if starts[parent] + replica < starts[parent + 1]:
-                    parent_at[listed] = <int32_t>parent
-                    host_at[listed] = hosts[starts[parent] + replica]
-                    listed += 1
+                parent_at[listed] = <int32_t>parent
+                listed += starts[parent] + replica < starts[parent + 1]
+            ends[replica] = listed
 
         for at in range(min(coupons, listed)):
-            if made < num_groups and not has_group[host_at[at]]:
-                has_group[host_at[at]] = True
-                bins.host_of[made] = host_at[at]
+            host = hosts[starts[parent_at[at]] + (at >= ends[0]) + (at >= ends[1])]
+            if made < num_groups and not has_group[host]:
+                has_group[host] = True
+                bins.host_of[made] = host
                 offer(bins, parent_at[at], made)
                 made += 1
         for group in range(made, num_groups):
             at = next_int(random, <uint32_t>listed)
-            bins.host_of[group] = host_at[at]
+            bins.host_of[group] = hosts[starts[parent_at[at]] + (at >= ends[0]) + (at >= ends[1])]
             offer(bins, parent_at[at], group)
 
         # Once the list has run out, the parents still unplaced are those with no location.
@@ -105,7 +107,9 @@ cdef struct Smallest:
     int32_t group
 
 
-cdef inline void find_smallest(Smallest *smallest, const int32_t *size, const int32_t *younger) noexcept nogil:
+cdef inline void find_smallest(
+    Smallest *smallest, const int32_t *size, const int32_t *younger
+) noexcept nogil:
     # Sizes only grow, so a lap of the ring is paid for by one parent in each of its groups. Spark scans all
     # of a host's groups for each parent.
     while size[smallest.group] > smallest.size:
@@ -159,7 +163,7 @@ def pick_bins(
     const int64_t[::1] starts, const int32_t[::1] hosts, Py_ssize_t num_hosts, Py_ssize_t num_groups,
     Py_ssize_t coupons, int64_t slack,
 ):
-    """Return the parents group by group, each group's start among them, each parent's group and each group's host.
+    """Return the parents group by group, the cuts between groups, each parent's group and each group's host.
 
     Some parent has a location, and there are no more groups than parents.
     """

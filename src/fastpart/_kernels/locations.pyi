@@ -1,14 +1,9 @@
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
-def number_hosts(
-    parents: list[Any], as_list: Callable[[Any, int], list[Any]]
-) -> tuple[NDArray[np.int64], NDArray[np.int32], list[Any]]: ...
-def number_texts(offsets: NDArray[Any], data: NDArray[np.uint8]) -> tuple[NDArray[np.int32], list[str]] | None: ...
-def drop_negative(starts: NDArray[np.int64], hosts: NDArray[np.int32]) -> tuple[NDArray[np.int64], NDArray[np.int32]]: ...
+def drop_negative(
+    starts: NDArray[np.int64], hosts: NDArray[np.int32]
+) -> tuple[NDArray[np.int64], NDArray[np.int32]]: ...
 def find_local(
     starts: NDArray[np.int64],
     hosts: NDArray[np.int32],

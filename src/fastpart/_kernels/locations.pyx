@@ -2,105 +2,7 @@
 
 import numpy as np
 
-from libc.stdint cimport int8_t, int32_t, int64_t, uint8_t, uint64_t
-from libc.string cimport memcmp
-
-from fastpart._kernels.bits cimport read32, read64, rotl64
-
-cdef enum:
-    SLOT_BITS = 15
-    SLOTS = 1 << SLOT_BITS
-    MAX_TEXTS = SLOTS // 4
-
-ctypedef fused Offset:
-    int32_t
-    int64_t
-
-
-def number_hosts(list parents, as_list):
-    """Return ``starts``, ``hosts`` and the distinct values behind the numbers, from each parent's hosts.
-
-    ``as_list(value, parent)`` converts or refuses whatever is not a list or a tuple.
-    """
-    cdef int64_t[::1] starts = np.zeros(len(parents) + 1, np.int64)
-    cdef int32_t[::1] hosts = np.empty(3 * len(parents) + 1, np.int32)
-    cdef dict numbers = {}
-    cdef Py_ssize_t parent, filled = 0
-    for parent in range(starts.shape[0] - 1):
-        names = parents[parent]
-        if type(names) is not list and type(names) is not tuple:
-            names = as_list(names, parent)
-        for name in names:
-            try:
-                number = numbers.get(name)
-            except TypeError:
-                raise TypeError(f"a host must be a name or a number, but parent {parent} has {name!r}") from None
-            if number is None:
-                number = numbers[name] = len(numbers)
-            if filled == hosts.shape[0]:
-                hosts = np.resize(hosts.base, 2 * filled)
-            hosts[filled] = number
-            filled += 1
-        starts[parent + 1] = filled
-    return starts.base, hosts.base[:filled], list(numbers)
-
-
-cdef inline uint64_t fingerprint(const uint8_t *text, Py_ssize_t length) noexcept nogil:
-    """Mix all the bytes. Two texts of one length, up to 8 bytes, never share a fingerprint."""
-    cdef uint64_t mixed = 0
-    cdef Py_ssize_t at
-    if length >= 8:
-        for at in range(0, length - 8, 8):
-            mixed = rotl64((mixed ^ read64(text + at)) * 0x9E3779B97F4A7C15ULL, 29)
-        mixed ^= read64(text + length - 8)
-    elif length >= 4:
-        mixed = <uint64_t>read32(text) << 32 | read32(text + length - 4)
-    elif length:
-        mixed = text[0] | text[length >> 1] << 8 | text[length - 1] << 16
-    return (mixed ^ (mixed >> 32)) * 0x9E3779B97F4A7C15ULL
-
-
-cdef struct Text:
-    uint64_t mark
-    const uint8_t *start
-    Py_ssize_t length
-
-
-def number_texts(const Offset[::1] offsets, const uint8_t[::1] data):
-    """Return a number for each Arrow string, and the distinct strings; or None if they are many or damaged.
-
-    A cluster has few names, and a table that never grows is three times as fast as Arrow's dictionary_encode.
-    """
-    cdef int32_t[::1] numbers = np.empty(offsets.shape[0] - 1, np.int32), slots = np.full(SLOTS, -1, np.int32)
-    cdef uint8_t[::1] room = np.empty(MAX_TEXTS * sizeof(Text), np.uint8)
-    cdef Text *seen = <Text *>&room[0]
-    cdef Text text
-    cdef Py_ssize_t at, slot, number, count = 0
-    cdef bint refused = not data.shape[0] or offsets[0] < 0
-    with nogil:
-        for at in range(0 if refused else numbers.shape[0]):
-            if not offsets[at] <= offsets[at + 1] <= data.shape[0] or count == MAX_TEXTS:
-                refused = True
-                break
-            text.start, text.length = &data[0] + offsets[at], offsets[at + 1] - offsets[at]
-            text.mark = fingerprint(text.start, text.length)
-            slot = text.mark >> (64 - SLOT_BITS)
-            while True:
-                number = slots[slot]
-                if number < 0:
-                    number = slots[slot] = count
-                    seen[count] = text
-                    count += 1
-                    break
-                if seen[number].mark == text.mark and seen[number].length == text.length and (
-                    text.length <= 8 or memcmp(seen[number].start, text.start, text.length) == 0
-                ):
-                    break
-                slot = (slot + 1) & (SLOTS - 1)
-            numbers[at] = <int32_t>number
-    if refused:
-        return None
-    return numbers.base, [(<const char *>seen[at].start)[:seen[at].length].decode() for at in range(count)]
+from libc.stdint cimport int8_t, int32_t, int64_t
 
 
 def drop_negative(const int64_t[::1] starts, const int32_t[::1] hosts):
@@ -118,7 +20,8 @@ def drop_negative(const int64_t[::1] starts, const int32_t[::1] hosts):
 
 
 def find_local(
-    const int64_t[::1] starts, const int32_t[::1] hosts, const int32_t[::1] group_of, const int32_t[::1] host_of
+    const int64_t[::1] starts, const int32_t[::1] hosts, const int32_t[::1] group_of,
+    const int32_t[::1] host_of,
 ):
     """Return, for each parent, 1 if its group is on one of its hosts, 0 if not, and -1 if it has none."""
     cdef int8_t[::1] local = np.empty(group_of.shape[0], np.int8)
@@ -134,7 +37,9 @@ def find_local(
     return local.base
 
 
-def take_parents(const int64_t[::1] starts, const int32_t[::1] hosts, Py_ssize_t num_hosts, const int64_t[::1] parents):
+def take_parents(
+    const int64_t[::1] starts, const int32_t[::1] hosts, Py_ssize_t num_hosts, const int64_t[::1] parents
+):
     """Return ``starts`` and ``hosts`` for some distinct parents, with each host once a parent."""
     cdef int64_t[::1] new_starts = np.zeros(parents.shape[0] + 1, np.int64)
     cdef int32_t[::1] new_hosts = np.empty(hosts.shape[0], np.int32)
@@ -184,7 +89,9 @@ def choose_hosts(
             best = -1
             for at in range(starts[cuts[group]], starts[cuts[group + 1]]):
                 host = hosts[at]
-                if best < 0 or held[host] > held[best] or (held[host] == held[best] and uses[host] < uses[best]):
+                if best < 0 or held[host] > held[best] or (
+                    held[host] == held[best] and uses[host] < uses[best]
+                ):
                     best = host
             for at in range(starts[cuts[group]], starts[cuts[group + 1]]):
                 held[hosts[at]] = 0

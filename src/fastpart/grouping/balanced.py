@@ -33,11 +33,12 @@ def balance(
     target_size: float | str | None = None,
     tolerance: float = 0.05,
 ) -> Plan:
-    """Group parents so that the groups' sizes are even. No group is empty, and the same input gives the same plan.
+    """Group parents so that the groups' sizes are even. No group is empty, and the plan is repeatable.
 
-    Give ``num_groups``, or a ``target_size`` that only a group of one parent may pass. ``locations`` are as for
-    `coalesce`: to keep parents on their hosts, groups may pass the mean by ``tolerance``. With ``keep_order`` the
-    groups are contiguous and the largest is as small as it can be; locations then only choose the hosts.
+    Give ``num_groups``, or a ``target_size`` that only a group of one parent may pass. ``locations`` are as
+    for `coalesce`: to keep parents on their hosts, groups may pass the mean by ``tolerance``. With
+    ``keep_order`` the groups are contiguous and the largest is as small as it can be; locations then only
+    choose the hosts.
 
     >>> fp.balance([8, 7, 1, 2, 3, 3], 2).sizes.tolist()
     [12, 12]
@@ -105,7 +106,7 @@ def _pack(
     """Return each parent's group. Parents too large to share one are set aside first."""
     order = np.argsort(-sizes, kind="stable")
     sizes = sizes[order]
-    alone = np.count_nonzero(sizes > (limit if num_groups is None else _fair_share(sizes, num_groups)))
+    alone = int(np.sum(sizes > (limit if num_groups is None else _fair_share(sizes, num_groups))))
     group_of = np.empty(len(sizes), np.int32)
     group_of[order[:alone]] = np.arange(alone)
     order, sizes = order[alone:], sizes[alone:]
@@ -161,7 +162,7 @@ def _trade(sizes: Sizes, group_of: Groups, goal: float) -> Groups:
     for turn in range(_TRADING_ROUNDS):
         loads = np.bincount(group_of, sizes).astype(np.float64, copy=False)
         half = len(loads) // 2
-        pairs = min(np.count_nonzero(loads > goal), half)
+        pairs = min(int(np.sum(loads > goal)), half)
         if not pairs or idle_rounds == 3:
             break
         ranked = np.argsort(loads, kind="stable")

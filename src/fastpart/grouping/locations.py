@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastpart._kernels.locations import drop_negative, number_hosts, number_texts
+from fastpart._kernels.hosts import number_lists, number_texts
+from fastpart._kernels.locations import drop_negative
 
 Host = str | int
 
@@ -39,7 +40,7 @@ def read_locations(locations: Any) -> Locations:
         return _from_arrow(locations)
     if not _is_ordered(locations):
         raise TypeError(f"locations must be {_FORMS}, got {type(locations).__name__}")
-    return _from_values(*number_hosts(list(locations), _as_list))
+    return _from_values(*number_lists(list(locations), _as_list))
 
 
 def _is_ordered(values: Any) -> bool:
@@ -64,9 +65,9 @@ def _from_matrix(matrix: NDArray[np.integer[Any]]) -> Locations:
 def _from_numbers(starts: NDArray[np.int64], numbers: NDArray[np.integer[Any]]) -> Locations:
     lowest, highest = int(numbers.min(initial=0)), int(numbers.max(initial=0))
     if max(-lowest, highest) >= _DENSE_NUMBERS:
-        values, hosts = np.unique(numbers, return_inverse=True)
-        return _from_values(starts, hosts.astype(np.int32), values.tolist())
-    hosts = np.require(numbers, np.int32, "CA")
+        values, positions = np.unique(numbers, return_inverse=True)
+        return _from_values(starts, positions.astype(np.int32), values.tolist())
+    hosts = np.require(numbers, np.int32, ["C", "A"])
     if lowest < 0:
         starts, hosts = drop_negative(starts, hosts)
     return Locations(starts, hosts, range(highest + 1))
@@ -101,8 +102,7 @@ def _number_arrow_values(values: Any) -> tuple[NDArray[np.int32], list[Any]]:
         _, offsets, data = values.buffers()
         width = np.dtype(np.int32 if values.type == pa.string() else np.int64)
         offsets = np.frombuffer(offsets, width, len(values) + 1, values.offset * width.itemsize)
-        if numbered := number_texts(np.require(offsets, None, "A"), np.frombuffer(data or b"", np.uint8)):
-            return numbered
+        return number_texts(np.require(offsets, None, "A"), np.frombuffer(data or b"", np.uint8))
     values.validate(full=True)
     encoded = values.dictionary_encode()
     numbers = encoded.indices.cast(pa.int32()).fill_null(len(encoded.dictionary))

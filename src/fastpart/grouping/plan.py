@@ -15,7 +15,7 @@ from fastpart.grouping.locations import Host, Locations
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """Which parents each group reads, and on which host. Plans come from the planners; they compare and pickle.
+    """Which parents each group reads, and on which host. Only the planners make plans.
 
     >>> plan = fp.coalesce([["a"], ["b"], ["a"], ["a", "b"], ["a"]], 2, balance_slack=1)
     >>> plan
@@ -70,7 +70,7 @@ class Plan:
 
     @property
     def locality(self) -> float:
-        """The share, by size, of the parents with a location that are on their group's host; 1.0 if none has."""
+        """The share, by size, of located parents that are on their group's host; 1.0 if there are none."""
         if self._local is None:
             return 1.0
         located, local = self._local >= 0, self._local > 0
@@ -123,7 +123,9 @@ def contiguous_plan(cuts: NDArray[np.int64], weights: NDArray[Any] | None = None
     return Plan(int(cuts[-1]), np.arange(cuts[-1], dtype=np.int32), cuts, weights)
 
 
-def on_hosts(plan: Plan, locations: Locations, group_of: NDArray[np.int32], host_of: NDArray[np.int32]) -> Plan:
+def on_hosts(
+    plan: Plan, locations: Locations, group_of: NDArray[np.int32], host_of: NDArray[np.int32]
+) -> Plan:
     """Return ``plan``, whose assignment is ``group_of``, with each group on its numbered host (-1: none)."""
     return replace(
         plan,

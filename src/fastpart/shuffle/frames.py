@@ -1,0 +1,212 @@
+"""Each library's tables as `split` needs them: columns by name, and rows moved with every dtype intact."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastpart.keys.names import find_column
+from fastpart.shuffle.routing import Routing
+from fastpart.shuffle.take import joined
+
+Slicer = Callable[[int, int], Any]
+
+# Below this many rows, a library's own take costs less than a visit to each column.
+_FEW_ROWS = 20_000
+
+
+class Frame(ABC):
+    def __init__(self, data: Any) -> None:
+        self.data = data
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    @abstractmethod
+    def select(self, names: list[Any]) -> list[Any]:
+        """Return the named columns as arguments for ``assign``."""
+
+    @abstractmethod
+    def move(self, routing: Routing) -> Slicer:
+        """Move the rows, and return a function from a start and a stop to those of the moved rows."""
+
+    def has_labels(self, labels: list[Any]) -> bool:
+        """Tell whether these values, which are not all strings, name columns."""
+        return False
+
+    def own_key(self) -> Any:
+        """Return the key to use when the caller names none."""
+        raise TypeError("say which columns are the key, as in by=['id']")
+
+
+class _Arrow(Frame):
+    def select(self, names: list[Any]) -> list[Any]:
+        own = self.data.schema.names
+        return [self.data.select([find_column(own, name) for name in names])]
+
+    def move(self, routing: Routing) -> Slicer:
+        if isinstance(self.data, pa.Table):
+            moved = routing.move_table(self.data)
+        elif routing.num_rows and self.data.num_columns:
+            columns = routing.move_table(pa.Table.from_batches([self.data])).columns
+            moved = pa.RecordBatch.from_arrays(
+                [joined(each.chunks) for each in columns], schema=self.data.schema
+            )
+        else:
+            moved = self.data
+        return lambda start, stop: moved.slice(start, stop - start)
+
+
+class _Pandas(Frame):
+    def select(self, names: list[Any]) -> list[Any]:
+        return [self._column(name) for name in names]
+
+    def has_labels(self, labels: list[Any]) -> bool:
+        return len(set(labels)) == len(labels) and all(label in self.data.columns for label in labels)
+
+    def _column(self, name: Any) -> Any:
+        labels, levels = list(self.data.columns), list(self.data.index.names)
+        if isinstance(name, Hashable) and labels.count(name) == 1:
+            return self.data.iloc[:, labels.index(name)]
+        if name is not None and name in levels and name not in labels:
+            return self.data.index.get_level_values(name).to_series()
+        return self.data.iloc[:, find_column([str(label) for label in labels], name)]
+
+    def move(self, routing: Routing) -> Slicer:
+        pandas, data = sys.modules["pandas"], self.data
+        if len(data) < _FEW_ROWS or type(data) is not pandas.DataFrame:
+            rows = data.take(routing.order).iloc
+        else:
+            arrays = routing.each(lambda each: self._move(routing, each), [each for _, each in data.items()])
+            # A Series that states its dtype keeps pandas from inferring another for objects.
+            columns = [pandas.Series(array, dtype=array.dtype, copy=False) for array in arrays]
+            moved = pandas.DataFrame(dict(enumerate(columns)), index=pandas.RangeIndex(len(data)), copy=False)
+            moved.index, moved.columns = self._move_index(routing, data.index), data.columns
+            rows = moved.__finalize__(data).iloc
+        return lambda start, stop: rows[start:stop]
+
+    def _move_index(self, routing: Routing, index: Any) -> Any:
+        pandas = sys.modules["pandas"]
+        if isinstance(index, pandas.RangeIndex):
+            plain = index.start == 0 and index.step == 1
+            labels = routing.order if plain else index.start + index.step * routing.order
+            return pandas.Index(labels, name=index.name, copy=False)
+        if isinstance(index, pandas.MultiIndex):
+            codes = [routing.move_numpy(np.asarray(each)) for each in index.codes]
+            return pandas.MultiIndex(index.levels, codes, names=index.names, verify_integrity=False)
+        labels = self._move(routing, index)
+        return pandas.Index(labels, dtype=index.dtype, name=index.name, copy=False, tupleize_cols=False)
+
+    @staticmethod
+    def _move(routing: Routing, column: Any) -> Any:
+        pandas, dtype, array = sys.modules["pandas"], column.dtype, column.array
+        kinds = pandas.arrays
+        if isinstance(dtype, np.dtype):
+            return routing.move_numpy(column.to_numpy())
+        if isinstance(dtype, pandas.CategoricalDtype):
+            return pandas.Categorical.from_codes(routing.move_numpy(array.codes), dtype=dtype, validate=False)
+        if isinstance(dtype, pandas.DatetimeTZDtype):
+            ticks = routing.move_numpy(array.view("i8"))
+            return pandas.array(ticks.view(f"M8[{dtype.unit}]"), copy=False).view(dtype)
+        if type(array) in (kinds.IntegerArray, kinds.FloatingArray, kinds.BooleanArray):
+            values = array.to_numpy(dtype.numpy_dtype, na_value=dtype.type(0))
+            return type(array)(routing.move_numpy(values), routing.move_numpy(array.isna()))
+        if type(array) in (kinds.ArrowExtensionArray, kinds.ArrowStringArray):
+            return pandas.array(dtype.__from_arrow__(routing.move_arrow(array.__arrow_array__())), copy=False)
+        return array.take(routing.order)
+
+
+class _Polars(Frame):
+    def select(self, names: list[Any]) -> list[Any]:
+        own = self.data.columns
+        return [self.data.to_series(find_column(own, name)) for name in names]
+
+    def move(self, routing: Routing) -> Slicer:
+        polars = sys.modules["polars"]
+        if len(self.data) < _FEW_ROWS or not self.data.width:
+            moved = self.data[routing.order]
+        else:
+            moved = polars.DataFrame(
+                routing.each(lambda each: self._move(routing, each), self.data.get_columns())
+            )
+        return lambda start, stop: moved.slice(start, stop - start)
+
+    @staticmethod
+    def _move(routing: Routing, series: Any) -> Any:
+        polars, dtype = sys.modules["polars"], series.dtype
+        # These go to Arrow and back unchanged and without a copy.
+        flat = dtype.is_temporal() or dtype in (polars.String, polars.Binary, polars.Boolean)
+        if not flat and not (dtype.is_numeric() and not str(dtype).endswith("Int128")):
+            return series.gather(routing.order)
+        moved = routing.move_arrow(pa.chunked_array(series))
+        return polars.Series(moved).alias(series.name)
+
+
+class _NumPy(Frame):
+    def select(self, names: list[Any]) -> list[Any]:
+        if not (own := self.data.dtype.names):
+            raise TypeError(
+                "this array has no named columns; pass the key columns themselves, as in by=[keys]"
+            )
+        return [self.data[own[find_column(own, name)]] for name in names]
+
+    def own_key(self) -> Any:
+        return self.data if self.data.ndim == 1 and not self.data.dtype.names else super().own_key()
+
+    def move(self, routing: Routing) -> Slicer:
+        # A subclass, such as a masked array, holds more than its buffer.
+        moved = routing.move_numpy(self.data) if type(self.data) is np.ndarray else self.data[routing.order]
+        return lambda start, stop: moved[start:stop]
+
+
+class _Column(Frame):
+    """A lone column, as a table of one column that is its own key."""
+
+    def __init__(self, data: Any, table: Frame, unwrap: Callable[[Any], Any]) -> None:
+        super().__init__(data)
+        self._table, self._unwrap = table, unwrap
+
+    def select(self, names: list[Any]) -> list[Any]:
+        return self._table.select(names)
+
+    def own_key(self) -> Any:
+        return self.data
+
+    def move(self, routing: Routing) -> Slicer:
+        moved = self._unwrap(self._table.move(routing)(0, len(self)))
+        rows = getattr(moved, "iloc", moved)
+        return lambda start, stop: rows[start:stop]
+
+
+def _is(data: object, library: str, kind: str) -> bool:
+    module = sys.modules.get(library)  # Whoever holds such a frame has imported its library.
+    return module is not None and isinstance(data, getattr(module, kind))
+
+
+def as_frame(data: Any) -> Frame:
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        return _Arrow(data)
+    if isinstance(data, np.ndarray) and data.ndim:
+        return _NumPy(data)
+    if _is(data, "pandas", "DataFrame"):
+        return _Pandas(data)
+    if _is(data, "polars", "DataFrame"):
+        return _Polars(data)
+    if isinstance(data, pa.Array | pa.ChunkedArray):
+        table = pa.RecordBatch if isinstance(data, pa.Array) else pa.Table
+        return _Column(data, _Arrow(table.from_arrays([data], names=[""])), lambda moved: moved.column(0))
+    if _is(data, "pandas", "Series"):
+        return _Column(data, _Pandas(data.to_frame()), lambda moved: moved.iloc[:, 0].rename(data.name))
+    if _is(data, "polars", "Series"):
+        return _Column(data, _Polars(data.to_frame()), lambda moved: moved.to_series())
+    if isinstance(data, pa.RecordBatchReader):
+        return _Arrow(data.read_all())
+    if hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
+        return _Arrow(pa.table(data))
+    raise TypeError(
+        f"cannot split a {type(data).__name__}; pass a pyarrow table, batch or stream, "
+        "a pandas or Polars frame, or a NumPy array"
+    )

@@ -1,0 +1,241 @@
+"""Counts ids once, then moves any number of columns so that each part's rows lie together."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fastpart._kernels import scatter
+from fastpart._kernels.scatter import Dealer, Source
+from fastpart._kernels.threads import row_ranges, run_each
+from fastpart.shuffle.ordering import SortKey, sort_rows
+from fastpart.shuffle.take import Rows, bitmap, is_view, joined, take_array, take_chunks
+
+Ids = NDArray[np.int32]
+Column = TypeVar("Column")
+Moved = TypeVar("Moved")
+
+# Spark's own limit for a shuffle of serialized rows. Each part costs some bytes even when it is empty.
+MAX_PARTS = 2**24
+MIN_TASK_ROWS = 1 << 16
+_POOLED_BYTES = 1 << 16
+_MAX_NARROW_OFFSET = 2**31 - 1
+_OFFSET_WIDTHS = {
+    pa.string().id: 4,
+    pa.binary().id: 4,
+    pa.large_string().id: 8,
+    pa.large_binary().id: 8,
+}
+
+
+def count_parts(partitioner: Any) -> int:
+    """Return how many parts a partitioner makes: its partitions, and one more for rows that have no place."""
+    if not hasattr(partitioner, "assign"):
+        raise TypeError(f"expected a partitioner, such as fp.SqlHashPartitioner(200), got {partitioner!r}")
+    if partitioner.num_partitions > MAX_PARTS:
+        raise ValueError(
+            f"rows can be moved to at most {MAX_PARTS} partitions, not {partitioner.num_partitions}"
+        )
+    return partitioner.num_partitions + (partitioner.unplaced is not None)
+
+
+def _allocate(size: int) -> NDArray[np.uint8]:
+    """Arrow's pool reuses the pages of freed outputs, where NumPy has the system clear new ones each time."""
+    return (
+        np.frombuffer(pa.allocate_buffer(size), np.uint8)
+        if size > _POOLED_BYTES
+        else np.empty(size, np.uint8)
+    )
+
+
+def _block_rows(num_parts: int) -> int:
+    """A block should fit the cache, yet give each part a run of rows that is worth a visit to its page."""
+    return max(min(max(32 * num_parts, 1 << 12), 1 << 17), 4 * num_parts)
+
+
+def _spans(counts: Rows) -> Rows:
+    """Turn counts by task and part into places: task ``t`` fills ``places[t]`` to ``places[t + 1]``."""
+    places = np.zeros((len(counts) + 1, counts.shape[1]), np.int64)
+    np.add.accumulate(counts, axis=0, out=places[1:])
+    places[:, 1:] += np.add.accumulate(places[-1, :-1])
+    return places
+
+
+class Routing:
+    """Where each row goes: to its part, and there in its present order or in that of `sort`.
+
+    Id -1 means the last part. Part ``i`` is rows ``bounds[i]`` to ``bounds[i + 1]`` of each moved column. To make
+    neighbouring parts one, drop the bounds between them.
+    """
+
+    def __init__(self, ids: Ids, num_parts: int) -> None:
+        self.num_rows = len(ids)
+        # Each task keeps a count for every part, so it needs more rows than there are parts.
+        ranges = row_ranges(len(ids), max(MIN_TASK_ROWS, 8 * num_parts))
+        counts = np.empty((len(ranges), num_parts), np.int64)
+        block_rows = _block_rows(num_parts)
+
+        def count(task: int) -> Dealer:
+            start, stop = ranges[task]
+            return Dealer(ids[start:stop], start, block_rows, counts[task])
+
+        self._dealers = run_each(count, range(len(ranges)))
+        for dealer in self._dealers:
+            if dealer.lowest < -1 or dealer.highest >= num_parts:
+                wrong = dealer.lowest if dealer.lowest < -1 else dealer.highest
+                raise ValueError(f"partition id {wrong} is outside 0..{num_parts - 1}")
+        self._places = _spans(counts)
+        self.bounds: Rows = np.concatenate((self._places[0], self._places[-1, -1:]))
+        self._sorted: Rows | None = None
+        self._sort_tasks: list[Rows] = []
+        self._order: Rows | None = None
+
+    def sort(self, keys: Sequence[SortKey]) -> None:
+        """Order the rows of each part by keys that are in the input's order. Call it before moving columns."""
+        if not keys or self.num_rows < 2:
+            return
+        moved = [SortKey(self._move_keys(key.values), key.descending) for key in keys]
+        rows = np.arange(self.num_rows)
+        self._sort_tasks = self.whole_parts()
+        run_each(lambda bounds: sort_rows(moved, rows, bounds), self._sort_tasks)
+        self._sorted = rows
+
+    def whole_parts(self) -> list[Rows]:
+        """Cut `bounds` into stretches with about equal numbers of rows, to suit the threads."""
+        starts = [start for start, _ in row_ranges(self.num_rows, MIN_TASK_ROWS // 4)]
+        cuts = sorted({*np.searchsorted(self.bounds, starts).tolist(), len(self.bounds) - 1})
+        return [self.bounds[first : last + 1] for first, last in pairwise(cuts)]
+
+    @property
+    def order(self) -> Rows:
+        """The input row that comes to each place."""
+        if self._order is None:
+            self._order = self._finish_numpy(self._scatter(scatter.row_numbers(self.num_rows)).view(np.int64))
+        return self._order
+
+    def each(self, move: Callable[[Column], Moved], columns: Sequence[Column]) -> list[Moved]:
+        """Call ``move`` on each column; side by side if the columns are too short to be shared out."""
+        if len(self._dealers) == 1 and self.num_rows * len(columns) >= 2 * MIN_TASK_ROWS:
+            return run_each(move, columns)
+        return [move(column) for column in columns]
+
+    def move_numpy(self, array: NDArray[Any]) -> NDArray[Any]:
+        """Move the rows of an array, along its first axis."""
+        width = array.itemsize * math.prod(array.shape[1:])
+        if array.dtype.hasobject or not width or not len(array):
+            return array.take(self.order, axis=0)
+        rows = array if array.ndim == 1 else np.ascontiguousarray(array).reshape(len(array), -1)
+        source = scatter.numpy_source(rows.view(f"V{width}").reshape(-1))
+        return self._finish_numpy(self._scatter(source).view(array.dtype).reshape(array.shape))
+
+    def move_table(self, table: pa.Table) -> pa.Table:
+        if not self.num_rows or not table.num_columns:
+            return table
+        return pa.Table.from_arrays(self.each(self.move_arrow, table.columns), schema=table.schema)
+
+    def move_arrow(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
+        if not self.num_rows:
+            return column
+        chunks = column.chunks
+        whole = self._scatter_arrow(chunks, column.type)
+        if whole is not None:
+            moved = [whole] if self._sorted is None else self._take(whole, self._sorted)
+        elif (whole := joined(chunks)) is not None:
+            moved = self._take(whole, self.order)
+        else:
+            moved = take_chunks(chunks, self.order)
+        return pa.chunked_array(moved, column.type)
+
+    def _run(self, work: Callable[[int, Dealer], None]) -> None:
+        run_each(lambda task: work(*task), enumerate(self._dealers))
+
+    def _take(self, array: pa.Array, rows: Rows) -> list[pa.Array]:
+        tasks = self._sort_tasks or self.whole_parts()
+        return run_each(lambda bounds: take_array(array, rows[bounds[0] : bounds[-1]]), tasks)
+
+    def _move_keys(self, keys: Any) -> Any:
+        if self._places.shape[1] == 1:
+            return keys
+        return (
+            self.move_numpy(keys) if isinstance(keys, np.ndarray) else self._scatter_arrow([keys], keys.type)
+        )
+
+    def _finish_numpy(self, scattered: NDArray[Any]) -> NDArray[Any]:
+        if (rows := self._sorted) is None:
+            return scattered
+        out = _allocate(scattered.nbytes).view(scattered.dtype).reshape(scattered.shape)
+        spans = [slice(bounds[0], bounds[-1]) for bounds in self._sort_tasks]
+        # The default mode would write through a buffer.
+        run_each(lambda span: scattered.take(rows[span], axis=0, out=out[span], mode="clip"), spans)
+        return out
+
+    def _scatter(self, source: Source) -> NDArray[np.uint8]:
+        out = _allocate(self.num_rows * source.width)
+        self._run(lambda task, dealer: dealer.move_items(source, self._places[task], out))
+        return out
+
+    def _scatter_bits(self, chunks: list[pa.Array], which: int) -> pa.Buffer:
+        return bitmap(self._scatter(scatter.bit_source(chunks, which)))
+
+    def _scatter_arrow(self, chunks: list[pa.Array], kind: pa.DataType) -> pa.Array | None:
+        """Return the chunks' rows by part, or None if the kernels cannot make one array of them."""
+        if isinstance(kind, pa.BaseExtensionType):
+            storage = self._scatter_arrow([chunk.storage for chunk in chunks], kind.storage_type)
+            return None if storage is None else pa.ExtensionArray.from_storage(kind, storage)
+        if pa.types.is_dictionary(kind):
+            return self._scatter_dictionary(chunks, kind)
+        buffers: list[Any] | None
+        children = None
+        if kind.id in _OFFSET_WIDTHS:
+            buffers = self._scatter_text(chunks, _OFFSET_WIDTHS[kind.id])
+        elif is_view(kind):
+            views = self._scatter(scatter.view_source(chunks))
+            buffers = [pa.py_buffer(views), *(text for chunk in chunks for text in chunk.buffers()[2:])]
+        elif pa.types.is_boolean(kind):
+            buffers = [self._scatter_bits(chunks, 1)]
+        elif pa.types.is_struct(kind):
+            children = [
+                self._scatter_arrow([chunk.field(at) for chunk in chunks], field.type)
+                for at, field in enumerate(kind)
+            ]
+            buffers = None if any(child is None for child in children) else []
+        elif not kind.num_fields and not pa.types.is_null(kind) and not pa.types.is_union(kind):
+            buffers = [pa.py_buffer(self._scatter(scatter.value_source(chunks, kind.byte_width)))]
+        else:
+            return None
+        if buffers is None:
+            return None
+        nulls = sum(chunk.null_count for chunk in chunks)
+        validity = self._scatter_bits(chunks, 0) if nulls else None
+        return pa.Array.from_buffers(kind, self.num_rows, [validity, *buffers], nulls, children=children)
+
+    def _scatter_dictionary(self, chunks: list[pa.Array], kind: pa.DataType) -> pa.Array | None:
+        dictionary = chunks[0].dictionary
+        # Equality calls -0.0 and 0.0 the same, so only joining can tell dictionaries of floats apart.
+        exact = len(chunks) == 1 or dictionary.type.id in _OFFSET_WIDTHS
+        if not exact or not all(chunk.dictionary.equals(dictionary) for chunk in chunks[1:]):
+            whole = joined(chunks)
+            return None if whole is None else self._scatter_dictionary([whole], kind)
+        indices = self._scatter_arrow([chunk.indices for chunk in chunks], kind.index_type)
+        return pa.DictionaryArray.from_arrays(indices, dictionary, ordered=kind.ordered, safe=False)
+
+    def _scatter_text(self, chunks: list[pa.Array], width: int) -> list[pa.Buffer] | None:
+        source, places = scatter.text_source(chunks, width == 8), self._places
+        sizes = np.zeros_like(places[1:])
+        self._run(lambda task, dealer: dealer.count_text(source, sizes[task]))
+        spans = _spans(sizes)
+        total = int(spans[-1, -1])
+        if width == 4 and total > _MAX_NARROW_OFFSET:
+            return None
+        offsets, text = _allocate((self.num_rows + 1) * width), _allocate(total)
+        offsets.view(f"i{width}")[-1] = total
+        self._run(
+            lambda task, dealer: dealer.move_text(
+                source, places[task], offsets, spans[task], spans[task + 1], text
+            )
+        )
+        return [pa.py_buffer(offsets), pa.py_buffer(text)]

@@ -16,6 +16,9 @@ cdef extern from *:
     # since SSE2 has no packed 32-bit multiply.
     ctypedef void hot "FASTPART_HOT void"
 
+    ctypedef unsigned long long uint128 "unsigned __int128"
+    ctypedef long long int128 "__int128"
+
     void prefetch "__builtin_prefetch"(const void *address) noexcept nogil
     uint32_t swap32 "__builtin_bswap32"(uint32_t value) noexcept nogil
     uint64_t swap64 "__builtin_bswap64"(uint64_t value) noexcept nogil

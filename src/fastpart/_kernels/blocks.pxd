@@ -1,0 +1,69 @@
+from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+
+from fastpart._kernels.arrays cimport BLOCK_ROWS, Array, Context, Fault, Kind, Rows
+
+
+cdef struct Block:
+    # Some rows in the one form that the kernels read, whatever the layout that they came from.
+    Kind kind
+    int count
+    const Array *array  # The values' own array, past any dictionary.
+    const uint8_t *valid  # NULL when no row is null. Numbers under a null are arbitrary; lengths are 0.
+    const void *values  # Numbers, pointers to bytes, or the first element of each list.
+    int64_t lengths[BLOCK_ROWS]
+    Rows fields  # Where a struct's rows lie in its children.
+    int64_t own_values[2 * BLOCK_ROWS]
+    int64_t own_picks[BLOCK_ROWS]
+    uint8_t own_valid[BLOCK_ROWS + 8]
+
+
+cdef struct Elements:
+    # Element number `depth` of each list that is that long.
+    int64_t depth
+    Rows rows
+    uint16_t owners[BLOCK_ROWS]
+    int64_t picks[BLOCK_ROWS]
+
+
+cdef Fault load(Context *context, const Array *array, const Rows *rows, Block *block) noexcept nogil
+cdef bint next_elements(const Block *lists, Elements *elements) noexcept nogil
+
+
+ctypedef fused word:
+    uint32_t
+    uint64_t
+
+
+cdef inline void keep_valid(const Block *block, const word *computed, word *results) noexcept nogil:
+    """Copy what was computed for the rows that are not null."""
+    cdef const uint8_t *valid = block.valid
+    cdef word keep
+    cdef Py_ssize_t row
+    for row in range(block.count):
+        keep = -<word>valid[row]
+        results[row] = (computed[row] & keep) | (results[row] & ~keep)
+
+
+cdef inline void fill_nulls(const Block *block, word *results, word value) noexcept nogil:
+    cdef const uint8_t *valid = block.valid
+    cdef Py_ssize_t row
+    if valid != NULL:
+        for row in range(block.count):
+            results[row] = results[row] if valid[row] else value
+
+
+cdef inline void fill(word *results, Py_ssize_t count, word value) noexcept nogil:
+    cdef Py_ssize_t row
+    for row in range(count):
+        results[row] = value
+
+
+cdef inline int64_t *spare_values(Block *block) noexcept nogil:
+    """Return room for one number a row, clear of the block's numbers."""
+    return &block.lengths[0] if block.values == block.own_values else &block.own_values[0]
+
+
+cdef inline Fault unplace_nulls(const Block *block, bint allowed, uint32_t *ids) noexcept nogil:
+    """For systems in which a null has no fixed place: give it -1, or refuse it."""
+    fill_nulls(block, ids, <uint32_t>-1)
+    return Fault.OK if allowed or block.valid == NULL else Fault.NULL_KEY

@@ -1,0 +1,256 @@
+"""The compiled reader of Python objects. It takes plain values of one kind; `keys.objects` takes the rest apart."""
+
+cimport numpy as cnp
+from cpython cimport datetime as dt
+from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_Resize
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
+from cpython.list cimport PyList_GET_SIZE
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.object cimport PyObject
+from cpython.unicode cimport PyUnicode_DATA, PyUnicode_GET_LENGTH, PyUnicode_KIND, PyUnicode_READ
+from libc.stdint cimport int64_t, uint8_t
+from libc.string cimport memcpy, memset
+
+from fastpart._kernels.arrays cimport Array, Kind, Layout
+from fastpart._kernels.bits cimport prefetch, read64
+from fastpart._kernels.columns cimport Column, from_numpy
+from fastpart._kernels.utf8 cimport put_code_point
+
+cnp.import_array()
+dt.import_datetime()
+
+
+cdef extern from "Python.h":
+    bint PyUnicode_IS_COMPACT_ASCII(object text)
+    const char *PyUnicode_AsUTF8AndSize(object text, Py_ssize_t *size) except NULL
+    PyObject **PySequence_Fast_ITEMS(object items)
+
+
+cdef enum:
+    LOOK_AHEAD = 12  # Objects lie anywhere in memory, so each is fetched this many rows early.
+
+cdef int64_t MICROS_PER_DAY = 86_400_000_000
+
+
+cdef inline Kind kind_of(object value) except? Kind.UNSUPPORTED:
+    if value is None:
+        return Kind.VOID
+    if isinstance(value, str):
+        return Kind.STRING
+    if isinstance(value, int):
+        return Kind.BOOL if value is True or value is False else Kind.INT64
+    if isinstance(value, bytes):
+        return Kind.BINARY
+    if isinstance(value, float):
+        return Kind.FLOAT64
+    if dt.PyDate_CheckExact(value):
+        return Kind.DATE
+    if dt.PyTime_Check(value):
+        return Kind.TIME if dt.time_tzinfo(value) is None else Kind.UNSUPPORTED
+    if not (dt.PyDate_Check(value) or dt.PyDelta_Check(value)):
+        return Kind.UNSUPPORTED
+    if not (dt.PyDateTime_CheckExact(value) or dt.PyDelta_CheckExact(value)) and hasattr(value, "to_numpy"):
+        return Kind.UNSUPPORTED  # pandas' subclasses hold nanoseconds, or nothing, beside these fields.
+    return Kind.DURATION if dt.PyDelta_Check(value) else Kind.TIMESTAMP if dt.PyDateTime_Check(value) else Kind.DATE
+
+
+cdef int64_t epoch_days(object date) noexcept:
+    # Years start in March here, which puts the leap day last.
+    cdef int64_t month = dt.date_month(date)
+    cdef int64_t year = dt.date_year(date) - (month < 3)
+    cdef int64_t day_of_year = (153 * ((month + 9) % 12) + 2) // 5 + dt.date_day(date) - 1
+    return 365 * year + year // 4 - year // 100 + year // 400 + day_of_year - 719_468
+
+
+cdef inline int64_t clock_micros(int64_t hour, int64_t minute, int64_t second, int64_t micros) noexcept:
+    return ((hour * 60 + minute) * 60 + second) * 1_000_000 + micros
+
+
+cdef inline int64_t delta_micros(object delta) noexcept:
+    cdef int64_t within_day = clock_micros(0, 0, dt.timedelta_seconds(delta), dt.timedelta_microseconds(delta))
+    return dt.timedelta_days(delta) * MICROS_PER_DAY + within_day
+
+
+cdef inline int read_number(object value, Kind kind, int64_t *number) except -1:
+    """Store a fixed-width value, and tell whether it fits 64 bits."""
+    cdef int overflow = 0
+    cdef double real
+    if kind == Kind.INT64 or kind == Kind.BOOL:
+        number[0] = PyLong_AsLongLongAndOverflow(value, &overflow)
+    elif kind == Kind.FLOAT64:
+        real = value
+        number[0] = read64(&real)
+    elif kind == Kind.DATE:
+        number[0] = epoch_days(value)
+    elif kind == Kind.TIME:
+        number[0] = clock_micros(
+            dt.time_hour(value), dt.time_minute(value), dt.time_second(value), dt.time_microsecond(value)
+        )
+    elif kind == Kind.DURATION:
+        number[0] = delta_micros(value)
+        overflow = (number[0] < 0) != (dt.timedelta_days(value) < 0) or abs(dt.timedelta_days(value)) > 106_751_992
+    else:
+        number[0] = epoch_days(value) * MICROS_PER_DAY + clock_micros(
+            dt.datetime_hour(value), dt.datetime_minute(value), dt.datetime_second(value),
+            dt.datetime_microsecond(value),
+        )
+        if dt.datetime_tzinfo(value) is not None:
+            shift = dt.datetime.utcoffset(value)
+            if shift is not None:
+                number[0] -= delta_micros(shift)
+    return not overflow
+
+
+cdef inline void label(Array *array, Kind kind) noexcept:
+    array.kind = kind
+    array.nanos_per_tick = MICROS_PER_DAY * 1000 if kind == Kind.DATE else 1000
+    if kind == Kind.VOID:
+        array.layout = Layout.NOTHING
+
+
+cdef int read_one(object value, Array *array, int64_t *number) except -1:
+    """Describe ``value`` as an array of one row, which may point to ``number``. Tell whether that can be done."""
+    cdef Kind kind = kind_of(value)
+    cdef Py_ssize_t size
+    memset(array, 0, sizeof(Array))
+    array.length, array.layout, array.data, array.width, array.stride = 1, Layout.NUMBERS, <uint8_t *>number, 8, 8
+    label(array, kind)
+    if kind == Kind.BINARY:
+        array.layout, array.data = Layout.FIXED_SIZE, <uint8_t *>PyBytes_AS_STRING(value)
+        array.width = PyBytes_GET_SIZE(value)
+    elif kind == Kind.STRING:
+        try:
+            array.data = <uint8_t *>PyUnicode_AsUTF8AndSize(value, &size)
+        except UnicodeError:
+            return False
+        array.layout, array.width = Layout.FIXED_SIZE, size
+    elif kind != Kind.VOID:
+        return kind != Kind.UNSUPPORTED and read_number(value, kind, number)
+    return True
+
+
+cdef inline object item_at(object items, Py_ssize_t row, Py_ssize_t count):
+    """Return a row of a list or of an object array. A tzinfo, or another thread, may have changed the list."""
+    cdef PyObject **slot
+    cdef Py_ssize_t stride = sizeof(void *)
+    if isinstance(items, list):
+        if PyList_GET_SIZE(items) != count:
+            raise ValueError("the list of keys changed size while it was read")
+        slot = PySequence_Fast_ITEMS(items) + row
+    else:
+        stride = cnp.PyArray_STRIDE(items, 0)
+        slot = <PyObject **>(<char *>cnp.PyArray_DATA(items) + row * stride)
+    if row + LOOK_AHEAD < count:
+        prefetch(<char *>read64(<char *>slot + LOOK_AHEAD * stride) + 32)
+        prefetch(<char *>read64(<char *>slot + LOOK_AHEAD * stride))
+    cdef PyObject *item = <PyObject *>read64(slot)
+    return None if item == NULL else <object>item
+
+
+cdef inline bint is_missing(object value, tuple nulls, bint nan_is_null) except -1:
+    if value is None or (nan_is_null and isinstance(value, float) and <double>value != <double>value):
+        return True
+    for null in nulls:
+        if value is null:
+            return True
+    return False
+
+
+cdef inline Py_ssize_t append_text(object value, bytearray data, Py_ssize_t used) except -2:
+    """Append a str as UTF-8, or bytes, and return the new size: -1 for a lone surrogate."""
+    cdef bint is_text = isinstance(value, str)
+    cdef Py_ssize_t at, length = PyUnicode_GET_LENGTH(value) if is_text else PyBytes_GET_SIZE(value)
+    cdef const void *source = PyUnicode_DATA(value) if is_text else <void *>PyBytes_AS_STRING(value)
+    cdef bint is_ready = not is_text or PyUnicode_IS_COMPACT_ASCII(value)
+    cdef Py_ssize_t needed = used + (length if is_ready else 4 * length)
+    if needed > len(data):
+        PyByteArray_Resize(data, needed + needed // 2)
+    cdef uint8_t *start = <uint8_t *>PyByteArray_AS_STRING(data)
+    cdef uint8_t *out = start + used
+    if is_ready:
+        memcpy(out, source, length)
+        return needed
+    for at in range(length):  # Asking Python for UTF-8 would leave a copy on each of the caller's strings.
+        out = put_code_point(out, PyUnicode_READ(PyUnicode_KIND(value), <void *>source, at))
+        if out == NULL:
+            return -1
+    return out - start
+
+
+cdef int check_items(object items) except -1:
+    if not (
+        isinstance(items, list)
+        or cnp.PyArray_Check(items) and cnp.PyArray_NDIM(items) == 1 and cnp.PyArray_TYPE(items) == cnp.NPY_OBJECT
+    ):
+        raise TypeError("expected a list or a 1-D object array")
+    return 0
+
+
+def from_objects(items, tuple nulls=(), bint nan_is_null=False):
+    """Read a list or object array into a column, or return None unless its values are plain and of one kind.
+
+    None and each of ``nulls`` stand for null.
+    """
+    check_items(items)
+    cdef cnp.npy_intp row, count = len(items), slots = count + 1
+    cdef cnp.ndarray numbers = cnp.PyArray_EMPTY(1, &slots, cnp.NPY_INT64, 0), mask = None
+    cdef int64_t *out = <int64_t *>cnp.PyArray_DATA(numbers)
+    cdef Kind kind = Kind.VOID, found
+    cdef bytearray data = None
+    cdef Py_ssize_t used = 0
+    cdef int zones = 0
+    for row in range(count):
+        value = item_at(items, row, count)
+        found = kind_of(value)
+        out[row] = used  # The offset, if these are strings.
+        if found in (Kind.VOID, Kind.FLOAT64, Kind.UNSUPPORTED) and is_missing(value, nulls, nan_is_null):
+            if mask is None:
+                mask = cnp.PyArray_ZEROS(1, &count, cnp.NPY_BOOL, 0)
+            (<uint8_t *>cnp.PyArray_DATA(mask))[row] = True
+            continue
+        if found != kind:
+            if kind != Kind.VOID or found == Kind.UNSUPPORTED:
+                return None
+            kind = found
+            if kind == Kind.STRING or kind == Kind.BINARY:
+                data = bytearray()
+                PyByteArray_Resize(data, 24 * (count - row))
+        if data is not None:
+            used = append_text(value, data, used)
+            if used < 0:
+                return None
+        elif not read_number(value, kind, &out[row]):
+            return None
+        elif kind == Kind.TIMESTAMP:
+            zones |= 1 if dt.datetime_tzinfo(value) is None else 2
+    if zones == 3:
+        return None
+    out[count] = used
+
+    values = numbers[:count]
+    cdef Column column = from_numpy(values.astype(bool) if kind == Kind.BOOL else values, mask)
+    cdef Array *array = column.chunks
+    label(array, kind)
+    column.kinds, column.zoned = 1 << kind, zones == 2
+    if data is not None:
+        column.values, column.offsets = data, numbers
+        array.layout, array.offsets, array.limit = Layout.OFFSETS, <uint8_t *>out, used
+        array.data = <uint8_t *>PyByteArray_AS_STRING(data)
+    return column
+
+
+def group_by_class(items, tuple nulls, bint nan_is_null):
+    """Return ``(rows, values)`` for each class of value, leaving out nulls. Datetimes with a zone are a class."""
+    check_items(items)
+    cdef Py_ssize_t row, count = len(items)
+    cdef dict groups = {}
+    for row in range(count):
+        value = item_at(items, row, count)
+        if not is_missing(value, nulls, nan_is_null):
+            key = (type(value), dt.PyDateTime_Check(value) and dt.datetime_tzinfo(value) is not None)
+            if key not in groups:
+                groups[key] = ([], [])
+            rows, values = <tuple>groups[key]
+            (<list>rows).append(row)
+            (<list>values).append(value)
+    return list(groups.values())

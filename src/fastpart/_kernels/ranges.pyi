@@ -1,0 +1,11 @@
+from typing import Any
+
+from fastpart._kernels.rules import Rule
+
+class Ranges(Rule): ...
+
+class NumberRanges(Ranges):
+    def __init__(self, codes: Any, num_lower: int, is_jvm: bool, is_descending: bool) -> None: ...
+
+class EncodedRanges(Ranges):
+    def __init__(self, data: bytes, offsets: Any, is_jvm: bool, is_descending: bool) -> None: ...

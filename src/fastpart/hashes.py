@@ -1,0 +1,81 @@
+"""The hashes behind the partitioners, over whole columns. Each takes the same columns as ``Partitioner.assign``."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastpart._checks import check_count
+from fastpart._kernels.integers import Modulo
+from fastpart._kernels.rules import Rule
+from fastpart._kernels.spark_sql import SparkHash, SparkXxHash
+from fastpart.keys import Types, read_keys
+from fastpart.keys.schemes import INTEGERS, Scheme
+from fastpart.partitioners.spark import SQL, java_rule, portable_rule
+
+__all__ = ["java_hash_code", "non_negative_mod", "portable_hash", "spark_hash", "spark_xxhash64"]
+
+_MODULO = Scheme("non_negative_mod", INTEGERS, {"null": "a null has no remainder"})
+
+
+def _apply(scheme: Scheme, kernel: Rule, columns: tuple[Any, ...], types: Types, out: Any) -> NDArray[Any]:
+    return scheme.apply(scheme.bind(kernel), read_keys(columns, types), out)
+
+
+def spark_hash(
+    *columns: Any, seed: int = 42, types: Types = None, out: NDArray[np.int32] | None = None
+) -> NDArray[np.int32]:
+    """Return Spark SQL's ``hash(columns...)`` for each row.
+
+    >>> fp.hashes.spark_hash(["Spark", None]).tolist()
+    [228093765, 42]
+    """
+    return _apply(SQL, SparkHash(0, check_count(seed, "seed", low=-(2**31))), columns, types, out)
+
+
+def spark_xxhash64(
+    *columns: Any, seed: int = 42, types: Types = None, out: NDArray[np.int64] | None = None
+) -> NDArray[np.int64]:
+    """Return Spark SQL's ``xxhash64(columns...)`` for each row. Spark never places rows by it.
+
+    >>> fp.hashes.spark_xxhash64(["Spark"]).tolist()
+    [-4294468057691064905]
+    """
+    return _apply(
+        SQL, SparkXxHash(check_count(seed, "seed", low=-(2**63), high=2**63 - 1)), columns, types, out
+    )
+
+
+def java_hash_code(
+    *columns: Any,
+    scala: str = "2.13",
+    time_api: str | None = None,
+    types: Types = None,
+    out: NDArray[np.int32] | None = None,
+) -> NDArray[np.int32]:
+    """Return the JVM's ``hashCode`` for each row, with the options of `HashPartitioner`.
+
+    >>> fp.hashes.java_hash_code(["spark"]).tolist()
+    [109638365]
+    """
+    return _apply(*java_rule(0, scala, time_api), columns, types, out)
+
+
+def portable_hash(
+    *columns: Any, python: str = "3.11", types: Types = None, out: NDArray[np.int64] | None = None
+) -> NDArray[np.int64]:
+    """Return PySpark's ``portable_hash`` for each row, with the options of `PySparkPartitioner`.
+
+    >>> fp.hashes.portable_hash([1], [2]).tolist()
+    [3430029580082870073]
+    """
+    return _apply(*portable_rule(0, python), columns, types, out)
+
+
+def non_negative_mod(values: Any, n: int, *, out: NDArray[np.int32] | None = None) -> NDArray[np.int32]:
+    """Return each integer modulo ``n``, in ``0..n-1`` whatever its sign.
+
+    >>> fp.hashes.non_negative_mod([-1, 201], 200).tolist()
+    [199, 1]
+    """
+    return _apply(_MODULO, Modulo(check_count(n, "n")), (values,), None, out)

@@ -1,0 +1,58 @@
+"""NumPy memory as Arrow arrays and back. pyarrow's own conversions would import pandas."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+
+def _bits(flags: NDArray[np.bool_]) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(flags, bitorder="little"))
+
+
+def from_parts(
+    type_: pa.DataType,
+    length: int,
+    mask: NDArray[np.bool_] | None,
+    *buffers: Any,
+    children: list[pa.Array] | None = None,
+) -> pa.Array:
+    """Assemble an array. ``mask`` is true for null."""
+    validity = None if mask is None else _bits(~mask)
+    return pa.Array.from_buffers(type_, length, [validity, *map(pa.py_buffer, buffers)], children=children)
+
+
+def from_numbers(
+    values: NDArray[Any], mask: NDArray[np.bool_] | None = None, type_: pa.DataType | None = None
+) -> pa.Array:
+    """Wrap fixed-width values, without a copy if they are contiguous, aligned and in native byte order."""
+    values = np.require(values, values.dtype.newbyteorder("="), ["C", "A"])
+    data = _bits(values) if values.dtype == bool else values.view(np.uint8)
+    return from_parts(type_ or pa.from_numpy_dtype(values.dtype), len(values), mask, data)
+
+
+def to_numbers(array: pa.Array, dtype: Any = None) -> NDArray[Any]:
+    """View fixed-width values, with whatever lies under the nulls."""
+    dtype = np.dtype(dtype or array.type.to_pandas_dtype())
+    if not len(array):
+        return np.empty(0, dtype)
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+
+
+def null_mask(array: pa.Array) -> NDArray[np.bool_] | None:
+    if not array.null_count:
+        return None
+    return to_numbers(array.is_null().cast(pa.uint8()), bool)
+
+
+def lists_of(lengths: NDArray[Any], mask: NDArray[np.bool_] | None, elements: pa.Array) -> pa.Array:
+    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    return from_parts(pa.large_list(elements.type), len(lengths), mask, offsets, children=[elements])
+
+
+def structs_of(
+    names: list[str], length: int, mask: NDArray[np.bool_] | None, fields: list[pa.Array]
+) -> pa.Array:
+    type_ = pa.struct([(name, field.type) for name, field in zip(names, fields, strict=True)])
+    return from_parts(type_, length, mask, children=fields)

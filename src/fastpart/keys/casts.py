@@ -1,0 +1,255 @@
+"""Casts a key column to the type that it has in the other system: without loss, or not at all."""
+
+import uuid
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastpart.keys.buffers import from_numbers, from_parts, lists_of, null_mask, structs_of, to_numbers
+from fastpart.keys.errors import RefusedKeyError, describe_column
+from fastpart.keys.types import NANO_TIMESTAMP, KeyType, is_list, is_number, parse_type, plain_type, type_name
+
+_WIDEST_DECIMAL = 76
+_UUID_TEXT = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
+_DECIMAL_TEXT = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?$"
+_VALUE_SHOWN = 80
+
+
+class _NoSuchCast(TypeError):
+    pass
+
+
+def cast_key(values: Any, key_type: KeyType, name: str | int | None = None) -> Any:
+    """Cast an Arrow array or chunked array, or raise naming the first value that would change.
+
+    >>> cast_key(pa.array([" 7", "+8.0"]), "int").to_pylist()
+    [7, 8]
+    """
+    target = plain_type(parse_type(key_type))
+    if values.type == target:
+        return values
+    is_chunked = isinstance(values, pa.ChunkedArray)
+    chunks = (values.chunks or [pa.nulls(0, values.type)]) if is_chunked else [values]
+    cast, rows_before = [], 0
+    for chunk in chunks:
+        try:
+            cast.append(_cast_chunk(chunk, target, name))
+        except RefusedKeyError as error:
+            raise error.shifted(rows_before) from None
+        rows_before += len(chunk)
+    with suppress(pa.ArrowInvalid):  # Over 2 GiB of strings keep their large offsets.
+        cast = [chunk if chunk.type == target else chunk.cast(target) for chunk in cast]
+    return pa.chunked_array(cast) if is_chunked else cast[0]
+
+
+def check_intact(values: Any, name: str | int | None, *, full: bool) -> None:
+    """Refuse damaged Arrow data. pyarrow's own kernels, unlike ours, need the full check."""
+    try:
+        values.validate(full=full)
+    except (pa.ArrowInvalid, pa.ArrowIndexError) as error:
+        raise ValueError(f"{describe_column(name)} is damaged: {error}") from None
+
+
+def _cast_chunk(chunk: pa.Array, target: pa.DataType, name: str | int | None) -> pa.Array:
+    if not pa.types.is_primitive(chunk.type):
+        check_intact(chunk, name, full=True)
+    try:
+        return _convert(chunk, target)
+    except (_NoSuchCast, pa.ArrowNotImplementedError, pa.ArrowTypeError):
+        raise TypeError(
+            f"{describe_column(name)} has type {type_name(plain_type(chunk.type))}, which cannot be read as "
+            f"{type_name(target)}; convert it first"
+        ) from None
+    except pa.ArrowInvalid:
+        pass
+    row, count = 0, len(chunk)
+    while count > 1:
+        try:
+            _convert(chunk.slice(row, count // 2), target)
+            row, count = row + count // 2, count - count // 2
+        except pa.ArrowInvalid:
+            count //= 2
+    problem = f"{_show(chunk, row)} cannot be read as {type_name(target)} without loss"
+    if pa.types.is_timestamp(target) and plain_type(chunk.type) == pa.string():
+        problem += " (a timestamp is ISO text with a UTC offset, and a timestamp_ntz one without)"
+    raise RefusedKeyError(name, row, problem)
+
+
+def _show(chunk: pa.Array, row: int) -> str:
+    try:
+        value = chunk[row].as_py()
+    except (ValueError, OverflowError):
+        return "the value"
+    return (repr(value) if isinstance(value, str | bytes) else str(value))[:_VALUE_SHOWN]
+
+
+def _require(holds: Any) -> None:
+    if not holds:
+        raise pa.ArrowInvalid("a value would change")
+
+
+def decode(array: pa.Array) -> pa.Array:
+    """Undo the dictionary, run-end and view forms of the outermost level."""
+    import pyarrow.compute as pc
+
+    if pa.types.is_dictionary(array.type):
+        return decode(array.dictionary).take(array.indices)
+    if pa.types.is_run_end_encoded(array.type):
+        runs = pa.RunEndEncodedArray.from_arrays(array.run_ends, from_numbers(np.arange(len(array.values))))
+        return decode(array.values).take(pc.run_end_decode(runs.slice(array.offset, len(array))))
+    if isinstance(array.type, pa.BaseExtensionType):
+        return array if array.type == pa.uuid() else decode(array.storage)
+    if plain_type(array.type) in (pa.string(), pa.binary()):
+        return array.cast(pa.large_string() if plain_type(array.type) == pa.string() else pa.large_binary())
+    return array
+
+
+def _convert(array: pa.Array, target: pa.DataType) -> pa.Array:
+    """Cast, or raise ArrowInvalid. Strings and lists come out with large offsets."""
+    array = decode(array)
+    source, types = plain_type(array.type), pa.types
+    if array.null_count == len(array) > 0 or types.is_null(source):
+        return pa.nulls(len(array), target)
+    if is_list(source) and is_list(target):
+        return _convert_lists(array, target)
+    if types.is_struct(source) and types.is_struct(target) and len(source) == len(target):
+        fields = [_convert(field, to.type) for field, to in zip(array.flatten(), target, strict=True)]
+        return structs_of(target.names, len(array), null_mask(array), fields)
+    if source == target:
+        return array if source in (pa.string(), pa.binary()) else array.cast(target)
+    if target in (pa.string(), pa.binary()):
+        return _to_text(array, source, target)
+    if source == pa.string():
+        return _parse(array, target)
+    if source == pa.binary() and target == pa.uuid():
+        return pa.ExtensionArray.from_storage(target, array.cast(pa.binary(16)))
+    if is_number(source) and is_number(target):
+        return _convert_number(array, target)
+    if types.is_temporal(source) and not types.is_interval(source):
+        return _convert_time(array, target)
+    if (types.is_boolean(source) and types.is_integer(target)) or (
+        types.is_integer(source) and types.is_boolean(target)
+    ):
+        return _there_and_back(array, target)
+    raise _NoSuchCast
+
+
+def _convert_lists(lists: pa.Array, target: pa.DataType) -> pa.Array:
+    import pyarrow.compute as pc
+
+    lengths, mask = to_numbers(pc.list_value_length(lists)), null_mask(lists)
+    elements = _convert(lists.flatten(), target.value_type)
+    return lists_of(lengths if mask is None else np.where(mask, 0, lengths), mask, elements)
+
+
+def _there_and_back(array: pa.Array, target: pa.DataType) -> pa.Array:
+    cast = array.cast(target)
+    _require(cast.cast(array.type).equals(array))
+    return cast
+
+
+def _to_text(array: pa.Array, source: pa.DataType, target: pa.DataType) -> pa.Array:
+    large = pa.large_string() if target == pa.string() else pa.large_binary()
+    if source == pa.uuid() and target == pa.string():
+        from fastpart.keys.objects import objects_to_arrow
+
+        return objects_to_arrow([value and str(value) for value in array.to_pylist()], None, None)
+    if source == pa.uuid():
+        return array.storage.cast(large)
+    # Systems print floats, decimals and times each in their own way, so those have no one text.
+    has_one_text = pa.types.is_integer(source) or source in (pa.bool_(), pa.date32())
+    if source in (pa.string(), pa.binary()) or (has_one_text and target == pa.string()):
+        return array.cast(source if has_one_text else large).cast(large)
+    raise _NoSuchCast
+
+
+def _require_match(text: pa.Array, pattern: str) -> None:
+    import pyarrow.compute as pc
+
+    _require(pc.all(pc.match_substring_regex(text, pattern), min_count=0).as_py())
+
+
+def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
+    import pyarrow.compute as pc
+
+    if pa.types.is_integer(target) and pc.all(pc.ascii_is_decimal(pc.ascii_ltrim(text, "-"))).as_py():
+        return text.cast(target)
+    text = pc.ascii_trim_whitespace(text)
+    if pa.types.is_integer(target):
+        _require_match(text, r"^[-+]?[0-9]+(\.0*)?$")  # pyarrow alone would take hexadecimal.
+        return pc.replace_substring_regex(text, r"^\+|\.0*$", "").cast(target)
+    if pa.types.is_decimal(target):
+        # pyarrow lets digits past the widest decimal overflow unseen.
+        _require_match(text, _DECIMAL_TEXT)
+        _require(
+            np.all(np.abs(_present(text.cast(pa.float64()))) < 10.0 ** (target.precision - target.scale + 1))
+        )
+        _require(np.all(_present(pc.binary_length(pc.ascii_ltrim(text, "+-0"))) <= _WIDEST_DECIMAL))
+        return text.cast(pa.decimal256(_WIDEST_DECIMAL, target.scale)).cast(target)
+    if target == pa.uuid():
+        _require_match(text, _UUID_TEXT)
+        data = b"".join(uuid.UUID(value).bytes if value else bytes(16) for value in text.to_pylist())
+        return pa.ExtensionArray.from_storage(
+            target, from_parts(pa.binary(16), len(text), null_mask(text), data)
+        )
+    if target == NANO_TIMESTAMP:
+        return _convert_time(text.cast(pa.timestamp("ns")), target)
+    if pa.types.is_time(target):
+        clock = pc.utf8_replace_slice(text, 0, 0, "1970-01-01T").cast(pa.timestamp("ns"))
+        return clock.view(pa.time64("ns")).cast(target)
+    if pa.types.is_floating(target) or pa.types.is_timestamp(target) or target in (pa.bool_(), pa.date32()):
+        return text.cast(target)
+    raise _NoSuchCast
+
+
+def _present(array: pa.Array) -> Any:
+    return to_numbers(array.drop_null())
+
+
+def _convert_number(array: pa.Array, target: pa.DataType) -> pa.Array:
+    source, types = array.type, pa.types
+    if types.is_floating(source) and types.is_decimal(target):  # By its shortest digits, as Spark does.
+        return _parse(array.cast(pa.large_string()), target)
+    if types.is_decimal(source) and types.is_floating(target):
+        cast = array.cast(pa.large_string()).cast(target)
+        _require(_convert_number(cast, source).equals(array))
+        return cast
+    if types.is_decimal(source) or types.is_decimal(target):
+        scale = max(getattr(source, "scale", 0), getattr(target, "scale", 0))
+        return array.cast(pa.decimal256(_WIDEST_DECIMAL, scale)).cast(target)
+    if types.is_integer(source) and types.is_integer(target):
+        return array.cast(target)
+    # pyarrow refuses exact integers past 2^53, lets floats narrow, and on Arm takes 2.0^63 for 2^63 - 1.
+    before, mask = to_numbers(array), null_mask(array)
+    with np.errstate(invalid="ignore", over="ignore"):
+        after = before.astype(target.to_pandas_dtype())
+        kept = (after.astype(before.dtype) == before) | (np.isnan(before) & np.isnan(after))
+        for integers, floats in ((before, after), (after, before)):
+            if integers.dtype.kind in "iu":
+                limits = np.iinfo(integers.dtype)
+                kept &= (floats >= np.float64(limits.min)) & (floats < np.float64(limits.max + 1))
+    _require(np.all(kept if mask is None else kept | mask))
+    return from_numbers(after, mask)
+
+
+def _convert_time(array: pa.Array, target: pa.DataType) -> pa.Array:
+    source, types = array.type, pa.types
+    if types.is_date(source):
+        array, source = _there_and_back(array, pa.date32()), pa.date32()
+    if types.is_integer(target):  # The raw count, which is what Spark reads of a duration in Parquet.
+        return array.view(pa.int32() if source.bit_width == 32 else pa.int64()).cast(target)
+    if types.is_timestamp(source) and target == NANO_TIMESTAMP:
+        is_finer = source.unit == "ns"
+        ticks = to_numbers(array if is_finer else array.cast(pa.timestamp("us", source.tz)), np.int64)
+        micros, nanos = np.divmod(ticks, 1000 if is_finer else 1)
+        fields = [from_numbers(micros), from_numbers(nanos.astype(np.int32))]
+        return structs_of(target.names, len(array), null_mask(array), fields)
+    # Which instant a date is depends on a time zone, so only wall-clock times become dates and back.
+    is_day = types.is_date(source) or types.is_date(target)
+    if is_day and any(types.is_timestamp(side) and side.tz is None for side in (source, target)):
+        return _there_and_back(array, target)
+    if any(same(source) and same(target) for same in (types.is_timestamp, types.is_time, types.is_duration)):
+        return array.cast(target)
+    raise _NoSuchCast

@@ -1,0 +1,219 @@
+"""Reads every form of key column that users pass, once, and without a copy where the memory allows."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from fastpart._kernels.columns import Column, from_arrow, from_numpy
+from fastpart._kernels.rules import read_plain
+from fastpart.keys.casts import cast_key, check_intact
+from fastpart.keys.errors import RefusedKeyError, describe_column
+from fastpart.keys.export import to_arrow
+from fastpart.keys.names import find_column
+from fastpart.keys.objects import Name, objects_to_arrow, read_plain_objects
+from fastpart.keys.types import KeyType, parse_type, plain_kind
+
+Types: TypeAlias = KeyType | Sequence[KeyType | None] | Mapping[str, KeyType] | None
+
+_FLOATS_AT_A_TIME = 1 << 14
+
+
+def read_keys(sources: tuple[Any, ...], types: Types = None) -> list[Column]:
+    """Describe key columns to the kernels, as ``types`` if those are given. A table stands for its columns."""
+    if types is None and (plain := read_plain(sources)) is not None:
+        return plain
+    named = [pair for source in sources for pair in _unpack(source)]
+    columns = []
+    for at, ((name, source), key_type) in enumerate(zip(named, _each_type(types, named), strict=True)):
+        label = name if name is not None else at if len(named) > 1 else None
+        column = _read(source, key_type, label)
+        if key_type is not None and not column.retype(plain_kind(key_type)):
+            column = from_checked_arrow(cast_key(to_arrow(column, label), _target(key_type), label), label)
+        column.name = name
+        columns.append(column)
+    return columns
+
+
+def key_table(sources: Sequence[Any], types: Types = None) -> pa.Table:
+    """Return key columns of any form as an Arrow table. Those without a name are ``_1``, ``_2`` and so on."""
+    columns, arrays = read_keys(tuple(sources), types), []
+    for at, (column, key_type) in enumerate(
+        zip(columns, _each_type(types, [(column.name, None) for column in columns]), strict=True)
+    ):
+        label = label_of(columns, at)
+        if column.length != columns[0].length:
+            raise unequal_lengths(columns, at)
+        array = to_arrow(column, label)
+        arrays.append(array if key_type is None else cast_key(array, _target(key_type), label))
+    return pa.Table.from_arrays(arrays, [column.name or f"_{at + 1}" for at, column in enumerate(columns)])
+
+
+def label_of(columns: list[Column], at: int) -> Name:
+    name = columns[at].name
+    return name if name is not None else at if len(columns) > 1 else None
+
+
+def unequal_lengths(columns: list[Column], at: int) -> ValueError:
+    return ValueError(
+        f"key columns differ in length: {describe_column(label_of(columns, 0))} has {columns[0].length} rows, "
+        f"and {describe_column(label_of(columns, at))} has {columns[at].length}"
+    )
+
+
+def from_checked_arrow(values: Any, name: Name) -> Column:
+    check_intact(values, name, full=False)
+    return from_arrow(values, isinstance(values, pa.ChunkedArray))
+
+
+def _target(key_type: KeyType) -> pa.DataType:
+    target = parse_type(key_type)
+    return (
+        pa.duration("us") if pa.types.is_duration(target) else target
+    )  # Whoever says duration means an interval.
+
+
+def _each_type(types: Types, named: list[tuple[str | None, Any]]) -> list[KeyType | None]:
+    each: list[KeyType | None] = [None] * len(named)
+    if isinstance(types, Mapping):
+        for wanted, key_type in types.items():
+            each[find_column([name or "" for name, _ in named], wanted)] = key_type
+    elif types is not None:
+        each = list(types) if isinstance(types, list | tuple) else [types]
+        if len(each) != len(named):
+            raise ValueError(
+                f"types= needs one type for each of the {len(named)} key columns, got {len(each)}"
+            )
+    for key_type in each:
+        if not isinstance(key_type, str | None):
+            parse_type(key_type)  # Its error is clearer than the cache's about an unhashable.
+    return each
+
+
+def _is_a(source: object, module: str, *class_names: str) -> bool:
+    library = sys.modules.get(module)  # Whoever holds such an object has imported it.
+    return library is not None and isinstance(
+        source, tuple(getattr(library, name, ()) for name in class_names)
+    )
+
+
+def _unpack(source: Any) -> list[tuple[str | None, Any]]:
+    """Return the named columns that one argument stands for, with other libraries' Arrow data as pyarrow's."""
+    if isinstance(source, pa.Array | pa.ChunkedArray | list):
+        return [(None, source)]
+    if isinstance(source, np.ndarray):
+        names = source.dtype.names
+        return [(name, source[name]) for name in names] if names else [(None, source)]
+    if isinstance(source, pa.Table | pa.RecordBatch):
+        return list(zip(source.schema.names, source.columns, strict=True))
+    if _is_a(source, "pandas", "Series"):
+        return [(None if source.name is None else str(source.name), source)]
+    if _is_a(source, "polars", "Series"):
+        if source.dtype == sys.modules["polars"].Object:  # It would export its objects' addresses.
+            return [(source.name or None, source.to_list())]
+        return [(source.name or None, _import_stream(source))]
+    if _is_a(source, "polars", "DataFrame"):
+        return [pair for series in source.get_columns() for pair in _unpack(series)]
+    if _is_a(source, "pandas", "DataFrame"):
+        return [(str(name), series) for name, series in source.items()]
+    if _is_a(source, "pandas", "MultiIndex"):
+        return _unpack(source.to_frame(index=False, allow_duplicates=True))
+    if _is_a(source, "pandas", "Index") or _is_a(source, "pandas.api.extensions", "ExtensionArray"):
+        return _unpack(sys.modules["pandas"].Series(source, copy=False))
+    if hasattr(source, "__arrow_c_array__") or hasattr(source, "__arrow_c_stream__"):
+        return _unpack_foreign(source)
+    if isinstance(source, tuple | range):
+        return [(None, list(source))]
+    raise TypeError(
+        f"a key column must be a list, a NumPy or Arrow array, a series or a table, got {type(source).__name__}; "
+        "for one key, call get_partition"
+    )
+
+
+def _import_stream(source: Any) -> pa.ChunkedArray:
+    try:
+        return pa.chunked_array(source)
+    except pa.ArrowInvalid as error:
+        raise ValueError(f"cannot read this {type(source).__name__} as a key column: {error}") from None
+
+
+def _unpack_foreign(source: Any) -> list[tuple[str | None, Any]]:
+    values = _import_stream(source) if hasattr(source, "__arrow_c_stream__") else pa.array(source)
+    if not pa.types.is_struct(values.type) or values.null_count:
+        return [(None, values)]
+    # Arrow exports a table as a struct. Several columns and a struct of them are the same key in any case.
+    check_intact(values, None, full=False)
+    return list(zip(values.type.names, values.flatten(), strict=True)) or [(None, values)]
+
+
+def _read(source: Any, key_type: KeyType | None, name: Name, nan_is_null: bool = False) -> Column:
+    if isinstance(source, pa.Array | pa.ChunkedArray):
+        return from_checked_arrow(source, name)
+    if isinstance(source, list):
+        return _read_objects(source, key_type, name, nan_is_null)
+    if not isinstance(source, np.ndarray):
+        return _read_pandas(source, key_type, name)
+    if source.ndim != 1:
+        hint = "pass its columns one by one, as *keys.T" if source.ndim else "for one key, call get_partition"
+        raise ValueError(f"{describe_column(name)} has {source.ndim} dimensions; {hint}")
+    values, mask = np.asarray(source), None
+    if _is_a(source, "numpy.ma", "MaskedArray") and np.ma.getmask(source) is not np.ma.nomask:
+        mask = np.ma.getmaskarray(source)
+    if values.dtype == object:
+        return _read_objects(
+            values if mask is None else np.where(mask, None, values), key_type, name, nan_is_null
+        )
+    if values.dtype.kind == "M" and np.datetime_data(values.dtype)[0] in ("Y", "M", "W"):
+        values = values.astype("M8[D]")
+    return from_numpy(values, mask, nan_is_null)
+
+
+def _read_objects(items: Any, key_type: KeyType | None, name: Name, nan_is_null: bool) -> Column:
+    if (column := read_plain_objects(items, nan_is_null)) is not None:
+        return column
+    target = None if key_type is None else _target(key_type)
+    return from_checked_arrow(objects_to_arrow(items, target, name, nan_is_null), name)
+
+
+def _read_pandas(series: Any, key_type: KeyType | None, name: Name) -> Column:
+    pandas, dtype = sys.modules["pandas"], series.dtype
+    if isinstance(dtype, pandas.SparseDtype):
+        return _read_pandas(series.sparse.to_dense(), key_type, name)
+    if isinstance(dtype, np.dtype) or getattr(dtype, "storage", None) == "python":
+        values = np.asarray(series.values)
+        if key_type is None and values.dtype.kind == "f":
+            _refuse_former_integers(values, name)
+        return _read(values, key_type, name, nan_is_null=True)
+    array = series.array
+    if isinstance(
+        getattr(array, "_mask", None), np.ndarray
+    ):  # pandas has no public way to these without a copy.
+        return from_numpy(array._data, array._mask)
+    try:
+        return from_checked_arrow(pa.array(array, from_pandas=True), name)
+    except pa.ArrowException as error:
+        raise TypeError(
+            f"{describe_column(name)} has pandas type {dtype}, which cannot be a key: {error}"
+        ) from None
+
+
+def _refuse_former_integers(values: Any, name: Name) -> None:
+    """pandas turns integers with gaps into floats, and 1.0 does not hash as 1 does."""
+    first_gap, has_numbers = None, False
+    for start in range(0, len(values), _FLOATS_AT_A_TIME):
+        some = values[start : start + _FLOATS_AT_A_TIME]
+        if (np.trunc(some) < some).any() or (np.trunc(some) > some).any() or np.isinf(some).any():
+            return
+        gaps = np.isnan(some)
+        has_numbers = has_numbers or not gaps.all()
+        if first_gap is None and gaps.any():
+            first_gap = start + int(gaps.argmax())
+    if has_numbers and first_gap is not None:
+        raise RefusedKeyError(
+            name,
+            first_gap,
+            "a gap among whole numbers suggests that pandas made floats of integers, which land elsewhere; "
+            "say which they are with types='int', 'bigint' or 'double'",
+        )

@@ -1,0 +1,153 @@
+"""Python objects that the compiled reader leaves: nested, mixed, decimal and other libraries' values."""
+
+import datetime
+import sys
+import uuid
+from decimal import Decimal
+from itertools import chain
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastpart._kernels.columns import MAX_NESTING, Column, from_numpy
+from fastpart._kernels.objects import from_objects, group_by_class
+from fastpart.keys.buffers import from_numbers, lists_of, structs_of
+from fastpart.keys.casts import cast_key
+from fastpart.keys.errors import RefusedKeyError, describe_column
+from fastpart.keys.export import to_arrow
+from fastpart.keys.types import NANO_TIMESTAMP, is_list, type_name
+
+Name = str | int | None
+_WIDEST_DECIMAL = 76
+
+
+def null_markers() -> tuple[object, ...]:
+    """Return the objects, other than None, that stand for null in the libraries now loaded."""
+    pandas, masked = sys.modules.get("pandas"), sys.modules.get("numpy.ma")
+    return (getattr(pandas, "NA", None), getattr(pandas, "NaT", None), getattr(masked, "masked", None))
+
+
+def read_plain_objects(items: Any, nan_is_null: bool) -> Column | None:
+    return from_objects(items, null_markers(), nan_is_null)
+
+
+def objects_to_arrow(
+    items: Any, target: pa.DataType | None, name: Name, nan_is_null: bool = False, depth: int = 0
+) -> pa.Array:
+    """Convert a list or an object array, to ``target`` if one is given."""
+    if depth > MAX_NESTING:
+        raise ValueError(f"a key may be nested at most {MAX_NESTING} levels deep")
+    if (column := read_plain_objects(items, nan_is_null)) is not None:
+        return to_arrow(column) if target is None else cast_key(to_arrow(column), target, name)
+
+    groups = group_by_class(items, null_markers(), nan_is_null)
+    arrays, places, placed = [], np.full(len(items), -1), 0
+    for rows, values in groups:
+        try:
+            array = _convert_class(values, target, name, nan_is_null, depth)
+            arrays.append(array if target is None else cast_key(array, target, name))
+        except RefusedKeyError as error:
+            raise RefusedKeyError(name, rows[error.row], error.problem) from None
+        places[rows] = np.arange(placed, placed + len(rows))
+        placed += len(rows)
+    for (rows, values), array in zip(groups, arrays, strict=True):
+        if array.type != arrays[0].type:
+            raise TypeError(
+                f"{describe_column(name)} mixes {type(groups[0][1][0]).__name__} ({type_name(arrays[0].type)}) with "
+                f"{type(values[0]).__name__} ({type_name(array.type)}), first at row {rows[0]}; say with types= "
+                "which one type the column has"
+            )
+    if len(arrays) == 1 and placed == len(items):
+        return arrays[0]
+    return pa.concat_arrays(arrays).take(from_numbers(places, places < 0))
+
+
+def _convert_class(
+    values: list[Any], target: pa.DataType | None, name: Name, nan_is_null: bool, depth: int
+) -> pa.Array:
+    """Convert values that are all of one class, none of them null."""
+    first = values[0]
+    if (column := from_objects(values)) is not None:
+        return to_arrow(column)
+    if isinstance(first, np.generic):
+        return to_arrow(from_numpy(np.array(values), None, nan_is_null), name)
+    if isinstance(first, int | Decimal):
+        return _convert_digits(values, target, name)
+    if isinstance(first, uuid.UUID):
+        return objects_to_arrow(list(map(attrgetter("bytes"), values)), pa.uuid(), name)
+    if isinstance(first, bytearray | memoryview) and target is not None:
+        return objects_to_arrow(list(map(bytes, values)), None, name)
+    if isinstance(first, datetime.datetime | datetime.timedelta) and hasattr(
+        first, "to_numpy"
+    ):  # From pandas.
+        array = _convert_class(list(map(methodcaller("to_numpy"), values)), None, name, nan_is_null, depth)
+        return array.view(pa.timestamp(array.type.unit, "UTC")) if getattr(first, "tzinfo", None) else array
+    if isinstance(first, pa.MonthDayNano):
+        parts = np.array(list(map(tuple, values)), "i4,i4,i8")
+        return from_numbers(parts, None, pa.month_day_nano_interval())
+    wants_struct = target is not None and pa.types.is_struct(target) and target != NANO_TIMESTAMP
+    wants_list = target is not None and is_list(target)
+    if isinstance(first, dict) and target is not None and wants_struct:
+        for row, value in enumerate(values):
+            if not value.keys() <= set(target.names):
+                raise RefusedKeyError(
+                    name, row, f"its fields {list(value)} are not those of {type_name(target)}"
+                )
+        values = [tuple(map(value.get, target.names)) for value in values]
+    if isinstance(values[0], tuple | list | np.ndarray):
+        if wants_struct or (isinstance(first, tuple) and not wants_list):
+            return _convert_tuples(values, target if wants_struct else None, name, nan_is_null, depth)
+        return _convert_lists(values, target if wants_list else None, name, nan_is_null, depth)
+    if isinstance(first, str):
+        row = next(row for row, text in enumerate(values) if from_objects([text]) is None)
+        raise RefusedKeyError(name, row, "it has a lone surrogate, which UTF-8 cannot hold")
+    hint = {dict: "; a map is never a key, and a struct needs types='struct<...>'", bytearray: "; pass bytes"}
+    raise TypeError(
+        f"{describe_column(name)} holds {type(first).__name__} values that cannot be keys{hint.get(type(first), '')}"
+    )
+
+
+def _convert_digits(values: list[Any], target: pa.DataType | None, name: Name) -> pa.Array:
+    """Read decimals and huge integers. Without a target, they get a type that only PySpark's rule accepts."""
+    numbers = list(map(Decimal, values))
+    if target is None or not pa.types.is_decimal(target):
+        exponents = set(map(attrgetter("exponent"), map(Decimal.as_tuple, numbers)))
+        scale = max((-exponent for exponent in exponents if isinstance(exponent, int)), default=0)
+        target = pa.decimal256(_WIDEST_DECIMAL, min(max(scale, 0), _WIDEST_DECIMAL))
+    return objects_to_arrow(list(map(str, numbers)), target, name)
+
+
+def _convert_tuples(
+    values: list[Any], target: pa.DataType | None, name: Name, nan_is_null: bool, depth: int
+) -> pa.Array:
+    sizes = np.fromiter(map(len, values), np.int64, len(values))
+    size = int(sizes[0]) if target is None else len(target)
+    if (odd := np.flatnonzero(sizes != size)).size:
+        raise RefusedKeyError(
+            name, int(odd[0]), f"it has {sizes[odd[0]]} elements where {size} were expected"
+        )
+    elements = list(chain.from_iterable(values))
+    fields = [
+        objects_to_arrow(
+            elements[at::size], None if target is None else target[at].type, name, nan_is_null, depth + 1
+        )
+        for at in range(size)
+    ]
+    return structs_of([f"_{at + 1}" for at in range(size)], len(values), None, fields)
+
+
+def _convert_lists(
+    values: list[Any], target: pa.DataType | None, name: Name, nan_is_null: bool, depth: int
+) -> pa.Array:
+    lengths = np.fromiter(map(len, values), np.int64, len(values))
+    element_type = None if target is None else target.value_type
+    try:
+        elements = objects_to_arrow(
+            list(chain.from_iterable(values)), element_type, name, nan_is_null, depth + 1
+        )
+    except RefusedKeyError as error:
+        row = int(np.searchsorted(np.cumsum(lengths), error.row, side="right"))
+        raise RefusedKeyError(name, row, error.problem) from None
+    return lists_of(lengths, None, elements)

@@ -1,0 +1,81 @@
+"""Joins a kernel to the key types that its system has, and puts the kernel's refusals in words."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fastpart._kernels.columns import Column
+from fastpart._kernels.rules import Refusal, Rule
+from fastpart.keys.columns import label_of, unequal_lengths
+from fastpart.keys.errors import RefusedKeyError, describe_column
+from fastpart.keys.types import kind_mask, kind_names
+
+SIGNED = "tinyint, smallint, int, bigint"
+INTEGERS = f"{SIGNED}, uint8, uint16, uint32, uint64"
+SPARK_SQL = (
+    f"boolean, {INTEGERS}, float, double, decimal, string, binary, date, timestamp, time, duration, interval, "
+    "array, struct"
+)
+UNPLACED_ADVICE = "drop the nulls, or build the partitioner with unplaced=-1 to give them the id -1"
+
+# The way out for a refused kind, or what is wrong with a refused value, unless the scheme has better words.
+_ADVICE = {
+    "wide decimal": "Python's decimals and huge integers, and Arrow's of over 38 digits, need their type in the other "
+    "system, such as types='decimal(10,2)'",
+    "other duration": "Spark reads such a duration from Parquet as its raw count, types='bigint', and from a frame "
+    "as types='interval day to second'; say which",
+    "uuid": "say how it is stored there, with types='string' or 'binary'",
+    "damaged": "its Arrow offsets or indices point outside their buffers",
+    "lossy": "the value does not fit the type given for it without loss",
+    "too fine": "it has a part finer than a microsecond; round it as the other system did",
+    "too far": "it lies outside the range of dates and times that the other system holds",
+    "part of day": "a date must be a whole number of days",
+    "bad text": "it is not valid Unicode text",
+    "null": "a null has no partition; drop or fill the nulls",
+    "shape": "a key has at least one column",
+}
+
+
+class Scheme:
+    """A system's name in messages, the kinds of key that it takes, and its own advice on refusals."""
+
+    def __init__(self, title: str, kinds: str, advice: Mapping[str, str] | None = None) -> None:
+        self.title, self.kinds, self.advice = title, kinds, {**_ADVICE, **(advice or {})}
+        self._accepted = kind_mask(f"{kinds}, void")
+
+    def bind(self, kernel: Rule) -> Rule:
+        """Limit a kernel to this scheme's kinds, and return it."""
+        kernel.accepted = self._accepted
+        return kernel
+
+    def apply(self, kernel: Rule, columns: list[Column], out: NDArray[Any] | None = None) -> NDArray[Any]:
+        try:
+            return kernel.apply(columns, out)
+        except Refusal as refusal:
+            raise self.explain(refusal, columns) from None
+
+    def explain(self, refusal: Refusal, columns: list[Column]) -> Exception:
+        reason, at, row = refusal.args
+        if reason == "shape":
+            count = f" {len(columns)} key columns" if len(columns) != 1 else " this struct"
+            return ValueError(f"{self.title} cannot take{count}: {self.advice['shape']}")
+        if reason == "length":
+            return unequal_lengths(columns, at)
+        if reason != "type":
+            return RefusedKeyError(label_of(columns, at), row, self.advice[reason])
+        column = columns[at]
+        kind = kind_names(column.kinds & ~self._accepted or column.kinds)[-1]
+        found = kind
+        if isinstance(column.values, pa.Array | pa.ChunkedArray):
+            found = str(column.values.type)
+        elif isinstance(column.values, np.ndarray) and kind in ("unsupported", "other duration"):
+            found = str(column.values.dtype)
+        way_out = self.advice.get(
+            kind, f"convert it, or say with types= which of these it is there: {self.kinds}"
+        )
+        return TypeError(
+            f"{describe_column(label_of(columns, at))} has type {found}, which {self.title} cannot take; {way_out}"
+        )

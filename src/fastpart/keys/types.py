@@ -1,0 +1,231 @@
+"""The one table of key types, their names in Spark, and their plain Arrow forms."""
+
+import re
+from functools import lru_cache
+from typing import TypeAlias
+
+import pyarrow as pa
+
+from fastpart._kernels.columns import KINDS, MAX_NESTING
+
+KeyType: TypeAlias = str | pa.DataType
+
+MAX_PRECISION = 38
+MAX_TYPE_NAME = 10_000  # Characters.
+
+# Spark hashes a nanosecond timestamp in two rounds, exactly as it would this struct.
+NANO_TIMESTAMP = pa.struct([("epoch_micros", pa.int64()), ("nanos_in_micro", pa.int32())])
+
+# Each type without parameters: its kind in the kernels (if its Arrow type settles that), and its names, Spark's first.
+_TYPES: dict[pa.DataType, tuple[str | None, list[str]]] = {
+    pa.null(): (None, ["void"]),
+    pa.bool_(): ("boolean", ["boolean", "bool"]),
+    pa.int8(): ("tinyint", ["tinyint", "byte"]),
+    pa.int16(): ("smallint", ["smallint", "short", "int16"]),
+    # Spark keeps a year-month interval as an int of months.
+    pa.int32(): ("int", ["int", "integer", "int32", "interval year to month", "interval month"]),
+    pa.int64(): ("bigint", ["bigint", "long", "int64"]),
+    pa.uint8(): ("uint8", ["uint8"]),
+    pa.uint16(): ("uint16", ["uint16"]),
+    pa.uint32(): ("uint32", ["uint32"]),
+    pa.uint64(): ("uint64", ["uint64"]),
+    pa.float32(): ("float", ["float", "real", "float32"]),
+    pa.float64(): ("double", ["double", "float64"]),
+    pa.string(): ("string", ["string"]),
+    pa.binary(): ("binary", ["binary"]),
+    pa.date32(): ("date", ["date"]),
+    pa.timestamp("us", "UTC"): (None, ["timestamp", "timestamp_ltz"]),
+    pa.timestamp("us"): (None, ["timestamp_ntz"]),
+    NANO_TIMESTAMP: (None, ["timestamp_ntz(9)"]),
+    pa.time64("us"): (None, ["time(6)", "time", *(f"time({digits})" for digits in range(6))]),
+    pa.time64("ns"): (None, ["time(9)", "time(8)", "time(7)"]),
+    pa.duration("us"): (
+        "duration",
+        ["interval day to second", "interval day", "interval hour", "interval minute", "interval second"],
+    ),
+    pa.month_day_nano_interval(): ("interval", ["interval"]),
+}
+_BY_NAME = {name: type_ for type_, (_, names) in _TYPES.items() for name in names} | {"uuid": pa.uuid()}
+
+# What Spark reads from Parquet.
+_SIGNED = {
+    pa.uint8(): pa.int16(),
+    pa.uint16(): pa.int32(),
+    pa.uint32(): pa.int64(),
+    pa.uint64(): pa.decimal128(20),
+}
+
+_TOKEN = re.compile(r"`(?:[^`]|``)*`|\w+|\S")
+_CHOICES = (
+    "boolean, tinyint, smallint, int, bigint, float, double, decimal(p,s), string, binary, date, timestamp, "
+    "timestamp_ntz, time, interval day to second, uuid, array<type> and struct<name:type,...>"
+)
+
+
+def kind_mask(names: str) -> int:
+    """Return the kernels' bit for each of some comma-separated kinds."""
+    return sum(1 << KINDS[name] for name in names.split(", "))
+
+
+def kind_names(mask: int) -> list[str]:
+    return [name for name, kind in KINDS.items() if mask >> kind & 1]
+
+
+@lru_cache(maxsize=256)
+def plain_kind(key_type: KeyType) -> int:
+    """Return the kernels' kind if that alone says all about the type, and otherwise one that no column has."""
+    type_ = plain_type(parse_type(key_type))
+    kind = None if isinstance(type_, pa.BaseExtensionType) else _TYPES.get(type_, (None,))[0]
+    return KINDS[kind] if kind else len(KINDS)
+
+
+def is_list(type_: pa.DataType) -> bool:
+    list_types = (
+        pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
+    )
+    return isinstance(type_, list_types)
+
+
+def is_number(type_: pa.DataType) -> bool:
+    return pa.types.is_integer(type_) or pa.types.is_floating(type_) or pa.types.is_decimal(type_)
+
+
+def plain_type(type_: pa.DataType, *, as_spark: bool = False) -> pa.DataType:
+    """Return a type without its physical form: no dictionary, run ends, view or large offsets."""
+    if isinstance(type_, pa.DictionaryType | pa.RunEndEncodedType):
+        return plain_type(type_.value_type, as_spark=as_spark)
+    if type_ in (pa.large_string(), pa.string_view()) or isinstance(type_, pa.JsonType):
+        return pa.string()
+    if type_ in (pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(type_):
+        return pa.binary()
+    if pa.types.is_decimal(type_) and type_.precision <= MAX_PRECISION:
+        return pa.decimal128(type_.precision, type_.scale)
+    if pa.types.is_date(type_):
+        return pa.date32()
+    if is_list(type_):
+        return pa.list_(plain_type(type_.value_type, as_spark=as_spark))
+    if pa.types.is_struct(type_):
+        return pa.struct([(field.name, plain_type(field.type, as_spark=as_spark)) for field in type_])
+    if as_spark and pa.types.is_timestamp(type_):
+        return pa.timestamp("us", type_.tz and "UTC")
+    if as_spark and pa.types.is_time32(type_):
+        return pa.time64("us")
+    return _SIGNED[type_] if as_spark and pa.types.is_unsigned_integer(type_) else type_
+
+
+def logical_type(type_: pa.DataType) -> pa.DataType:
+    """Return the plain Arrow type of what Spark holds: times in microseconds, and integers signed.
+
+    >>> logical_type(pa.dictionary(pa.int8(), pa.uint32()))
+    DataType(int64)
+    """
+    return plain_type(type_, as_spark=True)
+
+
+def type_name(type_: pa.DataType) -> str:
+    """Return the name that `parse_type` reads as this plain type, or else pyarrow's."""
+    if isinstance(type_, pa.BaseExtensionType):
+        return "uuid" if type_ == pa.uuid() else str(type_)
+    if pa.types.is_decimal(type_):
+        return f"decimal({type_.precision},{type_.scale})"
+    if is_list(type_):
+        return f"array<{type_name(type_.value_type)}>"
+    if pa.types.is_struct(type_) and type_ != NANO_TIMESTAMP:
+        return f"struct<{','.join(f'{_quoted(field.name)}:{type_name(field.type)}' for field in type_)}>"
+    return _TYPES[type_][1][0] if type_ in _TYPES else str(type_)
+
+
+def spark_type_name(type_: pa.DataType) -> str:
+    """Return Spark's name for the type that it holds such a column as.
+
+    >>> spark_type_name(pa.large_list(pa.uint64()))
+    'array<decimal(20,0)>'
+    """
+    return type_name(logical_type(type_))
+
+
+def _quoted(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) else f"`{name.replace('`', '``')}`"
+
+
+def parse_type(key_type: KeyType) -> pa.DataType:
+    """Return the Arrow type for one of Spark's type names, in any letter case. A pyarrow type passes through.
+
+    >>> parse_type("DECIMAL(10, 2)")
+    Decimal128Type(decimal128(10, 2))
+    """
+    if isinstance(key_type, pa.DataType):
+        return key_type
+    if not isinstance(key_type, str):
+        raise TypeError(
+            f"a key type is a Spark type name such as 'bigint' or a pyarrow type, got {key_type!r}"
+        )
+    if len(key_type) > MAX_TYPE_NAME:
+        raise ValueError(f"a type name may have at most {MAX_TYPE_NAME} characters")
+    tokens = ["", *reversed(_TOKEN.findall(key_type))]
+    try:
+        parsed = _take_type(tokens, 0)
+        _expect(tokens, "")
+    except ValueError as error:
+        raise ValueError(f"{key_type!r} is not a key type: {error}") from None
+    return parsed
+
+
+def _expect(tokens: list[str], token: str) -> None:
+    if tokens[-1] != token:
+        raise ValueError(f"expected {token or 'the end'!r} but found {tokens[-1] or 'the end'!r}")
+    tokens.pop()
+
+
+def _take_type(tokens: list[str], depth: int) -> pa.DataType:
+    """Parse one type from a stack of tokens, at whose bottom is an empty one."""
+    if depth > MAX_NESTING:
+        raise ValueError(f"it is nested more than {MAX_NESTING} levels deep")
+    name = tokens[-1].lower()
+    if name == "array":
+        tokens.pop()
+        _expect(tokens, "<")
+        element = _take_type(tokens, depth + 1)
+        _expect(tokens, ">")
+        return pa.list_(element)
+    if name == "struct":
+        tokens.pop()
+        return _take_fields(tokens, depth)
+    words, in_brackets = [], False
+    while tokens[-1] and (in_brackets or tokens[-1] not in ",<>"):
+        words.append(tokens.pop().lower())
+        in_brackets = words[-1] == "(" or (in_brackets and words[-1] != ")")
+    return _simple_type(re.sub(r" ?([(,)]) ?", r"\1", " ".join(words)))
+
+
+def _take_fields(tokens: list[str], depth: int) -> pa.DataType:
+    _expect(tokens, "<")
+    fields: list[tuple[str, pa.DataType]] = []
+    while tokens[-1] != ">":
+        if fields:
+            _expect(tokens, ",")
+        if not re.fullmatch(r"`.*`|\w+", tokens[-1], re.DOTALL):
+            raise ValueError("expected the name of a field")
+        name = tokens.pop()
+        if tokens[-1] == ":":
+            tokens.pop()
+        fields.append(
+            (name[1:-1].replace("``", "`") if name[0] == "`" else name, _take_type(tokens, depth + 1))
+        )
+    tokens.pop()
+    return pa.struct(fields)
+
+
+def _simple_type(name: str) -> pa.DataType:
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    if re.fullmatch(r"varchar\([0-9]+\)", name):
+        return pa.string()
+    if decimal := re.fullmatch(r"(?:decimal|dec|numeric)(?:\(([0-9]{1,9})(?:,([0-9]{1,9}))?\))?", name):
+        precision, scale = int(decimal[1] or 10), int(decimal[2] or 0)
+        if not (1 <= precision <= MAX_PRECISION and scale <= precision):
+            raise ValueError(f"a decimal has 1 to {MAX_PRECISION} digits, and a scale of at most that many")
+        return pa.decimal128(precision, scale)
+    if name.startswith("char("):
+        raise ValueError("Spark pads a char with spaces; pad the keys likewise and call them string")
+    raise ValueError(f"the types are {_CHOICES}")

@@ -1,0 +1,156 @@
+"""What every partitioner can do."""
+
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fastpart._checks import check_count
+from fastpart._kernels.rules import Rule
+from fastpart.keys import Types, key_table, read_keys
+from fastpart.keys.buffers import structs_of
+from fastpart.keys.schemes import Scheme
+from fastpart.keys.types import plain_kind
+
+JSON_VERSION = 1
+_CLASSES: dict[str, type["Partitioner"]] = {}
+
+
+class Partitioner:
+    """A frozen rule that puts each key in one of ``num_partitions`` partitions.
+
+    Equal partitioners place every key alike.
+    """
+
+    num_partitions: int
+    unplaced: int | None = None
+    """The id of a key that has no fixed place: -1, or None if such a key is an error."""
+
+    _positional: ClassVar[int] = 1  # How many arguments repr shows without their names.
+    _arguments: dict[str, Any]
+    _scheme: Scheme
+    _kernel: Rule
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("fastpart."):
+            _CLASSES[cls.__name__] = cls
+
+    def __init__(self) -> None:
+        raise TypeError("Partitioner is a base class; use one such as SqlHashPartitioner")
+
+    def _define(self, num_partitions: int, scheme: Scheme, kernel: Rule, /, **arguments: Any) -> None:
+        """Set the rule. ``arguments`` are the constructor's, checked; they become attributes, and the identity."""
+        vars(self).update(arguments, num_partitions=num_partitions, _arguments=arguments)
+        vars(self).update(_scheme=scheme, _kernel=scheme.bind(kernel))
+
+    def assign(
+        self, *columns: Any, types: Types = None, out: NDArray[np.int32] | None = None
+    ) -> NDArray[np.int32]:
+        """Return the partition of each row, as an int32 array.
+
+        A column is a NumPy array, a list, a pandas or Polars series or any Arrow array; a table stands for its columns.
+        ``types`` says what each column is in the other system, by Spark's type names or pyarrow's types; a cast that
+        would change a value is an error. The ids are written to ``out`` if it is given.
+
+        >>> fp.SqlHashPartitioner(200).assign([1, 2, None], types="int").tolist()
+        [43, 174, 42]
+        """
+        return self._scheme.apply(self._kernel, read_keys(columns, types), out)
+
+    def get_partition(self, key: Any, *, types: Types = None) -> int:
+        """Return one key's partition. A tuple is a key of several columns, and a Python int is a bigint.
+
+        >>> fp.SqlHashPartitioner(200).get_partition(("Spark", 1), types=["string", "int"])
+        120
+        """
+        found = self._kernel.apply_to_one(key) if types is None else self._place_typed(key, types)
+        return self._place_as_column(key, types) if found is None else found
+
+    def _place_typed(self, key: Any, types: Any) -> int | None:
+        if isinstance(types, str):
+            return self._kernel.apply_to_one(key, (plain_kind(types),))
+        if isinstance(types, list | tuple) and all(isinstance(each, str | pa.DataType) for each in types):
+            return self._kernel.apply_to_one(key, tuple(map(plain_kind, types)))
+        return None
+
+    def _place_as_column(self, key: Any, types: Any) -> int:
+        is_one_type = types is not None and not isinstance(types, list | tuple)
+        if not isinstance(key, tuple) or isinstance(key, pa.MonthDayNano) or (is_one_type and len(key) != 1):
+            return int(self.assign([key], types=types)[0])
+        columns = [[part] for part in key]
+        if len(key) < 2 and self._kernel.hashes_one_tuple:
+            return int(self.assign(_as_struct(columns, types))[0])
+        return int(self.assign(*columns, types=types)[0])
+
+    def to_json(self) -> str:
+        """Return a text form that `from_json` reads in this and every later release. It never holds code."""
+        import json
+
+        return json.dumps({"format_version": JSON_VERSION, "class": type(self).__name__, **self._to_fields()})
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """Rebuild the partitioner that `to_json` described."""
+        import json
+
+        try:
+            fields = json.loads(text)
+            if not isinstance(fields, dict) or "format_version" not in fields:
+                raise ValueError("it has no format_version")
+            version, name = (
+                check_count(fields.pop("format_version"), "format_version"),
+                fields.pop("class", None),
+            )
+            if version > JSON_VERSION:
+                raise ValueError(f"it has format version {version}, which needs a later release of fastpart")
+            found = _CLASSES.get(name)
+            if found is None or not issubclass(found, cls):
+                raise ValueError(f"its class is {name!r}, which is no {cls.__name__}")
+            return found._from_fields(fields)
+        except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
+            raise ValueError(f"cannot read this partitioner JSON: {error}") from None
+
+    def _to_fields(self) -> dict[str, Any]:
+        return self._arguments
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        return cls(**fields)
+
+    def _identity(self) -> tuple[Any, ...]:
+        return tuple(self._arguments.values())
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Partitioner):
+            return NotImplemented
+        return type(self) is type(other) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash((type(self).__name__, self._identity()))
+
+    def __repr__(self) -> str:
+        shown = [
+            repr(value) if at < self._positional else f"{name}={value!r}"
+            for at, (name, value) in enumerate(self._arguments.items())
+            if value is not None
+        ]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self), self._arguments)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"a {type(self).__name__} cannot be changed")
+
+    def __delattr__(self, name: str) -> None:
+        self.__setattr__(name, None)
+
+
+def _rebuild(cls: type[Partitioner], arguments: dict[str, Any]) -> Partitioner:
+    return cls(**arguments)
+
+
+def _as_struct(columns: list[list[Any]], types: Types) -> pa.Array:
+    table = key_table(columns, types)
+    return structs_of(table.column_names, 1, None, [column.chunk(0) for column in table.columns])

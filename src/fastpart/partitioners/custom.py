@@ -1,0 +1,140 @@
+"""The user's own partition function."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fastpart._checks import check_count, require
+from fastpart._jit import UserFunction, compile_errors
+from fastpart._kernels.rules import check_output
+from fastpart._kernels.threads import run_ranges
+from fastpart.keys import RefusedKeyError, Types, key_table, read_keys
+from fastpart.keys.buffers import null_mask, to_numbers
+from fastpart.keys.casts import check_intact, decode
+from fastpart.keys.errors import describe_column
+from fastpart.keys.types import plain_type, type_name
+from fastpart.partitioners.base import Partitioner
+
+_MIN_ROWS_PER_THREAD = 20_000
+_ROWS_AS_OBJECTS = 1 << 16
+_WAY_OUT = "CustomPartitioner(n, func, jit=False) calls the function as it is"
+
+
+class CustomPartitioner(Partitioner):
+    """Calls ``func`` with one value from each key column, for a partition in ``0..n-1``.
+
+    numba compiles it and runs it on all threads, so keys must be numbers without nulls, and integers wrap at 64 bits
+    where Python's would grow. With ``jit=False`` it is called as it is, on any keys, with None for null.
+
+    >>> fp.CustomPartitioner(4, lambda user, day: (user + day) % 4).assign([1, 2], [10, 10]).tolist()
+    [3, 0]
+    """
+
+    func: Callable[..., Any]
+    jit: bool
+    _function: UserFunction
+
+    def __init__(self, n: int, func: Callable[..., Any], *, jit: bool = True) -> None:
+        n = check_count(n, "the number of partitions")
+        function = func if isinstance(func, UserFunction) else UserFunction(func)
+        if jit:
+            require("numba", "jit")
+        arguments = {"n": n, "func": function, "jit": bool(jit)}
+        vars(self).update(
+            arguments, num_partitions=n, func=function.func, _function=function, _arguments=arguments
+        )
+
+    def assign(
+        self, *columns: Any, types: Types = None, out: NDArray[np.int32] | None = None
+    ) -> NDArray[np.int32]:
+        """Do as `Partitioner.assign`."""
+        if not columns:
+            raise ValueError("a key has at least one column")
+        table = key_table(columns, types)
+        if out is None:
+            out = np.empty(len(table), np.int32)
+        else:
+            check_output(out, read_keys((table,)))
+        start = 0
+        for batch in table.to_batches(None if self.jit else _ROWS_AS_OBJECTS):
+            for name, column in zip(table.column_names, batch.columns, strict=True):
+                check_intact(column, name, full=not pa.types.is_primitive(column.type))
+            try:
+                (self._run_compiled if self.jit else self._run_plain)(batch, out[start : start + len(batch)])
+            except RefusedKeyError as error:
+                raise error.shifted(start) from None
+            start += len(batch)
+        return out
+
+    def get_partition(self, key: Any, *, types: Types = None) -> int:
+        """Do as `Partitioner.get_partition`."""
+        parts = key if isinstance(key, tuple) else (key,)
+        if not self.jit and types is None:
+            return self._checked(self.func(*parts), 0)
+        return int(self.assign(*([part] for part in parts), types=types)[0])
+
+    def _checked(self, result: Any, row: int) -> int:
+        if not isinstance(result, int | np.integer | np.bool_):
+            raise TypeError(
+                f"the partition function must return an integer, but gave {result!r} for row {row}"
+            )
+        if not 0 <= result < self.num_partitions:
+            problem = f"the partition function gave {result}, outside 0..{self.num_partitions - 1}"
+            raise RefusedKeyError(None, row, problem)
+        return int(result)
+
+    def _run_plain(self, batch: pa.RecordBatch, out: NDArray[np.int32]) -> None:
+        results = map(self.func, *(column.to_pylist() for column in batch.columns))
+        out[:] = np.fromiter(map(self._checked, results, range(len(out))), np.int32, len(out))
+
+    def _run_compiled(self, batch: pa.RecordBatch, out: NDArray[np.int32]) -> None:
+        from fastpart.partitioners.custom_loop import loop_over
+
+        if not len(batch):
+            return
+        keys = tuple(map(_numbers, batch.columns, batch.schema.names))
+        try:
+            loop = loop_over(self._function, keys)
+        except (*compile_errors(), TypeError) as error:
+            raise TypeError(
+                f"numba cannot compile the partition function; {_WAY_OUT}. It said: {error}"
+            ) from None
+
+        def run(start: int, stop: int) -> None:
+            row, result = loop(tuple(key[start:stop] for key in keys), self.num_partitions, out[start:stop])
+            if row >= 0:
+                self._checked(result, start + row)
+
+        run_ranges(run, len(out), _MIN_ROWS_PER_THREAD)
+
+    def to_json(self) -> str:
+        """Raise, since JSON never holds code. Pickle this partitioner instead."""
+        raise TypeError(
+            "a CustomPartitioner has no JSON form, since JSON never holds code; pickle it instead"
+        )
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        raise ValueError("a CustomPartitioner has no JSON form")
+
+    def __repr__(self) -> str:
+        return f"CustomPartitioner({self.num_partitions}, {getattr(self.func, '__name__', self.func)}, jit={self.jit})"
+
+
+def _numbers(column: pa.Array, name: str) -> NDArray[Any]:
+    type_ = plain_type(column.type)
+    if not (pa.types.is_integer(type_) or type_ in (pa.float32(), pa.float64(), pa.bool_(), pa.null())):
+        raise TypeError(
+            f"{describe_column(name)} has type {type_name(type_)}, but numba takes numbers; {_WAY_OUT}"
+        )
+    column = column if column.type == type_ else decode(column)
+    if (mask := null_mask(column)) is not None:
+        raise RefusedKeyError(name, int(mask.argmax()), f"a compiled function cannot take a null; {_WAY_OUT}")
+    numbers = np.require(
+        to_numbers(column.cast(pa.uint8()), bool) if type_ == pa.bool_() else to_numbers(column), None, "A"
+    )
+    numbers.flags.writeable = False  # numba would compile once more for writable memory.
+    return numbers

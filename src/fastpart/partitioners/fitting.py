@@ -1,0 +1,171 @@
+"""Even range bounds, from an exact count of all rows.
+
+No sample of a sensible size gives partitions within 1% of each other. So a sample only supplies candidate bounds, some
+hundreds for each partition; the rows between each two are counted, and the best cuts are chosen among them.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fastpart._checks import check_count
+from fastpart._kernels.balance import cut_runs, least_limit
+from fastpart._kernels.spark_sql import SparkXxHash
+from fastpart.keys import RefusedKeyError, Types, key_table, read_keys
+from fastpart.keys.schemes import Scheme
+from fastpart.partitioners.base import Partitioner
+from fastpart.partitioners.samples import as_bounds_types, concat_keys, rank_table, take_rows
+
+# Gives the keys afresh on each call, in tables of bounded size.
+Pieces = Callable[[], Iterator[pa.Table]]
+
+_SAMPLES_PER_PARTITION = 320  # A partition then ends up about 0.3% above the mean.
+_LEAST_SAMPLES = 1 << 15
+_PIECE_ROWS = 1 << 21
+_PIECE_BYTES = 64 << 20  # Also how much of a stream stays in memory.
+_JITTER = Scheme("jitter", "bigint").bind(SparkXxHash(0))
+
+
+def fit_bounds(
+    keys: Any, n: int, order: str, types: Types, ranges_of: Callable[[pa.Table], Partitioner]
+) -> Any:
+    n = check_count(n, "the number of partitions")
+    with _replayable(keys, types) as (pieces, num_rows):
+        if not num_rows:
+            return next(pieces(), [])
+        stride = max(num_rows // max(_SAMPLES_PER_PARTITION * n, _LEAST_SAMPLES), 1)
+        while True:
+            candidates, counts = _sample(pieces, stride, order)
+            # Hot keys use up the sample, so take a denser one until the other partitions have their share of it.
+            share = _least_limit(counts, n)
+            if stride == 1 or share >= 0.75 * _SAMPLES_PER_PARTITION:
+                break
+            stride = max(int(stride * max(share / _SAMPLES_PER_PARTITION, 1 / 32)), 1)
+        if stride > 1:
+            counts = _count(pieces, ranges_of(candidates))
+            counts = counts if counts[-1] else counts[:-1]
+    return take_rows(candidates, _cut(counts, min(n, len(counts)))[1:-1] - 1)
+
+
+def _sample(pieces: Pieces, stride: int, order: str) -> tuple[pa.Table, NDArray[np.int64]]:
+    """Take one row out of each ``stride``, and return the distinct keys among those, in order, with their counts."""
+    tables: list[pa.Table] = []
+    counts: list[NDArray[np.int64]] = []
+    start = merged = waiting = 0
+    for piece in pieces():
+        # The row depends on nothing but its place, so batching changes nothing; a fixed step would follow any cycle.
+        strata = np.arange(start // stride, (start + len(piece) - 1) // stride + 1)
+        rows = strata * stride + _JITTER.apply(read_keys((strata,))) % stride - start
+        try:
+            tables.append(take_rows(piece, rows[(rows >= 0) & (rows < len(piece))]))
+        except RefusedKeyError as error:
+            raise error.shifted(start) from None
+        counts.append(np.ones(len(tables[-1]), np.int64))
+        start, waiting = start + len(piece), waiting + len(tables[-1])
+        if waiting > max(_PIECE_ROWS // 2, 2 * merged):
+            table, count = _merge(tables, counts, order)
+            tables, counts, merged, waiting = [table], [count], len(table), 0
+    return _merge(tables, counts, order)
+
+
+def _merge(
+    tables: list[pa.Table], counts: list[NDArray[np.int64]], order: str
+) -> tuple[pa.Table, NDArray[np.int64]]:
+    table = concat_keys(tables)
+    rows, starts = rank_table(table, order)
+    return take_rows(table, rows[starts]), np.add.reduceat(np.concatenate(counts)[rows], starts)
+
+
+def _count(pieces: Pieces, ranges: Partitioner) -> NDArray[np.int64]:
+    counts, start = np.zeros(ranges.num_partitions, np.int64), 0
+    for piece in pieces():
+        try:
+            counts += np.bincount(ranges.assign(piece), minlength=len(counts))
+        except RefusedKeyError as error:
+            raise error.shifted(start) from None
+        start += len(piece)
+    return counts
+
+
+def _totals(counts: NDArray[Any]) -> NDArray[np.float64]:
+    return np.concatenate([[0.0], np.cumsum(counts)])
+
+
+def _least_limit(counts: NDArray[np.int64], n: int) -> float:
+    """Return the least size that ``n`` partitions can keep to, but for those that hold one key alone."""
+    return least_limit(_totals(counts), n, 0, float(counts.sum()))
+
+
+def _cut(counts: NDArray[np.int64], n: int, around_hot_keys: bool = True) -> NDArray[np.int64]:
+    limit = _least_limit(counts, n)
+    cuts = cut_runs(_totals(counts), _totals(np.minimum(counts, limit)), n, limit)
+    hot = np.flatnonzero(counts[cuts[:-1]] > limit)
+    if around_hot_keys and len(hot):
+        # The stretch before a hot key may end in a small remainder, so even out each stretch by itself.
+        for first, last in zip([0, *(hot + 1)], [*hot, n], strict=True):
+            if last - first > 1:
+                cuts[first : last + 1] = cuts[first] + _cut(
+                    counts[cuts[first] : cuts[last]], last - first, False
+                )
+    return cuts
+
+
+def _as_stream(keys: Any) -> Iterable[Any] | None:
+    if isinstance(keys, pa.RecordBatchReader | Iterator):
+        return keys
+    if isinstance(keys, list) and keys and isinstance(keys[0], pa.RecordBatch | pa.Table):
+        return keys
+    return None
+
+
+@contextmanager
+def _replayable(keys: Any, types: Types) -> Iterator[tuple[Pieces, int]]:
+    """Yield the keys as pieces, and their number. A long stream goes through a temporary file that has no name."""
+    if (stream := _as_stream(keys)) is None:
+        are_columns = isinstance(keys, tuple) and keys and not isinstance(keys[0], str | bytes | tuple)
+        table = key_table(keys if are_columns and hasattr(keys[0], "__len__") else [keys], types)
+        yield (
+            lambda: (table.slice(at, _PIECE_ROWS) for at in range(0, len(table) or 1, _PIECE_ROWS)),
+            len(table),
+        )
+        return
+    with tempfile.SpooledTemporaryFile(_PIECE_BYTES) as spool:
+        ends, num_rows = _spool(stream, types, spool)
+
+        def replay() -> Iterator[pa.Table]:
+            spool.seek(0)
+            return (pa.ipc.open_stream(spool.read(end - spool.tell())).read_all() for end in ends)
+
+        yield replay, num_rows
+
+
+def _spool(stream: Iterable[Any], types: Types, spool: Any) -> tuple[list[int], int]:
+    """Write a stream's keys in pieces, and return where each ends and the number of rows."""
+    ends: list[int] = []
+    waiting: list[pa.Table] = []
+    num_rows = waiting_bytes = 0
+
+    def write_piece() -> None:
+        piece = concat_keys(waiting)
+        with pa.ipc.new_stream(spool, piece.schema) as writer:
+            writer.write_table(piece)
+        ends.append(spool.tell())
+        waiting.clear()
+
+    for batch in stream:
+        try:
+            waiting.append(as_bounds_types(key_table([batch], types)))
+        except RefusedKeyError as error:
+            raise error.shifted(num_rows) from None
+        num_rows, waiting_bytes = num_rows + len(waiting[-1]), waiting_bytes + waiting[-1].nbytes
+        if waiting_bytes >= _PIECE_BYTES // 4:
+            write_piece()
+            waiting_bytes = 0
+    if waiting:
+        write_piece()
+    return ends, num_rows

@@ -1,0 +1,35 @@
+"""Flink's keyBy."""
+
+from fastpart._checks import check_choice, check_count
+from fastpart._kernels.flink import FlinkSubtask
+from fastpart.keys.schemes import SIGNED, UNPLACED_ADVICE, Scheme
+from fastpart.partitioners.base import Partitioner
+
+_MOST_KEY_GROUPS = 2**15
+_FLINK = Scheme(
+    "Flink's keyBy",
+    f"boolean, {SIGNED}, float, double, string, struct",
+    {"null": f"Flink refuses a null key; {UNPLACED_ADVICE}", "shape": "a Flink tuple has 1 to 25 fields"},
+)
+
+
+class FlinkPartitioner(Partitioner):
+    """The subtask, of ``n``, that the Java DataStream API's ``keyBy`` chooses. Several columns are a Flink tuple.
+
+    ``max_parallelism`` defaults to Flink's own choice for ``n``. A null key is an error, or -1 with ``unplaced=-1``.
+
+    >>> fp.FlinkPartitioner(7).get_partition("abc")
+    6
+    """
+
+    max_parallelism: int
+
+    def __init__(self, n: int, max_parallelism: int | None = None, *, unplaced: int | None = None) -> None:
+        n = check_count(n, "Flink's parallelism", high=_MOST_KEY_GROUPS)
+        if max_parallelism is None:
+            max_parallelism = min(max(1 << (n + n // 2 - 1).bit_length(), 128), _MOST_KEY_GROUPS)
+        groups = check_count(max_parallelism, "max_parallelism", low=n, high=_MOST_KEY_GROUPS)
+        check_choice(unplaced, "unplaced", (None, -1))
+        self._define(
+            n, _FLINK, FlinkSubtask(n, groups, unplaced == -1), n=n, max_parallelism=groups, unplaced=unplaced
+        )

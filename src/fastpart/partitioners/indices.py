@@ -1,0 +1,70 @@
+"""Partitioners whose keys are positions: ready ids, and the cells of a matrix."""
+
+import math
+from typing import Self
+
+from fastpart._checks import MAX_JAVA_INT, check_count
+from fastpart._kernels.integers import Grid, Passthrough
+from fastpart.keys.schemes import INTEGERS, Scheme
+from fastpart.partitioners.base import Partitioner
+
+
+class PartitionIdPassthrough(Partitioner):
+    """The key is the partition id, and a null is 0. An id outside ``0..n-1`` is an error.
+
+    >>> fp.PartitionIdPassthrough(4).assign([3, None]).tolist()
+    [3, 0]
+    """
+
+    def __init__(self, n: int) -> None:
+        n = check_count(n, "the number of partitions")
+        advice = {"out of range": f"an id must lie in 0..{n - 1}", "shape": "an id is one column"}
+        self._define(n, Scheme("PartitionIdPassthrough", INTEGERS, advice), Passthrough(n), n=n)
+
+
+class GridPartitioner(Partitioner):
+    """MLlib's partitioner of a matrix into rectangles, which are numbered down each column of them.
+
+    A key is a cell ``(i, j)``, a cell with a third element that is ignored, or a ready id.
+
+    >>> fp.GridPartitioner(10, 7, 3, 2).get_partition((4, 5))
+    9
+    """
+
+    rows: int
+    cols: int
+    rows_per_part: int
+    cols_per_part: int
+    _positional = 2
+
+    def __init__(self, rows: int, cols: int, rows_per_part: int, cols_per_part: int) -> None:
+        given = {"rows": rows, "cols": cols, "rows_per_part": rows_per_part, "cols_per_part": cols_per_part}
+        sizes = {name: check_count(size, name) for name, size in given.items()}
+        rows, cols, rows_per_part, cols_per_part = sizes.values()
+        count = -(-rows // rows_per_part) * -(-cols // cols_per_part)
+        if count > MAX_JAVA_INT:
+            raise ValueError(
+                f"this grid has {count} partitions, more than {MAX_JAVA_INT}; make its parts larger"
+            )
+        advice = {
+            "out of range": f"a cell needs i in 0..{rows - 1} and j in 0..{cols - 1}, and an id lies in 0..{count - 1}",
+            "shape": "a key is (i, j), (i, j, k) or an id",
+        }
+        self._define(
+            count, Scheme("GridPartitioner", f"{INTEGERS}, struct", advice), Grid(*sizes.values()), **sizes
+        )
+
+    @classmethod
+    def suggest(cls, rows: int, cols: int, n: int) -> Self:
+        """Return MLlib's grid of about ``n`` partitions.
+
+        >>> fp.GridPartitioner.suggest(1000, 999, 200).num_partitions
+        225
+        """
+        # Multiplying by the reciprocal and rounding halves up are both Spark's, and both can change the result.
+        scale = 1 / math.sqrt(check_count(n, "the number of partitions"))
+        height, width = (
+            math.floor(max(scale * check_count(size, name), 1) + 0.5)
+            for name, size in (("rows", rows), ("cols", cols))
+        )
+        return cls(rows, cols, height, width)

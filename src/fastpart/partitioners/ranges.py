@@ -1,0 +1,236 @@
+"""The range partitioner."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fastpart._checks import check_choice, check_count
+from fastpart._kernels.columns import KINDS, Column
+from fastpart._kernels.ranges import EncodedRanges, NumberRanges
+from fastpart._kernels.rules import Rule
+from fastpart.keys import Types, cast_key, read_keys
+from fastpart.keys.columns import from_checked_arrow, label_of
+from fastpart.keys.export import to_arrow
+from fastpart.keys.order import ORDERS, ascending_rows, has_codes, order_columns
+from fastpart.keys.types import plain_kind, plain_type
+from fastpart.partitioners.base import Partitioner
+from fastpart.partitioners.bounds import (
+    bounds_from_json,
+    bounds_to_json,
+    common_type,
+    comparable_form,
+    read_bounds,
+    round_down,
+)
+
+_BOUNDS_SHOWN = 6
+_KEY_TYPES_KEPT = 16
+_FLOATS = (pa.float32(), pa.float64())
+
+
+class _Lookup(NamedTuple):
+    """The kernel for keys of certain types, and what each key column must first be cast to, if anything."""
+
+    kernel: Rule
+    casts: list[pa.DataType | None]
+
+
+class RangePartitioner(Partitioner):
+    """A key's partition is the number of bounds below it, counted from the end if not ``ascending``.
+
+    ``bounds`` is any column of strictly ascending values; for several columns, a table or a list of tuples. A key equal
+    to a bound goes with the lower keys. ``order`` is "jvm" (the RDD API's) or "sql" (``repartitionByRange``'s): they
+    differ on nulls, on -0.0 and on text beyond U+FFFF.
+
+    >>> fp.RangePartitioner([10, 20]).assign([5, 10, 11, 21]).tolist()
+    [0, 0, 1, 2]
+    """
+
+    bounds: pa.Array
+    ascending: bool
+    order: str
+    _encoded: tuple[bytes, bytes]
+    _kinds: tuple[int, ...]
+    _lookups: dict[tuple[pa.DataType, ...], _Lookup]
+
+    def __init__(
+        self, bounds: Any, ascending: bool = True, order: str = "jvm", *, types: Types = None
+    ) -> None:
+        if not isinstance(ascending, bool | np.bool_):
+            raise TypeError(f"ascending must be True or False, got {ascending!r}")
+        check_choice(order, "order", ORDERS)
+        bounds = read_bounds(bounds, types)
+        count = check_count(len(bounds) + 1, "the number of partitions")
+        column = from_checked_arrow(bounds, "bounds")
+        column.name = "bounds"
+        if (misplaced := np.flatnonzero(~ascending_rows(order_columns([column], order)))).size:
+            raise ValueError(
+                f"bounds must strictly ascend in the {order} order, also for ascending=False, but bound "
+                f"{misplaced[0] + 1} is not above bound {misplaced[0]} (counting from 0); sort them and drop repeats"
+            )
+        vars(self).update(ascending=bool(ascending), order=order, _lookups={})
+        kernel = self._build_kernel([bounds])
+        self._define(count, ORDERS[order], kernel, bounds=bounds, ascending=bool(ascending), order=order)
+        types_ = [field.type for field in bounds.type] if self._has_columns() else [bounds.type]
+        vars(self)["_kinds"] = tuple(map(_quick_kind, types_))
+
+    @classmethod
+    def sample(
+        cls,
+        partitions: Sequence[Any],
+        n: int,
+        *,
+        rdd_id: int = 0,
+        sketch_rdd_id: int | None = None,
+        hint: int = 20,
+        ascending: bool = True,
+        order: str = "jvm",
+        types: Types = None,
+    ) -> Self:
+        """Return the partitioner that Spark builds for an RDD with these partitions, each a column or table of keys.
+
+        Spark seeds its sampling with two RDD ids: the input's, and ``sketch_rdd_id``, which is the context's next free
+        one (by default ``rdd_id + 1``). As in Spark, there may be fewer than ``n`` partitions.
+
+        >>> fp.RangePartitioner.sample(np.split(np.arange(1000), 4), 4, rdd_id=1).bounds.to_pylist()
+        [244, 498, 747]
+        """
+        from fastpart.partitioners.sampling import sample_bounds
+
+        check_choice(order, "order", ORDERS)
+        return cls(sample_bounds(partitions, n, rdd_id, sketch_rdd_id, hint, order, types), ascending, order)
+
+    @classmethod
+    def fit(
+        cls, keys: Any, n: int, *, ascending: bool = True, order: str = "jvm", types: Types = None
+    ) -> Self:
+        """Return ``n`` even ranges for a column, a table, a tuple of columns or a stream of batches.
+
+        The largest holds at most 1.01 times the mean wherever repeated keys allow, and a hot key gets one of its own.
+        There are fewer only if there are fewer distinct keys. The same rows always give the same bounds.
+
+        >>> fp.RangePartitioner.fit(np.arange(1, 101), 4).bounds.to_pylist()
+        [25, 50, 75]
+        """
+        from fastpart.partitioners.fitting import fit_bounds
+
+        check_choice(order, "order", ORDERS)
+        return cls(
+            fit_bounds(keys, n, order, types, lambda bounds: cls(bounds, order=order)), ascending, order
+        )
+
+    def assign(
+        self, *columns: Any, types: Types = None, out: NDArray[np.int32] | None = None
+    ) -> NDArray[np.int32]:
+        """Do as `Partitioner.assign`. Numbers compare exactly with bounds of another numeric type."""
+        keys = read_keys(columns, types)
+        if tuple([_QUICK_KINDS.get(key.kind, key.kind) for key in keys]) == self._kinds or not keys:
+            return self._scheme.apply(self._kernel, keys, out)
+        labels = [label_of(keys, at) for at in range(len(keys))]
+        arrays = [to_arrow(key, label) for key, label in zip(keys, labels, strict=True)]
+        key_types = tuple(plain_type(array.type) for array in arrays)
+        if (lookup := self._lookups.get(key_types)) is None:
+            if len(self._lookups) >= _KEY_TYPES_KEPT:
+                self._lookups.clear()
+            lookup = self._lookups[key_types] = self._build_lookup(key_types, labels)
+        for at, cast in enumerate(lookup.casts):
+            if cast is not None:
+                name, keys[at] = (
+                    keys[at].name,
+                    from_checked_arrow(cast_key(arrays[at], cast, labels[at]), labels[at]),
+                )
+                keys[at].name = name
+        return self._scheme.apply(lookup.kernel, keys, out)
+
+    def get_partition(self, key: Any, *, types: Types = None) -> int:
+        """Do as `Partitioner.get_partition`."""
+        found = self._kernel.apply_to_one(key, self._kinds) if types is None else None
+        return self._place_as_column(key, types) if found is None else found
+
+    def _has_columns(self) -> bool:
+        return (
+            pa.types.is_struct(self.bounds.type) and len(self.bounds.type) > 1 and not self.bounds.null_count
+        )
+
+    def _build_lookup(self, key_types: tuple[pa.DataType, ...], labels: list[Any]) -> _Lookup:
+        if len(key_types) == 1:
+            fields = [self.bounds]
+        elif self.bounds.type == pa.null() and not len(self.bounds):
+            fields = [self.bounds] * len(key_types)
+        else:
+            fields = self.bounds.flatten() if self._has_columns() else [self.bounds]
+        if len(fields) != len(key_types):
+            raise ValueError(f"the key has {len(key_types)} columns, but the bounds have {len(fields)}")
+        both = (*key_types, self.bounds.type)
+        if len(fields) == 1 and all(pa.types.is_integer(each) or each in _FLOATS for each in both):
+            num_lower, floors = round_down(self.bounds, key_types[0])
+            return _Lookup(self._build_kernel([floors], num_lower), [None])
+        common = list(map(common_type, fields, key_types, labels))
+        casts = [
+            None if comparable_form(to) == comparable_form(key_type) else to
+            for to, key_type in zip(common, key_types, strict=True)
+        ]
+        return _Lookup(self._build_kernel(list(map(cast_key, fields, common))), casts)
+
+    def _build_kernel(self, fields: list[pa.Array], num_lower: int = 0) -> Rule:
+        options = self.order == "jvm", not self.ascending
+        columns = read_keys(tuple(fields))
+        if has_codes(columns):
+            if nulls := fields[0].null_count:
+                columns = read_keys((fields[0][nulls:],))
+            kernel: Rule = NumberRanges(order_columns(columns, self.order), num_lower + nulls, *options)
+        else:
+            kernel = EncodedRanges(*_encode(columns, self.order), *options)
+        return ORDERS[self.order].bind(kernel)
+
+    def _identity(self) -> tuple[Any, ...]:
+        if "_encoded" not in vars(self):
+            data, offsets = _encode(read_keys((self.bounds,)), self.order)
+            vars(self)["_encoded"] = data, offsets.tobytes()
+        return (
+            comparable_form(self.bounds.type) if len(self.bounds) else "",
+            self._encoded,
+            self.ascending,
+            self.order,
+        )
+
+    def _to_fields(self) -> dict[str, Any]:
+        return {"ascending": self.ascending, "order": self.order, **bounds_to_json(self.bounds)}
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        return cls(bounds_from_json(fields.pop("type", None), fields.pop("bounds", None)), **fields)
+
+    def __repr__(self) -> str:
+        shown = [repr(_as_key(bound)) for bound in self.bounds[:_BOUNDS_SHOWN]]
+        if len(self.bounds) > _BOUNDS_SHOWN:
+            shown.append(f"... {len(self.bounds) - _BOUNDS_SHOWN} more")
+        return f"RangePartitioner([{', '.join(shown)}], ascending={self.ascending}, order={self.order!r})"
+
+
+_QUICK_KINDS = {
+    KINDS[name]: KINDS["bigint"] for name in ("tinyint", "smallint", "int", "uint8", "uint16", "uint32")
+}
+
+
+def _quick_kind(type_: pa.DataType) -> int:
+    """Return the kind of the keys that compare with such bounds as they are."""
+    kind = KINDS["timestamp"] if pa.types.is_timestamp(type_) else plain_kind(type_)
+    return _QUICK_KINDS.get(kind, kind)
+
+
+def _encode(columns: list[Column], order: str) -> tuple[bytes, NDArray[np.int64]]:
+    encoded: Any = order_columns(columns, order, binary=True)
+    _, offsets, data = encoded.buffers()
+    return data.to_pybytes(), np.frombuffer(offsets, np.int64)
+
+
+def _as_key(bound: pa.Scalar) -> Any:
+    try:
+        value = bound.as_py()
+    except (OverflowError, ValueError):  # Past Python's calendar, or not UTF-8.
+        return bound.type
+    return tuple(value.values()) if isinstance(value, dict) else value

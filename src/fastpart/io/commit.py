@@ -78,6 +78,10 @@ def whole_file(path: PathLike | Location, filesystem: Any = None) -> Iterator[pa
         with open(target.path, "wb") as device:  # A pipe or /dev/null must not be replaced.
             yield pa.PythonFile(device, "w")
         return
+    if _STAGED in target.parent.path:  # Its folder appears whole, and a retry writes over a failed try.
+        with target.filesystem.open_output_stream(target.path, compression=None) as stream:
+            yield stream
+        return
     target = target.real()
     staged = target.parent / (_prefix_beside(target) + _new_id())
     if target.is_local and not target.parent.is_folder():

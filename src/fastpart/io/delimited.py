@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -74,8 +75,11 @@ def read_header(file: Location, options: CsvOptions) -> Header:
             return Header([], ",", 0)
         if "\0" in first:
             raise UnicodeError("the header holds zero bytes")
+        delimiter = options.delimiter
+        if named := re.fullmatch(r"sep=([\t -~])[\r\n]+", first):  # A line that is meant for Excel.
+            delimiter, above, first = delimiter or named[1], above + 1, next(text, "")
         try:
-            delimiter = options.delimiter or csv.Sniffer().sniff(first[:4096], _SEPARATORS).delimiter
+            delimiter = delimiter or csv.Sniffer().sniff(first[:4096], _SEPARATORS).delimiter
         except csv.Error:  # One column has no separator.
             delimiter = ","
         rows = csv.reader(chain([first], text), delimiter=delimiter)

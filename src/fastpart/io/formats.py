@@ -134,9 +134,13 @@ def _read_ipc(stream: pa.NativeFile, columns: Sequence[int], batch_bytes: int) -
         batch.validate(
             full=True
         )  # The reader trusts offsets and dictionary indices, and so does all that follows.
-        batch = batch.select([stored.index(at) for at in columns])
-        step = max(1, batch.num_rows * batch_bytes // max(batch.get_total_buffer_size(), 1))
-        yield from (batch.slice(start, step) for start in range(0, batch.num_rows, step))
+        yield from slices(batch.select([stored.index(at) for at in columns]), batch_bytes)
+
+
+def slices(batch: pa.RecordBatch, batch_bytes: int) -> Iterator[pa.RecordBatch]:
+    """Cut a batch, without a copy, into pieces of roughly ``batch_bytes``."""
+    step = max(batch.num_rows * batch_bytes // max(batch.nbytes, 1), min(batch.num_rows, 64), 1)
+    return (batch.slice(start, step) for start in range(0, batch.num_rows, step))
 
 
 def _open_parquet(stream: pa.NativeFile) -> pq.ParquetFile:

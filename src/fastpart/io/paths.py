@@ -88,6 +88,9 @@ class Location:
             stream.write(data)
 
 
+PATH_TYPES = (str, os.PathLike, Location)
+
+
 def locate(path: PathLike | Location, filesystem: Any = None) -> Location:
     """Resolve a local path, a URI, or a path on a pyarrow or fsspec ``filesystem``."""
     if isinstance(path, Location):

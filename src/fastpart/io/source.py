@@ -9,11 +9,16 @@ import pyarrow as pa
 from fastpart._checks import check_choice
 from fastpart._kernels.threads import run_each
 from fastpart.io import text_types
+from fastpart.io.commit import is_mid_commit
 from fastpart.io.delimited import HEADER_HINT, LINE_COLUMN, CsvOptions
 from fastpart.io.formats import BATCH_BYTES, FORMATS, Contents, detect_format, inspect_file, read_file
-from fastpart.io.paths import Location, PathLike, find_files, folder_values, locate
+from fastpart.io.paths import PATH_TYPES, Location, PathLike, find_files, folder_values, is_hidden, locate
 from fastpart.io.streams import Meter
-from fastpart.keys.names import find_column
+from fastpart.keys import RefusedKeyError, cast_key, parse_type
+from fastpart.keys.names import find_column, resolve_names
+from fastpart.keys.types import plain_type
+
+_TABLE_LOGS = ("_delta_log", ".hoodie")
 
 
 @dataclass(frozen=True)
@@ -87,8 +92,6 @@ class Piece:
         try:
             if wanted.name not in self.typed:
                 return column.cast(wanted.type)
-            from fastpart.keys import RefusedKeyError, cast_key
-
             try:
                 return cast_key(column, wanted.type, wanted.name)
             except RefusedKeyError as error:
@@ -105,6 +108,7 @@ class Source:
     format: str
     files: tuple[Piece, ...]
     stored_schema: pa.Schema  # Before any column was given a type.
+    folders: tuple[Location, ...]  # Those that were named whole.
     keys: tuple[str, ...] = ()  # The columns that were named as keys, in the files' spelling.
 
     @property
@@ -152,10 +156,28 @@ class Source:
         """Return a source that casts these columns as it reads, without loss or not at all."""
         schema = self.schema
         for name, kind in types.items():
-            at = find_column(schema.names, name)
+            at, kind = find_column(schema.names, name), plain_type(kind)
             if schema.field(at).type != kind:
                 schema = schema.set(at, schema.field(at).with_type(kind)).remove_metadata()
         files = tuple(replace(file, schema=schema, typed=file.typed.union(types)) for file in self.files)
+        return replace(self, schema=schema, files=files)
+
+    def with_keys(self, names: Sequence[str]) -> "Source":
+        """Return a source whose keys are these columns, once they pass `check_text_key`."""
+        keys = tuple(resolve_names(self.schema.names, names))
+        for key in set(keys) - set(self.keys):
+            self.check_text_key(key)
+        return replace(self, keys=keys, files=tuple(replace(file, keys=keys) for file in self.files))
+
+    def as_stored(self) -> "Source":
+        """Return a source whose keys have the types that they have in the files."""
+        stored = zip(self.schema, self.stored_schema, strict=True)
+        schema = pa.schema(
+            [old if new.name in self.keys else new for new, old in stored], self.stored_schema.metadata
+        )
+        files = tuple(
+            replace(file, schema=schema, typed=file.typed.difference(self.keys)) for file in self.files
+        )
         return replace(self, schema=schema, files=files)
 
     def check_text_key(self, name: str) -> None:
@@ -165,10 +187,13 @@ class Source:
             text_types.check_plain_text(name, (batch.column(0) for batch in self.batches([name])))
 
     def check_apart_from(self, output: Location) -> None:
-        """Refuse an output that is, or holds, one of these files."""
+        """Refuse an output that is or holds one of these files, or that would be read with them next time."""
         for file in self.files:
             if output.holds(file.file):
-                raise ValueError(f"the output {output} would replace the input {file.file}; write elsewhere")
+                raise ValueError(f"the output {output} is, or holds, the input {file.file}; write elsewhere")
+        for folder in self.folders:
+            if folder.holds(output) and not is_hidden(output.name):
+                raise ValueError(f"the output {output} lies in the input folder {folder}; write elsewhere")
 
 
 def select(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
@@ -197,7 +222,8 @@ def open_source(
     if format is not None:
         check_choice(format, "format", FORMATS)
     csv = csv or CsvOptions()
-    found = _list_files([path] if isinstance(path, PathLike | Location) else path, filesystem)
+    places = [locate(one, filesystem) for one in ([path] if isinstance(path, PATH_TYPES) else path)]
+    found = _list_files(places)
     format = format or _common_format([file for file, _, _ in found], keys)
     contents = run_each(lambda entry: inspect_file(entry[0], format, csv), found)
     described = [
@@ -218,12 +244,8 @@ def open_source(
         Piece(file, name, format, size, about, schema, csv, keys=keys)
         for (file, name, size), about in zip(found, contents, strict=True)
     )
-    source = Source(schema, format, files, schema, keys)
-    given = {}
-    if types:
-        from fastpart.keys import parse_type
-
-        given = {resolve(name): parse_type(kind) for name, kind in types.items()}
+    source = Source(schema, format, files, schema, tuple(filter(Location.is_folder, places)), keys)
+    given = {resolve(name): parse_type(kind) for name, kind in (types or {}).items()}
     for key in keys:
         if key not in given and key in folders:
             text_types.check_plain_text(key, [folders[key]])
@@ -236,10 +258,16 @@ def open_source(
     return source.with_types(inferred | given)
 
 
-def _list_files(paths: Iterable[PathLike | Location], filesystem: Any) -> list[tuple[Location, str, int]]:
+def _list_files(places: list[Location]) -> list[tuple[Location, str, int]]:
     found = {}
-    for path in paths:
-        root, sizes = find_files(locate(path, filesystem))
+    for place in places:
+        if is_mid_commit(place):
+            raise ValueError(f"a write to {place} is under way or was cut short; let it end, or run it again")
+        if log := next((name for name in _TABLE_LOGS if (place / name).is_folder()), None):
+            raise ValueError(
+                f"{place} has a {log} folder, which alone says which of its files are current; export the table first"
+            )
+        root, sizes = find_files(place)
         found.update({str(root / name): (root / name, name, size) for name, size in sizes.items()})
     if not found:
         raise ValueError("no paths were given")

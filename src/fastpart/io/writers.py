@@ -64,13 +64,7 @@ def write_batches(
                 yield batch
 
     if format == "parquet":
-        groups = row_groups(counted())
-        first = next(groups, None) or pa.Table.from_batches([], schema)
-        with parquet_writer(sink, first) as writer:
-            groups = chain([first], groups)
-            del first
-            for _ in map_ahead(writer.write_table, groups):
-                pass
+        write_parquet(sink, schema, row_groups(counted()))
     elif format == "arrow":
         # An IPC file allows one dictionary a column, and batches may each bring their own.
         plain = pa.schema(map(_without_dictionaries, schema), schema.metadata)
@@ -118,6 +112,20 @@ def row_groups(batches: Iterable[pa.RecordBatch], max_bytes: int = ROW_GROUP_BYT
                 held, rows, size = [], 0, 0
     if held:
         yield pa.Table.from_batches(held)
+
+
+def write_parquet(sink: Any, schema: pa.Schema, groups: Iterator[pa.Table], **options: Any) -> None:
+    """Write row groups, each while the next is being made."""
+    with ExitStack() as stack:
+        writer = None
+
+        def write(group: pa.Table) -> None:
+            nonlocal writer
+            writer = writer or stack.enter_context(parquet_writer(sink, group, **options))
+            writer.write_table(group)
+
+        if not len(list(map_ahead(write, groups))):
+            write(pa.Table.from_batches([], schema))
 
 
 def parquet_writer(sink: Any, sample: pa.Table, **options: Any) -> pq.ParquetWriter:

@@ -1,0 +1,3 @@
+from fastpart.cli import main
+
+main()

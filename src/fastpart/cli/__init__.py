@@ -1,0 +1,43 @@
+"""The ``fastpart`` command: arguments in, results out.
+
+Each command imports its layer when it runs, so that ``--help`` and usage errors come at once.
+"""
+
+import signal
+import sys
+
+import click
+
+from fastpart import __version__
+from fastpart.cli.assign import assign
+from fastpart.cli.skew import skew
+from fastpart.cli.terminal import Commands
+
+
+@click.group(
+    cls=Commands,
+    commands=[assign, skew],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(__version__, prog_name="fastpart")
+def cli() -> None:
+    """Put the rows of Parquet, Arrow and CSV files in the partitions that Apache Spark would.
+
+    \b
+    Example:
+      fastpart assign orders.csv --by customer -n 200
+    """
+
+
+class _WithoutPandas:
+    """pyarrow imports pandas, if it can, to look at the first Python value it gets: that outlasts most commands."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("the fastpart command does not load pandas", name=name)
+
+
+def main() -> None:
+    sys.meta_path.insert(0, _WithoutPandas())
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
+    cli(prog_name="fastpart")

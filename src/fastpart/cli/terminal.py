@@ -1,0 +1,82 @@
+"""What the user sees besides results: errors, remarks and progress."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# What a shell reports for a program that the signal ended.
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+
+def show(text: str, *, err: bool = False) -> None:
+    """Print text as text, whatever control codes a name holds and whatever the terminal can encode."""
+    encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
+    plain = _CONTROL.sub(lambda char: ascii(char[0])[1:-1], text)
+    click.echo(plain.encode(encoding, "backslashreplace").decode(encoding), err=err)
+
+
+class Commands(click.Group):
+    """Ends each failure that the user can mend with one message and no traceback."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            os.dup2(
+                os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+            )  # Else Python's last flush complains.
+            ctx.exit(_PIPE_CLOSED)
+        except KeyboardInterrupt:
+            show("Interrupted.", err=True)
+            ctx.exit(_INTERRUPTED)
+        except (
+            ValueError,
+            TypeError,
+            OSError,
+            ImportError,
+            MemoryError,
+            OverflowError,
+            NotImplementedError,
+        ) as error:
+            show(f"Error: {_message(error)}", err=True)
+            ctx.exit(1)
+
+
+def _message(error: Exception) -> str:
+    import shlex
+
+    from fastpart.io import AmbiguousKeyError
+
+    if isinstance(error, AmbiguousKeyError):
+        choices = "".join(f"\n  --by {shlex.quote(f'{error.column}:{choice}')}" for choice in error.choices)
+        return f"{error.finding}. Say which type it has in the other system:{choices}"
+    return (
+        str(error).replace("build the partitioner with unplaced=-1", "use --keep-unplaced")
+        or type(error).__name__
+    )
+
+
+@contextmanager
+def progress_bar(*, wanted: bool = True) -> Iterator[Callable[[str, float], None] | None]:
+    """Yield a callback that draws a bar on a terminal, or None in a pipe."""
+    if not (wanted and sys.stderr.isatty()):
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress, TaskID
+
+    tasks: dict[str, TaskID] = {}
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
+
+        def update(step: str, share: float) -> None:
+            if step not in tasks:
+                tasks[step] = bars.add_task(step, total=1)
+            bars.update(tasks[step], completed=share)
+
+        yield update

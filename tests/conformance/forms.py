@@ -82,8 +82,8 @@ def python_native(type):
 
 
 def python_scalar(type):
-    """Python has no nanoseconds."""
-    return not is_.is_nested(type) and getattr(type, "unit", None) != "ns" and not is_.is_interval(type)
+    """Python's times and durations are all in microseconds."""
+    return not is_.is_nested(type) and getattr(type, "unit", "us") == "us" and not is_.is_interval(type)
 
 
 def in_polars(type):

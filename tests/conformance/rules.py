@@ -75,10 +75,10 @@ def disagreement(function, columns, types, expected):
 
 
 def assert_none(disagreements):
-    """Report all of a test's disagreements at once: their pattern points to the cause."""
+    """Report a test's disagreements together: their pattern points to the cause."""
     assert disagreements, "nothing was compared"
     if lines := [f"{where}: {what}" for where, what in disagreements.items() if what]:
-        pytest.fail("\n".join(lines), pytrace=False)
+        pytest.fail("\n".join([f"{len(lines)} of {len(disagreements)} disagree", *lines[:30]]), pytrace=False)
 
 
 def assert_agrees(cases, answers):

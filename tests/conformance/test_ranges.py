@@ -218,3 +218,13 @@ def test_repartition_by_range(sql_order, name, direction):
     bounds = as_keys(keys[name].take(largest[:-1]))
     partitioner = fp.RangePartitioner(bounds, ascending=direction == "asc", order="sql")
     np.testing.assert_array_equal(partitioner.assign(*keys[name].columns), ids)
+
+
+@pytest.mark.parametrize("direction", ["asc", "desc"])
+@pytest.mark.parametrize("name", spark_sql.RANGE_SHUFFLES)
+def test_sample_in_sql_order(sql_order, name, direction):
+    """Spark SQL samples 100 keys for each partition. That is all of these, so its hidden RDD id plays no part."""
+    keys, answers = sql_order
+    options = {"hint": 100, "ascending": direction == "asc", "order": "sql"}
+    partitioner = fp.RangePartitioner.sample([as_keys(keys[name])], spark_sql.RANGE_SHUFFLES[name], **options)
+    assert partitioner.assign(*keys[name].columns).tolist() == answers[f"{direction}/{name}"]

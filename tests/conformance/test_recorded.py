@@ -86,7 +86,8 @@ def test_a_table_stands_for_its_columns(name):
     found = {}
     for answer in ANSWERS[name].values():
         for label, frame in frames(CASES[name].take(answer.rows).columns):
-            if label != "struct" or "+" in name:
+            # A struct is a tuple, but how Hive's version 2 hashes one is not known.
+            if label != "struct" or ("+" in name and answer.rule != "hive-v2"):
                 found[label, answer.rule] = disagreement(
                     answer.function, [frame], None, answer.values[answer.rows]
                 )
@@ -154,10 +155,12 @@ def test_a_key_with_no_fixed_place_is_refused(answer):
     case = CASES[answer.case]
     for row in answer.unplaced_rows:
         with pytest.raises(ValueError, match=r"row 3\b" if len(answer.rows) else "row 0"):
-            answer.function(*case.take([*answer.rows[:3], row]).columns)
+            answer.function(*case.take([*answer.rows[:3], row]).columns, types=case.types)
     if answer.rule in HAVE_UNPLACED:
         rows = np.union1d(answer.rows, np.flatnonzero(case.columns[0].is_null()))
-        ids = PARTITIONERS[answer.rule](answer.n, unplaced=-1).assign(*case.take(rows).columns)
+        ids = PARTITIONERS[answer.rule](answer.n, unplaced=-1).assign(
+            *case.take(rows).columns, types=case.types
+        )
         np.testing.assert_array_equal(ids, answer.values[rows])
 
 
@@ -187,6 +190,15 @@ def test_a_stored_partitioner_gives_the_same_ids(rule):
     original = answer.partitioner
     for copy in (fp.Partitioner.from_json(original.to_json()), pickle.loads(pickle.dumps(original))):
         np.testing.assert_array_equal(copy.assign(*columns), answer.values[answer.rows])
+
+
+@pytest.mark.parametrize("rule", ["pyspark", "pyspark-3.10"])
+def test_python_ints_past_64_bits(rule):
+    """Python hashes equal numbers alike, so these ints land with the recorded decimals."""
+    answer = ANSWERS["decimal_38_0"][rule]
+    keys = [None if key is None else int(key) for key in python_values(CASES["decimal_38_0"].columns[0])]
+    assert answer.partitioner.assign(keys).tolist() == answer.values.tolist()
+    assert list(map(answer.partitioner.get_partition, keys)) == answer.values.tolist()
 
 
 @pytest.mark.parametrize("n", COUNTS)

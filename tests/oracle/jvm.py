@@ -36,8 +36,11 @@ def _scalars(column, timestamps):
     type = column.type
     if type == pa.uuid():
         return "uuid", python_values(column)
-    if pa.types.is_floating(type) or pa.types.is_temporal(type):
-        kind = timestamps if pa.types.is_timestamp(type) else "date" if pa.types.is_date(type) else type
+    if pa.types.is_timestamp(type):
+        scale = {"us": 1000, "ns": 1}[type.unit]
+        return timestamps, [(ticks or 0) * scale for ticks in column.view("int64").to_pylist()]
+    if pa.types.is_floating(type) or pa.types.is_date(type):
+        kind = "date" if pa.types.is_date(type) else type
         return kind, column.view(f"int{type.bit_width}").to_pylist()
     if type in (pa.string(), pa.binary()) or type.id == pa.binary(1).id:
         kind = "string" if type == pa.string() else "bytes"

@@ -208,7 +208,10 @@ COLUMNS = {
     **{f"{sign}int{bits}": _integers(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)},
     "float32": lambda m: m.floats(32),
     "float64": lambda m: m.floats(64),
-    **{f"decimal_{p}_{s}": _decimals(p, s) for p, s in [(9, 2), (18, 2), (19, 2), (38, 0), (38, 18)]},
+    **{
+        f"decimal_{p}_{s}": _decimals(p, s)
+        for p, s in [(9, 2), (18, 2), (19, 2), (38, 0), (38, 18), (38, 38)]
+    },
     "string": lambda m: m.strings(),
     "ascii": lambda m: pa.array(m.fill([""], lambda: m.text(m.below(40), ALPHABETS[0]))),
     "equal_lengths": lambda m: pa.array([m.text(5, "abcxyz") + m.pick(["é", "ab"]) for _ in range(m.rows)]),
@@ -266,6 +269,8 @@ def cases(rows):
     for names in SEVERAL_COLUMNS:
         m = Maker(rows, names, null_share=0.25)
         found[names.replace(" ", "+")] = Case(tuple(COLUMNS[name](m) for name in names.split()))
+    m = Maker(rows, "widest Scala tuple")
+    found["22+columns"] = Case(tuple(COLUMNS[name](m) for name in ["int64", "bool"] * 11))
     found["int64+struct"] = Case(found["int64"].columns + found["struct"].columns)
     found["string+list"] = Case(found["string"].columns + found["list"].columns)
 
@@ -281,6 +286,7 @@ def cases(rows):
         "millis_as_bigint": Case((millis,), "bigint"),
         "months": Case(found["int32"].columns, "interval year to month", "INTERVAL '1' MONTH * {}"),
         "timestamp_nanos": Case((nanos,)),
+        "uuid_as_text": Case(found["uuid"].columns, "string"),
         "nanos_as_ntz9": Case((nanos,), "timestamp_ntz(9)"),
         "int32_as_bigint": Case(found["int32"].columns, "bigint", "CAST({} AS BIGINT)"),
         "int32_as_decimal": Case(found["int32"].columns, "decimal(20,3)", "CAST({} AS DECIMAL(20, 3))"),
@@ -312,8 +318,6 @@ def kinds(type):
     """Return the families of all the types within a type, such as {"struct", "int32", "decimal128"}."""
     if type == pa.uuid():
         return {"uuid"}
-    if pa.types.is_timestamp(type) and type.tz is None:
-        return {"timestamp_ntz"}
     family = str(type).replace("<", "[").replace("(", "[").partition("[")[0]
     return {family}.union(*(kinds(type.field(i).type) for i in range(type.num_fields)))
 

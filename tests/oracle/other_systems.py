@@ -48,9 +48,8 @@ def _ask_hive(java, program, version, cases):
 
 def ask_hive(java, cases):
     """The Hive in pyspark's jars has version 1, and version 2's hash of a string."""
-    more = "null string binary fixed_size_binary date32 timestamp timestamp_ntz decimal128"
+    more = "null string binary fixed_size_binary date32 timestamp decimal128"
     first = only(cases, f"{JAVA_PRIMITIVES} {more} struct list fixed_size_list")
-    first.pop("timestamp_nanos", None)
     return _ask_hive(java, "Hive", "v1", first) | _ask_hive(java, "Hive", "v2", only(cases, "string"))
 
 
@@ -73,7 +72,8 @@ def ask_flink(java, cases):
 
 
 def _kafka_cases(cases):
-    return only(cases, "null bool int16 int32 int64 float double string binary fixed_size_binary uuid")
+    plain = only(cases, "null bool int16 int32 int64 float double string binary fixed_size_binary")
+    return plain | {"uuid_as_text": cases["uuid_as_text"]}
 
 
 def ask_java_kafka(java, cases):
@@ -159,7 +159,7 @@ def ask_iceberg(cases):
     from pyiceberg.transforms import BucketTransform
 
     integers = "null int8 int16 int32 int64 uint8 uint16 uint32"
-    times = "date32 time64 timestamp timestamp_ntz"
+    times = "date32 time64 timestamp"
     answers = {}
     for name, case in only(
         cases, f"{integers} {times} decimal128 string binary fixed_size_binary uuid"

@@ -1,11 +1,11 @@
 import java.math.BigDecimal;
+import java.math.BigInteger;
 import java.nio.charset.StandardCharsets;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.sql.Timestamp;
 import java.time.Instant;
 import java.time.LocalDate;
-import java.time.temporal.ChronoUnit;
 import java.util.*;
 import java.util.function.Function;
 import java.util.stream.Collectors;
@@ -53,12 +53,17 @@ public abstract class Oracle {
             case "bytes" -> HexFormat.of().parseHex(text);
             case "uuid" -> UUID.fromString(text);
             case "date" -> LocalDate.ofEpochDay(Long.parseLong(text));
-            case "instant" -> Instant.EPOCH.plus(Long.parseLong(text), ChronoUnit.MICROS);
-            case "timestamp" -> Timestamp.from(Instant.EPOCH.plus(Long.parseLong(text), ChronoUnit.MICROS));
+            case "instant" -> instant(text);
+            case "timestamp" -> Timestamp.from(instant(text));
             case "list" -> items(tokens, text);
             case "tuple" -> items(tokens, text).toArray();
             default -> throw new IllegalArgumentException(token[0]);
         };
+    }
+
+    private static Instant instant(String nanos) {
+        BigInteger[] parts = new BigInteger(nanos).divideAndRemainder(BigInteger.TEN.pow(9));
+        return Instant.ofEpochSecond(parts[0].longValue(), parts[1].longValue());
     }
 
     private static List<Object> items(Iterator<String> tokens, String count) {

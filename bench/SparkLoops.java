@@ -1,3 +1,5 @@
+import static org.apache.spark.sql.catalyst.util.MathUtils.pmod;
+
 import java.io.BufferedReader;
 import java.io.InputStreamReader;
 import java.nio.ByteBuffer;
@@ -16,7 +18,8 @@ import org.apache.spark.unsafe.hash.Murmur3_x86_32;
 
 /**
  * Spark's hashes at their best: its own classes in bare loops over primitive arrays, with no job around them.
- * Each line of input names a loop and a thread count. The reply is the seconds taken, and the ids go to a file.
+ * Each line of input names a loop, a thread count and for how many seconds to repeat it. The reply is the best
+ * time, and the ids go to a file.
  */
 public class SparkLoops {
     interface Loop {
@@ -38,10 +41,18 @@ public class SparkLoops {
         }
     }
 
-    /** One division and no branch, which is no slower than the code that Spark SQL generates. */
-    static int pmod(int hash, int n) {
-        int remainder = hash % n;
-        return remainder + (n & (remainder >> 31));
+    static int[] assign(Loop loop, int rows, int threads, ExecutorService pool) throws Exception {
+        int[] ids = new int[rows];
+        List<Callable<Object>> shares = new ArrayList<>();
+        for (long i = 0; i < threads; i++) {
+            int start = (int) (rows * i / threads), stop = (int) (rows * (i + 1) / threads);
+            // Many short calls get the loop fully compiled, where one long call would stay in on-stack code.
+            shares.add(Executors.callable(() -> {
+                for (int at = start; at < stop; at += 4096) loop.run(ids, at, Math.min(at + 4096, stop));
+            }));
+        }
+        for (Future<Object> share : pool.invokeAll(shares)) share.get();
+        return ids;
     }
 
     static ByteBuffer read(Path file) throws Exception {
@@ -68,25 +79,18 @@ public class SparkLoops {
                 case "sql-string" -> (ids, start, stop) -> sqlStrings(text, offsets, n, ids, start, stop);
                 default -> throw new IllegalArgumentException(line);
             };
-            long threads = Long.parseLong(request[1]);
-
-            long began = System.nanoTime();
-            int[] ids = new int[rows];
-            List<Callable<Object>> shares = new ArrayList<>();
-            for (int i = 0; i < threads; i++) {
-                int start = (int) ((long) rows * i / threads), stop = (int) ((long) rows * (i + 1) / threads);
-                // Many short calls get the loop fully compiled, where one long call would stay in on-stack code.
-                shares.add(Executors.callable(() -> {
-                    for (int at = start; at < stop; at += 4096) loop.run(ids, at, Math.min(at + 4096, stop));
-                }));
-            }
-            for (Future<Object> share : pool.invokeAll(shares)) share.get();
-            long nanos = System.nanoTime() - began;
+            int[] ids;
+            long best = Long.MAX_VALUE, deadline = System.nanoTime() + (long) (1e9 * Double.parseDouble(request[2]));
+            do {
+                long began = System.nanoTime();
+                ids = assign(loop, rows, Integer.parseInt(request[1]), pool);
+                best = Math.min(best, System.nanoTime() - began);
+            } while (System.nanoTime() < deadline);
 
             ByteBuffer bytes = ByteBuffer.allocate(4 * rows).order(ByteOrder.nativeOrder());
             bytes.asIntBuffer().put(ids);
             Files.write(folder.resolve("ids"), bytes.array());
-            System.out.println(nanos / 1e9);
+            System.out.println(best / 1e9);
         }
         pool.shutdown();
     }

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +18,11 @@ import pytest
 
 import fastpart as fp
 from bench.inputs import PARTITIONS, ROWS, int64_keys, string_keys
+from bench.timing import best_within
 from tests.oracle.session import spark_jars
 
 HERE = Path(__file__).parent
-ROUNDS = 9
+SECONDS_A_ROUND = 0.6
 
 
 @pytest.fixture(scope="module", params=[1, 2])
@@ -30,8 +32,20 @@ def threads(request):
     fp.set_num_threads(None)
 
 
-def on(case, threads):
-    return f"{case}, {threads} thread{'s' * (threads > 1)}"
+@pytest.fixture
+def run(race, quick, threads):
+    """Race a contender that repeats its work for the seconds that it is given, and keeps its own best time."""
+
+    def run(case, contender, repeat, goal=None):
+        case = f"{case}, {threads} thread{'s' * (threads > 1)}"
+        work = partial(repeat, 0 if quick else SECONDS_A_ROUND)
+        return race(case, contender, work, goal=goal, rounds=2, warmup=0, self_timed=True)
+
+    return run
+
+
+def in_process(function, *arguments):
+    return partial(best_within, work=partial(function, *arguments))
 
 
 @pytest.fixture(scope="module")
@@ -48,9 +62,9 @@ def folder(tmp_path_factory, scaled):
 
 @contextmanager
 def peer_process(command, folder, **environment):
-    """Yield a function that sends one request, and returns the ids and the seconds by the peer's own clock."""
+    """Yield a function that sends one request, and returns the ids and the best time by the peer's own clock."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=os.environ | environment, **pipes) as process:
+    with subprocess.Popen(command, cwd=HERE.parent, env=os.environ | environment, **pipes) as process:
 
         def ask(*request):
             print(*request, file=process.stdin, flush=True)
@@ -71,7 +85,7 @@ def jvm(folder, scaled, quick):
 
 @pytest.fixture(scope="module")
 def polars(folder, threads):
-    command = [sys.executable, HERE / "polars_search.py", folder]
+    command = [sys.executable, "-m", "bench.polars_search", folder]
     with peer_process(command, folder, POLARS_MAX_THREADS=str(threads)) as ask:
         yield ask
 
@@ -91,48 +105,38 @@ HASHES = {
 
 @pytest.mark.parametrize("ours", [True, False], ids=["fastpart", "spark"])
 @pytest.mark.parametrize("loop", HASHES)
-def test_hash(race, scaled, jvm, threads, loop, ours):
+def test_hash(run, scaled, jvm, threads, loop, ours):
     case, partitioner_class, make_keys, peer, goal = HASHES[loop]
     partitioner, keys = partitioner_class(PARTITIONS), make_keys(scaled(ROWS))
     if ours:
-        ids = race(on(case, threads), "fastpart", lambda: partitioner.assign(keys), rounds=ROUNDS)
-        expected, _ = jvm(loop, threads)
+        ids = run(case, "fastpart", in_process(partitioner.assign, keys))
+        expected, _ = jvm(loop, threads, 0)
     else:
-        ids = race(
-            on(case, threads),
-            peer,
-            lambda: jvm(loop, threads),
-            goal=goal,
-            rounds=ROUNDS,
-            warmup=3,
-            self_timed=True,
-        )
+        ids = run(case, peer, partial(jvm, loop, threads), goal)
         expected = partitioner.assign(keys)
     np.testing.assert_array_equal(ids, expected)
 
 
 @pytest.mark.parametrize("ours", [True, False], ids=["fastpart", "polars"])
 @pytest.mark.parametrize("count", [127, 1023, 50_000])
-def test_range(race, scaled, folder, polars, threads, count, ours):
-    case = on(f"range of int64, {count:,} bounds", threads)
+def test_range(run, scaled, folder, polars, count, ours):
+    case = f"range of int64, {count:,} bounds"
     keys, bounds = int64_keys(scaled(ROWS)), np.sort(int64_keys(count, seed=1))
     bounds.tofile(folder / f"bounds-{count}")
     partitioner = fp.RangePartitioner(bounds)
     if ours:
-        ids = race(case, "fastpart", lambda: partitioner.assign(keys), rounds=ROUNDS)
-        expected, _ = polars(count)
+        ids = run(case, "fastpart", in_process(partitioner.assign, keys))
+        expected, _ = polars(count, 0)
     else:
-        ids = race(
-            case, "Polars search_sorted", lambda: polars(count), goal=3, rounds=ROUNDS, self_timed=True
-        )
+        ids = run(case, "Polars search_sorted", partial(polars, count), goal=3)
         expected = partitioner.assign(keys)
     np.testing.assert_array_equal(ids, expected)
 
 
 @pytest.mark.parametrize("ours", [True, False], ids=["fastpart", "numpy"])
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
-def test_grid(race, scaled, threads, dtype, ours):
-    case = on(f"grid of {dtype} cells", threads)
+def test_grid(run, scaled, threads, dtype, ours):
+    case = f"grid of {dtype} cells"
     partitioner = fp.GridPartitioner(100_000, 70_000, 5000, 7000)
     random = np.random.default_rng(0)
     i, j = (random.integers(size, size=scaled(ROWS), dtype=dtype) for size in (100_000, 70_000))
@@ -141,12 +145,10 @@ def test_grid(race, scaled, threads, dtype, ours):
         return i // 5000 + j // 7000 * 20
 
     if ours:
-        ids = race(case, "fastpart", lambda: partitioner.assign(i, j), rounds=ROUNDS)
+        ids = run(case, "fastpart", in_process(partitioner.assign, i, j))
     else:
         with ThreadPoolExecutor(threads) as pool:
             shares = np.array_split(i, threads), np.array_split(j, threads)
-            parts = race(
-                case, "NumPy expression", lambda: [*pool.map(expression, *shares)], goal=4, rounds=ROUNDS
-            )
-        ids = np.concatenate(parts)
+            work = in_process(lambda: [*pool.map(expression, *shares)])
+            ids = np.concatenate(run(case, "NumPy expression", work, goal=4))
     np.testing.assert_array_equal(ids, expression(i, j) if ours else partitioner.assign(i, j))

@@ -129,9 +129,8 @@ class _Polars(Frame):
         if len(self.data) < _FEW_ROWS or not self.data.width:
             moved = self.data[routing.order]
         else:
-            moved = polars.DataFrame(
-                routing.each(lambda each: self._move(routing, each), self.data.get_columns())
-            )
+            columns = routing.each(lambda each: self._move(routing, each), self.data.get_columns())
+            moved = polars.DataFrame(dict(zip(self.data.columns, columns, strict=True)))
         return lambda start, stop: moved.slice(start, stop - start)
 
     @staticmethod
@@ -141,8 +140,7 @@ class _Polars(Frame):
         flat = dtype.is_temporal() or dtype in (polars.String, polars.Binary, polars.Boolean)
         if not flat and not (dtype.is_numeric() and not str(dtype).endswith("Int128")):
             return series.gather(routing.order)
-        moved = routing.move_arrow(pa.chunked_array(series))
-        return polars.Series(moved).alias(series.name)
+        return polars.Series(routing.move_arrow(pa.chunked_array(series)))
 
 
 class _NumPy(Frame):
@@ -181,7 +179,7 @@ class _Column(Frame):
         return lambda start, stop: rows[start:stop]
 
 
-def _is(data: object, library: str, kind: str) -> bool:
+def is_kind(data: object, library: str, kind: str) -> bool:
     module = sys.modules.get(library)  # Whoever holds such a frame has imported its library.
     return module is not None and isinstance(data, getattr(module, kind))
 
@@ -191,16 +189,16 @@ def as_frame(data: Any) -> Frame:
         return _Arrow(data)
     if isinstance(data, np.ndarray) and data.ndim:
         return _NumPy(data)
-    if _is(data, "pandas", "DataFrame"):
+    if is_kind(data, "pandas", "DataFrame"):
         return _Pandas(data)
-    if _is(data, "polars", "DataFrame"):
+    if is_kind(data, "polars", "DataFrame"):
         return _Polars(data)
     if isinstance(data, pa.Array | pa.ChunkedArray):
         table = pa.RecordBatch if isinstance(data, pa.Array) else pa.Table
         return _Column(data, _Arrow(table.from_arrays([data], names=[""])), lambda moved: moved.column(0))
-    if _is(data, "pandas", "Series"):
+    if is_kind(data, "pandas", "Series"):
         return _Column(data, _Pandas(data.to_frame()), lambda moved: moved.iloc[:, 0].rename(data.name))
-    if _is(data, "polars", "Series"):
+    if is_kind(data, "polars", "Series"):
         return _Column(data, _Polars(data.to_frame()), lambda moved: moved.to_series())
     if isinstance(data, pa.RecordBatchReader):
         return _Arrow(data.read_all())

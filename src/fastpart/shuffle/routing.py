@@ -13,7 +13,7 @@ from fastpart._kernels import scatter
 from fastpart._kernels.scatter import Dealer, Source
 from fastpart._kernels.threads import row_ranges, run_each
 from fastpart.shuffle.ordering import SortKey, sort_rows
-from fastpart.shuffle.take import Rows, bitmap, is_view, joined, take_array, take_chunks
+from fastpart.shuffle.take import Rows, is_view, joined, take_array, take_chunks
 
 Ids = NDArray[np.int32]
 Column = TypeVar("Column")
@@ -22,6 +22,7 @@ Moved = TypeVar("Moved")
 # Spark's own limit for a shuffle of serialized rows. Each part costs some bytes even when it is empty.
 MAX_PARTS = 2**24
 MIN_TASK_ROWS = 1 << 16
+_CACHED_ROWS = 1 << 17
 _POOLED_BYTES = 1 << 16
 _MAX_NARROW_OFFSET = 2**31 - 1
 _OFFSET_WIDTHS = {
@@ -105,8 +106,10 @@ class Routing:
         self._sorted = rows
 
     def whole_parts(self) -> list[Rows]:
-        """Cut `bounds` into stretches with about equal numbers of rows, to suit the threads."""
+        """Cut `bounds` into tasks of about equal size, that suit the threads and the cache."""
         starts = [start for start, _ in row_ranges(self.num_rows, MIN_TASK_ROWS // 4)]
+        if self.num_rows > len(starts) * _CACHED_ROWS:
+            starts = list(range(0, self.num_rows, _CACHED_ROWS))
         cuts = sorted({*np.searchsorted(self.bounds, starts).tolist(), len(self.bounds) - 1})
         return [self.bounds[first : last + 1] for first, last in pairwise(cuts)]
 
@@ -179,7 +182,7 @@ class Routing:
         return out
 
     def _scatter_bits(self, chunks: list[pa.Array], which: int) -> pa.Buffer:
-        return bitmap(self._scatter(scatter.bit_source(chunks, which)))
+        return pa.py_buffer(np.packbits(self._scatter(scatter.bit_source(chunks, which)), bitorder="little"))
 
     def _scatter_arrow(self, chunks: list[pa.Array], kind: pa.DataType) -> pa.Array | None:
         """Return the chunks' rows by part, or None if the kernels cannot make one array of them."""

@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fastpart.keys.buffers import from_numbers, to_numbers
+
 Rows = NDArray[np.int64]
 Mend = Callable[[pa.Array], pa.Array]
 
@@ -34,22 +36,6 @@ def holds(kind: pa.DataType, test: Callable[[pa.DataType], bool]) -> bool:
     if pa.types.is_dictionary(kind):
         return test(kind) or holds(kind.value_type, test)
     return test(kind) or any(holds(kind.field(at).type, test) for at in range(kind.num_fields))
-
-
-def as_arrow(numbers: NDArray[Any]) -> pa.Array:
-    """Wrap NumPy numbers without ``pa.array``, which imports pandas."""
-    data = pa.py_buffer(np.ascontiguousarray(numbers))
-    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, data])
-
-
-def as_numpy(array: pa.Array, dtype: Any) -> NDArray[Any]:
-    """View an array's second buffer, null slots and all, without ``to_numpy``, which imports pandas."""
-    skipped = array.offset * np.dtype(dtype).itemsize if len(array) else 0
-    return np.frombuffer(array.buffers()[1] or b"", dtype, len(array), skipped)
-
-
-def bitmap(flags: NDArray[Any]) -> pa.Buffer:
-    return pa.py_buffer(np.packbits(flags, bitorder="little"))
 
 
 def joined(chunks: list[pa.Array]) -> pa.Array | None:
@@ -100,10 +86,10 @@ def take_array(array: pa.Array, rows: Rows, mend: Mend | None = None) -> pa.Arra
         by_field = pa.types.is_struct(kind) or pa.types.is_union(kind)
         return _take_fields(array, rows, mend) if by_field else _take_lists(array, rows, mend)
     if is_view(kind):
-        views = pa.py_buffer(as_numpy(array, f"V{VIEW_WIDTH}").take(rows))
+        views = pa.py_buffer(to_numbers(array, f"V{VIEW_WIDTH}").take(rows))
         taken = pa.Array.from_buffers(kind, len(rows), [_validity(array, rows), views, *array.buffers()[2:]])
     else:
-        taken = pc.take(array, as_arrow(rows), boundscheck=False)
+        taken = pc.take(array, from_numbers(rows), boundscheck=False)
     return mend(taken) if mend else taken
 
 
@@ -116,14 +102,14 @@ def _validity(array: pa.Array, rows: Rows) -> pa.Buffer | None:
 
 
 def _integers(array: pa.Array) -> NDArray[Any]:
-    return as_numpy(array, f"i{array.type.byte_width}")
+    return to_numbers(array, f"i{array.type.byte_width}")
 
 
 def _take_runs(array: pa.RunEndEncodedArray, rows: Rows, mend: Mend | None) -> pa.Array:
     old_ends = _integers(array.run_ends)
     runs = np.searchsorted(old_ends, rows + array.offset, side="right")
     ends = np.flatnonzero(np.diff(runs, append=-1))
-    children = [as_arrow((ends + 1).astype(old_ends.dtype)), take_array(array.values, runs[ends], mend)]
+    children = [from_numbers((ends + 1).astype(old_ends.dtype)), take_array(array.values, runs[ends], mend)]
     return pa.Array.from_buffers(array.type, len(rows), [None], 0, 0, children)
 
 
@@ -133,7 +119,7 @@ def _take_fields(array: pa.Array, rows: Rows, mend: Mend | None) -> pa.Array:
     if pa.types.is_struct(kind):
         buffers = [_validity(array, rows)]
     else:
-        codes = as_numpy(array, np.int8)[rows]
+        codes = to_numbers(array, np.int8)[rows]
         buffers = [None, pa.py_buffer(codes)]
         if kind.mode == "dense":
             places = np.frombuffer(array.buffers()[2], np.int32)[array.offset + rows]

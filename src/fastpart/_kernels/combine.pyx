@@ -1,0 +1,285 @@
+"""What combining by key needs beyond pyarrow: each row's group, and float sums that do not depend on order."""
+
+import os
+
+import numpy as np
+
+from libc.math cimport INFINITY, NAN, ldexp
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcmp, memcpy, memset
+
+from fastpart._kernels.bits cimport leading_zeros, prefetch, read64
+from fastpart._kernels.order_keys cimport (
+    DAMAGED,
+    DONE,
+    NO_MEMORY,
+    Keys,
+    Outcome,
+    check_outcome,
+    longest_part,
+    read_keys,
+    string_at,
+)
+
+
+cdef extern from *:
+    ctypedef long long int128 "__int128"
+    ctypedef unsigned long long uint128 "unsigned __int128"
+
+cdef enum:
+    STEP = 64  # Rows that are hashed, and their slots fetched, before any is looked up.
+    SPARSE_BITS = 15  # Up to this size a table is kept nearly empty, since each collision is a missed branch.
+    NOT_A_NUMBER = 1
+    PLUS_INFINITY = 2
+    MINUS_INFINITY = 4
+
+# No result depends on the hash, and a secret seed keeps chosen keys from colliding.
+cdef uint64_t SEED = int.from_bytes(os.urandom(8), "little")
+
+
+cdef struct Slot:
+    uint64_t hash  # For numbers it is one to one, so it stands for the key.
+    int64_t group  # Counted from 1; 0 is an empty slot.
+
+
+cdef struct Table:
+    Slot *slots
+    int bits
+
+
+cdef inline uint64_t scramble(uint64_t word) noexcept nogil:
+    word *= 0x9E3779B97F4A7C15ULL
+    return (word ^ (word >> 32)) * 0xD6E8FEB86659FD93ULL
+
+
+cdef inline uint64_t hash_string(const uint8_t *text, int64_t size, int64_t readable) noexcept nogil:
+    cdef uint64_t state = SEED + size, word = 0
+    cdef int64_t at = 0
+    while at + 8 <= size:
+        state = scramble(state ^ read64(text + at))
+        state ^= state >> 29
+        at += 8
+    if at + 8 <= readable:
+        word = read64(text + at) & ~(<uint64_t>-1 << 8 * (size - at))
+    elif at < size:
+        memcpy(&word, text + at, size - at)
+    return scramble(state ^ word)
+
+
+cdef inline bint same_string(const Keys *keys, int64_t row, int64_t other) noexcept nogil:
+    cdef int64_t size, other_size
+    cdef int64_t begin = string_at(keys, row, &size), other_begin = string_at(keys, other, &other_size)
+    if size != other_size or begin < 0 or other_begin < 0:
+        return False
+    return not size or not memcmp(keys.text + begin, keys.text + other_begin, size)
+
+
+cdef bint make_room(Table *table, int64_t groups) noexcept nogil:
+    cdef int bits = 64 - leading_zeros(groups)
+    bits = max(bits + 1, min(bits + 3, SPARSE_BITS))
+    if bits <= table.bits:
+        return True
+    cdef uint64_t old, at, mask = (1ULL << bits) - 1
+    cdef Slot *slots = <Slot *>calloc(mask + 1, sizeof(Slot))
+    if not slots:
+        return False
+    for old in range(1ULL << table.bits if table.slots else 0):
+        if table.slots[old].group:
+            at = table.slots[old].hash >> (64 - bits)
+            while slots[at].group:
+                at = (at + 1) & mask
+            slots[at] = table.slots[old]
+    free(table.slots)
+    table.slots, table.bits = slots, bits
+    return True
+
+
+cdef inline Outcome group_part(const Keys *keys, bint strings, int64_t start, int64_t stop, Table *table,
+                               int32_t *groups, int64_t *firsts, int64_t *found) noexcept nogil:
+    cdef uint64_t[STEP] hashes
+    cdef uint64_t at, mask
+    cdef int64_t row, step, begin, size, count = found[0]
+    cdef Slot *slots
+    cdef int shift
+    while start < stop:
+        step = min(STEP, stop - start)
+        if not make_room(table, count - found[0] + step):
+            return NO_MEMORY
+        slots, shift, mask = table.slots, 64 - table.bits, (1ULL << table.bits) - 1
+        for row in range(step):
+            if strings:
+                begin = string_at(keys, start + row, &size)
+                if begin < 0:
+                    return DAMAGED
+                hashes[row] = hash_string(keys.text + begin, size, keys.text_size - begin)
+            else:
+                hashes[row] = scramble(read64(keys.items + 8 * (start + row)) ^ SEED)
+            prefetch(slots + (hashes[row] >> shift))
+        for row in range(step):
+            at = hashes[row] >> shift
+            while slots[at].group and not (
+                slots[at].hash == hashes[row]
+                and (not strings or same_string(keys, start + row, firsts[slots[at].group - 1]))
+            ):
+                at = (at + 1) & mask
+            if not slots[at].group:
+                firsts[count] = start + row
+                count += 1
+                slots[at] = Slot(hashes[row], count)
+            groups[start + row] = slots[at].group - 1
+        start += step
+    found[0] = count
+    return DONE
+
+
+def group_rows(keys, bounds):
+    """Number the distinct keys of each part as they appear. Return each row's group and each group's first row."""
+    cdef const int64_t[::1] cuts = np.array(bounds, np.int64)
+    cdef Keys view = read_keys(keys)
+    cdef int64_t part, rows, found = 0
+    longest_part(cuts, view.rows)
+    if not cuts.shape[0] or cuts[0] or cuts[cuts.shape[0] - 1] != view.rows or view.rows >= 1LL << 31:
+        raise ValueError("the parts must cover the rows, which must be fewer than 2**31")
+    group_array, first_array = np.empty(view.rows, np.int32), np.empty(view.rows, np.int64)
+    cdef int32_t[::1] groups = group_array
+    cdef int64_t[::1] firsts = first_array
+    cdef Table table = Table(NULL, 0)
+    cdef Outcome outcome = DONE
+    with nogil:
+        for part in range(cuts.shape[0] - 1):
+            rows = cuts[part + 1] - cuts[part]
+            if not rows or outcome != DONE:
+                continue
+            if 1LL << table.bits > 16 * rows:  # Clearing it would cost more than this part's rows.
+                free(table.slots)
+                table = Table(NULL, 0)
+            elif table.slots:
+                memset(table.slots, 0, sizeof(Slot) << table.bits)
+            if view.text_size < 0:
+                outcome = group_part(&view, False, cuts[part], cuts[part + 1], &table, &groups[0], &firsts[0],
+                                     &found)
+            else:
+                outcome = group_part(&view, True, cuts[part], cuts[part + 1], &table, &groups[0], &firsts[0],
+                                     &found)
+    free(table.slots)
+    check_outcome(outcome)
+    return group_array, first_array[:found]
+
+
+# The bits of all floats lie on one line, from 2**-1074 up, which is cut into bins of 64. A sum adds up each of
+# its three highest bins as an integer. No bin carries into another before the end, so what a value adds, and what
+# is too small to keep, is the same in any order and grouping.
+cdef struct Sum:
+    int128[3] bins
+    int64_t count
+    int32_t top  # The number of the highest bin.
+    uint32_t specials
+
+SUM_BYTES = sizeof(Sum)
+
+
+cdef inline void raise_top(Sum *total, int32_t top) noexcept nogil:
+    cdef int at
+    cdef int64_t by = <int64_t>top - total.top
+    for at in range(3):
+        total.bins[at] = total.bins[at + by] if at + by < 3 else 0
+    total.top = top
+
+
+cdef inline void add_float(Sum *total, uint64_t bits) noexcept nogil:
+    cdef int32_t exponent = (bits >> 52) & 0x7FF, place = max(exponent - 1, 0), top = (place >> 6) + 1, at
+    cdef uint64_t fraction = bits & ((1ULL << 52) - 1)
+    cdef int128 sign = <int64_t>bits >> 63
+    total.count += 1
+    if exponent == 0x7FF:
+        total.specials |= NOT_A_NUMBER if fraction else MINUS_INFINITY if sign else PLUS_INFINITY
+        return
+    fraction |= <uint64_t>(exponent != 0) << 52
+    if top > total.top:
+        raise_top(total, top)
+    at = 2 - (total.top - top)
+    if at >= 0:
+        total.bins[at] += (<int128>(fraction >> 1 >> (63 - (place & 63))) ^ sign) - sign
+    if at >= 1:
+        total.bins[at - 1] += (<int128>(fraction << (place & 63)) ^ sign) - sign
+
+
+cdef inline void add_sum(Sum *total, Sum other) noexcept nogil:
+    cdef int at
+    if other.top > total.top:
+        raise_top(total, other.top)
+    elif other.top < total.top:
+        raise_top(&other, total.top)
+    for at in range(3):
+        total.bins[at] += other.bins[at]
+    total.count += other.count
+    total.specials |= other.specials
+
+
+cdef double round_sum(Sum total) noexcept nogil:
+    if total.specials:
+        return INFINITY if total.specials == PLUS_INFINITY else (
+            -INFINITY if total.specials == MINUS_INFINITY else NAN
+        )
+    cdef bint negative = total.bins[2] + ((total.bins[1] + (total.bins[0] >> 64)) >> 64) < 0
+    cdef uint64_t[5] words  # The magnitude, lowest first, above a word of zeros.
+    cdef int128 carry = 0
+    cdef int at
+    for at in range(3):
+        carry += -total.bins[at] if negative else total.bins[at]
+        words[at + 1] = <uint64_t>carry
+        carry >>= 64
+    words[0], words[4], at = 0, <uint64_t>carry, 4
+    while at and not words[at]:
+        at -= 1
+    if not at:
+        return 0.0
+    cdef int zeros = leading_zeros(words[at])
+    cdef uint128 head = (<uint128>words[at] << 64 | words[at - 1]) << zeros
+    # Whatever lies below the leading 64 bits only breaks a tie, so one bit stands for it.
+    cdef bint rest = <uint64_t>head or (at > 2 and words[1]) or (at > 3 and words[2])
+    cdef double size = ldexp(<double>(<uint64_t>(head >> 64) | rest), 64 * (total.top + at - 3) - zeros - 1074)
+    return -size if negative else size
+
+
+def sum_floats(const uint8_t[::1] items, bint are_sums, const uint8_t[::1] valid, const int32_t[::1] groups,
+               uint8_t[::1] out):
+    """Fill ``out`` with each group's sum of float64 values, or of earlier sums. ``valid`` may be None."""
+    cdef int64_t row, rows = groups.shape[0], count = out.shape[0] // sizeof(Sum)
+    cdef int64_t width = sizeof(Sum) if are_sums else 8
+    cdef bint all_valid = valid is None
+    cdef Sum other
+    if items.shape[0] != rows * width or not (all_valid or valid.shape[0] == rows):
+        raise ValueError("each row needs a value and a group")
+    if not rows and not count:
+        return
+    if not count or <size_t>&out[0] % 16:
+        raise ValueError("the sums need aligned room")
+    cdef Sum *sums = <Sum *>&out[0]
+    with nogil:
+        memset(sums, 0, count * sizeof(Sum))
+        for row in range(rows):
+            if <uint32_t>groups[row] >= count:
+                raise ValueError("a group is out of range")
+            if row + 16 < rows:
+                prefetch(sums + groups[row + 16])
+            if are_sums:
+                memcpy(&other, &items[row * sizeof(Sum)], sizeof(Sum))
+                add_sum(sums + groups[row], other)
+            elif all_valid or valid[row]:
+                add_float(sums + groups[row], read64(&items[8 * row]))
+
+
+def round_sums(const uint8_t[::1] sums):
+    """Return each sum as the nearest float, and how many values it holds."""
+    cdef int64_t at, count = sums.shape[0] // sizeof(Sum)
+    total_array, count_array = np.empty(count), np.empty(count, np.int64)
+    cdef double[::1] totals = total_array
+    cdef int64_t[::1] counts = count_array
+    cdef Sum total
+    with nogil:
+        for at in range(count):
+            memcpy(&total, &sums[at * sizeof(Sum)], sizeof(Sum))
+            totals[at], counts[at] = round_sum(total), total.count
+    return total_array, count_array

@@ -1,0 +1,169 @@
+"""Combines a table's rows by key: values into states, states into fewer states, and states into results."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastpart._checks import check_choice
+from fastpart._kernels.combine import group_rows
+from fastpart.keys import order_keys
+from fastpart.keys.buffers import from_numbers, null_mask, to_numbers
+from fastpart.keys.names import find_column
+from fastpart.shuffle.aggregator import Aggregator, user_function
+from fastpart.shuffle.functions import NAMES, Function, Groups, named_function
+from fastpart.shuffle.take import Rows, holds, is_view, take_array, take_table
+
+Aggregations = str | Aggregator | Mapping[str, Any]
+
+_GROUPING_BYTES = 96  # For each row, if every key is new: two hash tables, an id and a first row.
+
+
+class Combiner:
+    def __init__(self, schema: pa.Schema, keys: Sequence[str], aggregations: Aggregations) -> None:
+        self.keys = list(dict.fromkeys(keys))
+        self._inputs: list[str | None] = []
+        self._functions: list[Function] = []
+        key_fields = [schema.field(key) for key in self.keys]
+        states, results = [], []
+        for name, column, function in _outputs(schema, self.keys, aggregations):
+            at = None if (column, function) == ("*", "count") else find_column(schema.names, column)
+            kind = pa.int32() if at is None else _decoded_type(schema.types[at])
+            if isinstance(function, Aggregator):
+                bound = user_function(function, column, kind)
+            else:
+                check_choice(function, f"the function for {name!r}, if it is no fp.Aggregator,", NAMES)
+                bound = named_function(function, column, kind)
+            self._inputs.append(None if at is None else schema.names[at])
+            self._functions.append(bound)
+            states += [(f"{name}: state {step}", state.type) for step, state in enumerate(bound.states)]
+            results.append((name, bound.type))
+        self.state_schema, self.schema = pa.schema(key_fields + states), pa.schema(key_fields + results)
+        if twice := [name for name in self.schema.names if self.schema.names.count(name) > 1]:
+            raise ValueError(
+                f"the output would have two columns named {twice[0]!r}; name the result, as in "
+                f"{{'total': ({twice[0]!r}, 'sum')}}"
+            )
+        self.input_names = list(
+            dict.fromkeys(self.keys + [name for name in self._inputs if name is not None])
+        )
+        self.row_bytes = _GROUPING_BYTES + sum(3 * _width(kind) for _, kind in states)
+
+    def made_alike(self, table: pa.Table) -> pa.Table:
+        """Return the columns that matter, with one NaN and one zero in the keys, so that a group has one home."""
+        table = table.select(self.input_names)
+        for at, field in enumerate(table.schema):
+            if at < len(self.keys) and holds(field.type, pa.types.is_floating):
+                chunks = [_alike(chunk) for chunk in table.column(at).chunks]
+                table = table.set_column(at, field, pa.chunked_array(chunks, field.type))
+        return table
+
+    def combine(self, table: pa.Table, merging: bool, bounds: Any = None) -> tuple[pa.Table, Rows]:
+        """Return a row of states for each key in each part, as the keys first appear, and where they do."""
+        keys = table.select(self.keys)
+        ids, firsts = group_rows(order_keys(keys), [0, table.num_rows] if bounds is None else bounds)
+        groups, old_states = Groups(ids, len(firsts)), iter(table.columns[len(self.keys) :])
+        later = []
+        for name, function in zip(self._inputs, self._functions, strict=True):
+            if merging:
+                later += [state.fold(groups, next(old_states), True) for state in function.states]
+            else:
+                values = pa.chunked_array([from_numbers(ids)]) if name is None else _decoded(table[name])
+                later += [state.fold(groups, values, False) for state in function.states]
+        columns = take_table(keys, firsts).columns + [state() for state in later]
+        return pa.Table.from_arrays(columns, schema=self.state_schema), firsts
+
+    def merge_sorted(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        """Merge states that come in key order. Each table's last key is held back, since the next may go on with it."""
+        last = None
+        for table in tables:
+            merged, _ = self.combine(table if last is None else pa.concat_tables([last, table]), merging=True)
+            last = merged.slice(merged.num_rows - 1)
+            if merged.num_rows > 1:
+                yield merged.slice(0, merged.num_rows - 1)
+        if last is not None:
+            yield last
+
+    def finish(self, table: pa.Table) -> pa.Table:
+        keys, states = table.columns[: len(self.keys)], iter(table.columns[len(self.keys) :])
+        results = [function.finish(*(next(states) for _ in function.states)) for function in self._functions]
+        return pa.Table.from_arrays(keys + results, schema=self.schema)
+
+
+def _outputs(
+    schema: pa.Schema, keys: list[str], aggregations: Aggregations
+) -> Iterator[tuple[str, str, Any]]:
+    """Yield each result's name, its column and its function."""
+    if isinstance(aggregations, str | Aggregator):
+        aggregations = {name: aggregations for name in schema.names if name not in keys}
+        if not aggregations:
+            raise ValueError("every column is a key; to count each key's rows, write {'n': ('*', 'count')}")
+    if not isinstance(aggregations, Mapping):
+        raise TypeError(
+            f"aggregator must be like {{'amount': 'sum'}} or an fp.Aggregator, got {aggregations!r}"
+        )
+    for name, wanted in aggregations.items():
+        if isinstance(wanted, tuple) and len(wanted) == 2:
+            yield name, *wanted
+            continue
+        column = schema.names[find_column(schema.names, name)]
+        if isinstance(wanted, list):
+            yield from (
+                (f"{column}_{each if isinstance(each, str) else at}", column, each)
+                for at, each in enumerate(wanted)
+            )
+        else:
+            yield column, column, wanted
+
+
+def _width(kind: pa.DataType) -> int:
+    try:
+        return kind.byte_width
+    except ValueError:
+        return 8 * max(kind.num_fields, 1)
+
+
+def _decoded_type(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
+        return _decoded_type(kind.value_type)
+    if is_view(kind):
+        return pa.large_string() if pa.types.is_string_view(kind) else pa.large_binary()
+    return (
+        pa.decimal128(kind.precision, kind.scale)
+        if pa.types.is_decimal(kind) and kind.byte_width < 16
+        else kind
+    )
+
+
+def _decoded(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return values in a form that pyarrow's group-by takes."""
+    kind = _decoded_type(column.type)
+    return (
+        column
+        if kind == column.type
+        else pa.chunked_array([_decode(each, kind) for each in column.chunks], kind)
+    )
+
+
+def _decode(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    if pa.types.is_dictionary(array.type):
+        return _decode(array.dictionary, kind).take(array.indices)
+    if pa.types.is_run_end_encoded(array.type):
+        ends = to_numbers(array.run_ends, f"i{array.type.run_end_type.byte_width}")
+        runs = np.searchsorted(ends, np.arange(array.offset, array.offset + len(array)), side="right")
+        return take_array(_decode(array.values, kind), runs)
+    return array.cast(kind)
+
+
+def _alike(array: pa.Array) -> pa.Array:
+    kind = array.type
+    if pa.types.is_floating(kind):
+        values = to_numbers(array, f"f{kind.byte_width}")
+        with np.errstate(invalid="ignore"):
+            return from_numbers(np.where(np.isnan(values), np.nan, values + 0), null_mask(array))
+    if not holds(kind, pa.types.is_floating):
+        return array
+    if pa.types.is_dictionary(kind):
+        return pa.DictionaryArray.from_arrays(array.indices, _alike(array.dictionary), ordered=kind.ordered)
+    return take_array(array, np.arange(len(array)), _alike)

@@ -1,0 +1,81 @@
+"""What a shuffle accepts as rows and as ids."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastpart.keys import key_table
+from fastpart.shuffle.frames import as_frame, is_kind
+from fastpart.shuffle.routing import Ids
+
+
+def is_table(data: Any) -> bool:
+    return (
+        isinstance(data, pa.Table | pa.RecordBatch)
+        or is_kind(data, "pandas", "DataFrame")
+        or is_kind(data, "polars", "DataFrame")
+    )
+
+
+def tables_of(data: Any, keys: Sequence[str], types: Any) -> Iterator[pa.Table]:
+    """Yield a table, a frame, a stream or an iterable of those as pyarrow tables."""
+    if isinstance(data, pa.Table):
+        yield data
+    elif isinstance(data, pa.RecordBatch):
+        yield pa.Table.from_batches([data])
+    elif is_kind(data, "pandas", "DataFrame"):
+        if keys:  # Only pandas shows that a float key was probably integers once, which `assign` refuses.
+            key_table(as_frame(data).select(list(keys)), types)
+        yield pa.Table.from_pandas(data)
+    elif is_table(data) or hasattr(data, "__arrow_c_array__"):
+        yield pa.table(data)
+    elif hasattr(data, "__arrow_c_stream__"):
+        reader = data if isinstance(data, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(data)
+        yield pa.Table.from_batches([], reader.schema)
+        for batch in reader:
+            yield pa.Table.from_batches([batch])
+    elif isinstance(data, Iterable) and not isinstance(data, str | bytes | Mapping | np.ndarray):
+        for item in data:
+            yield from tables_of(item, keys, types)
+    else:
+        raise TypeError(
+            f"cannot shuffle a {type(data).__name__}; pass pyarrow batches, tables or streams, "
+            "or pandas or Polars frames"
+        )
+
+
+def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Return the table under ``schema``, from which it may differ only in metadata and in allowing nulls."""
+    if table.schema.equals(schema):
+        return table
+    if table.schema.names != schema.names:
+        raise ValueError(f"the shuffle's columns are {schema.names}, but a batch has {table.schema.names}")
+    for field, column in zip(schema, table.columns, strict=True):
+        if column.type != field.type:
+            raise TypeError(
+                f"column {field.name!r} is {field.type} in the shuffle's schema, but {column.type} in a batch; "
+                "cast every batch to one schema, since a key's type decides its partition"
+            )
+        if not field.nullable and column.null_count:
+            raise ValueError(
+                f"column {field.name!r} is not nullable in the shuffle's schema, but a batch has nulls"
+            )
+    return pa.Table.from_arrays(table.columns, schema=schema)
+
+
+def checked_ids(ids: Any, num_rows: int, num_parts: int, unplaced: bool) -> Ids:
+    """Return an id for each row, from one id or an array of them, as a copy without -1."""
+    given = np.asarray(ids)
+    if given.size and given.dtype.kind not in "iu":
+        raise TypeError(f"ids must be integers without nulls, got {given.dtype}")
+    if given.shape not in ((), (num_rows,)):
+        raise ValueError(f"there are {given.size} ids for {num_rows} rows")
+    for extreme in (int(given.min()), int(given.max())) if given.size else ():
+        if not -unplaced <= extreme < num_parts:
+            raise ValueError(f"partition id {extreme} is outside 0..{num_parts - 1}")
+    own = np.broadcast_to(given, num_rows).astype(np.int32)
+    if unplaced:
+        own[own < 0] = num_parts - 1
+    return own

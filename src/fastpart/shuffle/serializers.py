@@ -1,0 +1,58 @@
+"""Turns batches that leave memory into bytes, and back."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+import pyarrow as pa
+
+from fastpart._checks import check_choice
+from fastpart.shuffle.memory import trimmed
+
+CODECS = {"arrow": None, "lz4": "lz4", "zstd": "zstd"}
+
+
+@runtime_checkable
+class Serializer(Protocol):
+    """What a serializer of the user's own needs. Several threads may call it at once."""
+
+    def dumps(self, batch: pa.RecordBatch) -> Any:
+        """Return bytes, or anything else with the buffer protocol."""
+
+    def loads(self, data: Any, schema: pa.Schema) -> pa.RecordBatch:
+        """Return the batch that ``dumps`` was given."""
+
+
+@dataclass(frozen=True)
+class ArrowSerializer:
+    """One Arrow IPC stream for each batch."""
+
+    compression: str | None = None
+
+    def dumps(self, batch: pa.RecordBatch) -> pa.Buffer:
+        batch = trimmed(batch).replace_schema_metadata()
+        sink = pa.BufferOutputStream()
+        options = pa.ipc.IpcWriteOptions(compression=self.compression, use_threads=False)
+        with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
+            writer.write_batch(batch)
+        return sink.getvalue()
+
+    def loads(self, data: Any, schema: pa.Schema) -> pa.RecordBatch:
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        batch = pa.ipc.open_stream(pa.py_buffer(data), options=options).read_next_batch()
+        if batch.schema.equals(schema):
+            return batch.replace_schema_metadata(schema.metadata)
+        # An extension type that is not registered comes back as its storage.
+        columns = [column.view(kind) for column, kind in zip(batch.columns, schema.types, strict=True)]
+        return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def as_serializer(serializer: str | Serializer) -> Serializer:
+    if isinstance(serializer, str):
+        check_choice(serializer, "serializer", CODECS)
+        return ArrowSerializer(CODECS[serializer])
+    if not isinstance(serializer, Serializer):
+        raise TypeError(
+            f"serializer must be one of {', '.join(map(repr, CODECS))}, or have the methods dumps(batch) and "
+            f"loads(data, schema); got {serializer!r}"
+        )
+    return serializer

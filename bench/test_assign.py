@@ -18,11 +18,11 @@ import pytest
 
 import fastpart as fp
 from bench.inputs import PARTITIONS, ROWS, int64_keys, string_keys
-from bench.timing import best_within
+from bench.timing import best_within, wake_cores
 from tests.oracle.session import spark_jars
 
 HERE = Path(__file__).parent
-SECONDS_A_ROUND = 0.6
+SECONDS_A_ROUND = 0.4
 
 
 @pytest.fixture(scope="module", params=[1, 2])
@@ -39,7 +39,8 @@ def run(race, quick, threads):
     def run(case, contender, repeat, goal=None):
         case = f"{case}, {threads} thread{'s' * (threads > 1)}"
         work = partial(repeat, 0 if quick else SECONDS_A_ROUND)
-        return race(case, contender, work, goal=goal, rounds=2, warmup=0, self_timed=True)
+        setup = None if quick else partial(wake_cores, threads)
+        return race(case, contender, work, goal=goal, setup=setup, rounds=3, warmup=0, self_timed=True)
 
     return run
 

@@ -1,0 +1,69 @@
+"""Adds a ``.fastpart`` namespace to Polars expressions and frames.
+
+>>> import polars as pl
+>>> import fastpart.plugins.polars
+>>> frame = pl.LazyFrame({"name": ["Spark", None]})
+>>> frame.select(pl.col("name").fastpart.assign(fp.SqlHashPartitioner(200))).collect().to_dict(as_series=False)
+{'partition': [165, 42]}
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import fastpart as fp
+from fastpart._checks import require
+from fastpart.keys import Types
+from fastpart.partitioners import Partitioner
+from fastpart.plugins._ids import arrow_ids
+
+if TYPE_CHECKING:
+    from fastpart.shuffle.parts import Parts
+    from fastpart.skewness import SkewReport
+
+pl = require("polars", "polars")
+
+
+@pl.api.register_expr_namespace("fastpart")
+class ExprNamespace:
+    def __init__(self, expr: Any) -> None:
+        self._expr = expr
+
+    def assign(self, partitioner: Partitioner, *more_keys: Any, types: Types = None) -> Any:
+        """Return an Int32 expression named "partition".
+
+        The key is every column of this expression, then those of ``more_keys``, which are names or expressions.
+        """
+        ids = arrow_ids(partitioner, types)
+        keys = [self._expr, *(pl.col(key) if isinstance(key, str) else key for key in more_keys)]
+        if strays := [key for key in keys if not isinstance(key, pl.Expr)]:
+            raise TypeError(f"each further key must be a column name or an expression, got {strays[0]!r:.80}")
+        # Polars would run the function once for each column of pl.col("a", "b"), so those travel as a struct.
+        is_packed = [key.meta.has_multiple_outputs() for key in keys]
+
+        def place(inputs: list[Any]) -> Any:
+            columns = []
+            for series, packed in zip(inputs, is_packed, strict=True):
+                columns += series.struct.unnest().get_columns() if packed else [series]
+            # A literal arrives as one row.
+            rows = next((len(column) for column in columns if len(column) != 1), 1)
+            columns = [each.new_from_index(0, rows) if len(each) == 1 else each for each in columns]
+            return pl.Series(ids(*columns))
+
+        inputs = [pl.struct(key) if packed else key for key, packed in zip(keys, is_packed, strict=True)]
+        return pl.map_batches(inputs, place, pl.Int32, is_elementwise=True).alias("partition")
+
+
+@pl.api.register_dataframe_namespace("fastpart")
+class FrameNamespace:
+    def __init__(self, frame: Any) -> None:
+        self._frame = frame
+
+    def split(self, partitioner: Partitioner, by: Any, **options: Any) -> "Parts":
+        """Return each partition's rows, as `fastpart.split` does. ``by`` may hold expressions too."""
+        keys = []
+        for key in by if isinstance(by, list | tuple) else [by]:
+            keys += self._frame.select(key).get_columns() if isinstance(key, pl.Expr) else [key]
+        return fp.split(self._frame, partitioner, keys, **options)
+
+    def skew(self, partitioner: Partitioner, by: Any, **options: Any) -> "SkewReport":
+        """Report how evenly the rows spread over the named key columns, as `fastpart.skew` does."""
+        return fp.skew(self._frame, partitioner, by, **options)

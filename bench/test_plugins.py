@@ -53,13 +53,13 @@ def test_duckdb(race, scaled, kind, contender):
         register(db, "place", PARTITIONER)
         db.create_function("nothing", lambda *keys: zeros[: len(keys[0])], None, "INTEGER", type="arrow")
         call, expected = {
-            "fastpart": ("place(key)", PARTITIONER.assign(table).mean()),
+            "fastpart": ("place(key)", pytest.approx(PARTITIONER.assign(table).mean(), rel=1e-12)),
             "an empty Arrow function": ("nothing(key)", 0),
             "DuckDB's own hash": (f"hash(key) % {PARTITIONS}", pytest.approx(99.5, abs=2)),
         }[contender]
         query = f"SELECT avg({call}) FROM keys"
         (mean,) = race(f"DuckDB, 2 million {kind}", contender, lambda: db.execute(query).fetchone(), rounds=3)
-    assert mean == pytest.approx(expected) if contender == "fastpart" else mean == expected
+    assert mean == expected
 
 
 @pytest.mark.parametrize("contender", ["fastpart", "Dask's own shuffle"])

@@ -4,6 +4,7 @@ import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 from distributed import Client
 
@@ -120,6 +121,27 @@ def test_objects_that_dask_made_strings_need_their_type(key, key_type):
     with pytest.raises(TypeError, match=r"Dask turned the .* values of key column 'id' into strings"):
         repartition(frame[frame["id"].notnull()], SPARK, "id")
     assert assign(frame, SPARK, "id", types=key_type).compute().tolist() == SPARK.assign([key, None]).tolist()
+
+
+def test_so_do_objects_from_a_lazy_source():
+    def read(keys):
+        return pd.DataFrame({"id": pd.Series(keys, dtype=object)})
+
+    with pytest.raises(TypeError, match="Dask turned the integer values"):
+        repartition(dd.from_map(read, [[None], [1]]), fp.HashPartitioner(2), "id").compute()
+    assert assign(dd.from_map(read, [[None], [1]]), SPARK, "id", types="int").compute().tolist() == [42, 43]
+    assert assign(dd.from_map(read, [[None], ["Spark"]]), SPARK, "id").compute().tolist() == [42, 165]
+
+
+@pytest.mark.parametrize("filesystem", ["fsspec", "arrow"])
+def test_parquet_files_with_gaps(tmp_path, filesystem):
+    pq.write_table(TABLE[:2], tmp_path / "nulls.parquet")
+    pq.write_table(TABLE[2:], tmp_path / "values.parquet")
+    frame = dd.read_parquet(tmp_path, filesystem=filesystem)
+    key = ["flag", "tiny", "int", "real", "text", "bytes", "day", "instant"]
+    assert sorted(assign(frame, SPARK, key).compute()) == sorted(SPARK.assign(TABLE.select(key)))
+    with pytest.raises(ValueError, match="'big' holds integers too large"):
+        assign(frame, SPARK, "big").compute()
 
 
 def test_strings_held_as_objects():

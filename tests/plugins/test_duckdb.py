@@ -70,6 +70,7 @@ def test_a_uuid_is_not_its_text(db):
         ("[uuid()]", "UUID"),
         ("{'a': 1, 'b': uuid()}", "UUID"),
         ("union_value(a := 1)", "UNION"),
+        ("1::UHUGEINT", "UHUGEINT"),
         ("MAP {1: 2}", "map"),
     ],
 )
@@ -77,6 +78,14 @@ def test_types_with_no_counterpart_are_refused_by_name(db, value, name):
     register(db, "place", SPARK)
     with pytest.raises(duckdb.Error, match=f"has (DuckDB )?type .*{name}"):
         db.execute(f"SELECT place({value})").fetchall()
+
+
+def test_sums_and_intervals_with_their_types():
+    with duckdb.connect() as db:
+        db.begin()
+        register(db, "place", SPARK, types=["bigint", "interval", None])
+        expected = SPARK.get_partition((1, pa.MonthDayNano([1, 2, 0]), "{}"))
+        assert column(db, "SELECT place(sum(1), INTERVAL '1 month 2 days', '{}'::JSON)") == [expected]
 
 
 def test_hashes(db):

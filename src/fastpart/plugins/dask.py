@@ -7,6 +7,7 @@
 [1, 4]
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -66,9 +67,6 @@ class _Key:
             given is None and isinstance(dtype, np.dtype) and dtype.kind in "fO"
             for dtype, given in zip(self._dtypes, self._given, strict=True)
         ]
-        for meta, given in zip(metas, self._given, strict=True):
-            if given is None and isinstance(meta.dtype, pd.StringDtype):
-                _refuse_objects_made_text(frame, meta.name)
 
     def _select(self, part: Any) -> list[Any]:
         return as_frame(part).select(self._labels)
@@ -78,14 +76,21 @@ class _Key:
         for at, column in enumerate(columns):
             if types[at] is None and (self._in_doubt[at] or column.dtype != self._dtypes[at]):
                 types[at] = self._of_meta[at]
+                if self._dtypes[at].kind in "iu" and column.dtype in (np.float32, np.float64):
+                    _refuse_rounded_integers(column)
         return partitioner.assign(*columns, types=types)
 
     def checked(self, result: Any, frame: Any) -> Any:
-        """Make ``result`` fail where a key's whole column would be refused, though no one partition shows why."""
-        if not any(self._in_doubt):
+        """Make ``result`` fail where a key's whole column is in doubt, though no one partition shows it."""
+        checks: list[Any] = []
+        for meta, given in zip(self._select(frame._meta), self._given, strict=True):
+            if given is None and isinstance(meta.dtype, pd.StringDtype):
+                checks += _check_string_conversion(frame, meta.name)
+        if any(self._in_doubt):
+            checks.append(frame.reduction(self._sample, _check_samples, meta=True, split_every=False))
+        if not checks:
             return result
-        samples = frame.reduction(self._sample, _check_samples, meta=True, split_every=False)
-        return result.map_partitions(_first, samples, meta=result._meta, enforce_metadata=False)
+        return result.map_partitions(_first, *checks, meta=result._meta, enforce_metadata=False)
 
     def _sample(self, part: Any) -> Any:
         """Return the first gap, value and fraction of each column in doubt."""
@@ -107,21 +112,43 @@ def _has_unknown_categories(meta: Any) -> bool:
     return isinstance(meta.dtype, pd.CategoricalDtype) and not dd.utils.has_known_categories(meta)
 
 
-def _refuse_objects_made_text(frame: Any, label: Any) -> None:
-    """`from_pandas` prints every object as a string, and the string "1" lands elsewhere than 1."""
+def _check_string_conversion(frame: Any, label: Any) -> Iterator[Any]:
+    """Refuse a key whose objects Dask printed as strings: "1" lands elsewhere than 1.
+
+    A pandas source is checked at once. For a lazy one, this yields a check to compute.
+    """
     for step in frame.expr.walk():
-        if not getattr(step, "pyarrow_strings_enabled", False):
-            continue
-        source = step.operand("frame")._data
-        source = source.to_frame() if source.ndim == 1 else source
-        values = source[label] if label in source.columns else source.index if label == source.index.name else None
-        if values is not None and values.dtype == object:
-            kind = pd.api.types.infer_dtype(values.dropna())
-            if kind not in ("string", "empty"):
-                raise TypeError(
-                    f"Dask turned the {kind} values of key column {label!r} into strings; say what they are with "
-                    "types=, or build the frame under dask.config.set({'dataframe.convert-string': False})"
-                )
+        if type(step).__name__ == "FromPandas" and step.pyarrow_strings_enabled:
+            _refuse_all_but_text(step.operand("frame")._data, label)
+        elif type(step).__name__ == "ArrowStringConversion" and _objects(step.frame._meta, label) is not None:
+            source = dd.dask_expr.new_collection(step.frame)
+            yield source.reduction(_refuse_all_but_text, all, meta=True, chunk_kwargs={"label": label})
+
+
+def _objects(data: Any, label: Any) -> Any:
+    """Return the column or index of that name, if it holds Python objects."""
+    data = data.to_frame() if data.ndim == 1 else data
+    values = data[label] if label in data.columns else data.index if label == data.index.name else None
+    return values if values is not None and values.dtype == object else None
+
+
+def _refuse_all_but_text(data: Any, label: Any) -> bool:
+    values = _objects(data, label)
+    kind = "empty" if values is None else pd.api.types.infer_dtype(values.dropna())
+    if kind not in ("string", "empty"):
+        raise TypeError(
+            f"Dask turned the {kind} values of key column {label!r} into strings; say what they are with "
+            "types=, or build the frame under dask.config.set({'dataframe.convert-string': False})"
+        )
+    return True
+
+
+def _refuse_rounded_integers(column: Any) -> None:
+    if (column.abs() >= 2.0 ** (np.finfo(column.dtype).nmant + 1)).any():
+        raise ValueError(
+            f"key column {column.name!r} holds integers too large for the floats that pandas made of them, "
+            "because of a gap; read it with dtype_backend='numpy_nullable'"
+        )
 
 
 def _check_samples(samples: Any) -> bool:
@@ -133,7 +160,7 @@ def _check_samples(samples: Any) -> bool:
     return True
 
 
-def _first(part: Any, _check: bool) -> Any:
+def _first(part: Any, *_checks: bool) -> Any:
     return part
 
 

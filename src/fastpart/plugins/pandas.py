@@ -48,11 +48,15 @@ class Accessor:
         Its bytes are those of whole rows if ``by`` names columns, and otherwise of the keys.
         """
         labels = by if isinstance(by, list | tuple) else [by]
-        if self._data.ndim == 2 and all(isinstance(each, str) and each not in self._data.index.names for each in labels):
+        if self._data.ndim == 2 and all(isinstance(label, str) for label in labels):
             return fp.skew(self._data, partitioner, by, **options)
         return fp.skew(key_table(self._keys(by), options.pop("types", None)), partitioner, **options)
 
     def _keys(self, by: Any) -> list[Any]:
+        # The usual case skips the general search, which costs as much as placing 10,000 keys.
+        is_label = isinstance(by, str) and self._data.ndim == 2 and by in self._data.columns
+        if is_label and (column := self._data[by]).ndim == 1:
+            return [column]
         # pandas users expect a series to align by label, and ids are given by position.
         for given in by if isinstance(by, list | tuple) else [by]:
             if isinstance(given, pd.Series | pd.DataFrame) and not given.index.equals(self._data.index):

@@ -43,9 +43,9 @@ class ExprNamespace:
             columns = []
             for series, packed in zip(inputs, is_packed, strict=True):
                 columns += series.struct.unnest().get_columns() if packed else [series]
-            # A literal arrives as one row.
-            rows = next((len(column) for column in columns if len(column) != 1), 1)
-            columns = [each.new_from_index(0, rows) if len(each) == 1 else each for each in columns]
+            if len(inputs) > 1:  # A literal arrives as one row.
+                rows = next((len(column) for column in columns if len(column) != 1), 1)
+                columns = [each.new_from_index(0, rows) if len(each) == 1 else each for each in columns]
             return pl.Series(ids(*columns))
 
         inputs = [pl.struct(key) if packed else key for key, packed in zip(keys, is_packed, strict=True)]

@@ -27,7 +27,11 @@ TABLE = pa.table(
             ("instant", pa.timestamp("us", "UTC"), [-1, 1_709_164_800_123_456, None, 0]),
             ("clock", pa.timestamp("us"), [-1, 1_709_164_800_123_456, None, 0]),
             ("list", pa.list_(pa.int32()), [[], [1, None, 2], None, [3]]),
-            ("struct", pa.struct({"a": pa.int16(), "b": pa.string()}), [(1, "x"), (None, ""), None, (2, None)]),
+            (
+                "struct",
+                pa.struct({"a": pa.int16(), "b": pa.string()}),
+                [(1, "x"), (None, ""), None, (2, None)],
+            ),
         ]
     }
 )

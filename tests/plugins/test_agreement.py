@@ -27,7 +27,10 @@ def test_every_host_gives_a_key_the_same_id():
             expected, by = [SPARK.get_partition(row) for row in rows], ["id", "name"]
             assert frame.fastpart.assign(SPARK, by).tolist() == expected
             assert assign(dd.from_pandas(frame, 3), SPARK, by).compute(scheduler="sync").tolist() == expected
-            assert pl.from_arrow(table).select(pl.all().fastpart.assign(SPARK))["partition"].to_list() == expected
+            assert (
+                pl.from_arrow(table).select(pl.all().fastpart.assign(SPARK))["partition"].to_list()
+                == expected
+            )
             assert [id for (id,) in db.from_arrow(table).select("place(id, name)").fetchall()] == expected
 
         check()

@@ -23,7 +23,9 @@ def on_this_thread():
 def from_parts(*parts, meta):
     """Return a frame whose partitions have the dtypes that pandas infers, whatever the meta says."""
     with dask.config.set({"dataframe.convert-string": False}):
-        meta = pd.DataFrame({"id": pd.Series([], dtype=meta) if meta != "category" else dd.utils.make_meta(("id", meta))})
+        meta = pd.DataFrame(
+            {"id": pd.Series([], dtype=meta) if meta != "category" else dd.utils.make_meta(("id", meta))}
+        )
         return dd.from_map(lambda keys: pd.DataFrame({"id": keys}), parts, meta=meta, enforce_metadata=False)
 
 
@@ -112,7 +114,11 @@ def test_a_column_is_judged_whole(call):
         call(floats, partitioner, "id").partitions[0].compute()
     assert len(call(floats, partitioner, "id", types="int").compute()) == 4
     with pytest.raises(TypeError, match="mixes int"):
-        call(from_parts(pd.Series([1], dtype=object), pd.Series(["1"], dtype=object), meta=object), partitioner, "id").compute()
+        call(
+            from_parts(pd.Series([1], dtype=object), pd.Series(["1"], dtype=object), meta=object),
+            partitioner,
+            "id",
+        ).compute()
 
 
 @pytest.mark.parametrize(("key", "key_type"), [(1, "bigint"), (dt.date(2020, 1, 1), "date")])

@@ -35,7 +35,9 @@ def test_ids_are_those_of_the_direct_call(db, partitioner, key, expected):
 
 def test_arguments_keep_their_types(db):
     register(db, "place", SPARK)
-    query = "SELECT [place(1), place(1::BIGINT), place(NULL), place('Spark'::ENUM('Spark', 'UUID)')), place('1')]"
+    query = (
+        "SELECT [place(1), place(1::BIGINT), place(NULL), place('Spark'::ENUM('Spark', 'UUID)')), place('1')]"
+    )
     assert column(db, query) == [[43, 69, 42, 165, SPARK.get_partition("1")]]
     assert column(db, "SELECT place({'UUID': 1})") == [43]
 
@@ -109,7 +111,9 @@ def test_copy_partitions_by_it(db, tmp_path):
 def test_leaves_nothing_in_the_database_and_works_read_only(tmp_path):
     for read_only in False, True:
         with duckdb.connect(tmp_path / "data.db", read_only=read_only) as connection:
-            assert column(connection, "SELECT count(*) FROM duckdb_functions() WHERE function_name = 'place'") == [0]
+            assert column(
+                connection, "SELECT count(*) FROM duckdb_functions() WHERE function_name = 'place'"
+            ) == [0]
             for each in connection, connection.cursor():
                 register(each, "place", SPARK)
                 assert column(each, "SELECT place(?)", "Spark") == [165]

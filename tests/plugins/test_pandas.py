@@ -36,7 +36,9 @@ def test_a_key_is_labels_levels_or_columns(frame):
 
 @pytest.mark.parametrize("dtype", ["Int64", "int64[pyarrow]", object, "category"])
 def test_integers_with_gaps(dtype):
-    assert pd.Series([1, None], dtype="Int64").astype(object).astype(dtype).fastpart.assign(SPARK).tolist() == [69, 42]
+    assert pd.Series([1, None], dtype="Int64").astype(object).astype(dtype).fastpart.assign(
+        SPARK
+    ).tolist() == [69, 42]
 
 
 def test_integers_that_became_floats_need_their_type():

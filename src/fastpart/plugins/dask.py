@@ -33,19 +33,25 @@ def assign(frame: Any, partitioner: Partitioner, by: Any, *, types: Types = None
     return key.checked(frame.map_partitions(_ids_of_part, key, partitioner, meta=meta), frame)
 
 
-def repartition(frame: Any, partitioner: Partitioner, by: Any, *, types: Types = None, **shuffle_options: Any) -> Any:
+def repartition(
+    frame: Any, partitioner: Partitioner, by: Any, *, types: Types = None, **shuffle_options: Any
+) -> Any:
     """Return the same rows and index, with exactly the keys of id ``i`` in partition ``i``.
 
-    Under ``unplaced=-1`` one more partition holds the rows with no place. Other options, such as ``shuffle_method``,
-    go to Dask's shuffle, which does not keep the order of rows.
+    Under ``unplaced=-1`` one more partition holds the rows with no place. Other options, such as
+    ``shuffle_method``, go to Dask's shuffle, which does not keep the order of rows.
     """
     check_partitioner(partitioner)
     key, meta = _Key(frame, by, types), frame._meta
-    labelled = frame.map_partitions(_label, key, partitioner, meta=_label(meta, key, partitioner), enforce_metadata=False)
+    labelled = frame.map_partitions(
+        _label, key, partitioner, meta=_label(meta, key, partitioner), enforce_metadata=False
+    )
     # Dask's `shuffle` would hash the ids again. Divisions are its public way to say where each value goes.
     count = partitioner.num_partitions + (partitioner.unplaced is not None)
     moved = labelled.set_index(_ID, divisions=list(range(count + 1)), **shuffle_options).clear_divisions()
-    restored = moved.map_partitions(_unlabel, meta.columns, meta.index.name, meta=meta, enforce_metadata=False)
+    restored = moved.map_partitions(
+        _unlabel, meta.columns, meta.index.name, meta=meta, enforce_metadata=False
+    )
     return key.checked(restored, frame)
 
 

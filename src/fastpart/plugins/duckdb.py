@@ -39,8 +39,8 @@ def register(
 ) -> None:
     """Add the SQL function ``name(key, ...)`` to a connection or cursor, replacing an earlier one.
 
-    ``rule`` is a partitioner, or a function of `fastpart.hashes`. Arguments keep their SQL types, with no implicit
-    cast; ``types`` gives those that they have in the other system, in order.
+    ``rule`` is a partitioner, or a function of `fastpart.hashes`. Arguments keep their SQL types, with no
+    implicit cast; ``types`` gives those that they have in the other system, in order.
     """
     if not isinstance(name, str):
         raise TypeError(f"the function's name must be a string, got {name!r}")
@@ -48,6 +48,7 @@ def register(
         raise TypeError("SQL arguments have no names; give types= as a list, in their order")
     declared = None if types is None else list(types) if isinstance(types, list | tuple) else [types]
     wanted = [None if each is None else parse_type(each) for each in declared or []]
+    compute: Callable[..., pa.Array]
     if callable(rule) and not isinstance(rule, type):
         returns = {4: "INTEGER", 8: "BIGINT"}[rule(np.zeros(0, np.int64)).itemsize]
         compute = partial(_hash, rule, declared)
@@ -62,8 +63,8 @@ def register(
         sql_types, keys = [each[0].as_py() for each in arguments[:count]], arguments[count:]
         return compute(*map(_read_key, keys, sql_types, wanted or [None] * count, range(count)))
 
-    # Declared parameter types would let DuckDB round and narrow keys to fit. Without them a UUID looks like any
-    # string, so a macro passes the SQL types along where they matter. DuckDB picks the branch as it plans.
+    # Declared parameter types would let DuckDB round and narrow keys to fit. Without them a UUID looks like
+    # any string, so a macro passes the SQL types along where they matter. DuckDB picks the branch as it plans.
     plain = f"fastpart_{uuid.uuid4().hex}"
     typed = f"{plain}_typed"
     for inner, function in (plain, call), (typed, call_typed):
@@ -100,7 +101,9 @@ def _read_key(values: pa.ChunkedArray, sql_type: str, wanted: pa.DataType | None
     if sql_type == "UUID":
         return values if wanted == pa.string() else cast_key(values, pa.uuid(), at)
     # A sum of integers is a HUGEINT, which no other system has. An interval may be any of Spark's three.
-    if wanted is not None and (sql_type == "INTERVAL" or (sql_type == "HUGEINT" and pa.types.is_decimal(values.type))):
+    if wanted is not None and (
+        sql_type == "INTERVAL" or (sql_type == "HUGEINT" and pa.types.is_decimal(values.type))
+    ):
         return values
     raise TypeError(
         f"{describe_column(at)} has DuckDB type {sql_type}, which is no one type elsewhere; "

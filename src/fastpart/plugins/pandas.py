@@ -25,7 +25,7 @@ pd = require("pandas", "pandas")
 @pd.api.extensions.register_dataframe_accessor("fastpart")
 @pd.api.extensions.register_series_accessor("fastpart")
 class Accessor:
-    """In each method, ``by`` is column labels, index level names or whole columns. A series is its own key."""
+    """``by`` is column labels, index level names or whole columns. A series is its own key."""
 
     def __init__(self, data: Any) -> None:
         self._data = data

@@ -3,8 +3,8 @@
 >>> import polars as pl
 >>> import fastpart.plugins.polars
 >>> frame = pl.LazyFrame({"name": ["Spark", None]})
->>> frame.select(pl.col("name").fastpart.assign(fp.SqlHashPartitioner(200))).collect().to_dict(as_series=False)
-{'partition': [165, 42]}
+>>> frame.select(pl.col("name").fastpart.assign(fp.SqlHashPartitioner(200))).collect().rows()
+[(165,), (42,)]
 """
 
 from typing import TYPE_CHECKING, Any
@@ -30,7 +30,7 @@ class ExprNamespace:
     def assign(self, partitioner: Partitioner, *more_keys: Any, types: Types = None) -> Any:
         """Return an Int32 expression named "partition".
 
-        The key is every column of this expression, then those of ``more_keys``, which are names or expressions.
+        The key is every column of this expression, then those of ``more_keys``: names or expressions.
         """
         ids = arrow_ids(partitioner, types)
         keys = [self._expr, *(pl.col(key) if isinstance(key, str) else key for key in more_keys)]
@@ -40,7 +40,7 @@ class ExprNamespace:
         is_packed = [key.meta.has_multiple_outputs() for key in keys]
 
         def place(inputs: list[Any]) -> Any:
-            columns = []
+            columns: list[Any] = []
             for series, packed in zip(inputs, is_packed, strict=True):
                 columns += series.struct.unnest().get_columns() if packed else [series]
             if len(inputs) > 1:  # A literal arrives as one row.
@@ -59,7 +59,7 @@ class FrameNamespace:
 
     def split(self, partitioner: Partitioner, by: Any, **options: Any) -> "Parts":
         """Return each partition's rows, as `fastpart.split` does. ``by`` may hold expressions too."""
-        keys = []
+        keys: list[Any] = []
         for key in by if isinstance(by, list | tuple) else [by]:
             keys += self._frame.select(key).get_columns() if isinstance(key, pl.Expr) else [key]
         return fp.split(self._frame, partitioner, keys, **options)

@@ -17,8 +17,8 @@ if not hasattr(functions, "arrow_udf"):
 def partition_udf(partitioner: Partitioner, *, types: Types = None) -> Any:
     """Return an Arrow UDF from key columns to an int id. The executors need fastpart installed.
 
-    Call it on columns or their names, or pass it to ``spark.udf.register``. ``types`` gives the keys' types in the
-    other system, in order.
+    Call it on columns or their names, or pass it to ``spark.udf.register``. ``types`` gives the keys' types
+    in the other system, in order.
     """
     ids = arrow_ids(partitioner, types)
 

@@ -1,0 +1,266 @@
+"""Which partitions of a parent each partition of its child is made from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from typing import Any, overload
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fastpart._checks import MAX_JAVA_INT, check_count
+from fastpart.grouping import Plan
+from fastpart.keys.buffers import from_numbers
+from fastpart.keys.names import resolve_names
+from fastpart.lineage.exchange import Exchange
+from fastpart.lineage.placement import PendingRanges, settled
+from fastpart.partitioners import Partitioner, RangePartitioner
+from fastpart.shuffle.ordering import SortBy
+from fastpart.shuffle.routing import count_parts
+from fastpart.shuffle.take import Rows
+
+# Starts, sizes and parents: child ``i`` has ``parents[starts[i]:starts[i] + sizes[i]]``. Spans may overlap.
+Spans = tuple[Rows, Rows, Rows]
+
+
+class Dependency(ABC):
+    """A frozen link from a dataset to its ``parent``."""
+
+    parent: Any
+
+    def __init__(self, parent: Any, **attributes: Any) -> None:
+        if not hasattr(type(parent), "num_partitions") and not hasattr(parent, "num_partitions"):
+            raise TypeError(f"a dependency's parent must be a Dataset, got {type(parent).__name__}")
+        vars(self).update(attributes, parent=parent)
+
+    @overload
+    def get_parents(self, partitions: int | np.integer[Any]) -> list[int]: ...
+    @overload
+    def get_parents(self, partitions: Sequence[int] | NDArray[Any]) -> pa.LargeListViewArray: ...
+    def get_parents(self, partitions: Any) -> Any:
+        """Return the parent's partitions that one partition reads; for an array of them, an Arrow column of lists.
+
+        The lists are views, so those of a shuffle, which are all the same, take the memory of one.
+
+        >>> dependency = fp.RangeDependency(fp.Dataset.from_table(pa.table({"a": [1]}), 2), 0, 3, 2)
+        >>> dependency.get_parents(4), dependency.get_parents([2, 3, 4]).to_pylist()
+        ([1], [[], [0], [1]])
+        """
+        if isinstance(partitions, Iterable) and getattr(partitions, "ndim", None) != 0:
+            spans = self._spans(read_ids(partitions, self._num_children()))
+            return pa.LargeListViewArray.from_arrays(*map(from_numbers, spans))
+        partition = check_count(partitions, "a partition id", low=-(2**63), high=2**63 - 1)
+        (start,), (size,), parents = self._spans(read_ids([partition], self._num_children()))
+        return parents[start : start + size].tolist()
+
+    @abstractmethod
+    def _num_children(self) -> int: ...
+
+    @abstractmethod
+    def _spans(self, partitions: Rows) -> Spans: ...
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"a {type(self).__name__} cannot be changed")
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}{self._details()}>"
+
+    def _details(self) -> str:
+        return ""
+
+
+class NarrowDependency(Dependency):
+    """Each partition reads a few known partitions of the parent, whole, so both can run in one task."""
+
+
+class OneToOneDependency(NarrowDependency):
+    """Partition ``i`` reads the parent's partition ``i``."""
+
+    def __init__(self, parent: Any) -> None:
+        super().__init__(parent)
+
+    def _num_children(self) -> int:
+        return self.parent.num_partitions
+
+    def _spans(self, partitions: Rows) -> Spans:
+        return np.arange(len(partitions)), np.ones(len(partitions), np.int64), partitions
+
+
+class RangeDependency(NarrowDependency):
+    """``length`` partitions from ``out_start`` read as many of the parent's from ``in_start``; others read none."""
+
+    in_start: int
+    out_start: int
+    length: int
+
+    def __init__(self, parent: Any, in_start: int, out_start: int, length: int) -> None:
+        given = {"in_start": in_start, "out_start": out_start, "length": length}
+        super().__init__(parent, **{name: check_count(value, name, low=0) for name, value in given.items()})
+        if (stop := self.in_start + self.length) > parent.num_partitions:
+            raise ValueError(
+                f"the range ends at partition {stop - 1}, but the parent has {parent.num_partitions}"
+            )
+
+    def _num_children(self) -> int:
+        return MAX_JAVA_INT
+
+    def _spans(self, partitions: Rows) -> Spans:
+        inside = (partitions >= self.out_start) & (partitions < self.out_start + self.length)
+        sizes = inside.astype(np.int64)
+        return sizes.cumsum() - sizes, sizes, partitions[inside] + (self.in_start - self.out_start)
+
+    def _details(self) -> str:
+        return f": in_start={self.in_start}, out_start={self.out_start}, length={self.length}"
+
+
+class PruneDependency(NarrowDependency):
+    """Keeps some of the parent's partitions, in ascending order, and numbers them from 0.
+
+    ``keep`` is a function of the partition id, which is called now, or the ids themselves.
+    """
+
+    kept: Rows
+
+    def __init__(self, parent: Any, keep: Callable[[int], object] | Iterable[int]) -> None:
+        super().__init__(parent)
+        count = parent.num_partitions
+        if callable(keep):
+            keep = [partition for partition in range(count) if keep(partition)]
+        elif not isinstance(keep, Iterable):
+            raise TypeError(f"keep must be a function of the partition id, or a list of ids; got {keep!r}")
+        vars(self)["kept"] = np.unique(read_ids(keep, count))
+        self.kept.flags.writeable = False
+
+    def _num_children(self) -> int:
+        return len(self.kept)
+
+    def _spans(self, partitions: Rows) -> Spans:
+        return np.arange(len(partitions)), np.ones(len(partitions), np.int64), self.kept[partitions]
+
+    def _details(self) -> str:
+        return f": {len(self.kept)} of {self.parent.num_partitions} partitions"
+
+
+class CoalesceDependency(NarrowDependency):
+    """Partition ``i`` reads group ``i`` of a plan."""
+
+    plan: Plan
+    _all: Spans
+
+    def __init__(self, parent: Any, plan: Plan) -> None:
+        super().__init__(parent, plan=plan)
+        if len(plan.assignment) != parent.num_partitions:
+            raise ValueError(
+                f"the plan groups {len(plan.assignment)} parents, but there are {parent.num_partitions} partitions"
+            )
+        if len(missing := np.flatnonzero(plan.assignment < 0)):
+            raise ValueError(
+                f"the plan leaves out partition {missing[0]}, whose rows would be lost; "
+                "prune the empty partitions first, or plan with fp.balance"
+            )
+        sizes = np.bincount(plan.assignment, minlength=len(plan))
+        members = np.fromiter(chain.from_iterable(plan.groups), np.int64)
+        members.flags.writeable = False
+        vars(self)["_all"] = sizes.cumsum() - sizes, sizes, members
+
+    def _num_children(self) -> int:
+        return len(self.plan)
+
+    def _spans(self, partitions: Rows) -> Spans:
+        starts, sizes, members = self._all
+        return starts[partitions], sizes[partitions], members
+
+    def _details(self) -> str:
+        return f": {self.parent.num_partitions} partitions in {len(self.plan)} groups"
+
+
+class ShuffleDependency(Dependency):
+    """Each partition reads, from all of the parent's, the rows that ``partitioner`` gives it. A stage ends here.
+
+    The options are those of `Shuffle`. Without ``by``, rows are dealt round robin, as in ``repartition``.
+    """
+
+    by: tuple[str, ...]
+    serializer: Any
+    key_ordering: str | None
+    aggregator: Any
+    map_side_combine: bool
+    schema: pa.Schema  # Of the rows that come out.
+    _rule: Partitioner | PendingRanges
+    _options: dict[str, Any]
+
+    def __init__(
+        self,
+        parent: Any,
+        partitioner: Partitioner | PendingRanges,
+        by: str | Sequence[str] | None,
+        serializer: Any = "arrow",
+        key_ordering: str | None = None,
+        aggregator: Any = None,
+        map_side_combine: bool = False,
+        *,
+        sort_by: SortBy | None = None,
+        types: Any = None,
+    ) -> None:
+        options = {
+            "serializer": serializer,
+            "key_ordering": key_ordering,
+            "aggregator": aggregator,
+            "map_side_combine": map_side_combine,
+            "sort_by": sort_by,
+            "types": types,
+        }
+        super().__init__(parent, _rule=partitioner, **options)
+        keys = () if by is None else key_names(parent.schema, by)
+        stand_in = (
+            RangePartitioner([], order="sql") if isinstance(partitioner, PendingRanges) else partitioner
+        )
+        trial = Exchange(stand_in, keys, parent.schema, **options)
+        vars(self).update(by=keys, schema=trial.schema, _options=trial.options)
+
+    @property
+    def partitioner(self) -> Partitioner:
+        return settled(self._rule)
+
+    def _exchange(self) -> Exchange:
+        return Exchange(self.partitioner, self.by, self.parent.schema, **self._options)
+
+    def _num_children(self) -> int:
+        return count_parts(self.partitioner)
+
+    def _spans(self, partitions: Rows) -> Spans:
+        count = self.parent.num_partitions
+        return np.zeros(len(partitions), np.int64), np.full(len(partitions), count), np.arange(count)
+
+    def _details(self) -> str:
+        return f": {self._rule!r} by {', '.join(self.by)}" if self.by else ": round robin"
+
+
+def key_names(schema: pa.Schema, by: str | Sequence[str]) -> tuple[str, ...]:
+    """Return the schema's own spelling of one or more key columns."""
+    if not isinstance(by, Iterable):
+        raise TypeError(f"by must be a column name or a list of them, got {by!r}")
+    if not (keys := tuple(resolve_names(schema.names, by))):
+        raise ValueError("by names no key column")
+    return keys
+
+
+def read_ids(partitions: Iterable[int], count: int) -> Rows:
+    """Return partition ids as a new array, or raise unless each is in ``0..count - 1``."""
+    ids = np.asarray(partitions if hasattr(partitions, "__array__") else list(partitions))
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise TypeError(
+            f"partition ids must be a flat list of integers, got {ids.dtype} of shape {ids.shape}"
+        )
+    if ids.size and len(wrong := ids[(ids < 0) | (ids >= count)]):
+        there_are = f"the partitions are 0..{count - 1}" if count else "there are no partitions"
+        raise ValueError(f"partition id {wrong[0]} is out of range: {there_are}")
+    return ids.astype(np.int64)
+
+
+def parent_pairs(dependency: Dependency, partitions: Rows) -> tuple[Rows, Rows]:
+    """Return, for each parent partition that is read, the place of its reader in ``partitions``, and its id."""
+    starts, sizes, parents = dependency._spans(partitions)
+    readers = np.repeat(np.arange(len(partitions)), sizes)
+    return readers, parents[np.arange(len(readers)) + (starts - sizes.cumsum() + sizes)[readers]]

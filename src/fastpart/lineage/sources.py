@@ -1,0 +1,153 @@
+"""Where a lineage starts: slices of a table, or pieces of files."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fastpart._checks import check_count
+from fastpart.grouping import balance
+from fastpart.grouping.inputs import read_sizes
+from fastpart.grouping.locations import Host, read_locations
+from fastpart.io import Piece, Source
+from fastpart.keys import key_table
+from fastpart.lineage.exchange import Batches
+from fastpart.shuffle.frames import is_kind
+from fastpart.shuffle.serializers import ArrowSerializer
+
+if TYPE_CHECKING:
+    from fastpart.lineage.dataset import Dataset
+
+Hosts = tuple[tuple[Host, ...], ...]
+
+_BATCH_ROWS = 1 << 20
+# A large Parquet file is cut by its size alone, so that the partitions are the same on every machine.
+_LEAST_CUT_BYTES, _MOST_CUT_BYTES, _CUTS = 16 << 20, 128 << 20, 8
+
+
+class Part(Protocol):
+    """One partition of a source. It pickles without the others."""
+
+    def batches(self) -> Batches: ...
+
+
+class Parts(Protocol):
+    def __getitem__(self, partition: int, /) -> Part: ...
+
+
+@dataclass(frozen=True)
+class Slice:
+    rows: pa.Table
+
+    def batches(self) -> Batches:
+        return iter(self.rows.to_batches(_BATCH_ROWS))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A slice by itself would pickle the whole table's buffers.
+        return _load_slice, (self.rows.schema, list(map(ArrowSerializer().dumps, self.batches())))
+
+
+def _load_slice(schema: pa.Schema, data: list[Any]) -> Slice:
+    return Slice(pa.Table.from_batches([ArrowSerializer().loads(each, schema) for each in data], schema))
+
+
+class TableParts:
+    """A table cut as ``parallelize`` cuts a list."""
+
+    def __init__(self, table: pa.Table, count: int) -> None:
+        self._table, self._bounds = table, np.arange(count + 1) * table.num_rows // count
+        self.sizes = np.diff(self._bounds) * -(-table.nbytes // max(table.num_rows, 1))
+
+    def __getitem__(self, partition: int) -> Slice:
+        start, stop = self._bounds[partition : partition + 2].tolist()
+        return Slice(self._table.slice(start, stop - start))
+
+
+@dataclass(frozen=True)
+class Pieces:
+    pieces: list[Piece]
+    columns: list[str] | None
+
+    def batches(self) -> Batches:
+        return (batch for piece in self.pieces for batch in piece.batches(self.columns))
+
+
+@dataclass(frozen=True)
+class FileParts:
+    groups: list[list[Piece]]
+    columns: list[str] | None = None
+
+    @classmethod
+    def of(cls, source: Source, count: int | None, whole_files: bool) -> "FileParts":
+        if count is not None:
+            pieces = list(source.files) if whole_files else source.pieces()
+            plan = balance(
+                [piece.size for piece in pieces], check_count(count, "num_partitions"), keep_order=True
+            )
+            return cls([[pieces[at] for at in group] for group in plan.groups])
+        cut = min(max(source.size // _CUTS, _LEAST_CUT_BYTES), _MOST_CUT_BYTES)
+        return cls([[piece] for piece in (source.files if whole_files else source.pieces(cut))])
+
+    @property
+    def sizes(self) -> NDArray[Any]:
+        return np.array([sum(piece.size for piece in group) for group in self.groups], np.int64)
+
+    def __getitem__(self, partition: int) -> Pieces:
+        return Pieces(self.groups[partition], self.columns)
+
+
+def with_null_for_empty(source: Source) -> Source:
+    """Any column may become a key, and an empty CSV key is null. Spark reads every empty field so."""
+    names = tuple(source.schema.names)
+    return replace(source, files=tuple(replace(file, keys=names) for file in source.files))
+
+
+def read_hosts(hosts: Any, count: int) -> Hosts | None:
+    """Read each partition's hosts, in any form that `coalesce` takes."""
+    if hosts is None:
+        return None
+    starts, numbers, names = read_locations(hosts)
+    if len(starts) - 1 != count:
+        raise ValueError(f"hosts has {len(starts) - 1} entries, but there are {count} partitions")
+    named = [names[number] for number in numbers.tolist()]
+    return tuple(tuple(named[start:stop]) for start, stop in pairwise(starts.tolist()))
+
+
+def stated_sizes(sizes: Any, measured: NDArray[Any]) -> NDArray[Any]:
+    if sizes is not None and len(sizes := read_sizes(sizes)) != len(measured):
+        raise ValueError(f"sizes has {len(sizes)} entries, but there are {len(measured)} partitions")
+    return measured if sizes is None else sizes
+
+
+# What a dataset came from, if that can show a column's type to be a guess: files, or a pandas frame's float columns.
+Origin = Source | Mapping[str, Any]
+
+
+def frame_origins(data: Any) -> list[Origin]:
+    if not is_kind(data, "pandas", "DataFrame"):
+        return []
+    return [{str(name): column for name, column in data.items() if column.dtype.kind == "f"}]
+
+
+def check_keys_are_typed(
+    origins: Iterable[Origin], schema: pa.Schema, keys: Sequence[str], types: Any
+) -> None:
+    """Refuse keys that were probably of another type before CSV made them text, or pandas made them floats."""
+    given = types if isinstance(types, list | tuple) else [types] * len(keys)
+    for key, kind in zip(keys, given, strict=False):
+        stored = schema.field(key).type
+        for origin in origins if kind is None else ():
+            if isinstance(origin, Source):
+                if stored == pa.string() and key in origin.schema.names:
+                    origin.check_text_key(key)
+            elif pa.types.is_floating(stored) and key in origin:
+                key_table([origin[key]])
+
+
+def input_sources(dataset: "Dataset") -> list[Source]:
+    """Return the files that a dataset reads."""
+    return [origin for origin in dataset._origins if isinstance(origin, Source)]

@@ -1,0 +1,213 @@
+"""What a dataset does to the streams of its parents' partitions. Steps pickle, and know nothing of the lineage."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastpart.keys import key_table, order_keys
+from fastpart.keys.buffers import from_numbers, to_numbers
+from fastpart.keys.types import plain_type
+from fastpart.lineage.exchange import Batches, Exchange, Limits
+from fastpart.partitioners import RangePartitioner
+from fastpart.shuffle.frames import is_kind
+from fastpart.shuffle.inputs import tables_of
+from fastpart.shuffle.take import take_table
+
+
+class Step(Protocol):
+    def __call__(self, partition: int, inputs: Sequence[Batches], limits: Limits) -> Batches:
+        """Return a partition's rows, given one stream for each dependency. Nothing is read until they are."""
+
+
+def as_tables(data: Any) -> Iterator[pa.Table]:
+    """Yield a table, a frame, a stream or a sequence of those as pyarrow tables."""
+    if is_kind(data, "pandas", "DataFrame"):
+        # An index without a name only numbers the rows.
+        yield pa.Table.from_pandas(data, preserve_index=any(name is not None for name in data.index.names))
+    elif is_kind(data, "polars", "DataFrame"):
+        yield data.to_arrow()  # Its stream has string views, which few of pyarrow's functions take.
+    elif isinstance(data, list | tuple | Iterator) and not isinstance(data, pa.RecordBatchReader):
+        for item in data:
+            yield from as_tables(item)
+    elif hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
+        yield from tables_of(data, (), None)
+    else:
+        raise TypeError(
+            f"expected pyarrow tables, batches or streams, or pandas or Polars frames, got {type(data).__name__}"
+        )
+
+
+def flags_of(mask: pa.Array | pa.ChunkedArray) -> Any:
+    """Return a boolean column as a NumPy array, in which a null is False."""
+    flags = pc.and_kleene(mask, mask.is_valid()).cast(pa.uint8())
+    return to_numbers(flags.combine_chunks() if isinstance(flags, pa.ChunkedArray) else flags, np.bool_)
+
+
+def _kept(batch: pa.RecordBatch, mask: pa.Array) -> list[pa.RecordBatch]:
+    try:
+        return [batch.filter(mask)]
+    except pa.ArrowNotImplementedError:  # pyarrow cannot pick from every physical form.
+        return take_table(pa.Table.from_batches([batch]), np.flatnonzero(flags_of(mask))).to_batches()
+
+
+class Filter:
+    def __init__(self, expression: pc.Expression, schema: pa.Schema) -> None:
+        if not isinstance(expression, pc.Expression):
+            raise TypeError(
+                f"filter takes a pyarrow expression, such as pc.field('amount') > 0, got {type(expression).__name__}"
+            )
+        self._expression = expression
+        try:
+            kind = self._evaluate(pa.Table.from_batches([], schema)).type
+        except pa.ArrowNotImplementedError as error:
+            raise TypeError(f"cannot filter by {expression}: {error}") from None
+        except pa.ArrowInvalid as error:
+            raise ValueError(f"cannot filter by {expression}: {error}") from None
+        if kind != pa.bool_():
+            raise TypeError(f"a filter must be true or false, but {expression} is {kind}")
+
+    def __call__(self, partition: int, inputs: Sequence[Batches], limits: Limits) -> Batches:
+        for batch in inputs[0]:
+            yield from _kept(batch, self._evaluate(pa.Table.from_batches([batch])).combine_chunks())
+
+    def _evaluate(self, table: pa.Table) -> pa.ChunkedArray:
+        from pyarrow import acero
+
+        nodes = [
+            acero.Declaration("table_source", acero.TableSourceNodeOptions(table)),
+            acero.Declaration("project", acero.ProjectNodeOptions([self._expression])),
+        ]
+        return acero.Declaration.from_sequence(nodes).to_table(use_threads=False).column(0)
+
+
+class RangeFilter:
+    """Keeps the keys from ``lo`` to ``hi``, by the very comparison that a range partitioner placed them with."""
+
+    def __init__(
+        self, schema: pa.Schema, keys: tuple[str, ...], types: Any, order: str, lo: Any, hi: Any
+    ) -> None:
+        self._keys, self._types, self._order = list(keys), types, order
+        self._lo, self._hi = (
+            None if end is None else RangePartitioner([end], order=order) for end in (lo, hi)
+        )
+        empty = self._key_columns(pa.Table.from_batches([], schema))
+        for end in filter(None, (self._lo, self._hi)):
+            end.assign(empty)  # Refuses an end that does not compare with the keys.
+        self._lo_bytes = None
+        if lo is not None:
+            with suppress(ValueError):  # If the key's type cannot hold it, no key equals it.
+                parts = [[part] for part in (lo if len(keys) > 1 else [lo])]
+                exact = key_table(parts, [plain_type(kind) for kind in empty.schema.types])
+                self._lo_bytes = order_keys(exact, order=order, binary=True)[0]
+
+    def __call__(self, partition: int, inputs: Sequence[Batches], limits: Limits) -> Batches:
+        for batch in inputs[0]:
+            keys = self._key_columns(pa.Table.from_batches([batch]))
+            keep = np.ones(len(batch), np.bool_) if self._lo is None else self._lo.assign(keys) > 0
+            if self._lo_bytes is not None and len(low := np.flatnonzero(~keep)):
+                low_bytes = order_keys(take_table(keys, low), order=self._order, binary=True)
+                keep[low] = flags_of(pc.equal(low_bytes, self._lo_bytes))
+            if self._hi is not None:
+                keep &= self._hi.assign(keys) == 0
+            yield from [batch] if keep.all() else _kept(batch, from_numbers(keep))
+
+    def _key_columns(self, table: pa.Table) -> pa.Table:
+        keys = table.select(self._keys)
+        return keys if self._types is None else key_table([keys], self._types)
+
+
+@dataclass(frozen=True)
+class Select:
+    columns: list[str]
+
+    def __call__(self, partition: int, inputs: Sequence[Batches], limits: Limits) -> Batches:
+        return (batch.select(self.columns) for batch in inputs[0])
+
+
+@dataclass(frozen=True)
+class Cast:
+    """Changes the physical form of columns, or whether they allow nulls."""
+
+    schema: pa.Schema
+
+    def __call__(self, partition: int, inputs: Sequence[Batches], limits: Limits) -> Batches:
+        return (recast(batch, self.schema) for batch in inputs[0])
+
+
+def recast(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    columns = []
+    for column, field in zip(batch.columns, schema, strict=True):
+        if column.type != field.type:
+            column = (pc.run_end_decode(column) if pa.types.is_run_end_encoded(column.type) else column).cast(
+                field.type
+            )
+        if column.null_count and not field.nullable:
+            raise ValueError(f"column {field.name!r} has nulls, which the schema does not allow")
+        columns.append(column)
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+@dataclass(frozen=True)
+class Within:
+    """Sorts or aggregates each partition by itself, and spills if it must."""
+
+    exchange: Exchange
+
+    def __call__(self, partition: int, inputs: Sequence[Batches], limits: Limits) -> Batches:
+        return self.exchange.within(inputs[0], limits)
+
+
+class MapPartitions:
+    def __init__(
+        self, function: Callable[..., Any], source: pa.Schema, schema: pa.Schema | None, with_index: bool
+    ) -> None:
+        if not callable(function):
+            raise TypeError(f"map_partitions takes a function of a stream of batches, got {function!r}")
+        self._function, self._source, self._with_index = function, source, with_index
+        self._is_declared = schema is not None
+        self.schema: pa.Schema = self._try_on_no_rows() if schema is None else pa.schema(schema)
+
+    def __call__(self, partition: int, inputs: Sequence[Batches], limits: Limits) -> Batches:
+        for table in self._apply(partition, inputs[0]):
+            for batch in table.to_batches() if table.num_rows else ():
+                yield batch if batch.schema.equals(self.schema) else self._conformed(batch)
+
+    def _apply(self, partition: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+        reader = pa.RecordBatchReader.from_batches(self._source, batches)
+        return as_tables(self._function(partition, reader) if self._with_index else self._function(reader))
+
+    def _try_on_no_rows(self) -> pa.Schema:
+        """Where the trial shows nothing, go by the input. `_conformed` refuses rows that belie the guess."""
+        empty = pa.RecordBatch.from_arrays(
+            [pa.nulls(0, field.type) for field in self._source], schema=self._source
+        )
+        try:
+            found = next(self._apply(0, [empty])).schema
+        except Exception:  # The function may well need rows; a real fault shows when it runs.
+            return self._source
+        known = dict(zip(self._source.names, self._source.types, strict=True))
+        return pa.schema(
+            [
+                each.with_type(known.get(each.name, each.type)) if each.type == pa.null() else each
+                for each in found
+            ]
+        )
+
+    def _conformed(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        pairs = zip(batch.schema.types, self.schema.types, strict=False)
+        alike = all(plain_type(got) in (plain_type(wanted), pa.null()) for got, wanted in pairs)
+        if batch.schema.names == self.schema.names and (alike or self._is_declared):
+            return recast(batch, self.schema)
+        advice = "" if self._is_declared else ", as it seemed to on no rows; give map_partitions its schema="
+        raise TypeError(
+            f"the function returned {describe(batch.schema)}, not {describe(self.schema)}{advice}"
+        )
+
+
+def describe(schema: pa.Schema) -> str:
+    return f"({', '.join(f'{field.name}: {field.type}' for field in schema)})"

@@ -21,7 +21,7 @@ ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / ".benchmarks" / "results.json"
 NOTES = ROOT / "bench" / "notes.md"
 PAGE = ROOT / "docs" / "performance.md"
-CHART = PAGE.with_suffix(".png")
+CHART = "performance.png"
 MARKER = "<!-- results -->"
 PACKAGES = [
     *["numpy", "pyarrow", "pandas", "polars", "duckdb", "dask", "numba", "pyspark"],
@@ -162,7 +162,7 @@ def results(run, sections):
         "## Method",
         textwrap.fill(METHOD, 120),
         textwrap.fill(f"{machine(run)} {score}", 120, break_on_hyphens=False),
-        f"![Each ratio beside its goal]({CHART.name})",
+        f"![Each ratio beside its goal]({CHART})",
     ]
     for section, cases in sections.items():
         title, prose = title_and_prose(section)
@@ -170,14 +170,12 @@ def results(run, sections):
     return "\n\n".join(filter(None, parts))
 
 
-def write_page(saved=RESULTS):
+def write_page(saved, page):
     run = json.loads(saved.read_text())
     sections = read_sections(run)
     before, after = NOTES.read_text(encoding="utf-8").split(MARKER)
-    PAGE.parent.mkdir(exist_ok=True)
-    draw_chart(sections, CHART)
-    PAGE.write_text(before + results(run, sections) + after, encoding="utf-8")
-    print(f"Wrote {PAGE.relative_to(ROOT)}")
+    draw_chart(sections, page.with_name(CHART))
+    page.write_text(before + results(run, sections) + after, encoding="utf-8")
 
 
 if __name__ == "__main__":
@@ -188,4 +186,4 @@ if __name__ == "__main__":
     if options.print:
         print(*map(table, read_sections(json.loads(options.results.read_text())).values()), sep="\n\n")
     else:
-        write_page(options.results)
+        write_page(options.results, PAGE)

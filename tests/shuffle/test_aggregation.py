@@ -205,6 +205,17 @@ def test_combining_on_the_map_side_shuffles_less():
     assert shuffle.stats[:2] == (10_000, 10)
 
 
+def test_keys_that_seldom_repeat_are_combined_only_once():
+    keys = np.arange(40_000) % 39_000
+    table = pa.table({"k": keys, "v": pa.array(keys, mask=keys == 5), "f": keys / 2})
+    result = aggregate(table, {"v": ALL, "f": ALL}, step=40_000)
+    assert result["v_count"].to_pylist() == [2] * 5 + [0] + [2] * 994 + [1] * 38_000
+    assert result["f_sum"].to_pylist() == [*range(1000), *np.arange(1000, 39_000) / 2]
+    shuffle = fp.Shuffle(fp.HashPartitioner(2), "k", aggregator="sum", map_side_combine=True)
+    assert len(shuffle.map_side(table)[0]) == 40_000
+    assert len(shuffle.map_side(table.set_column(0, "k", [keys % 10_000]))[0]) == 10_000
+
+
 def test_ready_ids_keep_a_key_apart():
     table = pa.table({"k": [7] * 4, "v": [1, 2, 4, 8]})
     for way in WAYS:

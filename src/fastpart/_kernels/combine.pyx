@@ -39,8 +39,9 @@ cdef uint64_t SEED = int.from_bytes(os.urandom(8), "little")
 
 
 cdef struct Slot:
-    uint64_t hash  # For numbers it is one to one, so it stands for the key.
-    int64_t group  # Counted from 1; 0 is an empty slot.
+    uint64_t hash  # Among keys of one size up to 8 bytes it is one to one, so it stands for the key.
+    int32_t group  # Counted from 1; 0 is an empty slot.
+    int32_t size  # Any size above 8 is 9.
 
 
 cdef struct Table:
@@ -98,6 +99,7 @@ cdef bint make_room(Table *table, int64_t groups) noexcept nogil:
 cdef inline Outcome group_part(const Keys *keys, bint strings, int64_t start, int64_t stop, Table *table,
                                int32_t *groups, int64_t *firsts, int64_t *found) noexcept nogil:
     cdef uint64_t[STEP] hashes
+    cdef int32_t[STEP] sizes
     cdef uint64_t at, mask
     cdef int64_t row, step, begin, size, count = found[0]
     cdef Slot *slots
@@ -113,6 +115,7 @@ cdef inline Outcome group_part(const Keys *keys, bint strings, int64_t start, in
                 if begin < 0:
                     return DAMAGED
                 hashes[row] = hash_string(keys.text + begin, size, keys.text_size - begin)
+                sizes[row] = min(size, 9)
             else:
                 hashes[row] = scramble(read64(keys.items + 8 * (start + row)) ^ SEED)
             prefetch(slots + (hashes[row] >> shift))
@@ -120,13 +123,14 @@ cdef inline Outcome group_part(const Keys *keys, bint strings, int64_t start, in
             at = hashes[row] >> shift
             while slots[at].group and not (
                 slots[at].hash == hashes[row]
-                and (not strings or same_string(keys, start + row, firsts[slots[at].group - 1]))
+                and (not strings or slots[at].size == sizes[row])
+                and (not strings or sizes[row] <= 8 or same_string(keys, start + row, firsts[slots[at].group - 1]))
             ):
                 at = (at + 1) & mask
             if not slots[at].group:
                 firsts[count] = start + row
                 count += 1
-                slots[at] = Slot(hashes[row], count)
+                slots[at] = Slot(hashes[row], count, sizes[row] if strings else 8)
             groups[start + row] = slots[at].group - 1
         start += step
     found[0] = count

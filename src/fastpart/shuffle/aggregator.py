@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from fastpart._checks import require
 from fastpart._jit import UserFunction, compile_errors, compile_function
 from fastpart.keys.buffers import from_numbers, from_parts, null_mask, to_numbers
-from fastpart.shuffle.functions import Function, Groups, Later, one_array
+from fastpart.shuffle.functions import Function, Groups, Later
+from fastpart.shuffle.take import one_array
 
 _Fields = tuple[NDArray[Any], ...]
 

@@ -1,5 +1,6 @@
 """Combines a table's rows by key: values into states, states into fewer states, and states into results."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,16 +9,18 @@ import pyarrow as pa
 
 from fastpart._checks import check_choice
 from fastpart._kernels.combine import group_rows
-from fastpart.keys import order_keys
 from fastpart.keys.buffers import from_numbers, null_mask, to_numbers
 from fastpart.keys.names import find_column
 from fastpart.shuffle.aggregator import Aggregator, user_function
 from fastpart.shuffle.functions import NAMES, Function, Groups, named_function
+from fastpart.shuffle.ordering import comparable
 from fastpart.shuffle.take import Rows, holds, is_view, take_array, take_table
 
 Aggregations = str | Aggregator | Mapping[str, Any]
 
 _GROUPING_BYTES = 96  # For each row, if every key is new: two hash tables, an id and a first row.
+_MIN_SAMPLED_ROWS = 1 << 14
+_WORTHWHILE_REPEATS = 0.75
 
 
 class Combiner:
@@ -62,17 +65,34 @@ class Combiner:
     def combine(self, table: pa.Table, merging: bool, bounds: Any = None) -> tuple[pa.Table, Rows]:
         """Return a row of states for each key in each part, as the keys first appear, and where they do."""
         keys = table.select(self.keys)
-        ids, firsts = group_rows(order_keys(keys), [0, table.num_rows] if bounds is None else bounds)
-        groups, old_states = Groups(ids, len(firsts)), iter(table.columns[len(self.keys) :])
-        later = []
+        ids, firsts = group_rows(comparable(keys), [0, table.num_rows] if bounds is None else bounds)
+        return self._fold(table, take_table(keys, firsts), Groups(ids, len(firsts)), merging), firsts
+
+    def combine_if_worthwhile(self, table: pa.Table) -> tuple[pa.Table, Rows]:
+        """Combine values; but if a sample shows that few keys repeat, only give each row a state of its own."""
+        keys, rows = table.select(self.keys), table.num_rows
+        if rows >= _MIN_SAMPLED_ROWS:
+            drawn = np.random.default_rng(0).integers(0, rows, 16 * math.isqrt(rows))
+            sample = drawn[group_rows(drawn.view(np.uint64), [0, len(drawn)])[1]]
+            _, distinct = group_rows(comparable(take_table(keys, sample)), [0, len(sample)])
+            # If a row shares its key with r others, about r * n**2 / (2 * rows) of n sampled rows repeat a key.
+            if len(sample) - len(distinct) < _WORTHWHILE_REPEATS * len(sample) ** 2 / (2 * rows):
+                return self._fold(
+                    table, keys, Groups(np.arange(rows, dtype=np.int32), rows), False
+                ), np.arange(rows)
+        return self.combine(table, merging=False)
+
+    def _fold(self, table: pa.Table, keys: pa.Table, groups: Groups, merging: bool) -> pa.Table:
+        old_states, later = iter(table.columns[len(self.keys) :]), []
         for name, function in zip(self._inputs, self._functions, strict=True):
             if merging:
                 later += [state.fold(groups, next(old_states), True) for state in function.states]
             else:
-                values = pa.chunked_array([from_numbers(ids)]) if name is None else _decoded(table[name])
+                values = (
+                    pa.chunked_array([from_numbers(groups.ids)]) if name is None else _decoded(table[name])
+                )
                 later += [state.fold(groups, values, False) for state in function.states]
-        columns = take_table(keys, firsts).columns + [state() for state in later]
-        return pa.Table.from_arrays(columns, schema=self.state_schema), firsts
+        return pa.Table.from_arrays(keys.columns + [state() for state in later], schema=self.state_schema)
 
     def merge_sorted(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         """Merge states that come in key order. Each table's last key is held back, since the next may go on with it."""

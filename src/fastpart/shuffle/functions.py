@@ -17,7 +17,7 @@ from fastpart._kernels.combine import SUM_BYTES, round_sums, sum_floats
 from fastpart._kernels.sort import argsort
 from fastpart.keys import order_keys
 from fastpart.keys.buffers import from_numbers, from_parts, null_mask, to_numbers
-from fastpart.shuffle.take import take_chunks
+from fastpart.shuffle.take import one_array, take_chunks
 
 Later = Callable[[], Any]
 
@@ -31,7 +31,7 @@ class SumOverflowError(OverflowError, ValueError):
 
 
 class Groups:
-    """Each row's group, numbered from 0. All that is asked of it is answered by one pyarrow group-by."""
+    """Each row's group, numbered from 0 as they appear. All that is asked of it is answered by one pyarrow group-by."""
 
     def __init__(self, ids: NDArray[np.int32], count: int) -> None:
         self.ids, self.count = ids, count
@@ -39,6 +39,8 @@ class Groups:
         self._answers: pa.Table | None = None
 
     def ask(self, column: pa.ChunkedArray, function: str) -> Later:
+        if self.count == len(self.ids):  # Each row is a group of its own.
+            return lambda: column.is_valid().cast(pa.int64()) if function == "count" else column
         name = f"{len(self._asked)}_{function}"
         self._asked.append((column, function))
         return lambda: self._answer()[name]
@@ -69,10 +71,6 @@ class Function(NamedTuple):
     states: list[State]
     type: pa.DataType
     finish: Callable[..., Any]  # From a column of each state to a column of results.
-
-
-def one_array(column: pa.ChunkedArray) -> pa.Array:
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 class _Count:

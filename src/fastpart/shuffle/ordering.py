@@ -10,9 +10,10 @@ import pyarrow as pa
 from fastpart._checks import check_choice
 from fastpart._kernels.sort import sort_parts
 from fastpart.keys import order_keys
-from fastpart.shuffle.take import Rows
+from fastpart.shuffle.take import Rows, one_array
 
 DIRECTIONS = ("ascending", "descending")
+_TEXT = (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
 SortBy = str | Sequence[str | tuple[str, str]]
 
 
@@ -42,10 +43,23 @@ def parse_sort_by(sort_by: SortBy | None) -> list[SortColumn]:
     return columns
 
 
+def comparable(*columns: Any) -> Any:
+    """Return `order_keys` that need not compare with those of another call, so lone strings can stand as they are."""
+    if (
+        len(columns) == 1
+        and isinstance(table := columns[0], pa.Table | pa.RecordBatch)
+        and table.num_columns == 1
+    ):
+        column = table.column(0)
+        if column.type in _TEXT and len(column) and not column.null_count:
+            return one_array(column.cast(pa.large_binary()))
+    return order_keys(*columns)
+
+
 def sort_keys(columns: Sequence[SortColumn], select: Callable[[list[Any]], list[Any]]) -> list[SortKey]:
     """Return the keys of ``columns``; ``select`` turns names into arguments for `order_keys`."""
     return [
-        SortKey(order_keys(*select([column.name for column in group])), descending)
+        SortKey(comparable(*select([column.name for column in group])), descending)
         for descending, group in groupby(columns, lambda column: column.descending)
     ]
 

@@ -67,7 +67,7 @@ def split(
     """
     num_parts, sort_columns = count_parts(partitioner), parse_sort_by(sort_by)
     frame = as_frame(data)
-    ids = partitioner.assign(*_key_columns(frame, by), types=types)
+    ids = partitioner.assign(*key_columns(frame, by), types=types)
     if len(ids) != len(frame):
         raise ValueError(f"the key has {len(ids)} rows, but the data has {len(frame)}")
     routing = Routing(ids, num_parts)
@@ -75,7 +75,7 @@ def split(
     return Parts(frame.move(routing), routing.bounds)
 
 
-def _key_columns(frame: Frame, by: Any) -> list[Any]:
+def key_columns(frame: Frame, by: Any) -> list[Any]:
     if by is None:
         return [frame.own_key()]
     items = list(by) if isinstance(by, list | tuple) else [by]

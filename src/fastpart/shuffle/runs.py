@@ -59,7 +59,7 @@ class Runs:
             labels, own_ends = stretches.labels[first : last + 1], ends[first : last + 1] - start
             own_ends[-1] = stop - start
             parts = labels[0] >> SOURCE_BITS, labels[-1] >> SOURCE_BITS
-            listing = np.concatenate((labels, own_ends))
+            listing = np.concatenate((labels, [0], own_ends))
             return *parts, stop - start, weight, *self.file.write_batch(batch), *self.file.write(listing)
 
         return np.array(run_each(write, range(len(batches))), _SEGMENT)
@@ -85,6 +85,8 @@ class RunReader:
         self._segments = np.concatenate(chosen)
         self._run_bounds = np.cumsum([0, *map(len, chosen)]).tolist()
         self._firsts, self._lasts = self._segments["first_part"].copy(), self._segments["last_part"].copy()
+        # Each run's latest segments that hold several partitions, which the next shelf may need again.
+        self._recent: list[list[tuple[int, pa.Table]]] = [[] for _ in chosen]
         # A segment counts towards the partition that it starts in.
         parts, owners = np.unique(self._firsts, return_inverse=True)
         weights = np.bincount(owners, self._segments["weight"] + row_bytes * self._segments["rows"])
@@ -110,10 +112,10 @@ class RunReader:
     def load(self, shelf: range) -> tuple[pa.Table, Routing, Stretches] | None:
         """Return a shelf's rows, the routing that orders them, and their stretches once moved; None if empty."""
         tables, labels, sizes = [], [], []
-        for segment in self._find(shelf):
+        for run, segment in self._find(shelf):
             own_labels, bounds = self._stretches(segment, shelf)
             if len(own_labels):
-                tables.append(self._rows(segment).slice(bounds[0], bounds[-1] - bounds[0]))
+                tables.append(self._rows(run, segment).slice(bounds[0], bounds[-1] - bounds[0]))
                 labels.append(own_labels)
                 sizes.append(bounds[1:] - bounds[:-1])
         if not tables:
@@ -128,13 +130,13 @@ class RunReader:
     def stream(self, part: int) -> Iterator[tuple[pa.Table, int]]:
         """Yield one partition's rows in order, a stretch at a time, each with its label."""
         shelf, found = range(part, part + 1), []
-        for segment in self._find(shelf):
+        for run, segment in self._find(shelf):
             labels, bounds = self._stretches(segment, shelf)
-            found.append(np.stack((labels, np.full(len(labels), segment), bounds[:-1], bounds[1:]), axis=1))
+            found.append(np.stack(np.broadcast_arrays(labels, run, segment, bounds[:-1], bounds[1:]), axis=1))
         stretches, loaded = np.concatenate(found), None
-        for label, segment, start, stop in stretches[np.argsort(stretches[:, 0], kind="stable")]:
+        for label, run, segment, start, stop in stretches[np.argsort(stretches[:, 0], kind="stable")]:
             if segment != loaded:
-                table, loaded = self._rows(segment), segment
+                table, loaded = self._rows(run, segment), segment
             yield table.slice(start, stop - start), label
 
     def scan(self) -> Iterator[tuple[pa.Table, Stretches]]:
@@ -147,18 +149,27 @@ class RunReader:
                 table, routing, stretches = loaded
                 yield routing.move_table(table), stretches
 
-    def _find(self, shelf: range) -> Iterator[int]:
-        for start, stop in pairwise(self._run_bounds):
+    def _find(self, shelf: range) -> Iterator[tuple[int, int]]:
+        """Yield the run and the number of each segment that may have rows on the shelf."""
+        for run, (start, stop) in enumerate(pairwise(self._run_bounds)):
             first = self._lasts[start:stop].searchsorted(shelf.start)
-            yield from range(start + first, start + self._firsts[start:stop].searchsorted(shelf.stop))
+            for segment in range(first, self._firsts[start:stop].searchsorted(shelf.stop)):
+                yield run, start + segment
 
     def _stretches(self, segment: int, shelf: range) -> tuple[Rows, Rows]:
         """Return the labels of a segment's stretches that are on the shelf, and their bounds in its rows."""
         *_, start, size = self._segments[segment].item()
-        labels, ends = np.frombuffer(self._file.read(Extent(start, size)), np.int64).reshape(2, -1)
+        listing = np.frombuffer(self._file.read(Extent(start, size)), np.int64)
+        labels, bounds = listing[: len(listing) // 2], listing[len(listing) // 2 :]
         first, stop = labels.searchsorted((shelf.start << SOURCE_BITS, shelf.stop << SOURCE_BITS))
-        return labels[first:stop], np.concatenate(([0], ends))[first : stop + 1]
+        return labels[first:stop], bounds[first : stop + 1]
 
-    def _rows(self, segment: int) -> pa.Table:
-        _, _, rows, _, start, size, *_ = self._segments[segment].item()
-        return self._file.read_batch(Extent(start, size), rows)
+    def _rows(self, run: int, segment: int) -> pa.Table:
+        for recent, table in self._recent[run]:
+            if recent == segment:
+                return table
+        first_part, last_part, rows, _, start, size, *_ = self._segments[segment].item()
+        table = self._file.read_batch(Extent(start, size), rows)
+        if first_part != last_part:
+            self._recent[run] = [*self._recent[run][-1:], (segment, table)]
+        return table

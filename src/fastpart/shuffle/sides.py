@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 _SORTING_BYTES = 64  # For each row: its key twice, its number, and two entries in the radix sort.
 
+# A budget leaves room for several copies of the rows that it counts, but working memory is needed only once.
+_COPIES = 3
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -53,10 +56,9 @@ class Sides:
         ]
         # Groups are always sorted, since the order in which they appear would depend on what was spilled.
         self._order = self._chosen_order + (self._key_order if rules.key_ordering or self._combiner else [])
-        self.map_row_bytes = self._combiner.row_bytes if self._combiner and rules.map_side_combine else 0
-        self.reduce_row_bytes = (
-            self._combiner.row_bytes if self._combiner else _SORTING_BYTES * bool(self._order)
-        )
+        working = self._combiner.row_bytes if self._combiner else _SORTING_BYTES * bool(self._order)
+        self.reduce_row_bytes = working // _COPIES
+        self.map_row_bytes = self.reduce_row_bytes if rules.map_side_combine else 0
         table_keys(pa.Table.from_batches([], self.schema), self._order)  # Refuses a type that has no order.
 
     def map(self, table: pa.Table, ids: Ids | None, rows_before: int = 0) -> tuple[pa.Table, Ids]:
@@ -69,7 +71,7 @@ class Sides:
                 table = self._combiner.made_alike(table)
             if self._combiner and self._rules.map_side_combine:
                 if ids is None or ids.min() == ids.max():
-                    table, firsts = self._combiner.combine(table, merging=False)
+                    table, firsts = self._combiner.combine_if_worthwhile(table)
                     ids = None if ids is None else ids[firsts]
                 else:  # Ready ids may send one key to several partitions.
                     routing = Routing(ids, self._num_parts)
@@ -130,7 +132,7 @@ class Sides:
         waiting: list[pa.Table] = []
 
         def is_over(size: int) -> bool:
-            return sum(weigh(table) + table.num_rows * combiner.row_bytes for table in waiting) > size
+            return sum(weigh(table) + table.num_rows * self.reduce_row_bytes for table in waiting) > size
 
         for chunk in chunks:
             waiting.append(combiner.combine(chunk, self._rules.map_side_combine)[0])

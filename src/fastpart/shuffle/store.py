@@ -73,12 +73,12 @@ class Store:
     def seal(self, row_bytes: int) -> tuple[pa.Table, Routing] | RunReader | None:
         """Take no more rows. Return all of them with their routing, or a reader if they are on disk, or None.
 
-        ``row_bytes`` is the working memory that the caller will need for each row.
+        ``row_bytes`` is added to each row's weight, for the caller's working memory.
         """
         with self._holding:
             self._sealed = True
         with self._spilling:
-            needed = self._held_bytes + row_bytes * self._counts["rows_shuffled"] // 3
+            needed = self._held_bytes + row_bytes * self._counts["rows_shuffled"]
             if self._runs is None and needed <= self._budget.held:
                 return self._take()[:2] if self._held else None
             if self._held:

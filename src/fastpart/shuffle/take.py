@@ -38,6 +38,12 @@ def holds(kind: pa.DataType, test: Callable[[pa.DataType], bool]) -> bool:
     return test(kind) or any(holds(kind.field(at).type, test) for at in range(kind.num_fields))
 
 
+def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if isinstance(column, pa.Array):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
 def joined(chunks: list[pa.Array]) -> pa.Array | None:
     """Return the chunks as one array, or None if one array of their type cannot hold them."""
     try:

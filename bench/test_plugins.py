@@ -39,7 +39,7 @@ def test_frames(race, scaled, kind, rows, host, contender):
         "Polars streaming": lambda: frame.lazy().select(ids).collect(engine="streaming").to_series(),
     }[host if contender == "fastpart" else contender]
     goal = None if contender == "fastpart" else AT_MOST_30_PERCENT_MORE
-    found = race(f"{host}, {rows:,} {kind}", contender, work, goal=goal, rounds=7 if rows == ROWS else 50)
+    found = race(f"{host}, {rows:,} {kind}", contender, work, goal=goal, rounds=25 if rows == ROWS else 50)
     np.testing.assert_array_equal(np.asarray(found), PARTITIONER.assign(table))
 
 

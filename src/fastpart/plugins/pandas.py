@@ -14,7 +14,7 @@ from fastpart.keys import Types, key_table
 from fastpart.partitioners import Partitioner
 from fastpart.plugins._ids import allow_unplaced, ids_as_series
 from fastpart.shuffle.frames import as_frame
-from fastpart.shuffle.parts import Parts, _key_columns
+from fastpart.shuffle.parts import Parts, key_columns
 
 if TYPE_CHECKING:
     from fastpart.skewness import SkewReport
@@ -61,7 +61,7 @@ class Accessor:
         for given in by if isinstance(by, list | tuple) else [by]:
             if isinstance(given, pd.Series | pd.DataFrame) and not given.index.equals(self._data.index):
                 raise ValueError("a key in `by` has another index than the data; reindex it first")
-        keys = _key_columns(as_frame(self._data), by)
+        keys = key_columns(as_frame(self._data), by)
         if len(keys[0]) != len(self._data):
             raise ValueError(f"the key has {len(keys[0])} rows, but the data has {len(self._data)}")
         return keys

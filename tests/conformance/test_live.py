@@ -7,7 +7,7 @@ import fastpart as fp
 from tests.conformance.rules import assert_agrees
 from tests.oracle import other_systems, pyspark_rdd, spark_core, spark_sql
 from tests.oracle.datasets import flights, lineitem
-from tests.oracle.keys import LIVE_ROWS, Case, cases
+from tests.oracle.keys import LIVE_ROWS, Case, cases, cases_for
 
 pytestmark = pytest.mark.live
 
@@ -34,7 +34,8 @@ def keys(real_data):
 
 
 def test_spark_sql(spark):
-    assert_agrees(cases(LIVE_ROWS), spark_sql.ask_hashes(spark, cases(LIVE_ROWS)))
+    keys = cases_for("spark-sql", LIVE_ROWS)
+    assert_agrees(keys, spark_sql.ask_hashes(spark, keys))
 
 
 def test_spark_sql_on_real_data(spark, real_data):

@@ -19,7 +19,7 @@ from tests.conformance.rules import (
     assert_none,
     disagreement,
 )
-from tests.oracle.keys import COUNTS, RECORDED_ROWS, cases, python_values
+from tests.oracle.keys import COUNTS, RECORDED_ROWS, cases, cases_for, python_values
 from tests.oracle.recorded import load
 
 CASES = cases(RECORDED_ROWS)
@@ -50,7 +50,7 @@ each_case = pytest.mark.parametrize("name", CASES)
 
 @pytest.mark.parametrize("system", SYSTEMS)
 def test_every_recorded_answer(system):
-    assert_agrees(CASES, load(system))
+    assert_agrees(cases_for(None, RECORDED_ROWS), load(system))
 
 
 @each_case
@@ -152,7 +152,7 @@ UNPLACED = [
 
 @pytest.mark.parametrize("answer", UNPLACED, ids=lambda answer: answer.question)
 def test_a_key_with_no_fixed_place_is_refused(answer):
-    case = CASES[answer.case]
+    case = cases_for(None, RECORDED_ROWS)[answer.case]
     for row in answer.unplaced_rows:
         with pytest.raises(ValueError, match=r"row 3\b" if len(answer.rows) else "row 0"):
             answer.function(*case.take([*answer.rows[:3], row]).columns, types=case.types)

@@ -21,7 +21,7 @@ def tokens(column, timestamps="instant"):
     type = column.type
     if pa.types.is_struct(type):
         fields = [tokens(field, timestamps) for field in column.flatten()]
-        texts = [" ".join([f"tuple:{len(row)}", *row]) for row in zip(*fields, strict=True)]
+        texts = tuples(fields, len(column))
     elif pa.types.is_list(type) or pa.types.is_fixed_size_list(type):
         texts = [row.is_valid and listed(tokens(row.values, timestamps)) for row in column]
     else:
@@ -46,6 +46,10 @@ def _scalars(column, timestamps):
         kind = "string" if type == pa.string() else "bytes"
         return kind, [(value or b"").hex() for value in column.cast(pa.binary()).to_pylist()]
     return "decimal" if pa.types.is_decimal(type) else type, column.to_pylist()
+
+
+def tuples(fields, length):
+    return [" ".join([f"tuple:{len(fields)}", *(field[row] for field in fields)]) for row in range(length)]
 
 
 def listed(items):

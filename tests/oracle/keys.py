@@ -295,12 +295,37 @@ def cases(rows):
     }
 
 
+@cache
+def extremes(rows):
+    """Return keys that Python objects or some of the systems cannot hold, each with the systems that can."""
+    m = Maker(rows, "extremes")
+    days = pa.array(m.numbers(-(2**31), 2**31 - 1), pa.date32())
+    micros = pa.array(m.numbers(-(2**63), 2**63 - 1), pa.timestamp("us", "UTC"))
+    empty = pa.array([{}] * rows, pa.struct([]))
+    return {
+        "any_date": (Case((days,)), "spark-sql spark-core hive iceberg"),
+        "any_timestamp": (Case((micros,)), "spark-sql spark-core hive iceberg"),
+        "not_utf8": (Case((COLUMNS["binary"](m).view(pa.string()),)), "spark-sql"),
+        "empty_tuple": (Case((empty,)), "pyspark flink"),
+        "empty_tuple_inside": (Case((empty, COLUMNS["int32"](m))), "pyspark flink"),
+        "25_columns": (Case(tuple(COLUMNS["int32"](m) for _ in range(25))), "spark-sql pyspark hive flink"),
+    }
+
+
+def cases_for(system, rows):
+    """Return the cases with the extremes that a system can hold, or with all of them for None."""
+    return cases(rows) | {
+        name: case for name, (case, systems) in extremes(rows).items() if system in [None, *systems.split()]
+    }
+
+
 def python_values(column):
     """Return a column's values as a PySpark job holds them, where a struct is a tuple."""
     if column.type == pa.uuid():
         return [value and uuid.UUID(bytes=value) for value in column.storage.to_pylist()]
     if pa.types.is_struct(column.type):
-        rows = zip(*map(python_values, column.flatten()), strict=True)
+        fields = [python_values(field) for field in column.flatten()]
+        rows = [tuple(field[row] for field in fields) for row in range(len(column))]
         return [
             row if valid else None for row, valid in zip(rows, column.is_valid().to_pylist(), strict=True)
         ]

@@ -6,7 +6,7 @@ from importlib.metadata import files
 
 import pyarrow as pa
 
-from tests.oracle.jvm import tokens
+from tests.oracle.jvm import tokens, tuples
 from tests.oracle.keys import as_one_column, counts_for, only, python_values
 
 JAVA_PRIMITIVES = "bool int8 int16 int32 int64 float double"
@@ -40,7 +40,7 @@ def _ask_hive(java, program, version, cases):
     questions = {}
     for name, case in cases.items():
         fields = [tokens(column, "timestamp") for column in case.columns]
-        rows = [" ".join([f"tuple:{len(row)}", *row]) for row in zip(*fields, strict=True)]
+        rows = tuples(fields, len(case))
         types = ",".join(_hive_type(column.type) for column in case.columns)
         questions |= {f"hive-{version}/{name}/{n}": (version, rows, n, types) for n in counts_for(name)}
     return java.ask(program, questions)

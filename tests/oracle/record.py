@@ -7,17 +7,19 @@ install for every test run.
 import argparse
 import platform
 import subprocess
+from functools import partial
 from importlib.metadata import version
 from os import pathsep
 from pathlib import Path
 
 from tests.oracle import other_systems, pyspark_rdd, spark_core, spark_sql
 from tests.oracle.jvm import java
-from tests.oracle.keys import RECORDED_ROWS, cases
+from tests.oracle.keys import RECORDED_ROWS, cases, cases_for
 from tests.oracle.recorded import save
 from tests.oracle.session import spark_session
 
 CASES = cases(RECORDED_ROWS)
+keys_for = partial(cases_for, rows=RECORDED_ROWS)
 
 
 def versions(*packages):
@@ -33,14 +35,14 @@ def record_installed():
     with spark_session() as spark, java("SparkCore", "Hive", spark=spark) as jvm:
         save("spark-ranges", spark_core.ask_ranges(jvm, spark_core.FITS), source)
         save("spark-grids", spark_core.ask_grids(jvm), source)
-        save("spark-core", spark_core.ask_hashes(jvm, CASES), source)
-        save("spark-sql", spark_sql.ask_hashes(spark, CASES), source)
+        save("spark-core", spark_core.ask_hashes(jvm, keys_for("spark-core")), source)
+        save("spark-sql", spark_sql.ask_hashes(spark, keys_for("spark-sql")), source)
         save("spark-sql-order", spark_sql.ask_order(spark, CASES), source)
-        answers = pyspark_rdd.ask_hashes(CASES) | pyspark_rdd.ask_shuffles(spark, CASES)
+        answers = pyspark_rdd.ask_hashes(keys_for("pyspark")) | pyspark_rdd.ask_shuffles(spark, CASES)
         save("pyspark", answers, f"{source}, CPython {platform.python_version()}")
-        save("hive", other_systems.ask_hive(jvm, CASES), f"the Hive jars of {source}")
+        save("hive", other_systems.ask_hive(jvm, keys_for("hive")), f"the Hive jars of {source}")
     save("kafka-clients", other_systems.ask_kafka_clients(CASES), versions("confluent-kafka", "kafka-python"))
-    save("iceberg", other_systems.ask_iceberg(CASES), versions("pyiceberg"))
+    save("iceberg", other_systems.ask_iceberg(keys_for("iceberg")), versions("pyiceberg"))
 
 
 def record_spark_3(python):
@@ -51,7 +53,9 @@ def record_spark_3(python):
     if not cpython.startswith("3.10."):
         raise SystemExit(f"--spark-3 needs CPython 3.10, not {cpython}")
     save(
-        "pyspark-3.10", pyspark_rdd.ask_hashes(CASES, python, "-3.10"), f"pyspark {spark}, CPython {cpython}"
+        "pyspark-3.10",
+        pyspark_rdd.ask_hashes(keys_for("pyspark"), python, "-3.10"),
+        f"pyspark {spark}, CPython {cpython}",
     )
     jars = Path(package, "jars")
     with java("SparkCore", class_path=f"{jars}/*") as jvm:
@@ -62,14 +66,14 @@ def record_spark_3(python):
 def record_trino(server):
     hive, kafka = server / "plugin/hive", server / "plugin/kafka"
     with java("TrinoHive", class_path=f"{hive}/*{pathsep}{server}/lib/*") as jvm:
-        save("hive-trino", other_systems.ask_trino(jvm, CASES), jar(hive, "trino-hive-[0-9]*"))
+        save("hive-trino", other_systems.ask_trino(jvm, keys_for("hive")), jar(hive, "trino-hive-[0-9]*"))
     with java("Kafka", class_path=f"{kafka}/*{pathsep}{server}/lib/*") as jvm:
         save("kafka-java", other_systems.ask_java_kafka(jvm, CASES), jar(kafka, "kafka-clients-*"))
 
 
 def record_flink(lib):
     with java("Flink", class_path=f"{lib}/*") as jvm:
-        save("flink", other_systems.ask_flink(jvm, CASES), jar(lib, "flink-dist-*"))
+        save("flink", other_systems.ask_flink(jvm, keys_for("flink")), jar(lib, "flink-dist-*"))
 
 
 if __name__ == "__main__":

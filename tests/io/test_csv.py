@@ -30,6 +30,8 @@ def read(tmp_path):
         ("\n\n" + CLEAN, {}),
         ("sep=;\n" + CLEAN.replace(",", ";"), {}),
         (CLEAN.rstrip(), {}),
+        (CLEAN.replace(",", ", "), {}),
+        (CLEAN.replace("\n", ",,\n"), {}),
         ("Sales, March\n\n" + CLEAN, {"skip_rows": 1}),
         (CLEAN.replace(",", ":"), {"delimiter": ":"}),
         *((CLEAN.encode(name), {"encoding": name}) for name in ["cp1252", "utf-16"]),
@@ -54,8 +56,10 @@ def test_compressed_and_spreadsheet_text_files(read):
         ((CLEAN + "1,a,2\n" * 9999).replace("é", "e").encode() + b"1,\xe9,2\n", "--encoding"),
         (CLEAN + "9,x\n", "Expected 3 columns, got 2"),
         (CLEAN + '9,x,"3\n10,y,4\n', "never closed"),
+        (CLEAN.replace("\n", ",\n") + "9,x,3,lost\n", "'lost'.*does not name"),
+        (CLEAN.replace(",", ", ") + '9, "x", 3\n', "space stands before a quote"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_file_that_cannot_be_read_names_the_cause(read, data, cause):
     with pytest.raises(ValueError, match=cause):

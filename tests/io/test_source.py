@@ -146,3 +146,15 @@ def test_other_filesystems_and_uris(tmp_path):
         write_file("/io/a.parquet", table.schema, table.to_batches(), filesystem=filesystem)
         assert rows("/io/*.parquet", filesystem=filesystem) == {"v": [1]}
     assert rows((tmp_path / "io").as_uri()) == {"v": [1]}
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow", "a.csv"])
+def test_views_and_runs_are_written_as_their_values(tmp_path, name):
+    words = ["a word of over twelve bytes", None]
+    views = pa.array(words, pa.string_view())
+    coded = pa.DictionaryArray.from_arrays([0, None], views[:1])
+    batch = pa.record_batch(
+        {"n": ["1", "2"], "v": views, "d": coded, "r": pa.compute.run_end_encode(pa.array(words))}
+    )
+    write_file(tmp_path / name, batch.schema, [batch])
+    assert rows(tmp_path) == batch.to_pydict()

@@ -16,6 +16,9 @@ import pyarrow.csv
 
 from fastpart._checks import check_count
 from fastpart.io.paths import Location
+from fastpart.io.text_types import empty_as_null
+from fastpart.keys import cast_key
+from fastpart.keys.casts import decode
 
 LINE_COLUMN = "value"  # As in Spark's text source.
 HEADER_HINT = (
@@ -55,6 +58,8 @@ class Header:
     names: list[str]
     delimiter: str
     lines: int  # Up to and including the header.
+    spare: int = 0  # Fields after the last named one, which separators at the ends of the lines make.
+    is_spaced: bool = False  # Whether a space follows each separator, as in "a, b".
 
 
 def _open_text(file: Location, encoding: str) -> io.TextIOWrapper:
@@ -84,9 +89,19 @@ def read_header(file: Location, options: CsvOptions) -> Header:
             delimiter = ","
         rows = csv.reader(chain([first], text), delimiter=delimiter)
         try:
-            return Header(next(rows), delimiter, above + rows.line_num)
+            names = next(rows)
         except csv.Error as error:
             raise ValueError(f"its header is not CSV: {error}") from error
+        below = next((line for line in text if not _is_blank(line)), first).rstrip("\r\n")
+    spare = 0
+    while len(names) > 1 and not names[-1] and below.endswith(delimiter * (spare + 1)):
+        names, spare = names[:-1], spare + 1
+    is_spaced = (
+        all(name.startswith(" ") for name in names[1:]) and below.count(f"{delimiter} ") >= len(names) - 1 > 0
+    )
+    if is_spaced:
+        names = [name.lstrip(" ") for name in names]
+    return Header(names, delimiter, above + rows.line_num, spare, is_spaced)
 
 
 def read_csv(file: Location, options: CsvOptions, columns: Sequence[int]) -> Iterator[pa.RecordBatch]:
@@ -94,7 +109,7 @@ def read_csv(file: Location, options: CsvOptions, columns: Sequence[int]) -> Ite
     header = read_header(file, options)
     if not header.names:
         return
-    positions = [str(at) for at in range(len(header.names))]  # Real names may repeat.
+    positions = [str(at) for at in range(len(header.names) + header.spare)]  # Real names may repeat.
     last_field = ""
     with file.filesystem.open_input_stream(file.path) as stream:
         try:
@@ -117,8 +132,7 @@ def read_csv(file: Location, options: CsvOptions, columns: Sequence[int]) -> Ite
                     quoted_strings_can_be_null=False,
                 ),
             ):
-                if all(column.null_count for column in batch.columns):
-                    batch = batch.filter(reduce(pc.or_, map(pc.is_valid, batch.columns)))
+                batch = _tidied(batch, header)
                 if batch.num_rows:
                     last_field = batch.columns[-1][-1].as_py() or ""
                     yield batch.select(columns)
@@ -137,6 +151,26 @@ def read_csv(file: Location, options: CsvOptions, columns: Sequence[int]) -> Ite
         with _open_text(file, options.encoding) as text:
             if sum(line.count('"') for line in text) % 2:
                 raise ValueError(f"the quote before {last_field[:40]!r} is never closed")
+
+
+def _tidied(batch: pa.RecordBatch, header: Header) -> pa.RecordBatch:
+    """Drop what only lays the file out: spare fields, spaces after separators, and blank rows."""
+    columns = batch.columns[: len(header.names)]
+    for spare in batch.columns[len(columns) :]:
+        if len(values := empty_as_null(spare).drop_null()):
+            raise ValueError(
+                f"the value {values[0].as_py()!r} stands in a column that the header does not name"
+            )
+    if header.is_spaced:
+        columns[1:] = [empty_as_null(pc.ascii_ltrim(column, " ")) for column in columns[1:]]
+        if any(pc.any(pc.starts_with(column, ' "')).as_py() for column in batch.columns):
+            raise ValueError(
+                "a space stands before a quote; save the file without spaces after its separators"
+            )
+    batch = pa.RecordBatch.from_arrays(columns, batch.schema.names[: len(columns)])
+    if all(column.null_count for column in columns):
+        return batch.filter(reduce(pc.or_, map(pc.is_valid, columns)))
+    return batch
 
 
 def _skip_blank(row: Any) -> str:
@@ -197,8 +231,9 @@ def _joined(*parts: Any, between: str) -> pa.Array:
 
 
 def _as_text(column: pa.Array, name: str) -> pa.Array:
-    if pa.types.is_run_end_encoded(column.type):
-        column = pc.run_end_decode(column)
+    column = decode(column)
+    if column.type == pa.uuid():
+        column = cast_key(column, "string", name)
     try:
         return column.cast(pa.large_string())
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:

@@ -15,6 +15,7 @@ from fastpart.io.streams import Meter
 from fastpart.keys import RefusedKeyError, cast_key, key_table, parse_type
 from fastpart.keys.names import resolve_names
 from fastpart.keys.types import plain_type
+from fastpart.partitioners import SqlHashPartitioner
 
 
 @dataclass
@@ -82,10 +83,23 @@ def cast_batches(
         yield pa.RecordBatch.from_arrays(arrays, schema=new)
 
 
+def plain_keys(batch: pa.RecordBatch, keys: Sequence[str]) -> pa.RecordBatch:
+    """Return key columns in their plain form, the only one that all of pyarrow's functions take."""
+    columns = [batch.column(key) for key in keys]
+    return pa.RecordBatch.from_arrays(
+        [cast_key(one, one.type, key) for one, key in zip(columns, keys, strict=True)], keys
+    )
+
+
+def is_dataset(data: object) -> bool:
+    lineage = sys.modules.get("fastpart.lineage")  # Whoever holds one has imported it.
+    return lineage is not None and isinstance(data, lineage.Dataset)
+
+
 def open_rows(data: Any, by: str | Iterable[str], types: Any = None, **reading: Any) -> Source | Stream:
     """Open paths, a table, a frame, an Arrow stream or an iterable of batches, with ``types`` applied.
 
-    ``reading`` goes to `open_source`.
+    ``reading`` goes to `open_source`. A Dataset gives its schema and keys but no rows, since only an engine can run it.
     """
     names = as_names(by)
     if not names:
@@ -96,6 +110,13 @@ def open_rows(data: Any, by: str | Iterable[str], types: Any = None, **reading: 
         return open_source(data, keys=names, types=given, **reading)
     if isinstance(data, Source):
         return data.with_types(given).with_keys(names)
+    if is_dataset(data):
+        stated = dict(zip(resolve_names(data.schema.names, given), given.values(), strict=True))
+        keys = resolve_names(data.schema.names, names)
+        # Declaring a shuffle runs nothing, but refuses a key whose type would be a guess.
+        if unstated := [key for key in keys if key not in stated]:
+            data.partition_by(SqlHashPartitioner(1), unstated)
+        return Stream(with_types(data.schema, given), tuple(keys), 0, ())
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(data, pandas.DataFrame):
         data = _from_pandas(data, names, given)

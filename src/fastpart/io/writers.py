@@ -15,10 +15,12 @@ from fastpart.io.commit import whole_file
 from fastpart.io.formats import COMPRESSIONS, FORMATS, format_from_name, suffix_of
 from fastpart.io.paths import Location, PathLike, locate
 from fastpart.io.streams import map_ahead
+from fastpart.keys import cast_key
 
 ROW_GROUP_BYTES = 64 << 20
 _ROW_GROUP_ROWS = 1 << 20
 _SAMPLE_ROWS = 4096
+_UNVIEWED = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
 def write_file(
@@ -54,23 +56,24 @@ def write_batches(
 ) -> int:
     """Write to an open binary stream, and return the number of rows."""
     check_choice(format, "format", FORMATS)
-    rows = 0
+    rows, given = 0, schema
+    if format in ("parquet", "arrow"):
+        # An IPC file allows one dictionary a column, and batches may each bring their own.
+        schema = pa.schema([_writable(field, format == "parquet") for field in given], given.metadata)
 
     def counted() -> Iterator[pa.RecordBatch]:
         nonlocal rows
         for batch in batches:
             if batch.num_rows:
                 rows += batch.num_rows
-                yield batch
+                yield batch if schema == given else _cast(batch, schema)
 
     if format == "parquet":
         write_parquet(sink, schema, row_groups(counted()))
     elif format == "arrow":
-        # An IPC file allows one dictionary a column, and batches may each bring their own.
-        plain = pa.schema(map(_without_dictionaries, schema), schema.metadata)
-        with pa.ipc.new_file(sink, plain) as writer:
+        with pa.ipc.new_file(sink, schema) as writer:
             for batch in counted():
-                writer.write_batch(batch if plain == schema else batch.cast(plain))
+                writer.write_batch(batch)
     elif format == "csv":
         header = delimited.csv_header(schema, delimiter)
         blocks = map_ahead(lambda batch: delimited.csv_rows(batch, delimiter), counted())
@@ -84,16 +87,30 @@ def write_batches(
     return rows
 
 
-def _without_dictionaries(field: pa.Field) -> pa.Field:
+def _writable(field: pa.Field, keep_dictionaries: bool) -> pa.Field:
+    """Undo the forms that a writer lacks, and views, each slice of which would write the text of all."""
     kind = field.type
-    if pa.types.is_dictionary(kind):
-        return field.with_type(kind.value_type)
+    if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
+        is_kept = (
+            keep_dictionaries and pa.types.is_dictionary(kind) and kind.value_type not in tuple(_UNVIEWED)
+        )
+        return field if is_kept else _writable(field.with_type(kind.value_type), False)
     if pa.types.is_struct(kind):
-        return field.with_type(pa.struct(map(_without_dictionaries, kind)))
+        return field.with_type(pa.struct(_writable(part, keep_dictionaries) for part in kind))
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         build = pa.list_ if pa.types.is_list(kind) else pa.large_list
-        return field.with_type(build(_without_dictionaries(kind.value_field)))
-    return field
+        return field.with_type(build(_writable(kind.value_field, keep_dictionaries)))
+    return field.with_type(_UNVIEWED[kind]) if kind in tuple(_UNVIEWED) else field
+
+
+def _cast(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    def cast(column: pa.Array, field: pa.Field) -> pa.Array:
+        try:
+            return column.cast(field.type)
+        except pa.ArrowNotImplementedError:
+            return cast_key(column, field.type, field.name).cast(field.type)
+
+    return pa.RecordBatch.from_arrays(list(map(cast, batch.columns, schema)), schema=schema)
 
 
 def row_groups(batches: Iterable[pa.RecordBatch], max_bytes: int = ROW_GROUP_BYTES) -> Iterator[pa.Table]:

@@ -34,7 +34,7 @@ def test_every_kind_of_source_gives_one_answer(tmp_path):
         iter(table.to_batches(7)),
     ]
     reports = [
-        fp.skew(source, SQL, ["k"]) for source in [*sources, tmp_path]
+        fp.skew(source, SQL, ["k"]) for source in [*sources, tmp_path, fp.Dataset.from_table(table, 3)]
     ]
     for report in [*reports, fp.skew(table["k"], SQL), fp.skew(table.select(["k"]), SQL)]:
         assert report.sizes.tolist() == np.bincount(SQL.assign(table["k"]), minlength=16).tolist()

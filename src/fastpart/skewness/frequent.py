@@ -8,11 +8,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fastpart.hashes import spark_xxhash64
-from fastpart.keys import order_keys
+from fastpart.keys import logical_type, order_keys
 
 # Up to this many distinct keys are counted exactly. Past it, a count is short by at most 1 row in this many.
 CAPACITY = 1 << 16
-_SMALLEST_KEPT = 1 << 13  # Gives the number of distinct keys to about 1%.
+_SMALLEST_KEPT = 1 << 15  # Gives the number of distinct keys to about 1%.
+_HASHED_AS_THEY_ARE = (pa.int32(), pa.int64(), pa.string())
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,9 @@ class Tally:
 
     @classmethod
     def of(cls, keys: pa.Table) -> "Tally":
-        # Hashing the columns themselves would confuse (1, null) with (null, 1).
-        row_prints = spark_xxhash64(order_keys(*keys.columns, binary=True))
+        # Hashing several values themselves would confuse (1, null) with (null, 1).
+        is_one_value = keys.num_columns == 1 and logical_type(keys.schema.types[0]) in _HASHED_AS_THEY_ARE
+        row_prints = spark_xxhash64(keys if is_one_value else order_keys(*keys.columns, binary=True))
         return cls(keys, row_prints, *np.unique(row_prints, return_counts=True))
 
 
@@ -50,7 +52,8 @@ class FrequentKeys:
         return max(round((len(self._smallest) - 1) / covered), CAPACITY + 1)
 
     def add(self, tally: Tally) -> None:
-        self._smallest = np.union1d(self._smallest, tally.prints[:_SMALLEST_KEPT])[:_SMALLEST_KEPT]
+        low = np.sort(np.concatenate([self._smallest, tally.prints[:_SMALLEST_KEPT]]))
+        self._smallest = low[np.concatenate([[True], low[1:] != low[:-1]])][:_SMALLEST_KEPT]
         at = np.searchsorted(tally.prints, self._prints).clip(max=len(tally.prints) - 1)
         seen = tally.prints[at] == self._prints
         gained = np.where(seen, tally.counts[at], 0)
@@ -62,7 +65,7 @@ class FrequentKeys:
         credits = np.concatenate([self._credits + gained, tally.counts[fresh]])
         if len(credits) > CAPACITY:
             self.is_exact = False
-            credits -= np.sort(credits)[-CAPACITY - 1]
+            credits -= np.partition(credits, -CAPACITY - 1)[-CAPACITY - 1]
         kept = np.flatnonzero(credits > 0)
         self._prints, self.counts, self._credits = prints[kept], counts[kept], credits[kept]
         old, new = kept[kept < known], kept[kept >= known]

@@ -1,5 +1,6 @@
 """Counts rows, bytes and keys in one pass."""
 
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -12,8 +13,10 @@ from numpy.typing import NDArray
 from fastpart._kernels.threads import get_num_threads, run_each
 from fastpart.io import CsvOptions, Meter, Progress, Source
 from fastpart.io.paths import PATH_TYPES
-from fastpart.io.tables import open_rows
+from fastpart.io.streams import map_ahead
+from fastpart.io.tables import cast_batches, is_dataset, open_rows, plain_keys
 from fastpart.keys import RefusedKeyError, key_table
+from fastpart.keys.types import plain_type
 from fastpart.partitioners import Partitioner
 from fastpart.skewness import advice
 from fastpart.skewness.advice import Sizes, count_ids
@@ -22,7 +25,7 @@ from fastpart.skewness.report import HotKey, SkewReport
 
 MAX_PARTITIONS = 1 << 24
 _STEP_ROWS, _STEP_BYTES = 1 << 19, 16 << 20
-_MAX_STEPS_HELD = 8
+_MAX_STEPS_HELD = 4
 
 
 def skew(
@@ -53,19 +56,25 @@ def skew(
             f"skew lists at most {MAX_PARTITIONS:,} partitions, got {partitioner.num_partitions:,}"
         )
     if by is None:
-        if isinstance(source, (*PATH_TYPES, Source, Mapping)):
+        if isinstance(source, (*PATH_TYPES, Source, Mapping)) or is_dataset(source):
             raise TypeError("by must name the key columns")
         source, types = key_table([source], types), None
         by = source.schema.names
     rows = open_rows(source, by, types, format=format, filesystem=filesystem, csv=csv)
-    key_schema = pa.schema(map(rows.schema.field, rows.keys))
+    key_schema = pa.schema((key, plain_type(rows.schema.field(key).type)) for key in rows.keys)
     partitioner.assign(key_schema.empty_table())
     census = _Census(partitioner, key_schema)
-    steps = _steps(rows.batches(meter=Meter(progress, "Counting", rows.size)), rows.keys)
-    # A step for each thread at a time. They are added up in order, so that threads change no result.
-    while group := list(islice(steps, min(get_num_threads(), _MAX_STEPS_HELD))):
-        for counted in run_each(census.count, group):
-            census.add(*counted)
+    if is_dataset(source):
+        from fastpart.lineage import run_partitions
+
+        meter = Meter(progress, "Counting", source.num_partitions)
+        run_partitions(
+            source,
+            lambda _, batches: census.take(cast_batches(batches, source.schema, rows.schema)),
+            on_done=lambda *_: meter.add(1),
+        )
+    else:
+        census.take(rows.batches(meter=Meter(progress, "Counting", rows.size)))
     return census.report()
 
 
@@ -75,13 +84,13 @@ class _Step(NamedTuple):
     row_bytes: NDArray[np.float64]
 
 
-def _steps(batches: Iterable[pa.RecordBatch], keys: tuple[str, ...]) -> Iterator[_Step]:
+def _steps(batches: Iterable[pa.RecordBatch], keys: list[str]) -> Iterator[_Step]:
     """Keep only the keys and the size of each row, gathered into sizeable steps."""
     held, widths = [], []
     rows_before = rows = size = 0
     for batch in chain(batches, [None]):
         if batch is not None and batch.num_rows:
-            held.append(batch.select(keys))
+            held.append(plain_keys(batch, keys))
             widths.append(_row_bytes(batch))
             rows, size = rows + batch.num_rows, size + held[-1].nbytes
         if held and (batch is None or rows >= _STEP_ROWS or size >= _STEP_BYTES):
@@ -117,8 +126,21 @@ class _Census:
         self._bytes = np.zeros(partitioner.num_partitions, np.int64)
         self._frequent = FrequentKeys(key_schema)
         self._rows = 0
+        self._adding = threading.Lock()
 
-    def count(self, step: _Step) -> tuple[list[Sizes], Sizes, Tally]:
+    def take(self, batches: Iterable[pa.RecordBatch]) -> None:
+        """Count a few steps side by side while the next are read. They are added in order, whatever the threads."""
+        steps = _steps(batches, self._frequent.keys.schema.names)
+        waves = iter(lambda: list(islice(steps, min(get_num_threads(), _MAX_STEPS_HELD))), [])
+        for _ in map_ahead(self._take_wave, waves):
+            pass
+
+    def _take_wave(self, steps: list[_Step]) -> None:
+        for counted in run_each(self._count, steps):
+            with self._adding:
+                self._add(*counted)
+
+    def _count(self, step: _Step) -> tuple[list[Sizes], Sizes, Tally]:
         try:
             placed = [each.assign(step.keys) for each in self._partitioners]
         except RefusedKeyError as error:
@@ -126,7 +148,7 @@ class _Census:
         sizes = [count_ids(ids, len(totals)) for ids, totals in zip(placed, self._sizes, strict=True)]
         return sizes, count_ids(placed[0], len(self._bytes), step.row_bytes), Tally.of(step.keys)
 
-    def add(self, sizes: list[Sizes], stored: Sizes, tally: Tally) -> None:
+    def _add(self, sizes: list[Sizes], stored: Sizes, tally: Tally) -> None:
         for totals, more in zip([*self._sizes, self._bytes], [*sizes, stored], strict=True):
             totals += more
         self._rows += tally.keys.num_rows

@@ -1,0 +1,269 @@
+"""Checks what Spark takes on trust about a bucketed table."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastpart._checks import check_count
+from fastpart._kernels.threads import run_each
+from fastpart.buckets.explain import Sample, explain
+from fastpart.buckets.layout import MANIFEST, Layout, bucket_of
+from fastpart.io import Location, Meter, PathLike, Progress, Source, locate, open_source
+from fastpart.io.commit import is_mid_commit
+from fastpart.io.paths import find_files, folder_values
+from fastpart.io.tables import as_names, plain_keys, types_by_name
+from fastpart.keys import order_keys, parse_type, spark_type_name
+from fastpart.keys.names import find_column, resolve_names
+from fastpart.partitioners import SqlHashPartitioner
+
+Kind = Literal["misplaced", "name", "bucket", "type", "order", "folder", "unreadable", "commit"]
+
+_INTERVAL = "interval day to second"
+_SAMPLED_FILES = 512
+_SAMPLED_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Problem:
+    file: str  # The path under the table's folder.
+    kind: Kind
+    message: str
+    rows: int = 0  # How many are misplaced.
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What `verify_buckets` found. It is true when all is well."""
+
+    by: list[str]
+    key_types: list[str]
+    num_buckets: int
+    sort_by: list[str]
+    num_files: int
+    num_rows: int
+    problems: list[Problem]
+    explanations: list[str]  # Other types, counts or schemes under which the misplaced rows would be right.
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    @property
+    def misplaced_rows(self) -> int:
+        return sum(problem.rows for problem in self.problems)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"ok": self.ok, "misplaced_rows": self.misplaced_rows, **asdict(self)}
+
+    def __str__(self) -> str:
+        return self.to_text()
+
+    def to_text(self, max_problems: int = 20) -> str:
+        keys = ", ".join(f"{name}:{kind}" for name, kind in zip(self.by, self.key_types, strict=False))
+        claim = f"{self.num_buckets} buckets by {keys or ', '.join(self.by)}"
+        claim += f", sorted by {', '.join(self.sort_by)}" if self.sort_by else ""
+        checked = f"{self.num_rows:,} rows in {self.num_files:,} files, {claim}"
+        if self.ok:
+            return f"OK: {checked}"
+        lines = [f"{problem.file}: {problem.message}" for problem in self.problems[:max_problems]]
+        if len(self.problems) > max_problems:
+            kinds = Counter(problem.kind for problem in self.problems[max_problems:])
+            lines.append(
+                "and more: " + ", ".join(f"{count:,} of the kind {kind!r}" for kind, count in kinds.items())
+            )
+        lines.append(
+            f"FAILED: {len(self.problems):,} problems and {self.misplaced_rows:,} misplaced rows among {checked}"
+        )
+        if self.misplaced_rows and not self.explanations:
+            lines.append("No other type, count or scheme that was tried explains them.")
+        return "\n".join([*lines, *self.explanations])
+
+
+@dataclass
+class _File:
+    name: str
+    size: int
+    source: Source | None = None
+    key_types: list[str] = field(default_factory=list)
+    num_rows: int = 0
+    problems: list[Problem] = field(default_factory=list)
+
+    @property
+    def bucket(self) -> int | None:
+        return bucket_of(self.name.rpartition("/")[2])
+
+    def report(self, kind: Kind, message: str, rows: int = 0) -> None:
+        self.problems.append(Problem(self.name, kind, message, rows))
+
+
+def verify_buckets(
+    path: PathLike,
+    by: str | Iterable[str] | None = None,
+    num_buckets: int | None = None,
+    sort_by: str | Iterable[str] | None = None,
+    *,
+    types: Any = None,
+    filesystem: Any = None,
+    progress: Progress | None = None,
+) -> Verification:
+    """Check that every row of a Parquet table lies in the bucket, and the order, that Spark would expect.
+
+    What is not given comes from the manifest, which Spark's own tables lack. ``types`` are the key types that
+    the table declares; by default, those of the manifest or of most files. Only key and sort columns are read.
+
+    >>> _ = fp.write_buckets(pa.table({"id": range(100)}), "hundred", by="id", num_buckets=4)
+    >>> fp.verify_buckets("hundred").ok, fp.verify_buckets("hundred", num_buckets=8).explanations
+    (True, ['They would be in place with 4 buckets.'])
+    """
+    folder = locate(path, filesystem)
+    layout = Layout.read(folder)
+    is_bare = layout is not None and not folder.data_files()
+    root, sizes = (folder, {}) if is_bare else find_files(folder)
+    if layout is None and (not by or num_buckets is None):
+        raise ValueError(f"{folder} has no {MANIFEST}, so give its key columns and its number of buckets")
+    keys, sorted_on = as_names(by), as_names(sort_by)
+    given = types_by_name(types, keys or (layout.by if layout else []))
+    if layout:
+        keys, sorted_on = keys or layout.by, layout.sort_by if sort_by is None else sorted_on
+        num_buckets = layout.num_buckets if num_buckets is None else num_buckets
+    count = check_count(num_buckets, "the number of buckets")
+    files = [_File(name, size) for name, size in sizes.items()]
+    run_each(lambda file: _open(file, root, keys, sorted_on), files)
+    if files and all(file.source is None and file.problems[0].kind == "type" for file in files):
+        raise ValueError(files[0].problems[0].message)  # The fault is in the names that were given.
+    declared = _declared_types(files, keys, given, layout)
+    meter = Meter(progress, "Checking", sum(sizes.values()))
+
+    def check(file: _File) -> None:
+        _check_name(file, count, layout)
+        try:
+            if file.source:
+                _check_rows(file, file.source, declared, count, sorted_on, meter)
+        except ValueError as error:
+            file.report("unreadable", str(error))
+
+    run_each(check, files)
+    problems = [problem for file in files for problem in file.problems]
+    if is_mid_commit(folder):
+        problems.insert(0, Problem(".", "commit", "a write is under way or was cut short; run it again"))
+    suspects = [file for file in files if any(problem.rows for problem in file.problems)][:_SAMPLED_FILES]
+    return Verification(
+        keys,
+        declared,
+        count,
+        sorted_on,
+        len(files),
+        sum(file.num_rows for file in files),
+        problems,
+        explain([sample for sample in run_each(_sample, suspects) if sample], declared, count),
+    )
+
+
+def _open(file: _File, root: Location, keys: list[str], sort_by: list[str]) -> None:
+    try:
+        source = open_source(root / file.name, format="parquet")
+    except ValueError as error:
+        file.report("unreadable", str(error))
+        return
+    try:
+        resolve_names(source.schema.names, sort_by)
+        source = source.with_keys(keys)
+        file.key_types = [spark_type_name(source.schema.field(key).type) for key in source.keys]
+        file.source = source
+    except (ValueError, TypeError) as error:
+        file.report("type", str(error))
+
+
+def _declared_types(
+    files: list[_File], keys: list[str], given: dict[str, pa.DataType], layout: Layout | None
+) -> list[str]:
+    if layout:
+        names = list(layout.columns)
+        declared = [layout.columns[name] for name in resolve_names(names, keys)]
+        # Parquet holds an interval as a plain count, which hashes alike.
+        declared = [spark_type_name(parse_type(kind)).replace(_INTERVAL, "bigint") for kind in declared]
+    else:
+        common = Counter(tuple(file.key_types) for file in files if file.source).most_common(1)
+        declared = list(common[0][0]) if common else []
+    for name, kind in given.items() if declared else ():
+        declared[find_column(keys, name)] = spark_type_name(kind).replace(_INTERVAL, "bigint")
+    return declared
+
+
+def _check_name(file: _File, count: int, layout: Layout | None) -> None:
+    if file.bucket is None:
+        file.report("name", "its name gives no bucket (as in x_00003.parquet), so a bucketed scan fails")
+    elif file.bucket >= count:
+        file.report("bucket", f"there is no bucket {file.bucket} among {count}, so joins skip this file")
+    if layout:
+        found = [name.lower() for name in folder_values(file.name)]
+        if found != [name.lower() for name in layout.partition_by] or file.name.count("/") != len(found):
+            wanted = "".join(f"{name}=.../" for name in layout.partition_by) or "the table's own folder"
+            file.report("folder", f"Spark looks for files only in {wanted}")
+
+
+def _check_rows(
+    file: _File, source: Source, declared: list[str], count: int, sort_by: list[str], meter: Meter
+) -> None:
+    partitioner, keys = SqlHashPartitioner(count), source.keys
+    types = None
+    if file.key_types != declared:
+        file.report(
+            "type",
+            f"its key is stored as {', '.join(file.key_types)}, but the table's is {', '.join(declared)}",
+        )
+        types = list(map(parse_type, declared))
+    sort_by = resolve_names(source.schema.names, sort_by)
+    misplaced, example, disorder = 0, "", None
+    last: list[pa.RecordBatch] = []
+    for batch in source.batches(list(dict.fromkeys([*keys, *sort_by])), meter=meter):
+        if file.bucket is not None:
+            try:
+                ids = partitioner.assign(batch.select(keys), types=types)
+            except (ValueError, TypeError):
+                if types is None:
+                    raise
+                ids = np.empty(0, np.int32)  # Spark cannot read these values as the table's type either.
+            wrong = np.flatnonzero(ids != file.bucket)
+            if len(wrong) and not misplaced:
+                example = f"row {file.num_rows + wrong[0]} belongs in bucket {ids[wrong[0]]}"
+            misplaced += len(wrong)
+        if sort_by and disorder is None:
+            rows = batch.select(sort_by)
+            if last and _first_fall(pa.concat_batches([*last, rows.slice(0, 1)])) is not None:
+                disorder = file.num_rows
+            elif (fall := _first_fall(rows)) is not None:
+                disorder = file.num_rows + fall
+            last = [rows.slice(rows.num_rows - 1)]
+        file.num_rows += batch.num_rows
+    if misplaced:
+        file.report(
+            "misplaced", f"{misplaced:,} of {file.num_rows:,} rows are misplaced; {example}", misplaced
+        )
+    if disorder is not None:
+        file.report("order", f"row {disorder} breaks the order by {', '.join(sort_by)}")
+
+
+def _first_fall(rows: pa.RecordBatch) -> int | None:
+    """Return the first row that Spark orders before the row above it."""
+    keys = order_keys(*rows.columns)
+    falls = (
+        keys[1:] < keys[:-1] if isinstance(keys, np.ndarray) else pc.less(keys[1:], keys[:-1]).to_numpy(False)
+    )
+    return int(falls.argmax()) + 1 if falls.any() else None
+
+
+def _sample(file: _File) -> Sample | None:
+    """Return rows from all over the first batch, since a sorted file may start with one key."""
+    assert file.source and file.bucket is not None
+    batch = next(file.source.batches(file.source.keys))
+    rows = np.unique(np.linspace(0, batch.num_rows - 1, _SAMPLED_ROWS).astype(np.int64))
+    return Sample(file.name, file.bucket, plain_keys(batch, batch.schema.names).take(rows))

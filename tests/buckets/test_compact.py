@@ -1,0 +1,103 @@
+import datetime as dt
+import os
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import fastpart as fp
+from tests.io.stores import Store
+
+
+def save(tables, name="data_{}.parquet", **options):
+    os.makedirs("t", exist_ok=True)
+    for at, table in enumerate(tables):
+        pq.write_table(pa.table(table), "t/" + name.format(at), **options)
+
+
+@pytest.mark.parametrize("manifest", [True, False])
+def test_buckets_folders_and_order_are_kept(manifest):
+    for start in range(4):
+        table = pa.table({"id": range(start, 400, 4), "p": ["a", "é/"] * 50})
+        fp.write_buckets(table, "t", "id", 3, "id", partition_by="p", mode="append")
+    if not manifest:
+        os.remove("t/_fastpart.json")
+    plan = fp.compact("t", "u", dry_run=True)
+    assert (plan.files_before, plan.files_after, os.listdir()) == (24, 6, ["t"])
+    done = fp.compact("t", "u")
+    assert sorted(merge.inputs for merge in done.merges) == sorted(merge.inputs for merge in plan.merges)
+    assert fp.verify_buckets("u", "id", 3, "id").ok and os.path.exists("u/_fastpart.json") == manifest
+    assert pq.read_table("u").sort_by("id") == pq.read_table("t").sort_by("id")
+
+
+@pytest.mark.parametrize("target", [3000, 20_000, 100_000])
+def test_the_output_needs_no_further_merging(target):
+    random = np.random.default_rng(0)
+    save({"v": random.random(rows)} for rows in random.integers(0, 500, 60))
+    done = fp.compact("t", "u", target)
+    again = fp.compact("u", "v", target, dry_run=True)
+    assert again.files_before == again.files_after == done.files_after == len(os.listdir("u")) < 60
+    assert all(
+        os.path.getsize(f"u/{merge.output}") <= target for merge in done.merges if len(merge.inputs) > 1
+    )
+    assert pq.read_table("u").sort_by("v") == pq.read_table("t").sort_by("v")
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("nulls_first", [False, True])
+def test_an_order_in_the_footers_is_kept(descending, nulls_first):
+    def ordered(values):
+        values = sorted(values, reverse=descending)
+        return [None, *values] if nulls_first else [*values, None]
+
+    order = (pq.SortingColumn(0, descending, nulls_first),)
+    save([{"v": ordered([1, 3])}, {"v": sorted([2, 4], reverse=descending)}], sorting_columns=order)
+    file = pq.ParquetFile("u/" + fp.compact("t", "u").merges[0].output)
+    assert file.read().to_pydict() == {"v": ordered([1, 2, 3, 4])}
+    assert file.metadata.row_group(0).sorting_columns == order
+
+
+def test_the_codec_int96_and_metadata_are_kept():
+    table = pa.table({"t": [dt.datetime(9999, 1, 1)]}, metadata={"owner": "us"})
+    save([table] * 2, compression="zstd", use_deprecated_int96_timestamps=True)
+    file = pq.ParquetFile("u/" + fp.compact("t", "u").merges[0].output, coerce_int96_timestamp_unit="us")
+    chunk = file.metadata.row_group(0).column(0)
+    assert (chunk.compression, chunk.physical_type, file.metadata.metadata[b"owner"]) == (
+        "ZSTD",
+        "INT96",
+        b"us",
+    )
+    assert file.read()["t"].cast(pa.timestamp("us")).to_pylist() == [dt.datetime(9999, 1, 1)] * 2
+
+
+def test_the_caller_can_say_whether_names_give_buckets():
+    save([{"v": [1]}] * 3, "x_{:05d}.parquet")
+    assert fp.compact("t", "u", dry_run=True).files_after == 3
+    assert fp.compact("t", "u", dry_run=True, bucketed=False).files_after == 1
+    save([{"v": [1]}], "other.parquet")
+    with pytest.raises(ValueError, match="--no-bucketed"):
+        fp.compact("t", "u")
+
+
+def test_on_a_store():
+    filesystem = Store().filesystem
+    for _ in range(2):
+        fp.write_buckets(pa.table({"id": range(50)}), "/b/t", "id", 2, mode="append", filesystem=filesystem)
+    assert fp.compact("/b/t", "/b/u", filesystem=filesystem).files_after == 2
+    assert fp.verify_buckets("/b/u", filesystem=filesystem).num_rows == 100
+
+
+def test_refusals_leave_nothing():
+    save([{"v": [1]}] * 2)
+    for out in ["t", "t/inner", "."]:
+        with pytest.raises(ValueError, match="write elsewhere"):
+            fp.compact("t", out)
+    save([{"v": ["1"]}], "odd.parquet")
+    with pytest.raises(ValueError, match="unlike schemas"):
+        fp.compact("t", "u")
+    Path("t/odd.parquet").write_bytes(b"PAR1" + b"\xff" * 30 + Path("t/data_0.parquet").read_bytes()[34:])
+    with pytest.raises(ValueError, match=r"cannot read .*odd\.parquet"):
+        fp.compact("t", "u")
+    assert os.listdir() == ["t"] and len(os.listdir("t")) == 3

@@ -1,0 +1,140 @@
+"""Real Spark reads our tables, and we read its."""
+
+import datetime as dt
+import subprocess
+import sysconfig
+from decimal import Decimal
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import fastpart as fp
+
+pytestmark = pytest.mark.live
+
+SETTINGS = {
+    "spark.sql.autoBroadcastJoinThreshold": "-1",
+    "spark.sql.adaptive.enabled": "false",
+    "spark.sql.sources.bucketing.autoBucketedScan.enabled": "false",
+    "spark.sql.legacy.bucketedTableScan.outputOrdering": "true",  # Spark then relies on our order too.
+    "spark.sql.session.timeZone": "America/Los_Angeles",
+    "spark.sql.codegen.wholeStage": "false",  # Compiling takes longer than these queries.
+}
+START = dt.datetime(2020, 1, 1, tzinfo=dt.UTC)
+VALUES = {
+    "int": (pa.int32(), lambda n: n - 9),
+    "bigint": (pa.int64(), lambda n: (n - 9) << 40),
+    "string": (pa.string(), lambda n: "é😀x"[: n % 4] + str(n)),
+    "date": (pa.date32(), lambda n: START.date() + dt.timedelta(n)),
+    "timestamp": (pa.timestamp("ns", "Asia/Tokyo"), lambda n: START + dt.timedelta(microseconds=n * 999_999)),
+    "decimal": (pa.decimal128(12, 2), lambda n: Decimal(n - 9) / 4),
+    "wide": (pa.decimal128(25, 2), lambda n: Decimal(n - 9) * 64),
+}
+# Each of 30 keys twice, and four nulls.
+ROWS = pa.table(
+    {"n": range(64), "p": ["a/b", "é"] * 32}
+    | {
+        name: pa.array([make(n % 30) for n in range(60)] + [None] * 4, kind)
+        for name, (kind, make) in VALUES.items()
+    }
+)
+
+
+@pytest.fixture
+def sql(spark):
+    before = {name: spark.conf.get(name) for name in SETTINGS}
+    for name, value in SETTINGS.items():
+        spark.conf.set(name, value)
+    spark.sql("CREATE DATABASE buckets")
+    spark.sql("USE buckets")
+    yield spark.sql
+    spark.sql("USE default")
+    spark.sql("DROP DATABASE buckets CASCADE")
+    for name, value in before.items():
+        spark.conf.set(name, value)
+
+
+def declare(sql, table, name):
+    for statement in table.ddl(name):
+        sql(statement)
+
+
+def plan(frame):
+    return frame._jdf.queryExecution().executedPlan().toString()
+
+
+def sparks_own(sql, source, by, folder):
+    keys = ", ".join(by)
+    sql(
+        f"CREATE TABLE theirs USING parquet CLUSTERED BY ({keys}) SORTED BY ({keys}) INTO 4 BUCKETS "
+        f"LOCATION '{folder}' AS SELECT /*+ COALESCE(1) */ * FROM {source}"
+    )
+
+
+@pytest.mark.parametrize("by", [*([name] for name in VALUES), ["string", "int"]], ids="-".join)
+def test_spark_joins_without_a_shuffle_and_prunes(spark, sql, tmp_path, by):
+    for half in (ROWS[:32], ROWS[32:]):
+        table = fp.write_buckets(half, "ours", by, 4, by, partition_by="p", mode="append")
+    declare(sql, table, "ours")
+    spark.createDataFrame(ROWS.select(["n", *by])).createOrReplaceTempView("bucket_rows")
+    sparks_own(sql, "bucket_rows", by, tmp_path / "theirs")
+    joined = sql(f"SELECT ours.n, theirs.n, p FROM ours JOIN theirs USING ({', '.join(by)})")
+    assert "Exchange" not in plan(joined)
+    assert sorted(map(tuple, joined.collect())) == [
+        (ours, theirs, ROWS["p"][ours].as_py())
+        for ours in range(60)
+        for theirs in (ours % 30, ours % 30 + 30)
+    ]
+    assert fp.verify_buckets("theirs", by, 4, by).ok
+    if len(by) == 1:
+        key = f"CAST('{ROWS[by[0]][7].as_py()}' AS {table.layout.columns[by[0]]})"
+        for condition, rows in [(f"= {key}", [7, 37]), ("IS NULL", [60, 61, 62, 63])]:
+            found = sql(f"SELECT n FROM ours WHERE {by[0]} {condition}")
+            assert "SelectedBucketsCount: 1 out of 4" in plan(found)
+            assert sorted(row.n for row in found.collect()) == rows
+
+
+def test_names_paths_and_folder_values_reach_spark_as_they_were(sql):
+    table = pa.table(
+        {
+            "a`b 'é": pa.array([1, 2, 3, 4], pa.uint32()),
+            "s": [{"x y": 1}] * 4,
+            "span": pa.array([1, 2, 3, None], pa.duration("s")),
+            "p=q": ["../x", "a'b `[red]` $x$ é%41", "007", None],
+            "at": pa.array([START + dt.timedelta(microseconds=120)] * 4),
+            "day": [dt.date(2020, 1, 2)] * 4,
+            "d": [Decimal("1.50")] * 4,
+            "f": [1e10, 0.1, float("inf"), None],
+        }
+    )
+    names = table.schema.names
+    done = fp.write_buckets(table, "it's [red] `$x$` ${x} é%41", names[0], 2, partition_by=names[3:])
+    declare(sql, done, "odd")
+    assert (
+        sql("SELECT * FROM odd").toArrow().sort_by([(pa.compute.field(0), "ascending")]).to_pylist()
+        == table.to_pylist()
+    )
+
+
+def test_tpch_orders_join_lineitem_after_compaction(sql, tmp_path):
+    generator = Path(sysconfig.get_path("scripts"), "tpchgen-cli")
+    options = ["--scale-factor=0.01", "--tables=orders,lineitem", "--output-dir=."]
+    subprocess.run([generator, "parquet", *options], check=True, capture_output=True)
+    orders, lineitem = (pq.read_table(f"{name}.parquet") for name in ("orders", "lineitem"))
+    for part in (orders[:5000], orders[5000:]):
+        table = fp.write_buckets(part, "small", "o_orderkey", 4, "o_orderkey", mode="append")
+    fp.compact("small", "orders")
+    sql(table.ddl("orders", location=str(tmp_path / "orders"))[0])
+    sparks_own(sql, f"parquet.`{tmp_path}/lineitem.parquet`", ["l_orderkey"], tmp_path / "theirs")
+    joined = sql(
+        "SELECT l_orderkey, l_linenumber, o_totalprice FROM orders JOIN theirs ON o_orderkey = l_orderkey"
+    )
+    assert "Exchange" not in plan(joined) and "Sort [" not in plan(joined)
+    price = dict(zip(orders["o_orderkey"].to_pylist(), orders["o_totalprice"].to_pylist(), strict=True))
+    lines = zip(lineitem["l_orderkey"].to_pylist(), lineitem["l_linenumber"].to_pylist(), strict=True)
+    assert sorted(zip(*joined.toArrow().to_pydict().values(), strict=True)) == sorted(
+        (key, line, price[key]) for key, line in lines
+    )
+    assert fp.verify_buckets("theirs", "l_orderkey", 4, "l_orderkey").ok

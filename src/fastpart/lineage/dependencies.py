@@ -1,6 +1,7 @@
 """Which partitions of a parent each partition of its child is made from."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any, overload
@@ -238,11 +239,13 @@ class ShuffleDependency(Dependency):
 
 
 def key_names(schema: pa.Schema, by: str | Sequence[str]) -> tuple[str, ...]:
-    """Return the schema's own spelling of one or more key columns."""
+    """Return the schema's own spelling of one or more columns."""
     if not isinstance(by, Iterable):
         raise TypeError(f"by must be a column name or a list of them, got {by!r}")
     if not (keys := tuple(resolve_names(schema.names, by))):
-        raise ValueError("by names no key column")
+        raise ValueError("no column was named")
+    if repeated := [key for key, count in Counter(keys).items() if count > 1]:
+        raise ValueError(f"column {repeated[0]!r} is named twice")
     return keys
 
 

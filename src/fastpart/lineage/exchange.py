@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
+from types import GeneratorType
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -86,6 +87,14 @@ class Exchange:
 def local_exchange(schema: pa.Schema, by: tuple[str, ...] = (), **options: Any) -> Exchange:
     """Return settings for `Exchange.within`, under which no row changes its partition."""
     return Exchange(_UNMOVED, by, schema, **options)
+
+
+def close_all(streams: Iterable[Batches]) -> None:
+    """Close streams now: a traceback would keep them, and their spill files, for as long as the error is held."""
+    for stream in streams:
+        # One that the user's function left running in another thread closes when that lets go of it.
+        if isinstance(stream, GeneratorType) and not stream.gi_running:
+            stream.close()
 
 
 def _has_aggregator(value: Any) -> bool:

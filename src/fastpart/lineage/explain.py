@@ -3,10 +3,15 @@
 from html import escape
 from typing import Self
 
-from fastpart.lineage.dependencies import CoalesceDependency, ShuffleDependency
+from fastpart.lineage.dependencies import (
+    CoalesceDependency,
+    PruneDependency,
+    RangeDependency,
+    ShuffleDependency,
+)
 from fastpart.lineage.stages import Stage, counted, narrow_parents
 
-# A coalesce is drastic if it cuts the tasks at least this many times over, to fewer than a modest cluster's cores.
+# A coalesce is drastic if it cuts the tasks at least this many times over, to at most a modest cluster's cores.
 _DRASTIC_FACTOR, _FEW_TASKS = 8, 32
 
 _MOST_BOXES, _MOST_LINES, _MOST_LETTERS = 60, 12, 46
@@ -62,18 +67,25 @@ def _body(stage: Stage) -> list[str]:
 def _advice(stage: Stage) -> list[str]:
     """Point out each coalesce that takes the parallelism from the work before it."""
     lines: list[str] = []
-    works: dict[object, str | None] = {}
+    works: dict[object, tuple[int, str]] = {}  # How many tasks the work so far could have, and its last step.
     for member in stage._members:
-        before = next(filter(None, (works[parent] for parent in narrow_parents(member))), None)
-        works[member] = member._label if member._does_work else before
-        for each in member._dependencies:
-            if isinstance(each, CoalesceDependency) and before:
-                tasks, parents = len(each.plan), each.parent.num_partitions
-                if 0 < tasks < _FEW_TASKS and tasks * _DRASTIC_FACTOR <= parents:
-                    lines += [
-                        f"Drastic coalesce: {_printable(before)} runs in {counted(member, 'task')}, not {parents:,}.",
-                        f"repartition({tasks}) keeps the {parents:,} tasks, at the cost of a shuffle.",
-                    ]
+        before = [works[parent] for parent in narrow_parents(member) if parent in works]
+        width, label = max(before, default=(0, ""))
+        tasks, first = member._most_partitions, next(iter(member._dependencies), None)
+        if isinstance(first, RangeDependency):
+            width = sum(each for each, _ in before)
+        elif isinstance(first, PruneDependency):
+            width = min(width, tasks)
+        elif isinstance(first, CoalesceDependency) and 0 < tasks <= min(width // _DRASTIC_FACTOR, _FEW_TASKS):
+            lines += [
+                f"Drastic coalesce: {_printable(label)} runs in {counted(member, 'task')}, not {width:,}.",
+                f"repartition({tasks}) keeps the {width:,} tasks, at the cost of a shuffle.",
+            ]
+            continue
+        if member._does_work and tasks >= width:
+            width, label = tasks, member._label
+        if width:
+            works[member] = width, label
     return lines
 
 

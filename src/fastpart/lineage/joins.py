@@ -11,15 +11,15 @@ import pyarrow.compute as pc
 from fastpart.keys import cast_key, order_keys
 from fastpart.keys.order import rank_rows
 from fastpart.keys.types import plain_type
-from fastpart.lineage.exchange import Batches, Exchange, Limits
+from fastpart.lineage.exchange import Batches, Exchange, Limits, close_all
 from fastpart.lineage.steps import flags_of, recast
-from fastpart.shuffle.memory import drain
+from fastpart.shuffle.memory import cut, drain, weigh
 from fastpart.shuffle.take import Rows, take_table
 
 # Whether the left and the right keep their rows that match nothing.
 JOINS = {"inner": (False, False), "left": (True, False), "right": (False, True), "full": (True, True)}
-_WINDOW_ROWS = 1 << 16
-_OUTPUT_ROWS = 1 << 17
+_LEAST_WINDOW_BYTES, _MOST_WINDOW_BYTES = 1 << 18, 1 << 23
+_ROW_BYTES = 48  # A row's code, and its places in the match.
 
 
 def common_key_type(left: pa.Field, right: pa.Field) -> pa.DataType:
@@ -92,32 +92,29 @@ def joined_schema(left: Side, right: Side, suffix: str) -> pa.Schema:
 class _Window:
     """The rows of one side that have been read and not yet joined."""
 
-    def __init__(self, side: Side, batches: Batches, limits: Limits) -> None:
-        ordered = side.sorting.within(batches, limits) if side.sorting else batches
-        self._side, self._slices = (
-            side,
-            (
-                batch.slice(start, _WINDOW_ROWS)
-                for batch in ordered
-                for start in range(0, len(batch), _WINDOW_ROWS)
-            ),
-        )
+    def __init__(self, side: Side, batches: Batches, size: int) -> None:
+        self._side, self._size = side, size
+        tables = (pa.Table.from_batches([batch], side.schema) for batch in batches)
+        self._slices = (each for table in tables for each, _ in cut(table, size, _ROW_BYTES))
         self.rows = pa.Table.from_batches([], side.schema)
         self.is_last = False
 
     def extend(self) -> None:
-        """Read at least as many rows as are held, so that a long run of one key is not compared over and over."""
-        tables, wanted = [self.rows], max(self.rows.num_rows, _WINDOW_ROWS)
-        while wanted > 0 and not self.is_last:
-            if (batch := next(self._slices, None)) is None:
+        """Read at least as much as is held, so that a long run of one key is not compared over and over."""
+        tables, wanted = [self.rows], max(_weight(self.rows), self._size // 2, 1)
+        while wanted > 0:
+            if (table := next(self._slices, None)) is None:
                 self.is_last = True
                 break
-            table = pa.Table.from_batches([batch], self._side.schema)
             if not self._side.is_outer and (nulls := _null_keys(table, self._side.keys)) is not None:
                 table = take_table(table, np.flatnonzero(~nulls))
             tables.append(table)
-            wanted -= table.num_rows
+            wanted -= _weight(table)
         self.rows = drain(tables)
+
+
+def _weight(table: pa.Table) -> int:
+    return weigh(table) + _ROW_BYTES * table.num_rows
 
 
 def _null_keys(table: pa.Table, keys: Sequence[str]) -> Any:
@@ -134,7 +131,19 @@ class Join:
     schema: pa.Schema
 
     def __call__(self, partition: int, inputs: Sequence[Batches], limits: Limits) -> Batches:
-        left, right = _Window(self.left, inputs[0], limits), _Window(self.right, inputs[1], limits)
+        size = min(max(limits.memory_limit // 4, _LEAST_WINDOW_BYTES), _MOST_WINDOW_BYTES)
+        streams = [
+            side.sorting.within(batches, limits) if side.sorting else batches
+            for side, batches in zip((self.left, self.right), inputs, strict=True)
+        ]
+        try:
+            yield from self._merged(
+                _Window(self.left, streams[0], size), _Window(self.right, streams[1], size), size
+            )
+        finally:
+            close_all(streams)
+
+    def _merged(self, left: _Window, right: _Window, size: int) -> Batches:
         left.extend()
         right.extend()
         while True:
@@ -144,7 +153,9 @@ class Join:
             if not right.is_last:
                 num_left = min(num_left, int(ours.searchsorted(theirs[-1])))
             num_right = int(theirs.searchsorted(ours[num_left])) if num_left < len(ours) else len(theirs)
-            yield from self._joined(left.rows[:num_left], ours[:num_left], right.rows, theirs, num_right)
+            yield from self._joined(
+                left.rows[:num_left], ours[:num_left], right.rows, theirs, num_right, size
+            )
             if left.is_last and right.is_last:
                 return
             is_right_behind = not right.is_last and (left.is_last or ours[num_left] >= theirs[-1])
@@ -164,7 +175,9 @@ class Join:
             codes[rows] = np.repeat(starts, np.diff(starts, append=len(rows)))
         return codes[: left.num_rows], codes[left.num_rows :]
 
-    def _joined(self, left: pa.Table, ours: Any, right: pa.Table, theirs: Any, num_done: int) -> Batches:
+    def _joined(
+        self, left: pa.Table, ours: Any, right: pa.Table, theirs: Any, num_done: int, size: int
+    ) -> Batches:
         """Join all of ``left``. No later row can match the first ``num_done`` of ``right``."""
         rows, firsts = np.arange(len(ours)), theirs.searchsorted(ours)
         counts = theirs.searchsorted(ours, "right") - firsts
@@ -182,19 +195,20 @@ class Join:
             keys = take_table(right.select(self.right.keys), lonely)
             left = _with_nulls(left, len(lonely), dict(zip(self.left.keys, keys.columns, strict=True)))
         values = right.drop_columns(self.right.keys)
-        for units, steps in _expanded(counts):
+        row_bytes = sum(_weight(table) // max(table.num_rows, 1) for table in (left, values))
+        for units, steps in _expanded(counts, size // max(row_bytes, 1) + 1):
             columns = take_table(left, rows[units]).columns
             if values.num_columns:
                 columns += _take_or_null(values, firsts[units] + steps).columns
             yield from pa.Table.from_arrays(columns, schema=self.schema).to_batches()
 
 
-def _expanded(counts: Rows) -> Iterator[tuple[Rows, Rows]]:
-    """Yield each pair ``(i, j)`` with ``j < counts[i]``, a bounded number at a time."""
+def _expanded(counts: Rows, most: int) -> Iterator[tuple[Rows, Rows]]:
+    """Yield each pair ``(i, j)`` with ``j < counts[i]``, ``most`` at a time."""
     ends = counts.cumsum()
     starts = ends - counts
-    for start in range(0, ends[-1] if len(ends) else 0, _OUTPUT_ROWS):
-        stop = min(start + _OUTPUT_ROWS, ends[-1])
+    for start in range(0, ends[-1] if len(ends) else 0, most):
+        stop = min(start + most, ends[-1])
         first, last = ends.searchsorted(start, "right"), starts.searchsorted(stop)
         shares = np.minimum(ends[first:last], stop) - np.maximum(starts[first:last], start)
         units = np.repeat(np.arange(first, last), shares)

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from types import GeneratorType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from fastpart.lineage.dependencies import (
     ShuffleDependency,
     parent_pairs,
 )
-from fastpart.lineage.exchange import Batches, Limits
+from fastpart.lineage.exchange import Batches, Limits, close_all
 from fastpart.lineage.stages import Stage
 from fastpart.lineage.steps import Step
 from fastpart.shuffle.take import Rows
@@ -116,11 +115,7 @@ class Program:
             mark(error, f"stage {self._stage_id}, partition {task}, at {node.label}{own}")
             raise
         finally:
-            # A traceback would keep the streams, and so their spill files, for as long as the error is held.
-            for stream in (batches, *inputs):
-                # A reader that the user's function left running in another thread closes when that lets go.
-                if isinstance(stream, GeneratorType) and not stream.gi_running:
-                    stream.close()
+            close_all([batches, *inputs])
 
 
 def _on_new_stack(batches: Any) -> Batches:

@@ -11,10 +11,19 @@ cdef extern from *:
     #else
     #define FASTPART_HOT __attribute__((noinline, flatten))
     #endif
+    #ifdef __aarch64__
+    #define FASTPART_IS_ARM 1
+    #else
+    #define FASTPART_IS_ARM 0
+    #endif
+    __attribute__((used)) static unsigned fastpart_opaque_zero;
     """
     # The return type of a module's own hot loop. All that it calls is inlined, and it is cloned for AVX2,
     # since SSE2 has no packed 32-bit multiply.
     ctypedef void hot "FASTPART_HOT void"
+
+    const bint IS_ARM "FASTPART_IS_ARM"
+    const uint32_t opaque_zero "fastpart_opaque_zero"  # The compiler must assume that it can be anything.
 
     ctypedef unsigned long long uint128 "unsigned __int128"
     ctypedef long long int128 "__int128"

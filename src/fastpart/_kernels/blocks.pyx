@@ -276,13 +276,14 @@ cdef inline bint span_run(const Array *array, const Rows *rows, Block *block, in
     """The common case of `load_spans`, without branches. Tell whether all offsets were in order."""
     cdef Bytes offsets = array.offsets + (array.offset + rows.start) * width
     cdef int64_t base = <uintptr_t>array.data, limit = array.limit
-    cdef int64_t start, stop, signs = 0
+    cdef int64_t start, stop = 0, signs = 0
     cdef Py_ssize_t row
     for row in range(rows.count):
         start, stop = read_signed(offsets, width, row), read_signed(offsets, width, row + 1)
         block.own_values[row] = base + start
         block.lengths[row] = stop - start
         signs |= start | (stop - start)
+    block.ahead = <Bytes>(base + stop)
     return signs >= 0 and 0 <= read_signed(offsets, width, rows.count) <= limit
 
 
@@ -320,7 +321,7 @@ cdef Fault load_views(const Array *array, const Rows *given, Block *block) noexc
     cdef Array views = array[0]
     cdef Rows rows = given[0]
     cdef const uint8_t *valid = block.valid
-    cdef uint64_t length, buffer, start, outside, damaged = 0
+    cdef uint64_t length, buffer, start, outside, ahead = 0, damaged = 0
     cdef Bytes view
     cdef Py_ssize_t row
     for row in range(rows.count):
@@ -340,6 +341,8 @@ cdef Fault load_views(const Array *array, const Rows *given, Block *block) noexc
         damaged |= (read64(views.sizes + 8 * buffer) - start - length) & outside
         start += <uintptr_t>views.view_buffers[buffer]
         block.own_values[row] = (start & outside) | ((<uintptr_t>view + 4) & ~outside)
+        ahead = max(ahead, start & outside)
+    block.ahead = <Bytes>ahead
     return Fault.DAMAGED if <int64_t>damaged < 0 else Fault.OK
 
 
@@ -474,6 +477,7 @@ cdef Fault load(Context *context, const Array *array, const Rows *wanted, Block 
     if array.key_number:
         context.key_number = array.key_number
     block.count, block.valid, block.values = rows.count, rows.valid, block.own_values
+    block.ahead = <Bytes>block
     while True:
         block.kind, block.array = array.kind, array
         if array.length == 0 or array.layout == Layout.NOTHING:  # Only nulls can refer to an empty array.

@@ -3,11 +3,12 @@
 from libc.stdint cimport int32_t, uint32_t
 
 from fastpart._kernels.arrays cimport BLOCK_ROWS, Array, Context, Fault, Kind, Rows
-from fastpart._kernels.bits cimport hot, murmur_finish, murmur_mix
+from fastpart._kernels.bits cimport hot, murmur_finish
 from fastpart._kernels.blocks cimport Block, fill, load, unplace_nulls
 from fastpart._kernels.java cimport hash_codes
 from fastpart._kernels.modulus cimport Divisor, divisor_of, quotient, remainder
 from fastpart._kernels.rules cimport Rule
+from fastpart._kernels.words cimport vector_murmur_mix
 
 cdef enum:
     MAX_TUPLE = 25
@@ -41,7 +42,7 @@ cdef hot find_subtasks(
     cdef int32_t mixed
     cdef Py_ssize_t row
     for row in range(count):
-        mixed = murmur_finish(murmur_mix(0, codes[row]), 4)
+        mixed = murmur_finish(vector_murmur_mix(0, codes[row]), 4)
         codes[row] = (-mixed if mixed < 0 else mixed) & 0x7FFFFFFF  # -2^31 becomes 0.
     for row in range(count):
         out[row] = quotient(remainder(codes[row], groups) * parallelism, groups)

@@ -1,9 +1,9 @@
 """Hive's bucketing, versions 1 and 2. Both chain columns as ``31 * hash + next``, a null counting 0."""
 
-from libc.stdint cimport int32_t, int64_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
 
 from fastpart._kernels.arrays cimport BLOCK_ROWS, Array, Context, Fault, Kind, Rows
-from fastpart._kernels.bits cimport hot, int128, murmur_mix
+from fastpart._kernels.bits cimport hot, int128, murmur_finish, murmur_mix, murmur_scramble
 from fastpart._kernels.blocks cimport Block, Elements, fill, fill_nulls, load, next_elements
 from fastpart._kernels.java cimport hash_codes
 from fastpart._kernels.modulus cimport Divisor, divisor_of, masked_mod
@@ -14,11 +14,12 @@ from fastpart._kernels.words cimport (
     Form,
     hash_block,
     hash_bytes,
-    murmur_end,
-    poly_end,
+    no_finish,
     poly_step,
+    poly_tail,
     signed_byte,
     to_big_endian,
+    vector_murmur_mix,
 )
 
 
@@ -38,7 +39,7 @@ cdef hot hash_version_1(Block *block, uint32_t *codes) noexcept nogil:
     cdef Py_ssize_t row
     if block.kind == Kind.STRING or block.kind == Kind.BINARY:
         fill(codes, block.count, block.kind == Kind.BINARY)
-        hash_bytes(block, codes, poly_step, poly_end)
+        hash_bytes(block, codes, poly_step, poly_tail, no_finish)
     elif block.kind == Kind.DECIMAL:
         for row in range(block.count):
             codes[row] = trimmed_decimal_hash(decimal_at(block, row), block.array.scale)
@@ -50,9 +51,13 @@ cdef hot hash_version_1(Block *block, uint32_t *codes) noexcept nogil:
         hash_codes(block, codes)
 
 
-cdef inline uint32_t hive_end(uint32_t state, uint32_t tail, uint32_t length) noexcept nogil:
+cdef inline uint32_t hive_tail(uint32_t state, const uint8_t *text, int64_t count) noexcept nogil:
     """Hive's Murmur3 sign-extends each leftover byte before it packs them."""
-    return murmur_end(state, signed_byte(tail, 0) ^ signed_byte(tail, 1) << 8 ^ signed_byte(tail, 2) << 16, length)
+    cdef uint32_t word = 0
+    cdef int64_t at
+    for at in range(count):
+        word ^= signed_byte(text, at) << 8 * at
+    return state ^ murmur_scramble(word)
 
 
 cdef hot hash_version_2(Block *block, uint32_t *codes) noexcept nogil:
@@ -68,7 +73,7 @@ cdef hot hash_version_2(Block *block, uint32_t *codes) noexcept nogil:
             (<double *>block.own_values)[row] = <double>block.own_values[row]
     cdef Form form = BYTES if block.kind == Kind.STRING else to_big_endian(block)
     fill(codes, block.count, 104729)
-    hash_block(block, form, codes, murmur_mix, hive_end)
+    hash_block(block, form, codes, murmur_mix, vector_murmur_mix, hive_tail, murmur_finish)
 
 
 cdef hot reduce(const uint32_t *codes, Py_ssize_t count, Divisor by, uint32_t *out) noexcept nogil:

@@ -3,12 +3,12 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from fastpart._kernels.arrays cimport BLOCK_ROWS, Array, Context, Fault, Kind, Rows
-from fastpart._kernels.bits cimport hot, murmur_mix
-from fastpart._kernels.blocks cimport Block, fill, load, unplace_nulls
-from fastpart._kernels.modulus cimport Divisor, divisor_of, masked_mod
+from fastpart._kernels.bits cimport hot, murmur_finish, murmur_mix
+from fastpart._kernels.blocks cimport Block, load, unplace_nulls
+from fastpart._kernels.modulus cimport Divisor, divisor_of
 from fastpart._kernels.rules cimport Rule
 from fastpart._kernels.values cimport decimals_to_bytes, long_at, rescale, widen_ints
-from fastpart._kernels.words cimport BYTES, LONGS, Form, hash_block, murmur_end
+from fastpart._kernels.words cimport BYTES, LONGS, Form, murmur_tail, place_block, vector_murmur_mix
 
 
 cdef Fault drop_nanos(Block *block) noexcept nogil:
@@ -23,16 +23,17 @@ cdef Fault drop_nanos(Block *block) noexcept nogil:
     return Fault.OK
 
 
+cdef inline uint32_t positive_finish(uint32_t state, uint32_t length) noexcept nogil:
+    return murmur_finish(state, length) & 0x7FFFFFFFU
+
+
 cdef hot place_keys(Block *block, Divisor by, uint32_t *ids) noexcept nogil:
-    cdef uint32_t states[BLOCK_ROWS]
     cdef uint64_t digits[2 * BLOCK_ROWS]
     cdef Form form = BYTES if block.kind in (Kind.STRING, Kind.BINARY, Kind.UUID, Kind.DECIMAL) else LONGS
     if block.kind == Kind.DECIMAL:
         decimals_to_bytes(block, digits)
     widen_ints(block)
-    fill(&states[0], block.count, 0)
-    hash_block(block, form, states, murmur_mix, murmur_end)
-    masked_mod(states, block.count, by, ids)
+    place_block(block, form, 0, murmur_mix, vector_murmur_mix, murmur_tail, positive_finish, by, False, ids)
 
 
 cdef class IcebergBucket(Rule):

@@ -1,19 +1,22 @@
 """Kafka's producers, which hash the bytes that Java's stock serializers make of a key."""
 
-from libc.stdint cimport int32_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
 
 from fastpart._kernels.arrays cimport BLOCK_ROWS, Array, Context, Fault, Kind, Rows
 from fastpart._kernels.bits cimport hot
-from fastpart._kernels.blocks cimport Block, fill, fill_nulls, load, unplace_nulls
-from fastpart._kernels.modulus cimport Divisor, divisor_of, masked_mod, unsigned_remainder
+from fastpart._kernels.blocks cimport Block, fill_nulls, load, unplace_nulls
+from fastpart._kernels.modulus cimport Divisor, divisor_of, masked_mod, scalar_mod
 from fastpart._kernels.rules cimport Rule
 from fastpart._kernels.values cimport unify_floats
-from fastpart._kernels.words cimport BYTE, BYTES, Form, choose, hash_block, to_big_endian
+from fastpart._kernels.words cimport BYTE, BYTES, Form, hash_bytes, packed, place_block, to_big_endian
 
 cdef enum Algorithm:
     MURMUR2
     CRC32
     FNV1A
+
+cdef uint32_t MURMUR2_SEED = 0x9747B28CU
+cdef uint32_t FNV_SEED = 0x811C9DC5U
 
 # Entry [k][b] is the CRC of byte b followed by k zero bytes.
 cdef uint32_t CRC_TABLE[4][256]
@@ -37,10 +40,13 @@ cdef inline uint32_t murmur2_step(uint32_t state, uint32_t word) noexcept nogil:
     return state * 0x5BD1E995U ^ (word ^ word >> 24) * 0x5BD1E995U
 
 
-cdef inline uint32_t murmur2_end(uint32_t state, uint32_t tail, uint32_t length) noexcept nogil:
-    state = choose(length & 3, (state ^ tail) * 0x5BD1E995U, state)
+cdef inline uint32_t murmur2_tail(uint32_t state, const uint8_t *text, int64_t count) noexcept nogil:
+    return (state ^ packed(text, count)) * 0x5BD1E995U if count else state
+
+
+cdef inline uint32_t murmur2_finish(uint32_t state, uint32_t length) noexcept nogil:
     state = (state ^ state >> 13) * 0x5BD1E995U
-    return state ^ state >> 15
+    return (state ^ state >> 15) & 0x7FFFFFFFU
 
 
 cdef inline uint32_t crc_step(uint32_t state, uint32_t word) noexcept nogil:
@@ -51,56 +57,67 @@ cdef inline uint32_t crc_step(uint32_t state, uint32_t word) noexcept nogil:
     )
 
 
-cdef inline uint32_t crc_end(uint32_t state, uint32_t tail, uint32_t length) noexcept nogil:
-    # Leading zero bytes add nothing, so the tail goes through as the end of a whole word.
-    cdef uint32_t bits = 8 * (length & 3)
-    state ^= tail
-    return ~(state >> bits ^ crc_step(0, state << 8 << (24 - bits)))
+cdef inline uint32_t crc_tail(uint32_t state, const uint8_t *text, int64_t count) noexcept nogil:
+    cdef int64_t at
+    for at in range(count):
+        state = state >> 8 ^ CRC_TABLE[0][(state ^ text[at]) & 255]
+    return state
 
 
-cdef inline uint32_t fnv_byte(uint32_t state, uint32_t word, int which) noexcept nogil:
-    return (state ^ (word >> 8 * which & 255)) * 0x01000193U
+cdef inline uint32_t crc_finish(uint32_t state, uint32_t length) noexcept nogil:
+    return ~state
 
 
 cdef inline uint32_t fnv_step(uint32_t state, uint32_t word) noexcept nogil:
-    return fnv_byte(fnv_byte(fnv_byte(fnv_byte(state, word, 0), word, 1), word, 2), word, 3)
+    cdef int at
+    for at in range(4):
+        state = (state ^ (word >> 8 * at & 255)) * 0x01000193U
+    return state
 
 
-cdef inline uint32_t fnv_end(uint32_t state, uint32_t tail, uint32_t length) noexcept nogil:
-    state = choose(length & 3 > 0, fnv_byte(state, tail, 0), state)
-    state = choose(length & 3 > 1, fnv_byte(state, tail, 1), state)
-    state = choose(length & 3 > 2, fnv_byte(state, tail, 2), state)
-    return choose(<int32_t>state < 0, -state, state)  # librdkafka takes the absolute value.
+cdef inline uint32_t fnv_tail(uint32_t state, const uint8_t *text, int64_t count) noexcept nogil:
+    cdef int64_t at
+    for at in range(count):
+        state = (state ^ text[at]) * 0x01000193U
+    return state
 
 
-cdef hot place_keys(Block *block, Algorithm algorithm, Divisor by, uint32_t *ids) noexcept nogil:
-    cdef uint32_t states[BLOCK_ROWS]
-    cdef Py_ssize_t row, count = block.count
-    cdef Form form = BYTE if block.kind == Kind.BOOL else BYTES
+cdef inline uint32_t fnv_finish(uint32_t state, uint32_t length) noexcept nogil:
+    return -state if <int32_t>state < 0 else state  # librdkafka takes the absolute value.
+
+
+cdef hot serialize(Block *block, Form *form) noexcept nogil:
     if block.kind == Kind.FLOAT64:  # Java's FloatSerializer, unlike this one, keeps a NaN's payload.
         unify_floats(block, False)
-    if block.kind == Kind.VOID:
-        form = BYTE
-        fill(<uint32_t *>block.own_values, count, 0)
-    elif block.kind not in (Kind.BOOL, Kind.STRING, Kind.BINARY):
-        form = to_big_endian(block)
-    if algorithm == MURMUR2:
-        for row in range(count):
-            states[row] = 0x9747B28CU ^ (<uint32_t>block.lengths[row] if form == BYTES else <uint32_t>form)
-        hash_block(block, form, states, murmur2_step, murmur2_end)
-        masked_mod(states, count, by, ids)
-        return
-    # Both of librdkafka's take a null as the empty key.
-    if algorithm == CRC32:
-        fill(&states[0], count, 0xFFFFFFFFU)
-        hash_block(block, form, states, crc_step, crc_end)
-        fill_nulls(block, &states[0], 0)
+    if block.kind == Kind.STRING or block.kind == Kind.BINARY:
+        form[0] = BYTES
     else:
-        fill(&states[0], count, 0x811C9DC5U)
-        hash_block(block, form, states, fnv_step, fnv_end)
-        fill_nulls(block, &states[0], fnv_end(0x811C9DC5U, 0, 0))
+        form[0] = BYTE if block.kind == Kind.BOOL else to_big_endian(block)
+
+
+cdef hot place_by_murmur2(const Block *block, Form form, Divisor by, uint32_t *ids) noexcept nogil:
+    cdef uint32_t states[BLOCK_ROWS]
+    cdef Py_ssize_t row, count = block.count
+    if form != BYTES:
+        place_block(block, form, MURMUR2_SEED ^ form, murmur2_step, murmur2_step, murmur2_tail, murmur2_finish, by, False, ids)
+        return
     for row in range(count):
-        ids[row] = unsigned_remainder(states[row], by)
+        states[row] = MURMUR2_SEED ^ <uint32_t>block.lengths[row]
+    hash_bytes(block, states, murmur2_step, murmur2_tail, murmur2_finish)
+    masked_mod(states, count, by, ids)
+
+
+# Both of librdkafka's take a null as the empty key.
+cdef hot place_by_crc(const Block *block, Form form, Divisor by, uint32_t *ids) noexcept nogil:
+    if block.kind != Kind.VOID:
+        place_block(block, form, 0xFFFFFFFFU, crc_step, crc_step, crc_tail, crc_finish, by, True, ids)
+    fill_nulls(block, ids, 0)
+
+
+cdef hot place_by_fnv(const Block *block, Form form, Divisor by, uint32_t *ids) noexcept nogil:
+    if block.kind != Kind.VOID:
+        place_block(block, form, FNV_SEED, fnv_step, fnv_step, fnv_tail, fnv_finish, by, True, ids)
+    fill_nulls(block, ids, scalar_mod(fnv_finish(FNV_SEED, 0), True, by))
 
 
 cdef class KafkaHash(Rule):
@@ -114,8 +131,18 @@ cdef class KafkaHash(Rule):
 
     cdef Fault place(self, Context *context, const Array *key, const Rows *rows, void *out) noexcept nogil:
         cdef Block block
+        cdef Form form = BYTES
         cdef Fault fault = load(context, key, rows, &block)
         if fault:
             return fault
-        place_keys(&block, self.algorithm, self.count, <uint32_t *>out)
-        return unplace_nulls(&block, self.allows_nulls, <uint32_t *>out) if self.algorithm == MURMUR2 else Fault.OK
+        if block.kind != Kind.VOID:
+            serialize(&block, &form)
+        if self.algorithm == CRC32:
+            place_by_crc(&block, form, self.count, <uint32_t *>out)
+        elif self.algorithm == FNV1A:
+            place_by_fnv(&block, form, self.count, <uint32_t *>out)
+        else:
+            if block.kind != Kind.VOID:
+                place_by_murmur2(&block, form, self.count, <uint32_t *>out)
+            return unplace_nulls(&block, self.allows_nulls, <uint32_t *>out)
+        return Fault.OK

@@ -9,15 +9,18 @@ cdef struct Divisor:
     uint32_t value  # 0 stands for none: the hash is left as it is.
     uint32_t multiplier
     uint32_t shift
-    uint64_t wide_multiplier
+    uint64_t wide_multiplier  # (2^64 - 1) / value.
+    uint64_t lift  # What `scalar_mod` adds, so that no number is negative.
 
 
 cdef inline Divisor divisor_of(uint32_t value) noexcept nogil:
     """Prepare a count below 2^31. The multiplier is 2^(31 + shift) / value, rounded up."""
     if value == 0:
-        return Divisor(0, 0, 0, 0)
+        return Divisor(0, 0, 0, 0, 0)
     cdef uint32_t shift = 0 if value == 1 else 64 - leading_zeros(value - 1)
-    return Divisor(value, <uint32_t>((1ULL << (31 + shift)) // value + 1), shift, ~0ULL // value)
+    cdef uint64_t wide = ~0ULL // value
+    cdef uint64_t lift = ((1ULL << 31) // value + 1) * value * (wide + 1)
+    return Divisor(value, <uint32_t>((1ULL << (31 + shift)) // value + 1), shift, wide, lift)
 
 
 cdef inline uint32_t quotient(uint32_t number, Divisor by) noexcept nogil:
@@ -30,9 +33,18 @@ cdef inline uint32_t remainder(uint32_t number, Divisor by) noexcept nogil:
     return number - quotient(number, by) * by.value
 
 
-cdef inline uint32_t unsigned_remainder(uint32_t number, Divisor by) noexcept nogil:
-    cdef uint32_t twice = 2 * remainder(number >> 1, by) + (number & 1)
-    return min(twice, twice - by.value)
+cdef inline uint32_t scalar_mod(uint32_t number, bint is_unsigned, Divisor by) noexcept nogil:
+    """Reduce in two multiplies, which do not vectorise: take the fraction of number / value, and scale it back."""
+    cdef uint64_t wide = <uint64_t>number if is_unsigned else <uint64_t><int64_t><int32_t>number
+    return <uint32_t>(<uint128>(wide * (by.wide_multiplier + 1) + by.lift) * by.value >> 64)
+
+
+cdef inline void unsigned_mod(const uint32_t *hashes, Py_ssize_t count, Divisor by, uint32_t *out) noexcept nogil:
+    cdef uint32_t twice
+    cdef Py_ssize_t row
+    for row in range(count):
+        twice = 2 * remainder(hashes[row] >> 1, by) + (hashes[row] & 1)
+        out[row] = min(twice, twice - by.value)
 
 
 cdef inline void floored_mod(const uint32_t *hashes, Py_ssize_t count, Divisor by, uint32_t *out) noexcept nogil:
@@ -49,7 +61,7 @@ cdef inline void floored_mod(const uint32_t *hashes, Py_ssize_t count, Divisor b
 
 
 cdef inline void masked_mod(const uint32_t *hashes, Py_ssize_t count, Divisor by, uint32_t *out) noexcept nogil:
-    """Drop the sign bit and reduce, as Hive, Iceberg and Kafka do."""
+    """Drop the sign bit and reduce, as Hive does."""
     cdef Py_ssize_t row
     for row in range(count):
         out[row] = remainder(hashes[row] & 0x7FFFFFFFU, by)

@@ -170,7 +170,7 @@ cdef Fault hash_texts(const Block *block, bint is_sip24, uint64_t *codes) noexce
     cdef bint is_narrow = block.kind == Kind.BINARY or all_ascii(block)
     cdef Groups groups
     cdef Py_ssize_t group, row
-    group_rows(block, 3, &groups)
+    group_rows(block, &groups)
     for group in range(groups.count):
         row = groups.firsts[group]
         while row != NO_ROW:

@@ -5,11 +5,11 @@ from libc.string cimport memcpy
 
 from fastpart._kernels.arrays cimport BLOCK_ROWS, Array, Context, Fault, Kind, Rows, holds_int32, holds_int64
 from fastpart._kernels.bits cimport hot, murmur_finish, murmur_mix, read32, read64, rotl64
-from fastpart._kernels.blocks cimport Block, Elements, fill, keep_valid, load, next_elements, word
-from fastpart._kernels.modulus cimport Divisor, divisor_of, floored_mod
+from fastpart._kernels.blocks cimport Block, Elements, fill, fill_nulls, keep_valid, load, next_elements, word
+from fastpart._kernels.modulus cimport Divisor, divisor_of, floored_mod, scalar_mod
 from fastpart._kernels.rules cimport Rule
 from fastpart._kernels.values cimport Interval, decimals_to_bytes, interval_at, rescale, unify_floats
-from fastpart._kernels.words cimport BYTES, INTS, LONGS, Form, choose, hash_block, signed_byte
+from fastpart._kernels.words cimport BYTES, INTS, LONGS, Form, hash_block, place_block, signed_byte, vector_murmur_mix
 
 cdef extern from *:
     const uint64_t PRIME_1 "0x9E3779B185EBCA87ULL"
@@ -19,17 +19,21 @@ cdef extern from *:
     const uint64_t PRIME_5 "0x27D4EB2F165667C5ULL"
 
 
-cdef inline uint32_t spark_end(uint32_t state, uint32_t tail, uint32_t length) noexcept nogil:
+cdef inline uint32_t spark_tail(uint32_t state, const uint8_t *text, int64_t count) noexcept nogil:
     # Murmur3_x86_32.hashUnsafeBytes gives each leftover byte a whole round, sign-extended.
     # Standard MurmurHash3 packs them into one, so it agrees only when the length is a multiple of 4.
-    state = choose(length & 3 > 0, murmur_mix(state, signed_byte(tail, 0)), state)
-    state = choose(length & 3 > 1, murmur_mix(state, signed_byte(tail, 1)), state)
-    state = choose(length & 3 > 2, murmur_mix(state, signed_byte(tail, 2)), state)
-    return murmur_finish(state, length)
+    cdef int64_t at
+    for at in range(count):
+        state = murmur_mix(state, signed_byte(text, at))
+    return state
 
 
 cdef hot murmur(const Block *block, Form form, uint32_t *states) noexcept nogil:
-    hash_block(block, form, states, murmur_mix, spark_end)
+    hash_block(block, form, states, murmur_mix, vector_murmur_mix, spark_tail, murmur_finish)
+
+
+cdef hot place_values(const Block *block, Form form, uint32_t seed, Divisor by, uint32_t *ids) noexcept nogil:
+    place_block(block, form, seed, murmur_mix, vector_murmur_mix, spark_tail, murmur_finish, by, False, ids)
 
 
 cdef inline uint64_t xx_round(uint64_t state, uint64_t lane) noexcept nogil:
@@ -111,25 +115,31 @@ cdef Fault mix_intervals(Block *block, word *states) noexcept nogil:
     return Fault.OK
 
 
-cdef Fault mix_values(Block *block, word *states) noexcept nogil:
-    cdef uint64_t digits[2 * BLOCK_ROWS]
+cdef Fault to_spark_form(Block *block, uint64_t *digits, Form *form) noexcept nogil:
+    """Turn values into those that Spark holds. Decimals need ``digits``, with room for two words a row."""
     cdef Kind kind = block.kind
-    cdef Form form = INTS if holds_int32(kind) else LONGS if holds_int64(kind) else BYTES
-    cdef Fault fault = Fault.OK
     cdef Py_ssize_t row
-    if kind == Kind.INTERVAL:
-        return mix_intervals(block, states)
+    form[0] = INTS if holds_int32(kind) else LONGS if holds_int64(kind) else BYTES
     if kind == Kind.FLOAT32 or kind == Kind.FLOAT64:
         unify_floats(block, True)
     elif kind == Kind.TIMESTAMP or kind == Kind.TIME:
-        fault = rescale(block, 1 if kind == Kind.TIME else 1000)
+        return rescale(block, 1 if kind == Kind.TIME else 1000)
     elif kind == Kind.DECIMAL and block.array.precision <= 18:  # The declared precision decides, not the value.
         for row in range(block.count):
             digits[row] = (<const uint64_t *>block.values)[2 * row]
-        block.values, form = digits, LONGS
+        block.values, form[0] = digits, LONGS
     elif kind == Kind.DECIMAL or kind == Kind.UINT64:
         decimals_to_bytes(block, digits)
-        form = BYTES
+        form[0] = BYTES
+    return Fault.OK
+
+
+cdef Fault mix_values(Block *block, word *states) noexcept nogil:
+    cdef uint64_t digits[2 * BLOCK_ROWS]
+    cdef Form form
+    if block.kind == Kind.INTERVAL:
+        return mix_intervals(block, states)
+    cdef Fault fault = to_spark_form(block, digits, &form)
     mix(block, form, states)
     return fault
 
@@ -179,8 +189,23 @@ cdef class SparkHash(Rule):
     def __init__(self, uint32_t count, int seed):
         self.count, self.seed = divisor_of(count), seed
 
+    cdef Fault place_column(self, Context *context, const Array *key, const Rows *rows, uint32_t *ids) noexcept nogil:
+        """A key of one column has no chain of seeds, so it can be hashed and reduced in one go."""
+        cdef Block block
+        cdef uint64_t digits[2 * BLOCK_ROWS]
+        cdef Form form
+        cdef Fault fault = load(context, key, rows, &block)
+        if not fault and block.kind != Kind.VOID:
+            fault = to_spark_form(&block, digits, &form)
+            place_values(&block, form, self.seed, self.count, ids)
+        if not fault:
+            fill_nulls(&block, ids, scalar_mod(self.seed, False, self.count))
+        return fault
+
     cdef Fault place(self, Context *context, const Array *key, const Rows *rows, void *out) noexcept nogil:
         cdef uint32_t states[BLOCK_ROWS]
+        if key.kind <= Kind.BINARY and self.count.value:
+            return self.place_column(context, key, rows, <uint32_t *>out)
         fill(&states[0], rows.count, self.seed)
         cdef Fault fault = mix_key(context, key, rows, &states[0])
         reduce(states, rows.count, self.count, <uint32_t *>out)

@@ -1,19 +1,20 @@
 """Runs a hash that takes 4 bytes at a time over a block of strings or numbers.
 
-A hash is two inline functions. ``step`` mixes in one little-endian word. ``end`` gets the 0 to 3 bytes left over, packed
-the same way, and the length; it must not branch, so that it vectorises. Call these from a `hot` function, which
-inlines both.
+A hash is three inline functions: ``step`` mixes in one little-endian word, ``tail`` the 0 to 3 bytes left over, and
+``finish`` the length. Call the functions here from a `hot` one, which inlines all three.
 """
 
-from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int8_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 from fastpart._kernels.arrays cimport BLOCK_ROWS, Kind, holds_int64
-from fastpart._kernels.bits cimport murmur_finish, murmur_scramble, prefetch, read32, swap32, swap64
-from fastpart._kernels.blocks cimport Block, spare_values
+from fastpart._kernels.bits cimport IS_ARM, murmur_scramble, opaque_zero, prefetch, read32, swap32, swap64
+from fastpart._kernels.blocks cimport Block, fill, spare_values
+from fastpart._kernels.modulus cimport Divisor, floored_mod, scalar_mod, unsigned_mod
 
 ctypedef uint32_t (*Step)(uint32_t state, uint32_t word) noexcept nogil
-ctypedef uint32_t (*End)(uint32_t state, uint32_t tail, uint32_t length) noexcept nogil
+ctypedef uint32_t (*Tail)(uint32_t state, const uint8_t *text, int64_t count) noexcept nogil
+ctypedef uint32_t (*Finish)(uint32_t state, uint32_t length) noexcept nogil
 
 cdef enum Form:
     # What a block's values are hashed as. A fixed-width form is its own length.
@@ -24,160 +25,257 @@ cdef enum Form:
     LONGS = 8
 
 cdef enum:
-    LONG_WORDS = 64  # Strings of this many words or more share one group.
+    LONG_STRING = 256  # Strings of this many bytes or more share one group.
     NO_ROW = 0xFFFF
+    STRIP_ROWS = 16
+    LAG_ROWS = 64
 
 
 cdef struct Groups:
-    # Chains of rows whose strings have the same number of words.
+    # Chains of rows whose strings are equally long.
     int count
-    uint16_t firsts[LONG_WORDS + 1]
+    uint16_t firsts[LONG_STRING + 1]
     uint16_t nexts[BLOCK_ROWS]
 
 
-cdef inline void group_rows(const Block *block, int word_shift, Groups *groups) noexcept nogil:
-    """Taken in row order, strings of mixed lengths cost a mispredicted branch each; taken in groups, hardly any."""
-    cdef int64_t group, last = 0
-    cdef Py_ssize_t row
-    memset(groups.firsts, 0xFF, sizeof(groups.firsts))
-    for row in range(block.count):
-        group = min(block.lengths[row] >> word_shift, <int64_t>LONG_WORDS)
-        last |= group
+cdef inline void group_rows(const Block *block, Groups *groups) noexcept nogil:
+    """Taken in row order, strings of mixed lengths cost mispredicted branches each; taken in groups, hardly any."""
+    cdef int64_t group, seen = 0
+    cdef Py_ssize_t row, count = block.count
+    for row in range(count):
+        seen |= block.lengths[row]
+    groups.count = min(seen, <int64_t>LONG_STRING) + 1
+    memset(groups.firsts, 0xFF, 2 * groups.count)
+    for row in range(count):
+        group = block.lengths[row] if seen < LONG_STRING else min(block.lengths[row], <int64_t>LONG_STRING)
         groups.nexts[row] = groups.firsts[group]
         groups.firsts[group] = row
-    groups.count = min(last, <int64_t>LONG_WORDS) + 1
 
 
-cdef inline uint32_t choose(bint first, uint32_t this, uint32_t that) noexcept nogil:
-    """A conditional whose sides are both computed."""
-    return this if first else that
-
-
-cdef inline void hash_ints(const Block *block, uint32_t *states, Step step, End end) noexcept nogil:
-    cdef const uint32_t *words = <const uint32_t *>block.values
-    cdef Py_ssize_t row, count = block.count
-    for row in range(count):
-        states[row] = end(step(states[row], words[row]), 0, 4)
-
-
-cdef inline void hash_longs(const Block *block, uint32_t *states, Step step, End end) noexcept nogil:
-    # Two short loops overlap their iterations better than one long one.
-    cdef const uint32_t *words = <const uint32_t *>block.values
-    cdef Py_ssize_t row, count = block.count
-    for row in range(count):
-        states[row] = step(step(states[row], words[2 * row]), words[2 * row + 1])
-    for row in range(count):
-        states[row] = end(states[row], 0, 8)
-
-
-cdef inline uint32_t step_words(
-    uint32_t state, const uint8_t *text, int64_t start, int64_t stop, Step step
+cdef inline uint32_t step_rest(
+    uint32_t state, const uint8_t *text, int64_t start, int64_t length, Step step, Tail tail
 ) noexcept nogil:
-    cdef int64_t at
-    for at in range(start, stop):
-        state = step(state, read32(text + 4 * at))
-    return state
+    while start + 4 <= length:
+        state = step(state, read32(text + start))
+        start += 4
+    return tail(state, text + start, length & 3)
 
 
-cdef inline void hash_four(
-    const Block *block, Py_ssize_t a, Py_ssize_t b, Py_ssize_t c, Py_ssize_t d, int64_t num_words,
-    uint32_t *states, Step step,
+cdef inline void step_four(
+    const Block *block, Py_ssize_t a, Py_ssize_t b, Py_ssize_t c, Py_ssize_t d, int64_t size, int64_t leftover,
+    uint32_t *states, Step step, Tail tail,
 ) noexcept nogil:
-    """Step through four strings side by side, since each step waits for the one before it."""
+    """Take ``size`` bytes in words and then a tail, of four strings side by side: each step waits for the last."""
     cdef const uint8_t **texts = <const uint8_t **>block.values
     cdef const uint8_t *text_a = texts[a]
     cdef const uint8_t *text_b = texts[b]
     cdef const uint8_t *text_c = texts[c]
     cdef const uint8_t *text_d = texts[d]
     cdef uint32_t state_a = states[a], state_b = states[b], state_c = states[c], state_d = states[d]
+    cdef int64_t at = 0
+    while at != size:
+        state_a = step(state_a, read32(text_a + at))
+        state_b = step(state_b, read32(text_b + at))
+        state_c = step(state_c, read32(text_c + at))
+        state_d = step(state_d, read32(text_d + at))
+        at += 4
+    states[a], states[b] = tail(state_a, text_a + at, leftover), tail(state_b, text_b + at, leftover)
+    states[c], states[d] = tail(state_c, text_c + at, leftover), tail(state_d, text_d + at, leftover)
+
+
+cdef inline Py_ssize_t step_group(
+    const Block *block, const uint16_t *nexts, Py_ssize_t a, int64_t size, int64_t leftover, const uint8_t **ahead,
+    uint32_t *states, Step step, Tail tail,
+) noexcept nogil:
+    """Hash a chain of equally long strings, four at a time. Return the first of those that are left."""
+    cdef Py_ssize_t b, c, d
+    cdef const uint8_t *line = ahead[0]
     cdef int64_t at
-    for at in range(num_words):
-        state_a = step(state_a, read32(text_a + 4 * at))
-        state_b = step(state_b, read32(text_b + 4 * at))
-        state_c = step(state_c, read32(text_c + 4 * at))
-        state_d = step(state_d, read32(text_d + 4 * at))
-    states[a], states[b], states[c], states[d] = state_a, state_b, state_c, state_d
+    while a != NO_ROW:
+        b = nexts[a]
+        if b == NO_ROW:
+            break
+        c = nexts[b]
+        if c == NO_ROW:
+            break
+        d = nexts[c]
+        if d == NO_ROW:
+            break
+        # The hardware cannot foresee reads in this order, so fetch the next block at the pace of this one.
+        prefetch(line)
+        prefetch(line + 64)
+        at = 128
+        while at < 4 * size:
+            prefetch(line + at)
+            at += 64
+        line += 4 * (size + leftover)
+        step_four(block, a, b, c, d, size, leftover, states, step, tail)
+        a = nexts[d]
+    ahead[0] = line
+    return a
 
 
-cdef inline uint32_t last_bytes(const uint8_t *text, int64_t length) noexcept nogil:
-    """Return the last four bytes, or all of a shorter string, at the top of a word."""
-    if length >= 4:
-        return read32(text + length - 4)
-    if length == 0:
-        return 0
-    cdef uint32_t packed = text[0] | text[length >> 1] << (8 * (length >> 1)) | text[length - 1] << (8 * length - 8)
-    return packed << (32 - 8 * length)
-
-
-cdef inline void hash_bytes(const Block *block, uint32_t *states, Step step, End end) noexcept nogil:
+cdef inline void step_long_strings(
+    const Block *block, const uint16_t *nexts, Py_ssize_t a, uint32_t *states, Step step, Tail tail
+) noexcept nogil:
     cdef const uint8_t **texts = <const uint8_t **>block.values
-    cdef const int64_t *lengths = &block.lengths[0]
+    cdef Py_ssize_t b, c, d
+    cdef int64_t shared
+    while a != NO_ROW:
+        b = nexts[a]
+        c = b if b == NO_ROW else nexts[b]
+        d = c if c == NO_ROW else nexts[c]
+        shared = 0
+        if d != NO_ROW:
+            shared = min(block.lengths[a], block.lengths[b], block.lengths[c], block.lengths[d]) & ~3
+            step_four(block, a, b, c, d, shared, 0, states, step, tail)
+        for _ in range(1 if d == NO_ROW else 4):
+            states[a] = step_rest(states[a], texts[a], shared, block.lengths[a], step, tail)
+            a = nexts[a]
+
+
+cdef inline void hash_bytes(const Block *block, uint32_t *states, Step step, Tail tail, Finish finish) noexcept nogil:
+    cdef const uint8_t **texts = <const uint8_t **>block.values
+    cdef const uint8_t *ahead = block.ahead
     cdef Groups groups
-    cdef const uint16_t *nexts = groups.nexts
-    cdef uint32_t tails[BLOCK_ROWS]
-    cdef Py_ssize_t row, a, b, c, d, count = block.count
-    cdef int64_t group, shared
-    cdef uint32_t length
-    for row in range(count):
-        tails[row] = last_bytes(texts[row], lengths[row])
-    group_rows(block, 2, &groups)
-    for group in range(1, groups.count):
-        a = groups.firsts[group]
-        while a != NO_ROW:
-            b = nexts[a]
-            c = b if b == NO_ROW else nexts[b]
-            d = c if c == NO_ROW else nexts[c]
-            if d == NO_ROW:
-                states[a] = step_words(states[a], texts[a], 0, lengths[a] >> 2, step)
-                a = b
-                continue
-            if group < LONG_WORDS:
-                hash_four(block, a, b, c, d, group, states, step)
-            else:
-                shared = min(lengths[a], lengths[b], lengths[c], lengths[d]) >> 2
-                hash_four(block, a, b, c, d, shared, states, step)
-                for _ in range(4):
-                    states[a] = step_words(states[a], texts[a], shared, lengths[a] >> 2, step)
-                    a = nexts[a]
-            a = nexts[d]
-    for row in range(count):
-        length = <uint32_t>lengths[row]
-        states[row] = end(states[row], tails[row] >> 8 >> (24 - 8 * (length & 3)), length)
-
-
-cdef inline void hash_block(const Block *block, Form form, uint32_t *states, Step step, End end) noexcept nogil:
-    """Replace each row's seed with the hash of its value."""
-    cdef Py_ssize_t row
-    if form == INTS:
-        hash_ints(block, states, step, end)
-    elif form == LONGS:
-        hash_longs(block, states, step, end)
-    elif form == BYTES:
-        hash_bytes(block, states, step, end)
+    cdef Py_ssize_t row, count = block.count
+    cdef int64_t length, size
+    if count < 8:
+        for row in range(count):
+            states[row] = step_rest(states[row], texts[row], 0, block.lengths[row], step, tail)
     else:
-        for row in range(block.count):
-            states[row] = end(states[row], (<const uint32_t *>block.values)[row] & 0xFFFF, form)
+        group_rows(block, &groups)
+        for length in range(1, min(groups.count, <int>LONG_STRING)):
+            row, size = groups.firsts[length], length & ~3
+            # With the leftover a constant, each tail is straight code.
+            if length & 3 == 0:
+                row = step_group(block, groups.nexts, row, size, 0, &ahead, states, step, tail)
+            elif length & 3 == 1:
+                row = step_group(block, groups.nexts, row, size, 1, &ahead, states, step, tail)
+            elif length & 3 == 2:
+                row = step_group(block, groups.nexts, row, size, 2, &ahead, states, step, tail)
+            else:
+                row = step_group(block, groups.nexts, row, size, 3, &ahead, states, step, tail)
+            while row != NO_ROW:
+                states[row] = step_rest(states[row], texts[row], 0, length, step, tail)
+                row, ahead = groups.nexts[row], ahead + length
+        if groups.count > LONG_STRING:
+            step_long_strings(block, groups.nexts, groups.firsts[<int>LONG_STRING], states, step, tail)
+    for row in range(count):
+        states[row] = finish(states[row], <uint32_t>block.lengths[row])
 
 
-cdef inline uint32_t murmur_end(uint32_t state, uint32_t tail, uint32_t length) noexcept nogil:
-    """Standard MurmurHash3. An empty tail scrambles to 0."""
-    return murmur_finish(state ^ murmur_scramble(tail), length)
+cdef inline uint32_t step_number(
+    uint32_t state, const uint32_t *words, Py_ssize_t row, Form form, Step step
+) noexcept nogil:
+    return step(state, words[row]) if form == INTS else step(step(state, words[2 * row]), words[2 * row + 1])
 
 
-cdef inline uint32_t signed_byte(uint32_t word, int which) noexcept nogil:
-    return <int>(word << (24 - 8 * which)) >> 24
+cdef inline void hash_block(
+    const Block *block, Form form, uint32_t *states, Step step, Step vector_step, Tail tail, Finish finish
+) noexcept nogil:
+    """Replace each row's seed with the hash of its value. ``vector_step`` is ``step`` as it best vectorises."""
+    cdef const uint32_t *words = <const uint32_t *>block.values
+    cdef Py_ssize_t row, count = block.count
+    if form == BYTES:
+        hash_bytes(block, states, step, tail, finish)
+        return
+    # Two short loops overlap their iterations better than one long one.
+    if form == INTS:
+        for row in range(count):
+            states[row] = step_number(states[row], words, row, INTS, vector_step)
+    elif form == LONGS:
+        for row in range(count):
+            states[row] = step_number(states[row], words, row, LONGS, vector_step)
+    else:
+        for row in range(count):
+            states[row] = tail(states[row], <const uint8_t *>&words[row], form)
+    for row in range(count):
+        states[row] = finish(states[row], form)
+
+
+cdef inline void place_in_strips(
+    const Block *block, Form form, uint32_t seed, Step step, Finish finish, Divisor by, bint is_unsigned, uint32_t *ids
+) noexcept nogil:
+    # Arm's vector units, which are narrow, mix one strip of rows while its integer units finish an earlier one.
+    cdef const uint32_t *words = <const uint32_t *>block.values
+    cdef uint32_t states[BLOCK_ROWS]
+    cdef Py_ssize_t row, strip = LAG_ROWS
+    for row in range(LAG_ROWS):
+        states[row] = step_number(seed, words, row, form, step)
+    while strip < BLOCK_ROWS:
+        for row in range(STRIP_ROWS):
+            states[strip + row] = step_number(seed, words, strip + row, form, step)
+        for row in range(STRIP_ROWS):
+            ids[strip + row - LAG_ROWS] = scalar_mod(finish(states[strip + row - LAG_ROWS], form), is_unsigned, by)
+        strip += STRIP_ROWS
+    for row in range(BLOCK_ROWS - LAG_ROWS, BLOCK_ROWS):
+        ids[row] = scalar_mod(finish(states[row], form), is_unsigned, by)
+
+
+cdef inline void place_block(
+    const Block *block, Form form, uint32_t seed, Step step, Step vector_step, Tail tail, Finish finish, Divisor by,
+    bint is_unsigned, uint32_t *ids,
+) noexcept nogil:
+    """Hash each value from one seed, and reduce the hash, which is signed unless ``is_unsigned``."""
+    cdef uint32_t states[BLOCK_ROWS]
+    if IS_ARM and block.count == BLOCK_ROWS and by.value and form >= INTS:
+        if form == INTS:
+            place_in_strips(block, INTS, seed, vector_step, finish, by, is_unsigned, ids)
+        else:
+            place_in_strips(block, LONGS, seed, vector_step, finish, by, is_unsigned, ids)
+        return
+    fill(&states[0], block.count, seed)
+    hash_block(block, form, states, step, vector_step, tail, finish)
+    if is_unsigned:
+        unsigned_mod(states, block.count, by, ids)
+    else:
+        floored_mod(states, block.count, by, ids)
+
+
+cdef inline uint32_t vector_murmur_mix(uint32_t state, uint32_t word) noexcept nogil:
+    """`murmur_mix`, in fewer vector instructions on Arm.
+
+    Given a constant rotation or a factor of 5, compilers split them into three and two. With a zero that they cannot
+    see through, they use shift-and-add and multiply-and-add.
+    """
+    cdef uint32_t zero = opaque_zero if IS_ARM else 0
+    word *= 0xCC9E2D51U
+    state ^= ((word << (15 + zero)) + (word >> 17)) * 0x1B873593U
+    return ((state << (13 + zero)) + (state >> 19)) * (5U + zero) + 0xE6546B64U
+
+
+cdef inline uint32_t packed(const uint8_t *text, int64_t count) noexcept nogil:
+    """Return 0 to 3 bytes as a little-endian number."""
+    return (text[0] if count > 0 else 0) | (text[1] << 8 if count > 1 else 0) | (text[2] << 16 if count > 2 else 0)
+
+
+cdef inline uint32_t signed_byte(const uint8_t *text, int64_t at) noexcept nogil:
+    return <int32_t>(<const int8_t *>text)[at]
+
+
+cdef inline uint32_t murmur_tail(uint32_t state, const uint8_t *text, int64_t count) noexcept nogil:
+    """Standard MurmurHash3's."""
+    return state ^ murmur_scramble(packed(text, count))
+
+
+cdef inline uint32_t no_finish(uint32_t state, uint32_t length) noexcept nogil:
+    return state
 
 
 cdef inline uint32_t poly_step(uint32_t state, uint32_t word) noexcept nogil:
     """Four rounds of ``31 * state + byte``, on signed bytes."""
-    cdef uint32_t first = signed_byte(word, 0) * 31U + signed_byte(word, 1)
-    return state * 923521U + first * 961U + signed_byte(word, 2) * 31U + signed_byte(word, 3)
+    # With 128 added to each byte, both pairs of rounds fit their halves of one word.
+    word ^= 0x80808080U
+    cdef uint32_t pairs = (word & 0x00FF00FFU) * 31U + (word >> 8 & 0x00FF00FFU)
+    return state * 923521U + (pairs & 0xFFFFU) * 961U + (pairs >> 16) - 128U * 32U * 962U
 
 
-cdef inline uint32_t poly_end(uint32_t state, uint32_t tail, uint32_t length) noexcept nogil:
-    state = choose(length & 3 > 0, state * 31U + signed_byte(tail, 0), state)
-    state = choose(length & 3 > 1, state * 31U + signed_byte(tail, 1), state)
-    return choose(length & 3 > 2, state * 31U + signed_byte(tail, 2), state)
+cdef inline uint32_t poly_tail(uint32_t state, const uint8_t *text, int64_t count) noexcept nogil:
+    cdef int64_t at
+    for at in range(count):
+        state = state * 31U + signed_byte(text, at)
+    return state
 
 
 cdef inline Form to_big_endian(Block *block) noexcept nogil:

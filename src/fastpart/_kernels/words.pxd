@@ -27,7 +27,7 @@ cdef enum Form:
 cdef enum:
     LONG_STRING = 256  # Strings of this many bytes or more share one group.
     NO_ROW = 0xFFFF
-    STRIP_ROWS = 16
+    STRIP_ROWS = 8
     LAG_ROWS = 64
 
 
@@ -204,6 +204,8 @@ cdef inline void place_in_strips(
     for row in range(LAG_ROWS):
         states[row] = step_number(seed, words, row, form, step)
     while strip < BLOCK_ROWS:
+        for row in range((STRIP_ROWS * form + 63) // 64):
+            prefetch(<const uint8_t *>words + strip * form + 64 * row + 2048)
         for row in range(STRIP_ROWS):
             states[strip + row] = step_number(seed, words, strip + row, form, step)
         for row in range(STRIP_ROWS):

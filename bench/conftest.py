@@ -5,6 +5,7 @@ import inspect
 import pytest
 
 import fastpart as fp
+from bench.timing import wake_cores
 from tests.oracle.session import spark_session
 
 QUICK_ROWS = 20_000
@@ -55,6 +56,8 @@ def race(benchmark, request, quick):
         info.update(section=inspect.getdoc(request.module), contender=contender, goal=goal)
         if quick:
             rounds, warmup, calls = 1, 0, 1
+        elif fp.get_num_threads() > 1:
+            wake_cores()
 
         def own_clock():
             answer, seconds = work()

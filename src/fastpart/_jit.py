@@ -57,7 +57,7 @@ def compile_function(func: Callable[..., Any]) -> Any:
     return require("numba", "jit").njit(nogil=True, boundscheck=True)(getattr(func, "py_func", func))
 
 
-def compile_errors() -> tuple[type[BaseException], ...]:
+def compile_errors() -> tuple[type[Exception], ...]:
     """Return what numba raises for a function that it cannot compile."""
     errors = require("numba.core.errors", "jit")
-    return errors.NumbaError, errors.UnsupportedBytecodeError
+    return errors.NumbaError, errors.UnsupportedBytecodeError, TypeError

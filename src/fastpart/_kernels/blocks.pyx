@@ -23,7 +23,6 @@ from fastpart._kernels.bits cimport hot, read32, read64, swap32, swap64
 from fastpart._kernels.utf8 cimport put_code_point
 
 
-
 cdef extern from "numpy/arrayobject.h" nogil:
     ctypedef struct npy_string_allocator
     ctypedef struct npy_packed_static_string

@@ -1,13 +1,13 @@
 """Java's hashCode and Scala's tuples, and the two Spark partitioners built on them."""
 
-from libc.stdint cimport INT32_MAX, INT64_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
 
 from fastpart._kernels.arrays cimport BLOCK_ROWS, Array, Context, Fault, Kind, Rows, holds_int32
 from fastpart._kernels.bits cimport hot, murmur_finish, murmur_mix, read32, read64, swap64
 from fastpart._kernels.blocks cimport Block, fill, fill_nulls, load
 from fastpart._kernels.modulus cimport Divisor, divisor_of, floored_mod
 from fastpart._kernels.rules cimport Rule
-from fastpart._kernels.utf8 cimport all_ascii, is_ascii, take_code_point
+from fastpart._kernels.utf8 cimport all_texts, is_ascii, take_code_point
 from fastpart._kernels.values cimport (
     CalendarDate,
     big_decimal_hash,
@@ -36,7 +36,7 @@ cdef Fault hash_strings(const Block *block, uint32_t *codes) noexcept nogil:
     cdef int32_t point
     cdef Py_ssize_t row
     hash_ascii(block, codes)
-    if all_ascii(block):
+    if all_texts(block, is_ascii):
         return Fault.OK
     for row in range(block.count):
         at = (<const uint8_t **>block.values)[row]
@@ -132,7 +132,7 @@ cdef hot hash_number_elements(Block *block, uint32_t *codes) noexcept nogil:
             whole = INT64_MAX if real == 9223372036854775808.0 else <int64_t>real
             if <double>whole == real:
                 # A Float is tried as an Int first, and the greatest Int rounds to 2^31.
-                codes[row] = INT32_MAX if block.kind == Kind.FLOAT32 and whole == 1LL << 31 else long_element_hash(whole)
+                codes[row] = long_element_hash(whole - (block.kind == Kind.FLOAT32 and whole == 1LL << 31))
                 continue
         if single == real:
             codes[row] = read32(&single)

@@ -99,7 +99,9 @@ cdef hot place_by_murmur2(const Block *block, Form form, Divisor by, uint32_t *i
     cdef uint32_t states[BLOCK_ROWS]
     cdef Py_ssize_t row, count = block.count
     if form != BYTES:
-        place_block(block, form, MURMUR2_SEED ^ form, murmur2_step, murmur2_step, murmur2_tail, murmur2_finish, by, False, ids)
+        place_block(
+            block, form, MURMUR2_SEED ^ form, murmur2_step, murmur2_step, murmur2_tail, murmur2_finish, by, False, ids
+        )
         return
     for row in range(count):
         states[row] = MURMUR2_SEED ^ <uint32_t>block.lengths[row]

@@ -17,6 +17,7 @@ from fastpart._kernels.arrays cimport BLOCK_ROWS, Array, Context, Fault, Kind, R
 from fastpart._kernels.bits cimport hot, swap64
 from fastpart._kernels.blocks cimport Block, Elements, fill_nulls, load, next_elements
 from fastpart._kernels.rules cimport Rule
+from fastpart._kernels.utf8 cimport all_texts, is_ascii
 from fastpart._kernels.values cimport rescale, unify_floats
 
 
@@ -73,7 +74,8 @@ cdef inline bint put(const Writer *writer, int64_t *cursor, const void *source, 
     if writer.data != NULL:
         if cursor[0] + size > writer.capacity:
             return False
-        memcpy(writer.data + cursor[0], source, size)
+        if size:
+            memcpy(writer.data + cursor[0], source, size)
     cursor[0] += size
     return True
 
@@ -87,46 +89,76 @@ cdef inline bint put_code(const Writer *writer, int64_t *cursor, uint64_t code) 
     return put(writer, cursor, &code, 8)
 
 
-cdef inline bint put_text(
-    const Writer *writer, int64_t *cursor, const uint8_t *text, int64_t length, bint as_utf16
-) noexcept nogil:
-    cdef uint16_t end = 0
-    cdef int64_t at, start = cursor[0]
-    cdef const uint8_t *zero
-    while length:
-        zero = <const uint8_t *>memchr(text, 0, length)
-        at = length if zero == NULL else zero - text + 1
-        if not put(writer, cursor, text, at) or (zero != NULL and not put_byte(writer, cursor, 255)):
+cdef inline bint lacks_zero(const uint8_t *text, int64_t length) noexcept nogil:
+    return length == 0 or memchr(text, 0, length) == NULL
+
+
+cdef inline bint put_escaped(const Writer *writer, int64_t *cursor, const uint8_t *text, int64_t length) noexcept nogil:
+    cdef int64_t at
+    for at in range(length):
+        if not put_byte(writer, cursor, text[at]) or (text[at] == 0 and not put_byte(writer, cursor, 255)):
             return False
-        text, length = text + at, length - at
-    if as_utf16 and writer.data != NULL:
-        for at in range(start, cursor[0]):
-            writer.data[at] = utf16_rank(writer.data[at])
-    return put(writer, cursor, &end, 2)
+    return True
 
 
-cdef Fault put_values(const Writer *writer, Block *block, int64_t *cursors) noexcept nogil:
-    cdef uint64_t codes[BLOCK_ROWS]
+cdef inline bint put_values(
+    const Writer *writer, const Block *block, const uint64_t *codes, int64_t *cursors
+) noexcept nogil:
     cdef const uint64_t *halves = <const uint64_t *>block.values
     cdef const uint8_t **texts = <const uint8_t **>block.values
+    cdef const uint8_t *valid = block.valid
+    cdef Kind kind = block.kind
+    cdef bint is_text = kind > Kind.DECIMAL and kind != Kind.VOID
+    cdef bint is_plain = is_text and all_texts(block, lacks_zero)
+    cdef bint as_utf16 = writer.order.is_jvm and kind == Kind.STRING and writer.data != NULL
     cdef bint fitted = True
+    cdef uint16_t end = 0
+    cdef int64_t at, cursor
     cdef Py_ssize_t row
-    cdef Fault fault = order_codes(block, writer.order, codes) if has_code(block.kind) else Fault.OK
-    if fault:
-        return fault
+    as_utf16 = as_utf16 and not all_texts(block, is_ascii)
     for row in range(block.count):
-        if block.valid != NULL and not block.valid[row]:
+        if valid != NULL and not valid[row]:
             continue
-        if has_code(block.kind):
-            fitted &= put_code(writer, &cursors[row], codes[row])
-        elif block.kind == Kind.DECIMAL:
-            fitted &= put_code(writer, &cursors[row], halves[2 * row + 1] ^ <uint64_t>INT64_MIN)
-            fitted &= put_code(writer, &cursors[row], halves[2 * row])
+        cursor = cursors[row]
+        if is_text:
+            if is_plain:
+                fitted &= put(writer, &cursor, texts[row], block.lengths[row])
+            else:
+                fitted &= put_escaped(writer, &cursor, texts[row], block.lengths[row])
+            if as_utf16:
+                for at in range(cursors[row], cursor):
+                    writer.data[at] = utf16_rank(writer.data[at])
+            fitted &= put(writer, &cursor, &end, 2)
+        elif kind == Kind.DECIMAL:
+            fitted &= put_code(writer, &cursor, halves[2 * row + 1] ^ <uint64_t>INT64_MIN)
+            fitted &= put_code(writer, &cursor, halves[2 * row])
         else:
-            fitted &= put_text(
-                writer, &cursors[row], texts[row], block.lengths[row], writer.order.is_jvm and block.kind == Kind.STRING
-            )
-    return Fault.OK if fitted else Fault.DAMAGED
+            fitted &= put_code(writer, &cursor, codes[row])
+        cursors[row] = cursor
+    return fitted
+
+
+cdef hot put_block(Writer writer, Block *block, const uint8_t *present, int64_t *cursors, Fault *fault) noexcept nogil:
+    """Append a tag to each row that is present, and then its value unless that is nested."""
+    cdef uint64_t codes[BLOCK_ROWS]
+    cdef const uint8_t *valid = block.valid
+    cdef bint fitted = True
+    cdef Py_ssize_t row, count = block.count
+    if writer.data == NULL and valid == NULL:
+        for row in range(count):
+            cursors[row] += 9 if has_code(block.kind) else 1
+        if has_code(block.kind):
+            return
+    else:
+        for row in range(count):
+            if present == NULL or present[row]:
+                fitted &= put_byte(&writer, &cursors[row], valid == NULL or valid[row])
+    if has_code(block.kind):
+        fault[0] = order_codes(block, writer.order, codes)
+    if not fault[0] and block.kind != Kind.LIST and block.kind != Kind.STRUCT:
+        fitted &= put_values(&writer, block, codes, cursors)
+    if not fitted:
+        fault[0] = Fault.DAMAGED
 
 
 cdef Fault put_lists(const Writer *writer, const Block *lists, int64_t *cursors) noexcept nogil:
@@ -154,20 +186,16 @@ cdef Fault put_lists(const Writer *writer, const Block *lists, int64_t *cursors)
 cdef Fault put_key(const Writer *writer, const Array *key, const Rows *rows, int64_t *cursors) noexcept nogil:
     cdef Block block
     cdef Fault fault = load(writer.context, key, rows, &block)
-    cdef Py_ssize_t row
     cdef int field
     if fault:
         return fault
     if writer.order.is_jvm and block.valid != NULL:
         return Fault.NULL_KEY
-    for row in range(rows.count):
-        if rows.valid == NULL or rows.valid[row]:
-            if not put_byte(writer, &cursors[row], block.valid == NULL or block.valid[row]):
-                return Fault.DAMAGED
-    if block.kind == Kind.LIST:
+    put_block(writer[0], &block, rows.valid, cursors, &fault)
+    if not fault and block.kind == Kind.LIST:
         return put_lists(writer, &block, cursors)
-    if block.kind != Kind.STRUCT:
-        return put_values(writer, &block, cursors)
+    if fault or block.kind != Kind.STRUCT:
+        return fault
     for field in range(block.array.num_children):
         fault = put_key(writer, &block.array.children[field], &block.fields, cursors)
         if fault:
@@ -176,7 +204,7 @@ cdef Fault put_key(const Writer *writer, const Array *key, const Rows *rows, int
 
 
 cdef Fault encode(Context *context, const Array *key, const Rows *rows, Order order, Encoded *out) noexcept nogil:
-    """Write the rows from ``out.offsets[0]`` on, growing ``out.data`` so that 8 spare bytes follow them."""
+    """Write the rows from ``out.offsets[0]`` on, growing ``out.data`` as needed."""
     cdef Writer writer
     writer.context, writer.data, writer.order = context, NULL, order
     cdef int64_t cursors[BLOCK_ROWS]
@@ -191,7 +219,7 @@ cdef Fault encode(Context *context, const Array *key, const Rows *rows, Order or
     for row in range(rows.count):
         out.offsets[row + 1], cursors[row] = out.offsets[row] + cursors[row], out.offsets[row]
     size = out.offsets[rows.count]
-    if size + 8 > out.capacity:
+    if size >= out.capacity:
         grown = realloc(out.data, size + size // 2 + 8)
         if grown == NULL:
             return Fault.NO_MEMORY

@@ -7,7 +7,7 @@ from fastpart._kernels.bits cimport hot, int128, read32, read64, rotl64, uint128
 from fastpart._kernels.blocks cimport Block, fill, fill_nulls, load
 from fastpart._kernels.modulus cimport Divisor, divisor_of, wide_floored_mod
 from fastpart._kernels.rules cimport Rule
-from fastpart._kernels.utf8 cimport all_ascii, is_ascii, take_code_point
+from fastpart._kernels.utf8 cimport all_texts, is_ascii, take_code_point
 from fastpart._kernels.values cimport CalendarDate, calendar_date, decimal_at, long_at, widen_ints
 from fastpart._kernels.words cimport NO_ROW, Groups, group_rows
 
@@ -167,7 +167,7 @@ cdef bint hash_wide_text(const uint8_t *text, int64_t length, bint is_sip24, uin
 
 cdef Fault hash_texts(const Block *block, bint is_sip24, uint64_t *codes) noexcept nogil:
     cdef const uint8_t **texts = <const uint8_t **>block.values
-    cdef bint is_narrow = block.kind == Kind.BINARY or all_ascii(block)
+    cdef bint is_narrow = block.kind == Kind.BINARY or all_texts(block, is_ascii)
     cdef Groups groups
     cdef Py_ssize_t group, row
     group_rows(block, &groups)

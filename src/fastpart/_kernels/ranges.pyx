@@ -1,16 +1,16 @@
 """Counts the bounds that lie below each key.
 
-A table indexed by a code's top bits leaves a few bounds to search, and that search has no branches. Longer keys are
-searched by 8 bytes of theirs, and compared in full only with the bounds that share those.
+A table indexed by a code's top bits settles most keys, and leaves the others a short search without branches.
+Longer keys are searched by 8 bytes of theirs, and compared in full only with the bounds that share those.
 """
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport free
 from libc.string cimport memcmp
 
-from fastpart._kernels.arrays cimport BLOCK_ROWS, Array, Context, Fault, Rows
-from fastpart._kernels.bits cimport hot, leading_zeros, read64, swap64
+from fastpart._kernels.arrays cimport BLOCK_ROWS, Array, Context, Fault, Kind, Rows
+from fastpart._kernels.bits cimport hot, leading_zeros, prefetch, read32, read64, swap64
 from fastpart._kernels.blocks cimport Block, fill_nulls, load
 from fastpart._kernels.order cimport Encoded, Order, encode, order_codes
 from fastpart._kernels.rules cimport Rule
@@ -25,30 +25,46 @@ cdef enum:
 
 cdef struct Index:
     const uint64_t *codes  # Ascending, and then padded with the greatest code.
-    const uint32_t *below  # For each slot, how many codes lie before it.
+    const uint32_t *slots  # Twice the number of codes before each slot, plus 1 if it has any of its own.
     uint64_t lowest
-    uint64_t last_slot
+    uint64_t highest
     int shift
     uint32_t first_step  # Twice this, less one, covers the fullest slot.
 
 
-cdef hot search(Index index, const uint64_t *keys, Py_ssize_t count, uint32_t *found) noexcept nogil:
+cdef hot search(
+    Index index, const uint64_t *keys, uint64_t flip, Py_ssize_t count, const uint8_t *ahead, uint32_t *found
+) noexcept nogil:
+    """Count the codes below each ``key ^ flip``, while fetching as many keys from ``ahead``."""
+    cdef uint16_t open_rows[BLOCK_ROWS]
+    cdef uint64_t open_keys[BLOCK_ROWS]
+    cdef uint32_t open_found[BLOCK_ROWS]
     cdef const uint64_t *probes
-    cdef uint32_t step = index.first_step
-    cdef Py_ssize_t row
+    cdef uint64_t key
+    cdef uint32_t slot, step = index.first_step
+    cdef Py_ssize_t at, row, num_open = 0
     for row in range(count):
-        found[row] = index.below[min((max(keys[row], index.lowest) - index.lowest) >> index.shift, index.last_slot)]
+        prefetch(ahead + 8 * row)
+        key = min(max(keys[row] ^ flip, index.lowest), index.highest)
+        slot = index.slots[(key - index.lowest) >> index.shift]
+        found[row], open_rows[num_open] = slot >> 1, row
+        num_open += slot & 1
+    for at in range(num_open):
+        open_keys[at], open_found[at] = keys[open_rows[at]] ^ flip, found[open_rows[at]]
     while step:  # One step for all rows at a time, so that no load waits for another.
         probes = index.codes + step - 1
-        for row in range(count):
-            found[row] += step & -<uint32_t>(probes[found[row]] < keys[row])
+        for at in range(num_open):
+            open_found[at] += step & -<uint32_t>(probes[open_found[at]] < open_keys[at])
         step >>= 1
+    for at in range(num_open):
+        found[open_rows[at]] = open_found[at]
 
 
 cdef class Ranges(Rule):
     cdef Index index
     cdef object memory
     cdef uint32_t num_bounds
+    cdef uint32_t num_lower  # Bounds below every key but null, which the index leaves out.
     cdef Order order
     cdef bint is_descending
 
@@ -56,32 +72,36 @@ cdef class Ranges(Rule):
         cdef Py_ssize_t count = len(codes)
         cdef uint64_t lowest = codes[0] if count else 0
         cdef uint64_t span = int(codes[count - 1]) - lowest if count else 0
-        cdef int slot_bits = min(int(count).bit_length() + 2, MAX_SLOT_BITS)
+        cdef int slot_bits = min(int(count).bit_length() + 6, MAX_SLOT_BITS)
         self.index.lowest, self.index.shift = lowest, max(64 - leading_zeros(span | 1) - slot_bits, 0)
-        self.index.last_slot = span >> self.index.shift
+        self.index.highest = lowest + span
         slots = ((codes - np.uint64(lowest)) >> np.uint64(self.index.shift)).astype(np.intp)
         sizes = np.bincount(slots, minlength=1)
-        below = (np.cumsum(sizes) - sizes).astype(np.uint32)
+        table = (2 * (np.cumsum(sizes) - sizes) + (sizes > 0)).astype(np.uint32)
         self.index.first_step = 2 ** int(sizes.max()).bit_length() // 2
         padded = np.concatenate([codes, np.full(2 * self.index.first_step + 1, 2**64 - 1, np.uint64)])
-        self.memory = (padded, below)
-        self.index.codes, self.index.below = <uint64_t *>cnp.PyArray_DATA(padded), <uint32_t *>cnp.PyArray_DATA(below)
+        self.memory = (padded, table)
+        self.index.codes, self.index.slots = <uint64_t *>cnp.PyArray_DATA(padded), <uint32_t *>cnp.PyArray_DATA(table)
 
-    cdef void turn(self, uint32_t *ids, Py_ssize_t count) noexcept nogil:
-        cdef uint32_t last = self.num_bounds
-        cdef Py_ssize_t row
+    cdef Fault number_parts(self, const Block *block, uint32_t *ids) noexcept nogil:
+        """Turn counts of indexed bounds into ids."""
+        cdef uint32_t first = self.num_lower, last = self.num_lower + self.num_bounds
+        cdef Py_ssize_t row, count = block.count
+        if first:
+            for row in range(count):
+                ids[row] += first
+        fill_nulls(block, ids, 0)
         if self.is_descending:
             for row in range(count):
                 ids[row] = last - ids[row]
+        return Fault.NULL_KEY if self.order.is_jvm and block.valid != NULL else Fault.OK
 
 
 cdef class NumberRanges(Ranges):
     """For one column of numbers. ``codes`` are the bounds' codes, after ``num_lower`` bounds below every number."""
 
-    cdef uint32_t num_lower
-
     def __init__(self, codes, uint32_t num_lower, bint is_jvm, bint is_descending):
-        self.num_bounds, self.num_lower, self.max_columns = len(codes) + num_lower, num_lower, 1
+        self.num_bounds, self.num_lower, self.max_columns = len(codes), num_lower, 1
         self.order, self.is_descending = Order(is_jvm, False), is_descending
         self.build_index(codes)
 
@@ -89,50 +109,57 @@ cdef class NumberRanges(Ranges):
         cdef Block block
         cdef uint64_t codes[BLOCK_ROWS]
         cdef uint32_t *ids = <uint32_t *>out
-        cdef Py_ssize_t row
         cdef Fault fault = load(context, key, rows, &block)
-        if not fault:
-            fault = order_codes(&block, self.order, codes)
         if fault:
             return fault
-        search(self.index, codes, rows.count, ids)
-        if self.num_lower:
-            for row in range(rows.count):
-                ids[row] += self.num_lower
-            fill_nulls(&block, ids, 0)
-        self.turn(ids, rows.count)
-        return Fault.OK
+        cdef const uint64_t *values = <const uint64_t *>block.values
+        cdef const uint8_t *ahead = <const uint8_t *>(values + rows.count)
+        if block.kind == Kind.INT64 and block.valid == NULL:  # Its code is one flipped bit away.
+            search(self.index, values, 1ULL << 63, rows.count, ahead, ids)
+        else:
+            fault = order_codes(&block, self.order, codes)
+            if fault:
+                return fault
+            search(self.index, codes, 0, rows.count, ahead, ids)
+        return self.number_parts(&block, ids)
 
 
-cdef inline int compare(const uint8_t *left, int64_t left_size, const uint8_t *right, int64_t right_size) noexcept nogil:
-    cdef int order = memcmp(left, right, min(left_size, right_size))
+cdef inline int compare(
+    const uint8_t *left, int64_t left_size, const uint8_t *right, int64_t right_size
+) noexcept nogil:
+    cdef int order = memcmp(left, right, min(left_size, right_size)) if left_size and right_size else 0
     return order if order else (left_size > right_size) - (left_size < right_size)
 
 
 cdef inline uint64_t head(const uint8_t *text, int64_t size, int64_t skipped) noexcept nogil:
-    """Return up to 8 bytes from ``skipped`` on as a number. There must be 8 readable bytes after the text."""
+    """Return up to 8 bytes from ``skipped`` on as a number."""
     cdef int64_t left = size - skipped
     if left <= 0:
         return 0
-    cdef uint64_t bytes8 = swap64(read64(text + skipped))
-    return bytes8 if left >= 8 else bytes8 & ~(~0ULL >> 8 * left)
+    if size >= 8:
+        return swap64(read64(text + min(skipped, size - 8))) << 8 * max(8 - left, 0)
+    text += skipped
+    if left >= 4:
+        return swap64(read32(text) | <uint64_t>read32(text + left - 4) << 8 * (left - 4))
+    return swap64(text[0] | text[left >> 1] << 8 * (left >> 1) | text[left - 1] << 8 * (left - 1))
 
 
 cdef class EncodedRanges(Ranges):
-    """For any key. The bounds come as their byte strings: bound i is ``data[offsets[i]:offsets[i + 1]]``."""
+    """For any key. Bound i is ``data[offsets[i]:offsets[i + 1]]``: its order key, or with ``is_raw`` its own bytes."""
 
     cdef bytes data
     cdef object arrays
     cdef const uint8_t *bytes
     cdef const int64_t *offsets
     cdef const uint32_t *run_ends  # For each bound, the first one after it with another head.
+    cdef bint is_raw
     cdef int64_t shared  # How many bytes all bounds start with.
 
-    def __init__(self, data, offsets, bint is_jvm, bint is_descending):
+    def __init__(self, data, offsets, bint is_raw, uint32_t num_lower, bint is_jvm, bint is_descending):
         cdef Py_ssize_t bound, count = len(offsets) - 1
         offsets = np.ascontiguousarray(offsets, np.int64)
         self.num_bounds, self.order, self.is_descending = count, Order(is_jvm, False), is_descending
-        self.data = bytes(data) + bytes(8)
+        self.data, self.is_raw, self.num_lower = data, is_raw, num_lower
         self.bytes, self.offsets = self.data, <int64_t *>cnp.PyArray_DATA(offsets)
         if count:
             while (
@@ -157,7 +184,8 @@ cdef class EncodedRanges(Ranges):
         """Turn the count of bounds with a lower head into the count of lower bounds."""
         cdef uint32_t middle, high
         cdef int order
-        if self.shared > 1 or size == 0 or text[0] != self.bytes[0]:
+        cdef int64_t last = self.shared - 1
+        if last >= 0 and not (last < 2 <= size and text[0] == self.bytes[0] and text[last] == self.bytes[last]):
             order = compare(text, min(size, self.shared), self.bytes, self.shared)
             if order:
                 return 0 if order < 0 else self.num_bounds
@@ -174,18 +202,25 @@ cdef class EncodedRanges(Ranges):
 
     cdef Fault place(self, Context *context, const Array *key, const Rows *rows, void *out) noexcept nogil:
         cdef Encoded keys
+        cdef Block block
         cdef uint64_t heads[BLOCK_ROWS]
         cdef uint32_t *ids = <uint32_t *>out
-        cdef const int64_t *offsets = keys.offsets
         cdef Py_ssize_t row
         keys.data, keys.capacity, keys.offsets[0] = NULL, 0, 0
-        cdef Fault fault = encode(context, key, rows, self.order, &keys)
-        if not fault:
+        cdef Fault fault = (
+            load(context, key, rows, &block) if self.is_raw else encode(context, key, rows, self.order, &keys)
+        )
+        if not fault and not self.is_raw:
+            block.kind, block.count, block.valid, block.values = Kind.BINARY, rows.count, NULL, &block.own_values[0]
             for row in range(rows.count):
-                heads[row] = head(keys.data + offsets[row], offsets[row + 1] - offsets[row], self.shared)
-            search(self.index, heads, rows.count, ids)
+                block.own_values[row] = <size_t>(keys.data + keys.offsets[row])
+                block.lengths[row] = keys.offsets[row + 1] - keys.offsets[row]
+        cdef const uint8_t **texts = <const uint8_t **>block.values
+        if not fault and block.kind != Kind.VOID:
             for row in range(rows.count):
-                ids[row] = self.settle(keys.data + offsets[row], offsets[row + 1] - offsets[row], heads[row], ids[row])
-            self.turn(ids, rows.count)
+                heads[row] = head(texts[row], block.lengths[row], self.shared)
+            search(self.index, heads, 0, rows.count, <const uint8_t *>heads, ids)
+            for row in range(rows.count):
+                ids[row] = self.settle(texts[row], block.lengths[row], heads[row], ids[row])
         free(keys.data)
-        return fault
+        return fault if fault else self.number_parts(&block, ids)

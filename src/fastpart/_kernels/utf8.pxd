@@ -5,6 +5,8 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from fastpart._kernels.bits cimport read32, read64
 from fastpart._kernels.blocks cimport Block
 
+ctypedef bint (*Test)(const uint8_t *text, int64_t length) noexcept nogil
+
 
 cdef inline uint8_t *put_code_point(uint8_t *out, uint32_t point) noexcept nogil:
     """Write up to 4 bytes and return their end, or NULL for a surrogate or a number past U+10FFFF."""
@@ -65,16 +67,16 @@ cdef inline bint is_ascii(const uint8_t *text, int64_t length) noexcept nogil:
     return not seen & 0x8080808080808080ULL
 
 
-cdef inline bint all_ascii(const Block *block) noexcept nogil:
-    """Check a block's strings, those that lie end to end as one."""
+cdef inline bint all_texts(const Block *block, Test test) noexcept nogil:
+    """Test a block's strings, those that lie end to end as one."""
     cdef const uint8_t **texts = <const uint8_t **>block.values
     cdef const uint8_t *start = NULL
     cdef const uint8_t *stop = NULL
     cdef Py_ssize_t row
     for row in range(block.count):
         if texts[row] != stop:
-            if not is_ascii(start, stop - start):
+            if not test(start, stop - start):
                 return False
             start = texts[row]
         stop = texts[row] + block.lengths[row]
-    return is_ascii(start, stop - start)
+    return test(start, stop - start)

@@ -204,8 +204,7 @@ cdef inline void place_in_strips(
     for row in range(LAG_ROWS):
         states[row] = step_number(seed, words, row, form, step)
     while strip < BLOCK_ROWS:
-        for row in range((STRIP_ROWS * form + 63) // 64):
-            prefetch(<const uint8_t *>words + strip * form + 64 * row + 2048)
+        prefetch(<const uint8_t *>words + strip * form + 2048)
         for row in range(STRIP_ROWS):
             states[strip + row] = step_number(seed, words, strip + row, form, step)
         for row in range(STRIP_ROWS):

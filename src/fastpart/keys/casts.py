@@ -1,13 +1,12 @@
 """Casts a key column to the type that it has in the other system: without loss, or not at all."""
 
-import uuid
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from fastpart.keys.buffers import from_numbers, from_parts, lists_of, null_mask, structs_of, to_numbers
+from fastpart.keys.buffers import from_numbers, lists_of, null_mask, structs_of, to_numbers
 from fastpart.keys.errors import RefusedKeyError, describe_column
 from fastpart.keys.types import NANO_TIMESTAMP, KeyType, is_list, is_number, parse_type, plain_type, type_name
 
@@ -15,6 +14,11 @@ _WIDEST_DECIMAL = 76
 _UUID_TEXT = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
 _DECIMAL_TEXT = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?$"
 _VALUE_SHOWN = 80
+_SPELLINGS = [
+    (pa.types.is_timestamp, "a timestamp is ISO text with a UTC offset, and a timestamp_ntz one without"),
+    (pa.types.is_date, "a date is ISO text, as in 2024-03-01"),
+    (is_number, "a number must fit its type, with a point as its decimal mark and no thousands separator"),
+]
 
 
 class _NoSuchCast(TypeError):
@@ -72,8 +76,8 @@ def _cast_chunk(chunk: pa.Array, target: pa.DataType, name: str | int | None) ->
         except pa.ArrowInvalid:
             count //= 2
     problem = f"{_show(chunk, row)} cannot be read as {type_name(target)} without loss"
-    if pa.types.is_timestamp(target) and plain_type(chunk.type) == pa.string():
-        problem += " (a timestamp is ISO text with a UTC offset, and a timestamp_ntz one without)"
+    if plain_type(chunk.type) == pa.string():
+        problem += next((f" ({spelling})" for is_type, spelling in _SPELLINGS if is_type(target)), "")
     raise RefusedKeyError(name, row, problem)
 
 
@@ -153,9 +157,10 @@ def _there_and_back(array: pa.Array, target: pa.DataType) -> pa.Array:
 def _to_text(array: pa.Array, source: pa.DataType, target: pa.DataType) -> pa.Array:
     large = pa.large_string() if target == pa.string() else pa.large_binary()
     if source == pa.uuid() and target == pa.string():
-        from fastpart.keys.objects import objects_to_arrow
-
-        return objects_to_arrow([value and str(value) for value in array.to_pylist()], None, None)
+        data = array.storage.buffers()[1][16 * array.offset : 16 * (array.offset + len(array))]
+        digits = np.frombuffer(data.to_pybytes().hex().encode(), np.uint8).reshape(-1, 32)
+        text = np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1).reshape(-1).view("V36")
+        return from_numbers(text, null_mask(array), pa.binary(36)).cast(pa.large_binary()).cast(large)
     if source == pa.uuid():
         return array.storage.cast(large)
     # Systems print floats, decimals and times each in their own way, so those have no one text.
@@ -190,16 +195,23 @@ def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
         return text.cast(pa.decimal256(_WIDEST_DECIMAL, target.scale)).cast(target)
     if target == pa.uuid():
         _require_match(text, _UUID_TEXT)
-        data = b"".join(uuid.UUID(value).bytes if value else bytes(16) for value in text.to_pylist())
-        return pa.ExtensionArray.from_storage(
-            target, from_parts(pa.binary(16), len(text), null_mask(text), data)
+        digits = pc.replace_substring(text.drop_null(), "-", "").buffers()[2].to_pybytes()
+        mask, data = null_mask(text), np.zeros(len(text), "V16")
+        present = slice(None) if mask is None else ~mask
+        data[present] = np.frombuffer(
+            bytes.fromhex(digits[: 32 * (len(text) - text.null_count)].decode()), "V16"
         )
+        return pa.ExtensionArray.from_storage(target, from_numbers(data, mask, pa.binary(16)))
     if target == NANO_TIMESTAMP:
         return _convert_time(text.cast(pa.timestamp("ns")), target)
     if pa.types.is_time(target):
         clock = pc.utf8_replace_slice(text, 0, 0, "1970-01-01T").cast(pa.timestamp("ns"))
         return clock.view(pa.time64("ns")).cast(target)
-    if pa.types.is_floating(target) or pa.types.is_timestamp(target) or target in (pa.bool_(), pa.date32()):
+    if pa.types.is_floating(target):
+        cast = text.cast(target)
+        _require_match(text.filter(pc.is_inf(cast)), "(?i)inf")  # Otherwise it overflowed.
+        return cast
+    if pa.types.is_timestamp(target) or target in (pa.bool_(), pa.date32()):
         return text.cast(target)
     raise _NoSuchCast
 

@@ -9,12 +9,13 @@ import pyarrow as pa
 
 from fastpart._kernels.columns import Column, from_arrow, from_numpy
 from fastpart._kernels.rules import read_plain
+from fastpart.keys.buffers import null_mask, to_numbers
 from fastpart.keys.casts import cast_key, check_intact
 from fastpart.keys.errors import RefusedKeyError, describe_column
 from fastpart.keys.export import to_arrow
 from fastpart.keys.names import find_column
 from fastpart.keys.objects import Name, objects_to_arrow, read_plain_objects
-from fastpart.keys.types import KeyType, parse_type, plain_kind
+from fastpart.keys.types import KeyType, is_list, parse_type, plain_kind
 
 Types: TypeAlias = KeyType | Sequence[KeyType | None] | Mapping[str, KeyType] | None
 
@@ -136,7 +137,8 @@ def _import_stream(source: Any) -> pa.ChunkedArray:
     try:
         return pa.chunked_array(source)
     except pa.ArrowInvalid as error:
-        raise ValueError(f"cannot read this {type(source).__name__} as a key column: {error}") from None
+        found = getattr(source, "dtype", type(source).__name__)
+        raise ValueError(f"cannot read this {found} as a key column: {error}") from None
 
 
 def _unpack_foreign(source: Any) -> list[tuple[str | None, Any]]:
@@ -163,7 +165,7 @@ def _read(source: Any, key_type: KeyType | None, name: Name, nan_is_null: bool =
         mask = np.ma.getmaskarray(source)
     if values.dtype == object:
         return _read_objects(
-            values if mask is None else np.where(mask, None, values), key_type, name, nan_is_null
+            values if mask is None else np.where(mask, np.array(None), values), key_type, name, nan_is_null
         )
     if values.dtype.kind == "M" and np.datetime_data(values.dtype)[0] in ("Y", "M", "W"):
         values = values.astype("M8[D]")
@@ -185,7 +187,10 @@ def _read_pandas(series: Any, key_type: KeyType | None, name: Name) -> Column:
         values = np.asarray(series.values)
         if key_type is None and values.dtype.kind == "f":
             _refuse_former_integers(values, name)
-        return _read(values, key_type, name, nan_is_null=True)
+        column = _read(values, key_type, name, nan_is_null=True)
+        if key_type is None and isinstance(column.values, pa.Array):
+            _refuse_nested_integers(column.values, name)
+        return column
     array = series.array
     if isinstance(
         getattr(array, "_mask", None), np.ndarray
@@ -197,6 +202,20 @@ def _read_pandas(series: Any, key_type: KeyType | None, name: Name) -> Column:
         raise TypeError(
             f"{describe_column(name)} has pandas type {dtype}, which cannot be a key: {error}"
         ) from None
+
+
+def _refuse_nested_integers(array: pa.Array, name: Name) -> None:
+    if pa.types.is_struct(array.type):
+        for field in array.flatten():
+            _refuse_nested_integers(field, name)
+    elif is_list(array.type):
+        try:
+            _refuse_nested_integers(array.flatten(), name)
+        except RefusedKeyError as error:
+            row = int(np.searchsorted(to_numbers(array.offsets), error.row, side="right")) - 1
+            raise RefusedKeyError(name, row, error.problem) from None
+    elif pa.types.is_floating(array.type) and (mask := null_mask(array)) is not None:
+        _refuse_former_integers(np.where(mask, np.nan, to_numbers(array)), name)
 
 
 def _refuse_former_integers(values: Any, name: Name) -> None:
@@ -215,5 +234,5 @@ def _refuse_former_integers(values: Any, name: Name) -> None:
             name,
             first_gap,
             "a gap among whole numbers suggests that pandas made floats of integers, which land elsewhere; "
-            "say which they are with types='int', 'bigint' or 'double'",
+            "say which they are with types=, such as 'int', 'bigint' or 'double'",
         )

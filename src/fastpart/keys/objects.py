@@ -79,11 +79,8 @@ def _convert_class(
         return objects_to_arrow(list(map(attrgetter("bytes"), values)), pa.uuid(), name)
     if isinstance(first, bytearray | memoryview) and target is not None:
         return objects_to_arrow(list(map(bytes, values)), None, name)
-    if isinstance(first, datetime.datetime | datetime.timedelta) and hasattr(
-        first, "to_numpy"
-    ):  # From pandas.
-        array = _convert_class(list(map(methodcaller("to_numpy"), values)), None, name, nan_is_null, depth)
-        return array.view(pa.timestamp(array.type.unit, "UTC")) if getattr(first, "tzinfo", None) else array
+    if isinstance(first, datetime.datetime | datetime.timedelta) and hasattr(first, "to_numpy"):
+        return _convert_pandas_times(values, name)
     if isinstance(first, pa.MonthDayNano):
         parts = np.array(list(map(tuple, values)), "i4,i4,i8")
         return from_numbers(parts, None, pa.month_day_nano_interval())
@@ -103,10 +100,25 @@ def _convert_class(
     if isinstance(first, str):
         row = next(row for row, text in enumerate(values) if from_objects([text]) is None)
         raise RefusedKeyError(name, row, "it has a lone surrogate, which UTF-8 cannot hold")
-    hint = {dict: "; a map is never a key, and a struct needs types='struct<...>'", bytearray: "; pass bytes"}
+    hint: dict[type, str] = {
+        dict: "; a map is never a key, and a struct needs types='struct<...>'",
+        bytearray: "; pass bytes",
+    }
     raise TypeError(
         f"{describe_column(name)} holds {type(first).__name__} values that cannot be keys{hint.get(type(first), '')}"
     )
+
+
+def _convert_pandas_times(values: list[Any], name: Name) -> pa.Array:
+    array = to_arrow(from_numpy(np.array(list(map(methodcaller("to_numpy"), values)))), name)
+    is_duration, zone = (
+        pa.types.is_duration(array.type),
+        "UTC" if getattr(values[0], "tzinfo", None) else None,
+    )
+    try:  # Microseconds, as Python's own classes have, unless there is a finer part.
+        return array.cast(pa.duration("us") if is_duration else pa.timestamp("us", zone))
+    except pa.ArrowInvalid:
+        return array if is_duration else array.view(pa.timestamp(array.type.unit, zone))
 
 
 def _convert_digits(values: list[Any], target: pa.DataType | None, name: Name) -> pa.Array:

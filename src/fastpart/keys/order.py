@@ -102,7 +102,7 @@ def ascending_rows(keys: NDArray[np.uint64] | pa.Array) -> NDArray[np.bool_]:
 
 def rank_rows(keys: NDArray[np.uint64] | pa.Array) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
     """Return the stable order of `order_keys`' values, and where in that order each distinct value starts."""
-    from fastpart._kernels.sort import argsort
+    from fastpart._kernels.sort import argsort  # Only sampling needs it, so start-up does not pay for it.
 
     rows = argsort(keys)
     ordered = keys[rows] if isinstance(keys, np.ndarray) else keys.take(from_numbers(rows))

@@ -69,7 +69,9 @@ class Scheme:
         column = columns[at]
         kind = kind_names(column.kinds & ~self._accepted or column.kinds)[-1]
         found = kind
-        if isinstance(column.values, pa.Array | pa.ChunkedArray):
+        if kind == "wide decimal":
+            found = "decimal, of unknown or too great a precision"
+        elif isinstance(column.values, pa.Array | pa.ChunkedArray):
             found = str(column.values.type)
         elif isinstance(column.values, np.ndarray) and kind in ("unsupported", "other duration"):
             found = str(column.values.dtype)

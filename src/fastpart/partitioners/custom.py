@@ -98,7 +98,7 @@ class CustomPartitioner(Partitioner):
         keys = tuple(map(_numbers, batch.columns, batch.schema.names))
         try:
             loop = loop_over(self._function, keys)
-        except (*compile_errors(), TypeError) as error:
+        except compile_errors() as error:
             raise TypeError(
                 f"numba cannot compile the partition function; {_WAY_OUT}. It said: {error}"
             ) from None

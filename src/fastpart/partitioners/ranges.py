@@ -101,6 +101,10 @@ class RangePartitioner(Partitioner):
         from fastpart.partitioners.sampling import sample_bounds
 
         check_choice(order, "order", ORDERS)
+        if order == "sql" and not ascending:
+            raise ValueError(
+                "Spark SQL samples a descending order from the top, which ascending bounds cannot state"
+            )
         return cls(sample_bounds(partitions, n, rdd_id, sketch_rdd_id, hint, order, types), ascending, order)
 
     @classmethod
@@ -178,12 +182,15 @@ class RangePartitioner(Partitioner):
     def _build_kernel(self, fields: list[pa.Array], num_lower: int = 0) -> Rule:
         options = self.order == "jvm", not self.ascending
         columns = read_keys(tuple(fields))
+        present = fields[0][fields[0].null_count :]  # A null can only be the first bound.
+        num_lower += fields[0].null_count
+        kernel: Rule
         if has_codes(columns):
-            if nulls := fields[0].null_count:
-                columns = read_keys((fields[0][nulls:],))
-            kernel: Rule = NumberRanges(order_columns(columns, self.order), num_lower + nulls, *options)
+            kernel = NumberRanges(order_columns(read_keys((present,)), self.order), num_lower, *options)
+        elif len(fields) == 1 and (raw := _raw_bounds(present, self.order)) is not None:
+            kernel = EncodedRanges(*raw, True, num_lower, *options)
         else:
-            kernel = EncodedRanges(*_encode(columns, self.order), *options)
+            kernel = EncodedRanges(*_encode(columns, self.order), False, 0, *options)
         return ORDERS[self.order].bind(kernel)
 
     def _identity(self) -> tuple[Any, ...]:
@@ -222,10 +229,24 @@ def _quick_kind(type_: pa.DataType) -> int:
     return _QUICK_KINDS.get(kind, kind)
 
 
+def _bytes_and_offsets(array: pa.Array) -> tuple[bytes, NDArray[np.int64]]:
+    _, offsets, data = array.buffers()
+    ends = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
+    return data.to_pybytes()[ends[0] : ends[-1]], ends - ends[0]
+
+
 def _encode(columns: list[Column], order: str) -> tuple[bytes, NDArray[np.int64]]:
-    encoded: Any = order_columns(columns, order, binary=True)
-    _, offsets, data = encoded.buffers()
-    return data.to_pybytes(), np.frombuffer(offsets, np.int64)
+    return _bytes_and_offsets(order_columns(columns, order, binary=True))
+
+
+def _raw_bounds(bounds: pa.Array, order: str) -> tuple[bytes, NDArray[np.int64]] | None:
+    """Return strings that keys can be compared with as they lie in memory, or None."""
+    if plain_type(bounds.type) not in (pa.string(), pa.binary()) or not len(bounds):
+        return None
+    data, offsets = _bytes_and_offsets(bounds.cast(pa.large_binary()))
+    # UTF-8 and UTF-16 order differ only between two code points from U+E000 on, whose first byte is 0xEE or more.
+    is_utf16 = order == "jvm" and plain_type(bounds.type) == pa.string()
+    return None if is_utf16 and np.frombuffer(data, np.uint8).max(initial=0) >= 0xEE else (data, offsets)
 
 
 def _as_key(bound: pa.Scalar) -> Any:

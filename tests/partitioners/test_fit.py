@@ -1,0 +1,88 @@
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+import fastpart as fp
+from fastpart.partitioners import fitting
+
+ROWS = 600_000
+RANDOM = np.random.default_rng(0)
+SHAPES = {
+    "uniform": RANDOM.integers(-(2**63), 2**63, ROWS),
+    "sorted": np.arange(ROWS),
+    "cyclic": np.arange(ROWS) % 18 * ROWS + np.arange(ROWS),
+    "log-normal": RANDOM.lognormal(0, 5, ROWS),
+    "near 2^63": 2**63 - 1 - RANDOM.permutation(ROWS),
+    "repeated": RANDOM.integers(0, 50_000, ROWS),
+    "text": pa.array(RANDOM.permutation(ROWS)).cast(pa.string()),
+    "two columns": pa.table({"a": RANDOM.integers(0, 3, ROWS), "b": RANDOM.random(ROWS)}),
+}
+
+
+def sizes(keys, n, **options):
+    partitioner = fp.RangePartitioner.fit(keys, n, **options)
+    return np.bincount(partitioner.assign(keys), minlength=partitioner.num_partitions)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("n", [2, 7, 200])
+def test_partitions_are_even(shape, n):
+    found = sizes(SHAPES[shape], n)
+    assert len(found) == n
+    assert found.max() <= 1.01 * found.mean()
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.95])
+@pytest.mark.parametrize("hot_key", [None, 0.0, 0.37, 1.0])
+def test_a_hot_key_leaves_the_others_even(share, hot_key):
+    is_hot = np.random.default_rng(1).random(ROWS) < share
+    values = np.where(is_hot, hot_key or 0.0, np.random.default_rng(2).random(ROWS))
+    keys = pa.array(values, mask=is_hot if hot_key is None else None)
+    *others, hot = np.sort(sizes(keys, 200, order="sql"))
+    assert len(others) == 199
+    assert hot <= is_hot.sum() + 0.02 * np.mean(others)
+    assert 0.9 * np.mean(others) <= min(others) <= max(others) <= 1.01 * np.mean(others)
+
+
+def test_few_distinct_keys_each_get_a_partition():
+    keys = np.concatenate([np.tile([1, 5], 100_000), [3]])
+    assert sizes(keys, 10).tolist() == [100_000, 1, 100_000]
+    assert sizes([7] * 50, 4).tolist() == [50]
+    assert sizes([], 4).tolist() == [0]
+    assert fp.RangePartitioner.fit(iter([]), 4).num_partitions == 1
+
+
+@pytest.mark.parametrize("shape", ["uniform", "text"])
+def test_the_form_of_the_keys_changes_nothing(shape, set_threads, monkeypatch):
+    table = pa.table({"k": SHAPES[shape]})[:200_000]
+    expected = fp.RangePartitioner.fit(table, 20)
+    set_threads(1)
+    monkeypatch.setattr(fitting, "_PIECE_BYTES", 1 << 20)
+    monkeypatch.setattr(fitting, "_PIECE_ROWS", 9999)
+    forms = [
+        table.to_reader(7001),
+        table.to_batches(50_000),
+        table.to_pandas(),
+        pl.from_arrow(table),
+        (table["k"],),
+    ]
+    for form in [*forms, table["k"].dictionary_encode(), (batch["k"] for batch in table.to_batches(30_000))]:
+        assert fp.RangePartitioner.fit(form, 20) == expected
+
+
+def test_descending():
+    assert fp.RangePartitioner.fit(range(4), 2, ascending=False).assign(range(4)).tolist() == [1, 1, 0, 0]
+
+
+def test_batches_of_unlike_types():
+    with pytest.raises(TypeError, match="some keys have type int and others bigint"):
+        fp.RangePartitioner.fit(iter([np.zeros(3, np.int32), np.zeros(3, np.int64)]), 2)
+
+
+def test_a_null_outside_the_sample_is_still_refused():
+    keys = pd.Series(np.arange(ROWS), dtype="Int64")
+    keys[123_457] = None
+    with pytest.raises(ValueError, match="no place for null"):
+        fp.RangePartitioner.fit(keys, 2)

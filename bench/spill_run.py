@@ -22,7 +22,11 @@ WORKLOADS = {  # Partitions, distinct keys, and the shuffle's options.
     "one hot key": (200, 1, {}),
     "one hot key, sorted by a string": (200, 1, {"sort_by": "text"}),
     "one hot key, summed": (200, 1, {"aggregator": {"amount": "sum", "text": "max", "ones": "sum"}}),
-    "distinct keys, summed": (200, 2**62, {"aggregator": {"amount": "sum", "ones": "sum"}, "map_side_combine": True}),
+    "distinct keys, summed": (
+        200,
+        2**62,
+        {"aggregator": {"amount": "sum", "ones": "sum"}, "map_side_combine": True},
+    ),
 }
 
 
@@ -36,7 +40,9 @@ def run(workload, limit, batches):
     count, distinct, options = WORKLOADS[workload]
     with fp.Shuffle(fp.SqlHashPartitioner(count), "key", memory_limit=limit, **options) as shuffle:
         shuffle.write(make_batch(number, distinct) for number in range(batches)).finish()
-        rows = run_each(lambda at: sum(pc.sum(batch["ones"]).as_py() or 0 for batch in shuffle.read(at)), range(count))
+        rows = run_each(
+            lambda at: sum(pc.sum(batch["ones"]).as_py() or 0 for batch in shuffle.read(at)), range(count)
+        )
         assert sum(rows) == batches * BATCH_ROWS
         return shuffle.stats
 
@@ -56,7 +62,11 @@ def main(workload, limit, size):
     start = time.perf_counter()
     stats = run(workload, limit, size // make_batch(0, 1).nbytes + 1)
     seconds = time.perf_counter() - start
-    print(json.dumps({"seconds": seconds, "idle": idle, "above_idle": max(peak[0] - idle, 0), **stats._asdict()}))
+    print(
+        json.dumps(
+            {"seconds": seconds, "idle": idle, "above_idle": max(peak[0] - idle, 0), **stats._asdict()}
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -20,15 +20,23 @@ def make_table(rows, shape):
     keys = int64_keys(rows)
     nulls = keys % 10 == 0 if shape == "with nulls" else None
     columns = {"key": keys, "row": np.arange(rows), "amount": np.random.default_rng(1).random(rows)}
-    table = pa.table({name: pa.array(values, mask=nulls if name != "row" else None) for name, values in columns.items()})
+    table = pa.table(
+        {name: pa.array(values, mask=nulls if name != "row" else None) for name, values in columns.items()}
+    )
     if "string" in shape:
         table = table.append_column("text", string_keys(rows))
-    return pa.Table.from_batches(table.to_batches(max(rows // 2000, 1))) if shape == "in 2,000 chunks" else table
+    return (
+        pa.Table.from_batches(table.to_batches(max(rows // 2000, 1))) if shape == "in 2,000 chunks" else table
+    )
 
 
 def split_in_polars(frame, count, sort_by=None):
     parts = frame.with_columns(part=pl.col("key").hash() % count).partition_by("part", include_key=False)
-    return pl.collect_all([part.lazy().sort(sort_by, maintain_order=True) for part in parts]) if sort_by else parts
+    return (
+        pl.collect_all([part.lazy().sort(sort_by, maintain_order=True) for part in parts])
+        if sort_by
+        else parts
+    )
 
 
 def check(parts, table, partitioner, sort_by=None):
@@ -42,7 +50,9 @@ def check(parts, table, partitioner, sort_by=None):
 
 
 def as_records(table):
-    return np.rec.fromarrays([column.to_numpy() for column in table.columns], names=table.column_names).view(np.ndarray)
+    return np.rec.fromarrays([column.to_numpy() for column in table.columns], names=table.column_names).view(
+        np.ndarray
+    )
 
 
 FORMS = {"pandas": pa.Table.to_pandas, "Polars": pl.from_arrow, "NumPy": as_records}
@@ -75,10 +85,16 @@ def test_split(race, scaled, rows, count, shape, sort_by, goal, contender):
     timing = {"calls": min(max(1_000_000 // rows, 1), 200), "rounds": 3}
     if contender == "Polars":
         frame = pl.from_arrow(table, rechunk=False)
-        check(race(case, contender, lambda: split_in_polars(frame, count, sort_by), goal=goal, **timing), table, None)
+        check(
+            race(case, contender, lambda: split_in_polars(frame, count, sort_by), goal=goal, **timing),
+            table,
+            None,
+        )
     else:
         data = FORMS.get(shape.rpartition(" ")[2], lambda table: table)(table)
-        parts = race(case, contender, lambda: list(fp.split(data, partitioner, "key", sort_by=sort_by)), **timing)
+        parts = race(
+            case, contender, lambda: list(fp.split(data, partitioner, "key", sort_by=sort_by)), **timing
+        )
         check(parts, table, partitioner, sort_by)
 
 
@@ -90,7 +106,9 @@ def test_strings_past_two_gibibytes(race, quick, count):
     table = pa.table({"key": int64_keys(rows), "row": np.arange(rows), "text": pa.chunked_array([text] * 4)})
     partitioner = fp.SqlHashPartitioner(count)
     case = f"2.2 GiB of strings into {count} parts, sorted by key"
-    parts = race(case, "fastpart", lambda: list(fp.split(table, partitioner, "key", sort_by="key")), rounds=1, warmup=0)
+    parts = race(
+        case, "fastpart", lambda: list(fp.split(table, partitioner, "key", sort_by="key")), rounds=1, warmup=0
+    )
     assert sum(map(len, parts)) == rows
     for part in parts[0][:1000], parts[-1][-1000:]:
         assert part["key"].to_pylist() == sorted(part["key"].to_pylist())

@@ -18,6 +18,7 @@ from fastpart.shuffle.take import (
 )
 
 _KIB, _MIB = 1 << 10, 1 << 20
+_PLAIN = {kind.id for kind in (pa.int32(), pa.int64(), pa.float64(), pa.string(), pa.large_string())}
 _SMALL_DICTIONARY = 4 * _KIB
 _DICTIONARY_BYTES_PER_ROW = 16
 
@@ -44,6 +45,10 @@ class Budget:
 
 def _shares_memory(kind: pa.DataType) -> bool:
     """A few rows of these types can keep a whole column alive, and would write all of it to disk."""
+    return kind.id not in _PLAIN and holds(kind, _is_sharing)
+
+
+def _is_sharing(kind: pa.DataType) -> bool:
     return is_view(kind) or is_list_view(kind) or pa.types.is_dictionary(kind) or pa.types.is_union(kind)
 
 
@@ -58,7 +63,7 @@ def _weigh(array: pa.Array) -> int:
         return 0
     if pa.types.is_primitive(kind) and not pa.types.is_null(kind):
         return len(array) * kind.bit_width // 8  # Many times quicker than nbytes.
-    if not holds(kind, _shares_memory):
+    if not _shares_memory(kind):
         return array.nbytes
     if isinstance(kind, pa.BaseExtensionType):
         return _weigh(array.storage)
@@ -118,9 +123,11 @@ def overhead(table: pa.Table) -> int:
 
 def copied(table: pa.Table) -> pa.Table:
     """Return a copy in few chunks, which keeps no larger table alive and which the caller cannot overwrite."""
+    if not any(map(_shares_memory, table.schema.types)) and len(batches := table.to_batches()) == 1:
+        return pa.Table.from_batches([pa.concat_batches(batches)])  # The common case, in one call.
     columns = []
     for column in table.columns:
-        sharing = holds(column.type, _shares_memory)
+        sharing = _shares_memory(column.type)
         chunks = [_trim(chunk) for chunk in column.chunks] if sharing else column.chunks
         if len(chunks) > 1 and (whole := joined(chunks)) is not None:
             chunks = [whole]
@@ -132,7 +139,7 @@ def copied(table: pa.Table) -> pa.Table:
 
 def trimmed(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Return the batch without the data of rows that were sliced off, in the types that would write that too."""
-    if not any(sharing := [holds(kind, _shares_memory) for kind in batch.schema.types]):
+    if not any(sharing := [_shares_memory(kind) for kind in batch.schema.types]):
         return batch
     columns = [_trim(each) if shares else each for each, shares in zip(batch.columns, sharing, strict=True)]
     return pa.RecordBatch.from_arrays(columns, schema=batch.schema)

@@ -76,6 +76,7 @@ def split(
 
 
 def key_columns(frame: Frame, by: Any) -> list[Any]:
+    """Return what ``by`` stands for, as arguments for ``assign``."""
     if by is None:
         return [frame.own_key()]
     items = list(by) if isinstance(by, list | tuple) else [by]

@@ -21,7 +21,7 @@ Moved = TypeVar("Moved")
 
 # Spark's own limit for a shuffle of serialized rows. Each part costs some bytes even when it is empty.
 MAX_PARTS = 2**24
-MIN_TASK_ROWS = 1 << 16
+MIN_TASK_ROWS = 1 << 15
 _CACHED_ROWS = 1 << 17
 _POOLED_BYTES = 1 << 16
 _MAX_NARROW_OFFSET = 2**31 - 1
@@ -107,7 +107,7 @@ class Routing:
 
     def whole_parts(self) -> list[Rows]:
         """Cut `bounds` into tasks of about equal size, that suit the threads and the cache."""
-        starts = [start for start, _ in row_ranges(self.num_rows, MIN_TASK_ROWS // 4)]
+        starts = [start for start, _ in row_ranges(self.num_rows, MIN_TASK_ROWS // 2)]
         if self.num_rows > len(starts) * _CACHED_ROWS:
             starts = list(range(0, self.num_rows, _CACHED_ROWS))
         cuts = sorted({*np.searchsorted(self.bounds, starts).tolist(), len(self.bounds) - 1})
@@ -122,7 +122,7 @@ class Routing:
 
     def each(self, move: Callable[[Column], Moved], columns: Sequence[Column]) -> list[Moved]:
         """Call ``move`` on each column; side by side if the columns are too short to be shared out."""
-        if len(self._dealers) == 1 and self.num_rows * len(columns) >= 2 * MIN_TASK_ROWS:
+        if len(self._dealers) == 1 and self.num_rows * len(columns) >= 4 * MIN_TASK_ROWS:
             return run_each(move, columns)
         return [move(column) for column in columns]
 

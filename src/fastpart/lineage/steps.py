@@ -95,7 +95,7 @@ class RangeFilter:
         self._lo, self._hi = (
             None if end is None else RangePartitioner([end], order=order) for end in (lo, hi)
         )
-        empty = self.key_columns(pa.Table.from_batches([], schema))
+        empty = self._key_columns(pa.Table.from_batches([], schema))
         for end in filter(None, (self._lo, self._hi)):
             end.assign(empty)  # Refuses an end that does not compare with the keys.
         self._lo_bytes = None
@@ -107,7 +107,7 @@ class RangeFilter:
 
     def __call__(self, partition: int, inputs: Sequence[Batches], limits: Limits) -> Batches:
         for batch in inputs[0]:
-            keys = self.key_columns(pa.Table.from_batches([batch]))
+            keys = self._key_columns(pa.Table.from_batches([batch]))
             keep = np.ones(len(batch), np.bool_) if self._lo is None else self._lo.assign(keys) > 0
             if self._lo_bytes is not None and len(low := np.flatnonzero(~keep)):
                 low_bytes = order_keys(take_table(keys, low), order=self._order, binary=True)
@@ -116,7 +116,7 @@ class RangeFilter:
                 keep &= self._hi.assign(keys) == 0
             yield from [batch] if keep.all() else _kept(batch, from_numbers(keep))
 
-    def key_columns(self, table: pa.Table) -> pa.Table:
+    def _key_columns(self, table: pa.Table) -> pa.Table:
         keys = table.select(self._keys)
         return keys if self._types is None else key_table([keys], self._types)
 

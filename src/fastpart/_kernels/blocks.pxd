@@ -10,7 +10,8 @@ cdef struct Block:
     const Array *array  # The values' own array, past any dictionary.
     const uint8_t *valid  # NULL when no row is null. Numbers under a null are arbitrary; lengths are 0.
     const void *values  # Numbers, pointers to bytes, or the first element of each list.
-    const uint8_t *ahead  # Where the next block's strings probably start; only ever prefetched.
+    const uint8_t *ahead  # Where the next block's data probably starts; only ever prefetched.
+    int64_t ahead_stride  # From one of its numbers to the next.
     int64_t lengths[BLOCK_ROWS]
     Rows fields  # Where a struct's rows lie in its children.
     int64_t own_values[2 * BLOCK_ROWS]

@@ -476,7 +476,7 @@ cdef Fault load(Context *context, const Array *array, const Rows *wanted, Block 
     if array.key_number:
         context.key_number = array.key_number
     block.count, block.valid, block.values = rows.count, rows.valid, block.own_values
-    block.ahead = <Bytes>block
+    block.ahead, block.ahead_stride = <Bytes>block, 0
     while True:
         block.kind, block.array = array.kind, array
         if array.length == 0 or array.layout == Layout.NOTHING:  # Only nulls can refer to an empty array.
@@ -495,6 +495,9 @@ cdef Fault load(Context *context, const Array *array, const Rows *wanted, Block 
             return fault
         array, rows.picks = &array.children[array.num_children - 1], block.own_picks
 
+    if array.layout == Layout.NUMBERS and rows.picks == NULL:
+        block.ahead = array.data + (array.offset + rows.start + rows.count) * array.stride
+        block.ahead_stride = array.stride
     if array.kind == Kind.DECIMAL:
         load_decimals(array, &rows, block)
     elif array.layout == Layout.NUMBERS:

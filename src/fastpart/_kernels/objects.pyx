@@ -16,6 +16,8 @@ from fastpart._kernels.bits cimport prefetch, read64
 from fastpart._kernels.columns cimport Column, from_numpy
 from fastpart._kernels.utf8 cimport put_code_point
 
+import numpy as np
+
 cnp.import_array()
 dt.import_datetime()
 
@@ -30,6 +32,9 @@ cdef enum:
     LOOK_AHEAD = 12  # Objects lie anywhere in memory, so each is fetched this many rows early.
 
 cdef int64_t MICROS_PER_DAY = 86_400_000_000
+# What iterating over an array gives.
+cdef dict NUMPY_INTEGERS = {np.int8: Kind.INT8, np.int16: Kind.INT16, np.int32: Kind.INT32, np.int64: Kind.INT64}
+cdef dict NARROW_DTYPES = {Kind.BOOL: bool, Kind.INT8: np.int8, Kind.INT16: np.int16, Kind.INT32: np.int32}
 
 
 cdef inline Kind kind_of(object value) except? Kind.UNSUPPORTED:
@@ -48,7 +53,7 @@ cdef inline Kind kind_of(object value) except? Kind.UNSUPPORTED:
     if dt.PyTime_Check(value):
         return Kind.TIME if dt.time_tzinfo(value) is None else Kind.UNSUPPORTED
     if not (dt.PyDate_Check(value) or dt.PyDelta_Check(value)):
-        return Kind.UNSUPPORTED
+        return NUMPY_INTEGERS.get(type(value), Kind.UNSUPPORTED)
     if not (dt.PyDateTime_CheckExact(value) or dt.PyDelta_CheckExact(value)) and hasattr(value, "to_numpy"):
         return Kind.UNSUPPORTED  # pandas' subclasses hold nanoseconds, or nothing, beside these fields.
     return Kind.DURATION if dt.PyDelta_Check(value) else Kind.TIMESTAMP if dt.PyDateTime_Check(value) else Kind.DATE
@@ -75,7 +80,7 @@ cdef inline int read_number(object value, Kind kind, int64_t *number) except -1:
     """Store a fixed-width value, and tell whether it fits 64 bits."""
     cdef int overflow = 0
     cdef double real
-    if kind == Kind.INT64 or kind == Kind.BOOL:
+    if kind == Kind.INT64 or kind <= Kind.INT32:
         number[0] = PyLong_AsLongLongAndOverflow(value, &overflow)
     elif kind == Kind.FLOAT64:
         real = value
@@ -156,6 +161,17 @@ cdef inline bint is_missing(object value, tuple nulls, bint nan_is_null) except 
     return False
 
 
+cdef inline void copy_text(uint8_t *out, const uint8_t *text, Py_ssize_t length) noexcept:
+    """Copy 4 to 32 bytes as overlapping pieces: on mixed lengths, memcpy's own branches are mispredicted."""
+    cdef Py_ssize_t piece, at
+    if not 4 <= length <= 32:
+        memcpy(out, text, length)
+        return
+    for piece in range(8):
+        at = min(4 * piece, length - 4)
+        memcpy(out + at, text + at, 4)
+
+
 cdef inline Py_ssize_t append_text(object value, bytearray data, Py_ssize_t used) except -2:
     """Append a str as UTF-8, or bytes, and return the new size: -1 for a lone surrogate."""
     cdef bint is_text = isinstance(value, str)
@@ -168,7 +184,7 @@ cdef inline Py_ssize_t append_text(object value, bytearray data, Py_ssize_t used
     cdef uint8_t *start = <uint8_t *>PyByteArray_AS_STRING(data)
     cdef uint8_t *out = start + used
     if is_ready:
-        memcpy(out, source, length)
+        copy_text(out, <const uint8_t *>source, length)
         return needed
     for at in range(length):  # Asking Python for UTF-8 would leave a copy on each of the caller's strings.
         out = put_code_point(out, PyUnicode_READ(PyUnicode_KIND(value), <void *>source, at))
@@ -228,7 +244,7 @@ def from_objects(items, tuple nulls=(), bint nan_is_null=False):
     out[count] = used
 
     values = numbers[:count]
-    cdef Column column = from_numpy(values.astype(bool) if kind == Kind.BOOL else values, mask)
+    cdef Column column = from_numpy(values.astype(NARROW_DTYPES[kind]) if kind <= Kind.INT32 else values, mask)
     cdef Array *array = column.chunks
     label(array, kind)
     column.kinds, column.zoned = 1 << kind, zones == 2
@@ -254,3 +270,21 @@ def group_by_class(items, tuple nulls, bint nan_is_null):
             (<list>rows).append(row)
             (<list>values).append(value)
     return list(groups.values())
+
+
+def unscaled_bytes(list decimals, int precision, int scale, int width):
+    """Return Decimals as Arrow stores them, up to the first one that the precision and scale cannot hold."""
+    import decimal
+
+    shift = decimal.Context(precision, traps=[decimal.Inexact], Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX).scaleb
+    places, limit = decimal.Decimal(scale), decimal.Decimal(f"1e{precision}")
+    cdef bytearray data = bytearray()
+    try:
+        for value in decimals:
+            unscaled = shift(value, places)
+            if not unscaled.copy_abs() < limit or (whole := int(unscaled)) != unscaled:
+                break
+            data += whole.to_bytes(width, "little", signed=True)
+    except ArithmeticError:
+        pass
+    return data

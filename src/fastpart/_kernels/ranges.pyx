@@ -113,14 +113,13 @@ cdef class NumberRanges(Ranges):
         if fault:
             return fault
         cdef const uint64_t *values = <const uint64_t *>block.values
-        cdef const uint8_t *ahead = <const uint8_t *>(values + rows.count)
         if block.kind == Kind.INT64 and block.valid == NULL:  # Its code is one flipped bit away.
-            search(self.index, values, 1ULL << 63, rows.count, ahead, ids)
+            search(self.index, values, 1ULL << 63, rows.count, block.ahead, ids)
         else:
             fault = order_codes(&block, self.order, codes)
             if fault:
                 return fault
-            search(self.index, codes, 0, rows.count, ahead, ids)
+            search(self.index, codes, 0, rows.count, block.ahead, ids)
         return self.number_parts(&block, ids)
 
 

@@ -1,7 +1,7 @@
-"""Which rows Spark's RangePartitioner samples, and how it turns them into bounds."""
+"""Choosing range bounds: which rows Spark samples and which of those become bounds, and counting rows."""
 
 from libc.math cimport log, log1p
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, uint32_t
 
 from fastpart._kernels.random cimport (
     JavaRandom,
@@ -61,3 +61,15 @@ def choose_bounds(const double[::1] totals, const int64_t[::1] ranks, Py_ssize_t
             chosen.append(at)
             target, last_rank = target + step, ranks[at]
     return np.array(chosen, np.int64)
+
+
+def count_ids(const int32_t[::1] ids, Py_ssize_t num_partitions):
+    """Do as np.bincount, without its copy to int64. Ids outside ``0..num_partitions - 1`` are not counted."""
+    result = np.zeros(num_partitions, np.int64)
+    cdef int64_t[::1] counts = result
+    cdef Py_ssize_t row
+    with nogil:
+        for row in range(ids.shape[0]):
+            if 0 <= ids[row] < num_partitions:
+                counts[ids[row]] += 1
+    return result

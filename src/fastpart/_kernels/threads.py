@@ -142,4 +142,6 @@ def row_ranges(num_rows: int, min_rows: int) -> list[tuple[int, int]]:
 
 def run_ranges(work: Callable[[int, int], Result], num_rows: int, min_rows: int) -> list[Result]:
     """Call ``work(start, stop)`` on the pool for each of `row_ranges`."""
+    if num_rows < 2 * min_rows:
+        return [work(0, num_rows)]
     return run_each(lambda rows: work(*rows), row_ranges(num_rows, min_rows))

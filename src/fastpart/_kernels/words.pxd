@@ -200,11 +200,14 @@ cdef inline void place_in_strips(
     # Arm's vector units, which are narrow, mix one strip of rows while its integer units finish an earlier one.
     cdef const uint32_t *words = <const uint32_t *>block.values
     cdef uint32_t states[BLOCK_ROWS]
-    cdef Py_ssize_t row, strip = LAG_ROWS
+    cdef const uint8_t *ahead = block.ahead
+    cdef Py_ssize_t row, strip = LAG_ROWS, half_strip = block.ahead_stride * STRIP_ROWS // 2
     for row in range(LAG_ROWS):
         states[row] = step_number(seed, words, row, form, step)
     while strip < BLOCK_ROWS:
-        prefetch(<const uint8_t *>words + strip * form + 2048)
+        prefetch(ahead)
+        prefetch(ahead + half_strip)
+        ahead += 2 * half_strip
         for row in range(STRIP_ROWS):
             states[strip + row] = step_number(seed, words, strip + row, form, step)
         for row in range(STRIP_ROWS):

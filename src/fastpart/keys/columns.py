@@ -1,7 +1,7 @@
 """Reads every form of key column that users pass, once, and without a copy where the memory allows."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,26 +9,29 @@ import pyarrow as pa
 
 from fastpart._kernels.columns import Column, from_arrow, from_numpy
 from fastpart._kernels.rules import read_plain
-from fastpart.keys.buffers import null_mask, to_numbers
+from fastpart.keys.buffers import from_numbers
 from fastpart.keys.casts import cast_key, check_intact
-from fastpart.keys.errors import RefusedKeyError, describe_column
+from fastpart.keys.errors import describe_column
 from fastpart.keys.export import to_arrow
+from fastpart.keys.gaps import refuse_former_integers
 from fastpart.keys.names import find_column
 from fastpart.keys.objects import Name, objects_to_arrow, read_plain_objects
-from fastpart.keys.types import KeyType, is_list, parse_type, plain_kind
+from fastpart.keys.types import KeyType, parse_type, plain_kind
 
-Types: TypeAlias = KeyType | Sequence[KeyType | None] | Mapping[str, KeyType] | None
+Types: TypeAlias = KeyType | Sequence[KeyType | None] | dict[str, KeyType] | None
 
-_FLOATS_AT_A_TIME = 1 << 14
+_LONG_CATEGORICAL = 50_000
 
 
 def read_keys(sources: tuple[Any, ...], types: Types = None) -> list[Column]:
     """Describe key columns to the kernels, as ``types`` if those are given. A table stands for its columns."""
-    if types is None and (plain := read_plain(sources)) is not None:
+    plain = read_plain(sources) if types is None or isinstance(types, str) else None
+    if plain is not None and (types is None or (len(plain) == 1 and plain[0].retype(plain_kind(types)))):
         return plain
     named = [pair for source in sources for pair in _unpack(source)]
     columns = []
-    for at, ((name, source), key_type) in enumerate(zip(named, _each_type(types, named), strict=True)):
+    for at, key_type in enumerate(_each_type(types, named)):
+        name, source = named[at]
         label = name if name is not None else at if len(named) > 1 else None
         column = _read(source, key_type, label)
         if key_type is not None and not column.retype(plain_kind(key_type)):
@@ -78,10 +81,12 @@ def _target(key_type: KeyType) -> pa.DataType:
 
 def _each_type(types: Types, named: list[tuple[str | None, Any]]) -> list[KeyType | None]:
     each: list[KeyType | None] = [None] * len(named)
-    if isinstance(types, Mapping):
+    if types is None:
+        return each
+    if isinstance(types, dict):
         for wanted, key_type in types.items():
             each[find_column([name or "" for name, _ in named], wanted)] = key_type
-    elif types is not None:
+    else:
         each = list(types) if isinstance(types, list | tuple) else [types]
         if len(each) != len(named):
             raise ValueError(
@@ -93,16 +98,14 @@ def _each_type(types: Types, named: list[tuple[str | None, Any]]) -> list[KeyTyp
     return each
 
 
-def _is_a(source: object, module: str, *class_names: str) -> bool:
+def _is_a(source: object, module: str, class_name: str) -> bool:
     library = sys.modules.get(module)  # Whoever holds such an object has imported it.
-    return library is not None and isinstance(
-        source, tuple(getattr(library, name, ()) for name in class_names)
-    )
+    return library is not None and isinstance(source, getattr(library, class_name, ()))
 
 
 def _unpack(source: Any) -> list[tuple[str | None, Any]]:
     """Return the named columns that one argument stands for, with other libraries' Arrow data as pyarrow's."""
-    if isinstance(source, pa.Array | pa.ChunkedArray | list):
+    if isinstance(source, (pa.Array, pa.ChunkedArray, list)):
         return [(None, source)]
     if isinstance(source, np.ndarray):
         names = source.dtype.names
@@ -112,9 +115,7 @@ def _unpack(source: Any) -> list[tuple[str | None, Any]]:
     if _is_a(source, "pandas", "Series"):
         return [(None if source.name is None else str(source.name), source)]
     if _is_a(source, "polars", "Series"):
-        if source.dtype == sys.modules["polars"].Object:  # It would export its objects' addresses.
-            return [(source.name or None, source.to_list())]
-        return [(source.name or None, _import_stream(source))]
+        return [(source.name or None, _from_polars(source))]
     if _is_a(source, "polars", "DataFrame"):
         return [pair for series in source.get_columns() for pair in _unpack(series)]
     if _is_a(source, "pandas", "DataFrame"):
@@ -131,6 +132,20 @@ def _unpack(source: Any) -> list[tuple[str | None, Any]]:
         f"a key column must be a list, a NumPy or Arrow array, a series or a table, got {type(source).__name__}; "
         "for one key, call get_partition"
     )
+
+
+def _from_polars(series: Any) -> Any:
+    polars, dtype = sys.modules["polars"], series.dtype
+    if isinstance(dtype, polars.Object):  # It would export its objects' addresses.
+        return series.to_list()
+    if isinstance(dtype, polars.Categorical) and len(series) >= _LONG_CATEGORICAL:
+        # Its own export renumbers every row, which takes several times as long as placing them.
+        entries = _import_stream(dtype.categories.to_series()).combine_chunks()
+        chunks = _import_stream(series.to_physical()).chunks
+        return pa.chunked_array(
+            [pa.DictionaryArray.from_arrays(codes, entries, safe=False) for codes in chunks]
+        )
+    return _import_stream(series)
 
 
 def _import_stream(source: Any) -> pa.ChunkedArray:
@@ -181,58 +196,23 @@ def _read_objects(items: Any, key_type: KeyType | None, name: Name, nan_is_null:
 
 def _read_pandas(series: Any, key_type: KeyType | None, name: Name) -> Column:
     pandas, dtype = sys.modules["pandas"], series.dtype
-    if isinstance(dtype, pandas.SparseDtype):
-        return _read_pandas(series.sparse.to_dense(), key_type, name)
     if isinstance(dtype, np.dtype) or getattr(dtype, "storage", None) == "python":
-        values = np.asarray(series.values)
-        if key_type is None and values.dtype.kind == "f":
-            _refuse_former_integers(values, name)
-        column = _read(values, key_type, name, nan_is_null=True)
-        if key_type is None and isinstance(column.values, pa.Array):
-            _refuse_nested_integers(column.values, name)
+        column = _read(np.asarray(series.values), key_type, name, nan_is_null=True)
+        if key_type is None:
+            refuse_former_integers(column.values, name)
         return column
     array = series.array
-    if isinstance(
-        getattr(array, "_mask", None), np.ndarray
-    ):  # pandas has no public way to these without a copy.
+    # pandas has no public way to a nullable column's values and mask without a copy.
+    if isinstance(getattr(array, "_mask", None), np.ndarray):
         return from_numpy(array._data, array._mask)
+    if isinstance(dtype, pandas.SparseDtype):
+        return _read_pandas(series.sparse.to_dense(), key_type, name)
+    if isinstance(dtype, pandas.CategoricalDtype):
+        codes, entries = array.codes, key_table([array.categories]).column(0).combine_chunks()
+        indices = from_numbers(codes, codes < 0 if codes.min(initial=0) < 0 else None)
+        return from_checked_arrow(pa.DictionaryArray.from_arrays(indices, entries, safe=False), name)
     try:
         return from_checked_arrow(pa.array(array, from_pandas=True), name)
     except pa.ArrowException as error:
-        raise TypeError(
-            f"{describe_column(name)} has pandas type {dtype}, which cannot be a key: {error}"
-        ) from None
-
-
-def _refuse_nested_integers(array: pa.Array, name: Name) -> None:
-    if pa.types.is_struct(array.type):
-        for field in array.flatten():
-            _refuse_nested_integers(field, name)
-    elif is_list(array.type):
-        try:
-            _refuse_nested_integers(array.flatten(), name)
-        except RefusedKeyError as error:
-            row = int(np.searchsorted(to_numbers(array.offsets), error.row, side="right")) - 1
-            raise RefusedKeyError(name, row, error.problem) from None
-    elif pa.types.is_floating(array.type) and (mask := null_mask(array)) is not None:
-        _refuse_former_integers(np.where(mask, np.nan, to_numbers(array)), name)
-
-
-def _refuse_former_integers(values: Any, name: Name) -> None:
-    """pandas turns integers with gaps into floats, and 1.0 does not hash as 1 does."""
-    first_gap, has_numbers = None, False
-    for start in range(0, len(values), _FLOATS_AT_A_TIME):
-        some = values[start : start + _FLOATS_AT_A_TIME]
-        if (np.trunc(some) < some).any() or (np.trunc(some) > some).any() or np.isinf(some).any():
-            return
-        gaps = np.isnan(some)
-        has_numbers = has_numbers or not gaps.all()
-        if first_gap is None and gaps.any():
-            first_gap = start + int(gaps.argmax())
-    if has_numbers and first_gap is not None:
-        raise RefusedKeyError(
-            name,
-            first_gap,
-            "a gap among whole numbers suggests that pandas made floats of integers, which land elsewhere; "
-            "say which they are with types=, such as 'int', 'bigint' or 'double'",
-        )
+        problem = f"has pandas type {dtype}, which cannot be a key: {error}"
+        raise TypeError(f"{describe_column(name)} {problem}") from None

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart._kernels.columns import MAX_NESTING, Column, from_numpy
-from fastpart._kernels.objects import from_objects, group_by_class
-from fastpart.keys.buffers import from_numbers, lists_of, structs_of
+from fastpart._kernels.objects import from_objects, group_by_class, unscaled_bytes
+from fastpart.keys.buffers import from_numbers, from_parts, lists_of, structs_of
 from fastpart.keys.casts import cast_key
 from fastpart.keys.errors import RefusedKeyError, describe_column
 from fastpart.keys.export import to_arrow
@@ -43,15 +43,13 @@ def objects_to_arrow(
         return to_arrow(column) if target is None else cast_key(to_arrow(column), target, name)
 
     groups = group_by_class(items, null_markers(), nan_is_null)
-    arrays, places, placed = [], np.full(len(items), -1), 0
+    arrays = []
     for rows, values in groups:
         try:
             array = _convert_class(values, target, name, nan_is_null, depth)
             arrays.append(array if target is None else cast_key(array, target, name))
         except RefusedKeyError as error:
             raise RefusedKeyError(name, rows[error.row], error.problem) from None
-        places[rows] = np.arange(placed, placed + len(rows))
-        placed += len(rows)
     for (rows, values), array in zip(groups, arrays, strict=True):
         if array.type != arrays[0].type:
             raise TypeError(
@@ -59,8 +57,10 @@ def objects_to_arrow(
                 f"{type(values[0]).__name__} ({type_name(array.type)}), first at row {rows[0]}; say with types= "
                 "which one type the column has"
             )
-    if len(arrays) == 1 and placed == len(items):
+    if len(arrays) == 1 and len(arrays[0]) == len(items):
         return arrays[0]
+    places = np.full(len(items), -1)
+    places[list(chain.from_iterable(rows for rows, _ in groups))] = np.arange(sum(map(len, arrays)))
     return pa.concat_arrays(arrays).take(from_numbers(places, places < 0))
 
 
@@ -128,7 +128,12 @@ def _convert_digits(values: list[Any], target: pa.DataType | None, name: Name) -
         exponents = set(map(attrgetter("exponent"), map(Decimal.as_tuple, numbers)))
         scale = max((-exponent for exponent in exponents if isinstance(exponent, int)), default=0)
         target = pa.decimal256(_WIDEST_DECIMAL, min(max(scale, 0), _WIDEST_DECIMAL))
-    return objects_to_arrow(list(map(str, numbers)), target, name)
+    data = unscaled_bytes(numbers, target.precision, target.scale, target.byte_width)
+    if (row := len(data) // target.byte_width) < len(numbers):
+        raise RefusedKeyError(
+            name, row, f"{numbers[row]:.80} cannot be read as {type_name(target)} without loss"
+        )
+    return from_parts(target, len(numbers), None, data)
 
 
 def _convert_tuples(

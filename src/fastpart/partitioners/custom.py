@@ -20,6 +20,7 @@ from fastpart.partitioners.base import Partitioner
 
 _MIN_ROWS_PER_THREAD = 20_000
 _ROWS_AS_OBJECTS = 1 << 16
+_NUMBERS = frozenset(map(np.dtype, "?bhiqBHIQfd"))
 _WAY_OUT = "CustomPartitioner(n, func, jit=False) calls the function as it is"
 
 
@@ -36,6 +37,7 @@ class CustomPartitioner(Partitioner):
     func: Callable[..., Any]
     jit: bool
     _function: UserFunction
+    _loops: dict[tuple[Any, ...], Any]
 
     def __init__(self, n: int, func: Callable[..., Any], *, jit: bool = True) -> None:
         n = check_count(n, "the number of partitions")
@@ -44,7 +46,12 @@ class CustomPartitioner(Partitioner):
             require("numba", "jit")
         arguments = {"n": n, "func": function, "jit": bool(jit)}
         vars(self).update(
-            arguments, num_partitions=n, func=function.func, _function=function, _arguments=arguments
+            arguments,
+            num_partitions=n,
+            func=function.func,
+            _function=function,
+            _arguments=arguments,
+            _loops={},
         )
 
     def assign(
@@ -53,6 +60,8 @@ class CustomPartitioner(Partitioner):
         """Do as `Partitioner.assign`."""
         if not columns:
             raise ValueError("a key has at least one column")
+        if self.jit and types is None and out is None and _are_plain_numbers(columns):
+            return self._run_loop(columns, np.empty(len(columns[0]), np.int32))
         table = key_table(columns, types)
         if out is None:
             out = np.empty(len(table), np.int32)
@@ -74,7 +83,11 @@ class CustomPartitioner(Partitioner):
         parts = key if isinstance(key, tuple) else (key,)
         if not self.jit and types is None:
             return self._checked(self.func(*parts), 0)
-        return int(self.assign(*([part] for part in parts), types=types)[0])
+        columns = [
+            np.array([part]) if isinstance(part, float | np.number) or _is_long(part) else [part]
+            for part in parts
+        ]
+        return int(self.assign(*columns, types=types)[0])
 
     def _checked(self, result: Any, row: int) -> int:
         if not isinstance(result, int | np.integer | np.bool_):
@@ -91,24 +104,32 @@ class CustomPartitioner(Partitioner):
         out[:] = np.fromiter(map(self._checked, results, range(len(out))), np.int32, len(out))
 
     def _run_compiled(self, batch: pa.RecordBatch, out: NDArray[np.int32]) -> None:
-        from fastpart.partitioners.custom_loop import loop_over
+        if len(batch):
+            self._run_loop(tuple(map(_numbers, batch.columns, batch.schema.names)), out)
 
-        if not len(batch):
-            return
-        keys = tuple(map(_numbers, batch.columns, batch.schema.names))
-        try:
-            loop = loop_over(self._function, keys)
-        except compile_errors() as error:
-            raise TypeError(
-                f"numba cannot compile the partition function; {_WAY_OUT}. It said: {error}"
-            ) from None
+    def _run_loop(self, columns: tuple[NDArray[Any], ...], out: NDArray[np.int32]) -> NDArray[np.int32]:
+        keys = tuple(map(_read_only, columns))
+        dtypes = tuple([key.dtype for key in keys])
+        if (loop := self._loops.get(dtypes)) is None:
+            loop = self._loops[dtypes] = self._compile(keys)
 
         def run(start: int, stop: int) -> None:
-            row, result = loop(tuple(key[start:stop] for key in keys), self.num_partitions, out[start:stop])
+            row, result = loop(tuple([key[start:stop] for key in keys]), self.num_partitions, out[start:stop])
             if row >= 0:
                 self._checked(result, start + row)
 
         run_ranges(run, len(out), _MIN_ROWS_PER_THREAD)
+        return out
+
+    def _compile(self, keys: tuple[NDArray[Any], ...]) -> Any:
+        from fastpart.partitioners.custom_loop import loop_over
+
+        try:
+            return loop_over(self._function, keys)
+        except compile_errors() as error:
+            raise TypeError(
+                f"numba cannot compile the partition function; {_WAY_OUT}. It said: {error}"
+            ) from None
 
     def to_json(self) -> str:
         """Raise, since JSON never holds code. Pickle this partitioner instead."""
@@ -133,8 +154,26 @@ def _numbers(column: pa.Array, name: str) -> NDArray[Any]:
     column = column if column.type == type_ else decode(column)
     if (mask := null_mask(column)) is not None:
         raise RefusedKeyError(name, int(mask.argmax()), f"a compiled function cannot take a null; {_WAY_OUT}")
-    numbers = np.require(
-        to_numbers(column.cast(pa.uint8()), bool) if type_ == pa.bool_() else to_numbers(column), None, "A"
+    return to_numbers(column.cast(pa.uint8()), bool) if type_ == pa.bool_() else to_numbers(column)
+
+
+def _is_long(value: object) -> bool:
+    return isinstance(value, int) and -(2**63) <= value < 2**63
+
+
+def _are_plain_numbers(columns: tuple[Any, ...]) -> bool:
+    return all(
+        type(column) is np.ndarray
+        and column.dtype in _NUMBERS
+        and column.ndim == 1
+        and column.shape == columns[0].shape
+        for column in columns
     )
-    numbers.flags.writeable = False  # numba would compile once more for writable memory.
-    return numbers
+
+
+def _read_only(numbers: NDArray[Any]) -> NDArray[Any]:
+    """numba would compile once more for each mix of writable, strided and unaligned memory."""
+    flags = numbers.flags
+    view = numbers.view() if flags.c_contiguous and flags.aligned else numbers.copy()
+    view.setflags(write=False)
+    return view

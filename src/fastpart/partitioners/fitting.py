@@ -15,8 +15,12 @@ from numpy.typing import NDArray
 
 from fastpart._checks import check_count
 from fastpart._kernels.balance import cut_runs, least_limit
+from fastpart._kernels.sampling import count_ids
 from fastpart._kernels.spark_sql import SparkXxHash
+from fastpart._kernels.threads import run_ranges
 from fastpart.keys import RefusedKeyError, Types, key_table, read_keys
+from fastpart.keys.buffers import to_numbers
+from fastpart.keys.casts import check_intact
 from fastpart.keys.schemes import Scheme
 from fastpart.partitioners.base import Partitioner
 from fastpart.partitioners.samples import as_bounds_types, concat_keys, rank_table, take_rows
@@ -39,38 +43,60 @@ def fit_bounds(
         if not num_rows:
             return next(pieces(), [])
         stride = max(num_rows // max(_SAMPLES_PER_PARTITION * n, _LEAST_SAMPLES), 1)
+        has_repeats = False
         while True:
-            candidates, counts = _sample(pieces, stride, order)
+            candidates, counts = _sample(pieces, stride, order, has_repeats)
             # Hot keys use up the sample, so take a denser one until the other partitions have their share of it.
             share = _least_limit(counts, n)
             if stride == 1 or share >= 0.75 * _SAMPLES_PER_PARTITION:
                 break
-            stride = max(int(stride * max(share / _SAMPLES_PER_PARTITION, 1 / 32)), 1)
+            stride = max(int(stride * share / _SAMPLES_PER_PARTITION), 1)
+            has_repeats = counts.sum() > 16 * len(counts)
         if stride > 1:
             counts = _count(pieces, ranges_of(candidates))
             counts = counts if counts[-1] else counts[:-1]
     return take_rows(candidates, _cut(counts, min(n, len(counts)))[1:-1] - 1)
 
 
-def _sample(pieces: Pieces, stride: int, order: str) -> tuple[pa.Table, NDArray[np.int64]]:
+def _sample(pieces: Pieces, stride: int, order: str, has_repeats: bool) -> tuple[pa.Table, NDArray[np.int64]]:
     """Take one row out of each ``stride``, and return the distinct keys among those, in order, with their counts."""
     tables: list[pa.Table] = []
     counts: list[NDArray[np.int64]] = []
     start = merged = waiting = 0
     for piece in pieces():
-        # The row depends on nothing but its place, so batching changes nothing; a fixed step would follow any cycle.
-        strata = np.arange(start // stride, (start + len(piece) - 1) // stride + 1)
-        rows = strata * stride + _JITTER.apply(read_keys((strata,))) % stride - start
         try:
-            tables.append(take_rows(piece, rows[(rows >= 0) & (rows < len(piece))]))
+            taken = (
+                as_bounds_types(piece) if stride == 1 else take_rows(piece, _rows(start, len(piece), stride))
+            )
         except RefusedKeyError as error:
             raise error.shifted(start) from None
-        counts.append(np.ones(len(tables[-1]), np.int64))
-        start, waiting = start + len(piece), waiting + len(tables[-1])
+        table, count = _tally(taken) if has_repeats else (taken, np.ones(len(taken), np.int64))
+        tables.append(table)
+        counts.append(count)
+        start, waiting = start + len(piece), waiting + len(table)
         if waiting > max(_PIECE_ROWS // 2, 2 * merged):
             table, count = _merge(tables, counts, order)
             tables, counts, merged, waiting = [table], [count], len(table), 0
     return _merge(tables, counts, order)
+
+
+def _rows(start: int, length: int, stride: int) -> NDArray[np.int64]:
+    # The row depends on nothing but its place, so batching changes nothing; a fixed step would follow any cycle.
+    strata = np.arange(start // stride, (start + length - 1) // stride + 1)
+    rows = strata * stride + _JITTER.apply(read_keys((strata,))) % stride - start
+    return rows[(rows >= 0) & (rows < length)]
+
+
+def _tally(table: pa.Table) -> tuple[pa.Table, NDArray[np.int64]]:
+    """Shrink the sort by counting repeats first, where pyarrow's idea of equal values is Spark's."""
+    type_ = table.schema.types[0]
+    if table.num_columns > 1 or not (
+        pa.types.is_integer(type_) or pa.types.is_temporal(type_) or type_ == pa.string()
+    ):
+        return table, np.ones(len(table), np.int64)
+    check_intact(table.column(0), table.column_names[0], full=True)
+    values, counts = table.column(0).value_counts().flatten()
+    return pa.Table.from_arrays([values], table.column_names), to_numbers(counts)
 
 
 def _merge(
@@ -84,10 +110,14 @@ def _merge(
 def _count(pieces: Pieces, ranges: Partitioner) -> NDArray[np.int64]:
     counts, start = np.zeros(ranges.num_partitions, np.int64), 0
     for piece in pieces():
-        try:
-            counts += np.bincount(ranges.assign(piece), minlength=len(counts))
-        except RefusedKeyError as error:
-            raise error.shifted(start) from None
+
+        def count(first: int, stop: int, piece: pa.Table = piece, start: int = start) -> NDArray[np.int64]:
+            try:
+                return count_ids(ranges.assign(piece[first:stop]), len(counts))
+            except RefusedKeyError as error:
+                raise error.shifted(start + first) from None
+
+        counts += sum(run_ranges(count, len(piece), 8 * len(counts)))
         start += len(piece)
     return counts
 

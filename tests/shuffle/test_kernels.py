@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastpart._kernels import combine, scatter
+from fastpart._kernels import combine, scatter, sources
 from fastpart._kernels.sort import argsort, sort_parts
 from fastpart.shuffle.routing import Routing
 
@@ -51,8 +51,9 @@ def test_very_long_ties_do_not_overflow_the_stack():
     ).tolist() == [1, 0]
 
 
-def test_each_part_has_its_own_groups():
-    keys = np.tile(NUMBERS["uniform"][:40_000], 3)
+@pytest.mark.parametrize("numbers", [NUMBERS["uniform"][:40_000], ~np.arange(40_000, dtype=np.uint64)])
+def test_each_part_has_its_own_groups(numbers):
+    keys = np.tile(numbers, 3)
     groups, firsts = combine.group_rows(keys, [0, 80_000, 80_000, 80_002, 120_000])
     assert np.array_equal(firsts, np.r_[:40_000, 80_000:120_000])
     assert np.array_equal(groups, np.r_[:40_000, :80_000])
@@ -97,11 +98,11 @@ def test_ids_that_change_after_counting_cannot_overrun_the_output():
 def test_places_and_rows_outside_their_buffers_are_refused():
     dealer = scatter.Dealer(np.zeros(4, np.int32), 0, 2, np.zeros(1, np.int64))
     with pytest.raises(ValueError, match="outside the output"):
-        dealer.move_items(scatter.row_numbers(4), np.array([1]), np.empty(32, np.uint8))
+        dealer.move_items(sources.row_numbers(4), np.array([1]), np.empty(32, np.uint8))
     with pytest.raises(ValueError, match="more ids than rows"):
-        dealer.move_items(scatter.row_numbers(3), np.array([0]), np.empty(32, np.uint8))
+        dealer.move_items(sources.row_numbers(3), np.array([0]), np.empty(32, np.uint8))
     with pytest.raises(ValueError, match="too short"):
-        scatter.value_source([pa.array([1], pa.int8())], 128)
+        sources.value_source([pa.array([1], pa.int8())], 128)
     with pytest.raises(ValueError, match="damaged"):
         sort_parts(np.zeros(2, np.uint64), np.array([0, 2]), [0, 2])
     with pytest.raises(ValueError, match="outside the rows"):

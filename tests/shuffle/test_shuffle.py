@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastpart as fp
-from fastpart.shuffle import merge, runs
+from fastpart.shuffle import merge, runs, serializers
 from tests.shuffle.columns import every_type, sql_sorted
 
 P = fp.SqlHashPartitioner(4)
@@ -144,6 +144,24 @@ def test_a_stream_may_reuse_its_memory():
 def test_frames_and_streams(make):
     shuffle = fp.Shuffle(fp.HashPartitioner(2), "KEY").write(make({"key": [1, 2, 3], "text": list("abc")}))
     assert shuffle[-1].to_pydict() == {"key": [1, 3], "text": ["a", "c"]}
+
+
+def test_a_pandas_index_is_a_column_only_if_it_has_a_name():
+    frame = pd.DataFrame({"key": [1, 2, 3, 4], "value": [5, 6, 7, 8]})
+    assert fp.Shuffle(P, "key").write([frame, frame.iloc[[3, 0, 1]]]).schema.names == ["key", "value"]
+    assert fp.Shuffle(P, "key").write(frame.set_index("key")).schema.names == ["value", "key"]
+
+
+def test_sources_that_take_turns_cost_no_extra_reads(monkeypatch):
+    table, loads, reads = numbered(12_000, keys=1), serializers.ArrowSerializer.loads, []
+    monkeypatch.setattr(serializers.ArrowSerializer, "loads", lambda *given: reads.append(1) or loads(*given))
+    with fp.Shuffle(fp.HashPartitioner(1), "key", memory_limit="1MB") as shuffle:
+        for at, batch in enumerate(table.to_batches(20)):
+            shuffle.write(batch, source=at % 60)
+        part = shuffle[0]
+    assert part["row"].to_pylist() == sorted(range(12_000), key=lambda row: row // 20 % 60)
+    assert 0 < len(reads) < 100
+    assert part.get_total_buffer_size() < 2 * table.nbytes
 
 
 def test_pandas_floats_that_were_integers_are_refused():

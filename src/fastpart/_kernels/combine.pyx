@@ -1,4 +1,4 @@
-"""What combining by key needs beyond pyarrow: each row's group, and float sums that do not depend on order."""
+"""What combining by key needs beyond pyarrow: each row's group, and float sums that ignore order."""
 
 import os
 
@@ -123,8 +123,9 @@ cdef inline Outcome group_part(const Keys *keys, bint strings, int64_t start, in
             at = hashes[row] >> shift
             while slots[at].group and not (
                 slots[at].hash == hashes[row]
-                and (not strings or slots[at].size == sizes[row])
-                and (not strings or sizes[row] <= 8 or same_string(keys, start + row, firsts[slots[at].group - 1]))
+                and (not strings or slots[at].size == sizes[row] and (
+                    sizes[row] <= 8 or same_string(keys, start + row, firsts[slots[at].group - 1])
+                ))
             ):
                 at = (at + 1) & mask
             if not slots[at].group:
@@ -137,11 +138,36 @@ cdef inline Outcome group_part(const Keys *keys, bint strings, int64_t start, in
     return DONE
 
 
+cdef bint group_close_numbers(const Keys *keys, int64_t start, int64_t stop, int32_t *groups, int64_t *firsts,
+                              int64_t *found) noexcept nogil:
+    """Group numbers that span less than their count, as ids and dates often do, with no hash; or decline."""
+    cdef const uint8_t *items = keys.items
+    cdef uint64_t low = read64(items + 8 * start), high = low, at
+    cdef int64_t row, count = found[0]
+    for row in range(start, stop):
+        low, high = min(low, read64(items + 8 * row)), max(high, read64(items + 8 * row))
+        if high - low >= <uint64_t>(stop - start):
+            return False
+    cdef int32_t *known = <int32_t *>calloc(high - low + 1, sizeof(int32_t))
+    if not known:
+        return False
+    for row in range(start, stop):
+        at = min(read64(items + 8 * row) - low, high - low)
+        if not known[at]:
+            firsts[count] = row
+            count += 1
+            known[at] = count
+        groups[row] = known[at] - 1
+    free(known)
+    found[0] = count
+    return True
+
+
 def group_rows(keys, bounds):
-    """Number the distinct keys of each part as they appear. Return each row's group and each group's first row."""
+    """Number each part's keys as they appear. Return each row's group and each group's first row."""
     cdef const int64_t[::1] cuts = np.array(bounds, np.int64)
     cdef Keys view = read_keys(keys)
-    cdef int64_t part, rows, found = 0
+    cdef int64_t part, start, stop, found = 0
     longest_part(cuts, view.rows)
     if not cuts.shape[0] or cuts[0] or cuts[cuts.shape[0] - 1] != view.rows or view.rows >= 1LL << 31:
         raise ValueError("the parts must cover the rows, which must be fewer than 2**31")
@@ -152,28 +178,28 @@ def group_rows(keys, bounds):
     cdef Outcome outcome = DONE
     with nogil:
         for part in range(cuts.shape[0] - 1):
-            rows = cuts[part + 1] - cuts[part]
-            if not rows or outcome != DONE:
+            start, stop = cuts[part], cuts[part + 1]
+            if start == stop or outcome != DONE:
                 continue
-            if 1LL << table.bits > 16 * rows:  # Clearing it would cost more than this part's rows.
+            if view.text_size < 0 and group_close_numbers(&view, start, stop, &groups[0], &firsts[0], &found):
+                continue
+            if 1LL << table.bits > 16 * (stop - start):  # Clearing it would cost more than this part's rows.
                 free(table.slots)
                 table = Table(NULL, 0)
             elif table.slots:
                 memset(table.slots, 0, sizeof(Slot) << table.bits)
             if view.text_size < 0:
-                outcome = group_part(&view, False, cuts[part], cuts[part + 1], &table, &groups[0], &firsts[0],
-                                     &found)
+                outcome = group_part(&view, False, start, stop, &table, &groups[0], &firsts[0], &found)
             else:
-                outcome = group_part(&view, True, cuts[part], cuts[part + 1], &table, &groups[0], &firsts[0],
-                                     &found)
+                outcome = group_part(&view, True, start, stop, &table, &groups[0], &firsts[0], &found)
     free(table.slots)
     check_outcome(outcome)
     return group_array, first_array[:found]
 
 
-# The bits of all floats lie on one line, from 2**-1074 up, which is cut into bins of 64. A sum adds up each of
-# its three highest bins as an integer. No bin carries into another before the end, so what a value adds, and what
-# is too small to keep, is the same in any order and grouping.
+# The bits of all floats lie on one line, from 2**-1074 up, which is cut into bins of 64. A sum adds up each
+# of its three highest bins as an integer. No bin carries into another before the end, so what a value adds,
+# and what is too small to keep, is the same in any order and grouping.
 cdef struct Sum:
     int128[3] bins
     int64_t count
@@ -242,8 +268,9 @@ cdef double round_sum(Sum total) noexcept nogil:
     cdef int zeros = leading_zeros(words[at])
     cdef uint128 head = (<uint128>words[at] << 64 | words[at - 1]) << zeros
     # Whatever lies below the leading 64 bits only breaks a tie, so one bit stands for it.
-    cdef bint rest = <uint64_t>head or (at > 2 and words[1]) or (at > 3 and words[2])
-    cdef double size = ldexp(<double>(<uint64_t>(head >> 64) | rest), 64 * (total.top + at - 3) - zeros - 1074)
+    cdef bint rest = <uint64_t>head != 0 or (at > 2 and words[1] != 0) or (at > 3 and words[2] != 0)
+    cdef int exponent = 64 * (total.top + at - 3) - zeros - 1074
+    cdef double size = ldexp(<double>(<uint64_t>(head >> 64) | rest), exponent)
     return -size if negative else size
 
 

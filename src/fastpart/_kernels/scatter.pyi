@@ -1,23 +1,12 @@
-from typing import Any, final
+from typing import final
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
+
+from fastpart._kernels.sources import Source
 
 _Places = NDArray[np.int64]
 _Bytes = NDArray[np.uint8]
-
-@final
-class Source:
-    @property
-    def width(self) -> int: ...
-
-def numpy_source(array: NDArray[Any]) -> Source: ...
-def row_numbers(rows: int) -> Source: ...
-def value_source(arrays: list[pa.Array], width: int) -> Source: ...
-def view_source(arrays: list[pa.Array]) -> Source: ...
-def text_source(arrays: list[pa.Array], large: bool) -> Source: ...
-def bit_source(arrays: list[pa.Array], which: int) -> Source: ...
 
 @final
 class Dealer:

@@ -1,18 +1,18 @@
 """Loops that move rows to their parts.
 
-Writing each row straight to its part touches another page for every row, and with thousands of parts that takes ten
-times as long as a copy. So the rows are dealt a block at a time: the block's order by part is worked out once, and for
-each column the block is brought into the cache and read in that order, which gives every part a run of rows.
+Writing each row straight to its part touches another page for every row, and with thousands of parts that
+takes many times as long as a copy. So the rows are dealt a block at a time. The block's order by part is
+worked out once; then each column's block is brought into the cache and read in that order, which gives every
+part a run of rows.
 """
 
 import pyarrow as pa
 
-from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
-from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 
 from fastpart._kernels.bits cimport hot, read32, read64
+from fastpart._kernels.sources cimport BIT, ROW_NUMBER, TEXT, VIEW, VIEW_WIDTH, Chunk, Item, Source
 
 
 cdef extern from *:
@@ -22,27 +22,7 @@ cdef enum:
     CACHE_LINE = 64
     PARTS_AHEAD = 4
     SHORT_STRING = 32  # Up to this many bytes are copied in one step of fixed size.
-    VIEW_WIDTH = 16
     INLINE_VIEW = 12  # A longer string's view holds the number of a buffer.
-
-
-cdef enum Item:
-    VALUE  # Copied as it is.
-    VIEW  # A string view, renumbered to follow the buffers of the chunks before it.
-    BIT  # Written as a byte.
-    ROW_NUMBER
-    TEXT
-
-
-cdef struct Chunk:
-    int64_t first_row
-    int64_t stop_row
-    const uint8_t *items  # Null in a bitmap that is all ones.
-    int64_t stride
-    int64_t first_bit
-    const uint8_t *text
-    int64_t text_size
-    uint32_t buffers_before
 
 
 cdef struct Text:
@@ -55,138 +35,6 @@ cdef struct Block:
     int64_t parts
     const uint32_t *order
     const uint32_t *counts
-
-
-cdef const uint8_t *address_of(object buffer, int64_t needed, int64_t *size=NULL) except? NULL:
-    """Return where a pyarrow buffer starts. The address lasts as long as the buffer's array."""
-    cdef Py_buffer view
-    view.buf, view.len = NULL, 0
-    if buffer is not None:
-        PyObject_GetBuffer(buffer, &view, PyBUF_SIMPLE)
-        PyBuffer_Release(&view)
-    if view.len < needed:
-        raise ValueError("damaged Arrow array: a buffer is too short for its rows")
-    if size:
-        size[0] = view.len
-    return <const uint8_t *>view.buf
-
-
-cdef class Source:
-    """One buffer of a column, over all of its chunks."""
-
-    cdef Chunk *chunks
-    cdef Py_ssize_t count
-    cdef object owners
-    cdef Item item
-    cdef int64_t num_rows
-    cdef readonly int64_t width
-
-    def __cinit__(self, list owners not None, int64_t width):
-        if width < 0:
-            raise ValueError("the width is negative")
-        self.owners, self.width = tuple(owners), width
-        self.chunks = <Chunk *>calloc(len(owners) + 1, sizeof(Chunk))
-        if not self.chunks:
-            raise MemoryError
-
-    def __dealloc__(self):
-        free(self.chunks)
-
-    cdef Chunk *add(self, int64_t rows) noexcept:
-        cdef Chunk *chunk = self.chunks + self.count
-        self.count += 1
-        chunk.first_row, chunk.stop_row = self.num_rows, self.num_rows + rows
-        chunk.stride = self.width
-        self.num_rows += rows
-        return chunk
-
-    cdef const Chunk *find(self, int64_t row, int64_t rows) except NULL:
-        """Return the chunk that holds the first of ``rows`` rows."""
-        cdef Py_ssize_t low = 0, high = self.count, middle
-        if row < 0 or row > self.num_rows - rows:
-            raise ValueError("there are more ids than rows")
-        while low < high:
-            middle = (low + high) // 2
-            if self.chunks[middle].stop_row <= row:
-                low = middle + 1
-            else:
-                high = middle
-        return self.chunks + low
-
-
-def numpy_source(array):
-    """Read a one-dimensional NumPy array of any stride."""
-    cdef Py_buffer view
-    cdef Chunk *chunk
-    cdef Source source
-    PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
-    try:
-        if view.ndim != 1:
-            raise ValueError("the array must have one dimension")
-        source = Source([array], view.itemsize)
-        chunk = source.add(view.shape[0])
-        chunk.items, chunk.stride = <const uint8_t *>view.buf, view.strides[0]
-        return source
-    finally:
-        PyBuffer_Release(&view)
-
-
-def row_numbers(int64_t rows):
-    """Read 0, 1, 2 and so on as 64-bit numbers."""
-    cdef Source source = Source([], 8)
-    source.item = ROW_NUMBER
-    source.add(rows)
-    return source
-
-
-def value_source(list arrays not None, int64_t width):
-    """Read pyarrow arrays of a fixed width in bytes."""
-    return arrow_source(arrays, width, VALUE)
-
-
-def view_source(list arrays not None):
-    """Read the views of pyarrow arrays, as they would be if all their data buffers were in one list."""
-    return arrow_source(arrays, VIEW_WIDTH, VIEW)
-
-
-def text_source(list arrays not None, bint large):
-    """Read pyarrow arrays of strings or binaries, whose offsets have 64 bits if ``large``."""
-    return arrow_source(arrays, 8 if large else 4, TEXT)
-
-
-cdef Source arrow_source(list arrays, int64_t width, Item item):
-    cdef Source source = Source(arrays, width)
-    cdef bint text = item == TEXT
-    cdef Chunk *chunk
-    cdef int64_t rows, offset
-    cdef uint32_t buffers_before = 0
-    cdef list buffers
-    source.item = item
-    for array in source.owners:
-        buffers, rows, offset = array.buffers(), len(array), array.offset
-        if rows:
-            chunk = source.add(rows)
-            chunk.items = address_of(buffers[1], (offset + rows + text) * width) + offset * width
-            chunk.buffers_before = buffers_before
-            if text:
-                chunk.text = address_of(buffers[2], 0, &chunk.text_size)
-        buffers_before += len(buffers) - 2
-    return source
-
-
-def bit_source(list arrays not None, Py_ssize_t which):
-    """Read a bitmap of pyarrow arrays: buffer 0 for validity, or 1 for booleans."""
-    cdef Source source = Source(arrays, 1)
-    cdef Chunk *chunk
-    cdef int64_t rows
-    source.item = BIT
-    for array in source.owners:
-        if rows := len(array):
-            chunk = source.add(rows)
-            chunk.first_bit = array.offset
-            if (bitmap := array.buffers()[which]) is not None:
-                chunk.items = address_of(bitmap, (chunk.first_bit + rows + 7) // 8)
-    return source
 
 
 cdef inline uint32_t part_of(int32_t id, uint32_t last) noexcept nogil:
@@ -254,7 +102,7 @@ cdef hot stage_items(const Chunk *chunk, int64_t start, int64_t rows, Item item,
     else:
         copy_strided(items + start * stride, stride, rows, out, width)
     if item == VIEW and buffers_before:
-        for row in range(rows):
+        for _ in range(rows):
             number = read32(out + 8) + buffers_before * (read32(out) > INLINE_VIEW)
             memcpy(out + 8, &number, 4)
             out += VIEW_WIDTH
@@ -398,7 +246,7 @@ cdef inline bint deal_text(Block block, const Text *staged, int64_t *places, uin
 
 
 cdef class Memory:
-    """Scratch space from Arrow's pool, which reuses freed pages where malloc has the system clear new ones."""
+    """Scratch space from Arrow's pool, which reuses freed pages; malloc has the system clear new ones."""
 
     cdef object buffer
     cdef uint8_t *start
@@ -414,9 +262,9 @@ cdef check_text(bint sound):
 
 
 cdef class Dealer:
-    """Deals the rows from ``first_row`` on, given their ids, and writes each part's count to ``sizes``.
+    """Deals the rows from ``first_row`` on by their ids, and writes each part's count to ``sizes``.
 
-    An id that is out of range, as -1 is, means the last part; ``lowest`` and ``highest`` tell the caller of them.
+    An id that is out of range, as -1 is, means the last part; ``lowest`` and ``highest`` show it.
     """
 
     cdef const int32_t[::1] ids
@@ -430,7 +278,8 @@ cdef class Dealer:
         if not 0 < parts < 1LL << 31 or not 0 < block_rows < 1LL << 31:
             raise ValueError("the number of parts, or of rows in a block, is out of range")
         block_rows = max(min(block_rows, rows), 1)
-        self.ids, self.first_row, self.rows, self.parts, self.block_rows = ids, first_row, rows, parts, block_rows
+        self.ids, self.first_row = ids, first_row
+        self.rows, self.parts, self.block_rows = rows, parts, block_rows
         self.order = Memory(4 * rows)
         self.counts = Memory(4 * parts * ((rows + block_rows - 1) // block_rows))
         self.totals = Memory(8 * parts)
@@ -443,8 +292,8 @@ cdef class Dealer:
             memset(totals, 0, 8 * parts)
             while start < rows:
                 block = self.block(start)
-                order_block(&ids[start], block.rows, parts - 1, <uint32_t *>block.counts, starts, starts + parts,
-                            <uint32_t *>block.order, extremes)
+                order_block(&ids[start], block.rows, parts - 1, <uint32_t *>block.counts, starts,
+                            starts + parts, <uint32_t *>block.order, extremes)
                 for part in range(parts):
                     totals[part] += block.counts[part]
                 start += block.rows

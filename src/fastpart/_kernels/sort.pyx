@@ -122,7 +122,7 @@ cdef inline Outcome load_words(const Keys *keys, uint64_t flip, Entry *entries, 
 
 cdef Outcome sort_strings(const Keys *keys, uint64_t flip, Entry *entries, Entry *spare,
                           int64_t count) noexcept nogil:
-    """Sort by the first word, then each run of ties by its next word. Long strings would overflow recursion."""
+    """Sort by the first word, then each run of ties by its next. Recursion would overflow on long strings."""
     cdef int64_t pending = 0, capacity = 0, start, stop
     cdef Tie tie = Tie(0, count, 0)
     cdef Tie *ties = NULL

@@ -75,7 +75,7 @@ class Aggregator:
         merge_combiners: Callable[[Any, Any], Any],
         finish: Callable[[Any], Any] | None = None,
     ) -> None:
-        given = {
+        given: dict[str, Callable[..., Any]] = {
             "create_combiner": create_combiner,
             "merge_value": merge_value,
             "merge_combiners": merge_combiners,
@@ -194,9 +194,10 @@ class _Compiled:
 
     def _returns(self, name: str, *arguments: Any) -> Any:
         function = self._names[name]
+        refusals: tuple[type[BaseException], ...] = (*compile_errors(), TypeError)
         try:
             function.compile(arguments)
-        except (*compile_errors(), TypeError) as error:
+        except refusals as error:
             raise TypeError(
                 f"numba cannot compile the Aggregator's {name} for ({', '.join(map(str, arguments))}); "
                 "it may use numbers, tuples, math, NumPy and other numba functions"

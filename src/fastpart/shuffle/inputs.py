@@ -28,7 +28,7 @@ def tables_of(data: Any, keys: Sequence[str], types: Any) -> Iterator[pa.Table]:
     elif is_kind(data, "pandas", "DataFrame"):
         if keys:  # Only pandas shows that a float key was probably integers once, which `assign` refuses.
             key_table(as_frame(data).select(list(keys)), types)
-        yield pa.Table.from_pandas(data)
+        yield pa.Table.from_pandas(data, preserve_index=any(name is not None for name in data.index.names))
     elif is_table(data) or hasattr(data, "__arrow_c_array__"):
         yield pa.table(data)
     elif hasattr(data, "__arrow_c_stream__"):

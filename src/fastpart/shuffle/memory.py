@@ -78,6 +78,9 @@ def _weigh(array: pa.Array) -> int:
         return _weigh(array.indices) + min(entries, per_row * len(array))
     if pa.types.is_struct(kind):
         return sum(_weigh(array.field(at)) for at in range(kind.num_fields))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_map(kind):
+        offsets = array.offsets
+        return offsets.nbytes + _weigh(array.values[offsets[0].as_py() : offsets[-1].as_py()])
     return _trim(array).get_total_buffer_size()
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fastpart._kernels import scatter
-from fastpart._kernels.scatter import Dealer, Source
+from fastpart._kernels import sources
+from fastpart._kernels.scatter import Dealer
 from fastpart._kernels.threads import row_ranges, run_each
 from fastpart.shuffle.ordering import SortKey, sort_rows
 from fastpart.shuffle.take import Rows, is_view, joined, take_array, take_chunks
@@ -117,7 +117,7 @@ class Routing:
     def order(self) -> Rows:
         """The input row that comes to each place."""
         if self._order is None:
-            self._order = self._finish_numpy(self._scatter(scatter.row_numbers(self.num_rows)).view(np.int64))
+            self._order = self._finish_numpy(self._scatter(sources.row_numbers(self.num_rows)).view(np.int64))
         return self._order
 
     def each(self, move: Callable[[Column], Moved], columns: Sequence[Column]) -> list[Moved]:
@@ -132,7 +132,7 @@ class Routing:
         if array.dtype.hasobject or not width or not len(array):
             return array.take(self.order, axis=0)
         rows = array if array.ndim == 1 else np.ascontiguousarray(array).reshape(len(array), -1)
-        source = scatter.numpy_source(rows.view(f"V{width}").reshape(-1))
+        source = sources.numpy_source(rows.view(f"V{width}").reshape(-1))
         return self._finish_numpy(self._scatter(source).view(array.dtype).reshape(array.shape))
 
     def move_table(self, table: pa.Table) -> pa.Table:
@@ -176,13 +176,13 @@ class Routing:
         run_each(lambda span: scattered.take(rows[span], axis=0, out=out[span], mode="clip"), spans)
         return out
 
-    def _scatter(self, source: Source) -> NDArray[np.uint8]:
+    def _scatter(self, source: sources.Source) -> NDArray[np.uint8]:
         out = _allocate(self.num_rows * source.width)
         self._run(lambda task, dealer: dealer.move_items(source, self._places[task], out))
         return out
 
     def _scatter_bits(self, chunks: list[pa.Array], which: int) -> pa.Buffer:
-        return pa.py_buffer(np.packbits(self._scatter(scatter.bit_source(chunks, which)), bitorder="little"))
+        return pa.py_buffer(np.packbits(self._scatter(sources.bit_source(chunks, which)), bitorder="little"))
 
     def _scatter_arrow(self, chunks: list[pa.Array], kind: pa.DataType) -> pa.Array | None:
         """Return the chunks' rows by part, or None if the kernels cannot make one array of them."""
@@ -196,7 +196,7 @@ class Routing:
         if kind.id in _OFFSET_WIDTHS:
             buffers = self._scatter_text(chunks, _OFFSET_WIDTHS[kind.id])
         elif is_view(kind):
-            views = self._scatter(scatter.view_source(chunks))
+            views = self._scatter(sources.view_source(chunks))
             buffers = [pa.py_buffer(views), *(text for chunk in chunks for text in chunk.buffers()[2:])]
         elif pa.types.is_boolean(kind):
             buffers = [self._scatter_bits(chunks, 1)]
@@ -207,7 +207,7 @@ class Routing:
             ]
             buffers = None if any(child is None for child in children) else []
         elif not kind.num_fields and not pa.types.is_null(kind) and not pa.types.is_union(kind):
-            buffers = [pa.py_buffer(self._scatter(scatter.value_source(chunks, kind.byte_width)))]
+            buffers = [pa.py_buffer(self._scatter(sources.value_source(chunks, kind.byte_width)))]
         else:
             return None
         if buffers is None:
@@ -227,7 +227,7 @@ class Routing:
         return pa.DictionaryArray.from_arrays(indices, dictionary, ordered=kind.ordered, safe=False)
 
     def _scatter_text(self, chunks: list[pa.Array], width: int) -> list[pa.Buffer] | None:
-        source, places = scatter.text_source(chunks, width == 8), self._places
+        source, places = sources.text_source(chunks, width == 8), self._places
         sizes = np.zeros_like(places[1:])
         self._run(lambda task, dealer: dealer.count_text(source, sizes[task]))
         spans = _spans(sizes)

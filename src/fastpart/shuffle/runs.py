@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from fastpart._kernels.threads import run_each
 from fastpart.shuffle.disk import Disk, Extent
-from fastpart.shuffle.memory import drain
+from fastpart.shuffle.memory import copied, drain
 from fastpart.shuffle.routing import Routing
 from fastpart.shuffle.take import Rows
 
@@ -133,11 +133,16 @@ class RunReader:
         for run, segment in self._find(shelf):
             labels, bounds = self._stretches(segment, shelf)
             found.append(np.stack(np.broadcast_arrays(labels, run, segment, bounds[:-1], bounds[1:]), axis=1))
-        stretches, loaded = np.concatenate(found), None
+        stretches = np.concatenate(found)
+        loaded: dict[int, tuple[int, pa.Table]] = {}  # Sources may take turns, so each run keeps its segment.
         for label, run, segment, start, stop in stretches[np.argsort(stretches[:, 0], kind="stable")]:
-            if segment != loaded:
-                table, loaded = self._rows(run, segment), segment
-            yield table.slice(start, stop - start), label
+            if run not in loaded or loaded[run][0] != segment:
+                loaded[run] = segment, self._rows(run, segment)
+            table = loaded[run][1]
+            if stop == table.num_rows:
+                del loaded[run]
+            rows = table.slice(start, stop - start)
+            yield rows if 2 * rows.num_rows > table.num_rows else copied(rows), label
 
     def scan(self) -> Iterator[tuple[pa.Table, Stretches]]:
         """Yield all rows in order."""

@@ -1,0 +1,130 @@
+"""One buffer of a column, as the scatter kernel reads it. Each buffer's size is checked here, once."""
+
+from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
+from libc.stdint cimport int64_t, uint8_t, uint32_t
+from libc.stdlib cimport calloc, free
+
+
+cdef const uint8_t *address_of(object buffer, int64_t needed, int64_t *size=NULL) except? NULL:
+    """Return where a pyarrow buffer starts. The address lasts as long as the buffer's array."""
+    cdef Py_buffer view
+    view.buf, view.len = NULL, 0
+    if buffer is not None:
+        PyObject_GetBuffer(buffer, &view, PyBUF_SIMPLE)
+        PyBuffer_Release(&view)
+    if view.len < needed:
+        raise ValueError("damaged Arrow array: a buffer is too short for its rows")
+    if size:
+        size[0] = view.len
+    return <const uint8_t *>view.buf
+
+
+cdef class Source:
+    """One buffer of a column, over all of its chunks."""
+
+    def __cinit__(self, list owners not None, int64_t width):
+        if width < 0:
+            raise ValueError("the width is negative")
+        self.owners, self.width = tuple(owners), width
+        self.chunks = <Chunk *>calloc(len(owners) + 1, sizeof(Chunk))
+        if not self.chunks:
+            raise MemoryError
+
+    def __dealloc__(self):
+        free(self.chunks)
+
+    cdef Chunk *add(self, int64_t rows) noexcept:
+        cdef Chunk *chunk = self.chunks + self.count
+        self.count += 1
+        chunk.first_row, chunk.stop_row = self.num_rows, self.num_rows + rows
+        chunk.stride = self.width
+        self.num_rows += rows
+        return chunk
+
+    cdef const Chunk *find(self, int64_t row, int64_t rows) except NULL:
+        """Return the chunk that holds the first of ``rows`` rows."""
+        cdef Py_ssize_t low = 0, high = self.count, middle
+        if row < 0 or row > self.num_rows - rows:
+            raise ValueError("there are more ids than rows")
+        while low < high:
+            middle = (low + high) // 2
+            if self.chunks[middle].stop_row <= row:
+                low = middle + 1
+            else:
+                high = middle
+        return self.chunks + low
+
+
+def numpy_source(array):
+    """Read a one-dimensional NumPy array of any stride."""
+    cdef Py_buffer view
+    cdef Chunk *chunk
+    cdef Source source
+    PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
+    try:
+        if view.ndim != 1:
+            raise ValueError("the array must have one dimension")
+        source = Source([array], view.itemsize)
+        chunk = source.add(view.shape[0])
+        chunk.items, chunk.stride = <const uint8_t *>view.buf, view.strides[0]
+        return source
+    finally:
+        PyBuffer_Release(&view)
+
+
+def row_numbers(int64_t rows):
+    """Read 0, 1, 2 and so on as 64-bit numbers."""
+    cdef Source source = Source([], 8)
+    source.item = ROW_NUMBER
+    source.add(rows)
+    return source
+
+
+def value_source(list arrays not None, int64_t width):
+    """Read pyarrow arrays of a fixed width in bytes."""
+    return arrow_source(arrays, width, VALUE)
+
+
+def view_source(list arrays not None):
+    """Read the views of pyarrow arrays, as they would be if all their data buffers were in one list."""
+    return arrow_source(arrays, VIEW_WIDTH, VIEW)
+
+
+def text_source(list arrays not None, bint large):
+    """Read pyarrow arrays of strings or binaries, whose offsets have 64 bits if ``large``."""
+    return arrow_source(arrays, 8 if large else 4, TEXT)
+
+
+cdef Source arrow_source(list arrays, int64_t width, Item item):
+    cdef Source source = Source(arrays, width)
+    cdef bint text = item == TEXT
+    cdef Chunk *chunk
+    cdef int64_t rows, offset
+    cdef uint32_t buffers_before = 0
+    cdef list buffers
+    source.item = item
+    for array in source.owners:
+        buffers, rows, offset = array.buffers(), len(array), array.offset
+        if rows:
+            chunk = source.add(rows)
+            chunk.items = address_of(buffers[1], (offset + rows + text) * width) + offset * width
+            chunk.buffers_before = buffers_before
+            if text:
+                chunk.text = address_of(buffers[2], 0, &chunk.text_size)
+        buffers_before += len(buffers) - 2
+    return source
+
+
+def bit_source(list arrays not None, Py_ssize_t which):
+    """Read a bitmap of pyarrow arrays: buffer 0 for validity, or 1 for booleans."""
+    cdef Source source = Source(arrays, 1)
+    cdef Chunk *chunk
+    cdef int64_t rows
+    source.item = BIT
+    for array in source.owners:
+        if rows := len(array):
+            chunk = source.add(rows)
+            chunk.first_bit = array.offset
+            if (bitmap := array.buffers()[which]) is not None:
+                chunk.items = address_of(bitmap, (chunk.first_bit + rows + 7) // 8)
+    return source

@@ -1,5 +1,6 @@
 """Describes NumPy and Arrow memory to the kernels, without copying it."""
 
+cimport cython
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
@@ -296,6 +297,7 @@ cdef int describe_buffers(Column column, const Array *blank, const ArrowArray *s
     return 0
 
 
+@cython.internal
 cdef class Chunks:
     """Holds what a stream has handed over."""
 

@@ -61,8 +61,8 @@ class Partitioner:
     def get_partition(self, key: Any, *, types: Types = None) -> int:
         """Return one key's partition. A tuple is a key of several columns, and a Python int is a bigint.
 
-        >>> fp.SqlHashPartitioner(200).get_partition(("Spark", 1), types=["string", "int"])
-        120
+        >>> fp.SqlHashPartitioner(200).get_partition((1, "a"), types=["int", "string"])
+        181
         """
         found = self._kernel.apply_to_one(key) if types is None else self._place_typed(key, types)
         return self._place_as_column(key, types) if found is None else found

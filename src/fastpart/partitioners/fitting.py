@@ -7,6 +7,7 @@ hundreds for each partition; the rows between each two are counted, and the best
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -108,17 +109,16 @@ def _merge(
 
 
 def _count(pieces: Pieces, ranges: Partitioner) -> NDArray[np.int64]:
-    counts, start = np.zeros(ranges.num_partitions, np.int64), 0
+    def count_rows(piece: pa.Table, rows_before: int, start: int, stop: int) -> NDArray[np.int64]:
+        try:
+            return count_ids(ranges.assign(piece[start:stop]), ranges.num_partitions)
+        except RefusedKeyError as error:
+            raise error.shifted(rows_before + start) from None
+
+    counts, rows_before = np.zeros(ranges.num_partitions, np.int64), 0
     for piece in pieces():
-
-        def count(first: int, stop: int, piece: pa.Table = piece, start: int = start) -> NDArray[np.int64]:
-            try:
-                return count_ids(ranges.assign(piece[first:stop]), len(counts))
-            except RefusedKeyError as error:
-                raise error.shifted(start + first) from None
-
-        counts += sum(run_ranges(count, len(piece), 8 * len(counts)))
-        start += len(piece)
+        counts += sum(run_ranges(partial(count_rows, piece, rows_before), len(piece), 8 * len(counts)))
+        rows_before += len(piece)
     return counts
 
 

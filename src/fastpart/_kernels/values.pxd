@@ -54,27 +54,39 @@ cdef inline int64_t long_at(const Block *block, Py_ssize_t row) noexcept nogil:
     return value if block.valid == NULL else value & -<int64_t>block.valid[row]
 
 
+cdef inline bint divide_exactly(const int64_t *nanos, Py_ssize_t count, int64_t *micros) noexcept nogil:
+    """Divide by 1000, and tell whether all were multiples of it within 285 years of 1970. Else the results are junk."""
+    # Multiplying by the inverse of 125 divides a multiple of 125, and makes any other number huge.
+    cdef uint64_t lifted, seen = 0
+    cdef Py_ssize_t four, row
+    for four in range(count // 4):
+        for row in range(4):
+            lifted = <uint64_t>nanos[4 * four + row] * 0x1CAC083126E978D5ULL + (1ULL << 56)
+            micros[4 * four + row] = (lifted >> 3) - (1ULL << 53)
+            seen |= lifted
+    return count % 4 == 0 and not seen & ~((1ULL << 57) - 8)
+
+
 cdef inline Fault rescale(Block *block, int64_t nanos_per_tick) noexcept nogil:
     """Count times in microseconds (1000) or nanoseconds (1), without loss."""
     cdef int64_t value, factor = block.array.nanos_per_tick // nanos_per_tick
-    cdef uint64_t exact, most, bad = 0
+    cdef int64_t *out = spare_values(block)
+    cdef uint64_t most, bad = 0
     cdef Py_ssize_t row
     if factor == 1:
         return Fault.OK
-    if factor == 0:
-        # Multiplying by the inverse of 125 divides a multiple of 125, and makes any other number huge.
-        for row in range(block.count):
-            value = long_at(block, row)
-            exact = <uint64_t>value * 0x1CAC083126E978D5ULL
-            block.own_values[row] = <int64_t>exact >> 3
-            bad |= (value & 7) | (exact + 73786976294838206ULL > 2 * 73786976294838206ULL)
-    else:
+    if factor:
         most = INT64_MAX // factor
         for row in range(block.count):
             value = long_at(block, row)
-            block.own_values[row] = value * factor
+            out[row] = value * factor
             bad |= value + most > 2 * most
-    block.values = block.own_values
+    elif not divide_exactly(<const int64_t *>block.values, block.count, out):
+        for row in range(block.count):
+            value = long_at(block, row)
+            out[row] = value // 1000
+            bad |= value % 1000
+    block.values = out
     return Fault.OK if not bad else Fault.TOO_FAR if factor else Fault.TOO_FINE
 
 

@@ -1,10 +1,12 @@
 """`Dataset` on a table of an int64 key with a million values, an int64, a float64 and a string of 4 to 32 bytes.
 
 The table is in memory, in 8 partitions, and each shuffle makes 200. Spark runs warm on `local[2]` from a cached
-DataFrame, with adaptive execution off, and discards its output; the others return theirs. Polars and DuckDB use their
+DataFrame with its default settings, and discards its output; the others return theirs. Polars and DuckDB use their
 own hash, and do not partition a sum or a sort. On the cluster, two worker processes of one thread each read the table
-from Parquet, shuffle it and count each partition's rows.
+from Parquet, shuffle it (Dask with its default, P2P) and count each partition's rows.
 """
+
+from functools import partial
 
 import duckdb
 import numpy as np
@@ -18,6 +20,7 @@ from bench.inputs import PARTITIONS, ROWS, int64_keys, string_keys
 from tests.lineage.clusters import two_workers
 
 SOURCES = 8
+ON_CLUSTER = "partition_by on a cluster"
 OPERATIONS = ["partition_by", "combine_by_key", "sort_by_key"]
 
 
@@ -47,17 +50,11 @@ def folder(table, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cached(spark, folder, parts):
-    settings = {"spark.sql.adaptive.enabled": "false", "spark.sql.shuffle.partitions": str(parts)}
-    before = {name: spark.conf.get(name) for name in settings}
-    for name, value in settings.items():
-        spark.conf.set(name, value)
-    frame = spark.read.parquet(str(folder)).repartition(SOURCES).cache()
+def cached(spark, folder):
+    frame = spark.read.parquet(str(folder)).cache()
     frame.count()
     yield frame
     frame.unpersist()
-    for name, value in before.items():
-        spark.conf.set(name, value)
 
 
 @pytest.fixture(scope="module")
@@ -108,17 +105,15 @@ def test_spark(race, cached, table, num_keys, parts, operation):
         "sort_by_key": lambda: cached.sort("id"),
     }[operation]
 
-    def run():
-        seen = Observation()
-        counted = step().observe(
-            seen, functions.count("*").alias("rows"), functions.sum("amount").alias("total")
-        )
-        counted.write.format("noop").mode("overwrite").save()
-        return seen
+    def discard(frame):
+        frame.write.format("noop").mode("overwrite").save()
 
+    # The run that checks the answer is the warm-up, so that the timed one does not pay for the check.
+    seen = Observation()
+    discard(step().observe(seen, functions.count("*").alias("rows"), functions.sum("amount").alias("total")))
     rows = num_keys if operation == "combine_by_key" else len(table)
-    seen = race(operation, "PySpark DataFrame", run, goal=3, rounds=2)
     assert seen.get == {"rows": rows, "total": pc.sum(table["amount"]).as_py()}
+    race(operation, "PySpark DataFrame", lambda: discard(step()), goal=3, rounds=1, warmup=0)
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
@@ -148,40 +143,52 @@ def test_duckdb(race, table, num_keys, parts, operation):
     check(operation, whole["id"], whole["amount"], table, num_keys)
 
 
-@pytest.mark.parametrize("contender", ["fastpart", "dask.dataframe, p2p", "dask.dataframe, tasks"])
-def test_cluster(race, client, folder, table, parts, contender):
-    import dask.dataframe as dd
+@pytest.mark.parametrize("contender", ["fastpart", "Polars"])
+def test_join(race, table, contender):
+    ids = pc.unique(table["id"])
+    left, right = table.select(["id", "amount"]), pa.table({"id": ids, "weight": np.ones(len(ids), np.int64)})
+    if contender == "fastpart":
+        work = fp.Dataset.from_table(left, SOURCES).join(fp.Dataset.from_table(right, SOURCES), "id").collect
+    else:
+        work = partial(pl.from_arrow(left).join, pl.from_arrow(right), "id")
+    joined = race("join to a table of the keys", contender, work, rounds=2)
+    assert np.asarray(joined["amount"]) @ np.asarray(joined["weight"]) == pc.sum(table["amount"]).as_py()
 
-    def ours():
-        placed = fp.Dataset.read(folder, SOURCES).partition_by(fp.SqlHashPartitioner(parts), "id")
-        counts = placed.map_partitions(lambda batches: pa.table({"rows": [sum(map(len, batches))]}))
-        return counts.collect(client)["rows"].to_numpy()
 
-    def theirs():
-        placed = dd.read_parquet(folder).shuffle(
-            "id", npartitions=parts, shuffle_method=contender.split()[-1]
-        )
-        # Given len itself, Dask would see that it needs no column but the key.
-        with client.as_current():
-            return (
-                placed.map_partitions(lambda part: len(part), meta=("rows", int))
-                .compute(scheduler=client)
-                .to_numpy()
-            )
+def rows_in_each(dataset, client):
+    counts = dataset.map_partitions(lambda batches: pa.table({"rows": [sum(map(len, batches))]}))
+    return counts.collect(client)["rows"].to_numpy()
 
-    is_ours = contender == "fastpart"
+
+def test_cluster(race, client, folder, table, parts):
+    hashing = fp.SqlHashPartitioner(parts)
     sizes = race(
-        "partition_by on a cluster",
-        contender,
-        ours if is_ours else theirs,
-        goal=None if is_ours else 1,
+        ON_CLUSTER,
+        "fastpart",
+        lambda: rows_in_each(fp.Dataset.read(folder, SOURCES).partition_by(hashing, "id"), client),
         rounds=2,
     )
+    assert np.array_equal(sizes, np.bincount(hashing.assign(table["id"]), minlength=parts))
+
+
+def test_dask_dataframe(race, client, folder, table, parts):
+    import dask.dataframe as dd
+
+    def run():
+        placed = dd.read_parquet(folder).shuffle("id", npartitions=parts, shuffle_method="p2p")
+        with client.as_current():
+            return placed.map_partitions(lambda part: len(part), meta=("rows", int)).compute(scheduler=client)
+
+    sizes = race(ON_CLUSTER, "dask.dataframe", run, goal=1, rounds=2)
     assert len(sizes) == parts and sizes.sum() == len(table)
-    if is_ours:
-        assert np.array_equal(
-            sizes, np.bincount(fp.SqlHashPartitioner(parts).assign(table["id"]), minlength=parts)
-        )
+
+
+def test_cluster_overhead(race, client, parts):
+    count = parts // 2
+    dataset = fp.Dataset.from_table(pa.table({"id": range(count**2)}), count).repartition(count)
+    case = "the cluster's fixed cost: 100 by 100 partitions of 100 rows, in 2,300 tasks"
+    sizes = race(case, "fastpart", lambda: rows_in_each(dataset, client), rounds=1, warmup=0)
+    assert sizes.tolist() == [count] * count
 
 
 def test_planning(race, scaled):

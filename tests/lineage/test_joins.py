@@ -109,11 +109,12 @@ MOMENT = datetime(2024, 2, 29, tzinfo=UTC)
             pa.array([None, MOMENT], pa.timestamp("ns", "UTC")),
         ),
         (pa.array([None, {"x": None}], pa.struct([("x", pa.int8())])),) * 2,
+        (pa.array([None, bytes(16)], pa.uuid()),) * 2,
     ],
     ids=lambda keys: str(keys.type),
 )
 def test_unlike_key_types_are_aligned_even_when_both_sides_are_placed(ours, theirs):
-    left, right = side("a", ours).partition_by(HASH, "k"), side("b", theirs).partition_by(HASH, "k")
+    left, right = (side(*each).combine_by_key("k", "min", 7) for each in (("a", ours), ("b", theirs)))
     assert pairs(left.join(right, "k")) == pairs(right.join(left, "k")) == [(1, 1)]
     assert len(pairs(left.join(right, "k", how="full"))) == 3
 

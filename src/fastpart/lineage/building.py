@@ -85,8 +85,13 @@ def _count_of(placed: Placement) -> int | PendingRanges:
     return placed.rule if isinstance(placed.rule, PendingRanges) else count_parts(placed.rule)
 
 
-def _as_rule(partitioner: Any) -> Any:
-    return SqlHashPartitioner(partitioner) if hasattr(partitioner, "__index__") else partitioner
+def _chosen(dataset: "Dataset", keys: tuple[str, ...], partitioner: Any, default_count: int) -> Placement:
+    """Return the placement for a partitioner, a count or None. Of a count, only the grouping of equal keys is asked."""
+    if partitioner is not None and not hasattr(partitioner, "__index__"):
+        return placement(dataset, partitioner, keys)
+    hashing = SqlHashPartitioner(max(default_count, 1) if partitioner is None else partitioner)
+    types = [pa.binary() if dataset.schema.field(key).type == pa.uuid() else None for key in keys]
+    return placement(dataset, hashing, keys, types)
 
 
 def union(parents: list["Dataset"]) -> "Dataset":
@@ -144,16 +149,15 @@ def combined(
     if aggregator is None:
         raise TypeError("combine_by_key needs an aggregator, such as {'amount': 'sum'}")
     keys = key_names(parent.schema, by)
-    wanted = _usable(parent, keys) if partitioner is None else None
-    if wanted is None:
-        wanted = placement(
-            parent, _as_rule(parent._most_partitions or 1 if partitioner is None else partitioner), keys
-        )
-    label, options = (
-        f"combine_by_key({', '.join(keys)})",
-        {"aggregator": aggregator, "map_side_combine": map_side_combine},
+    placed = _usable(parent, keys)
+    wanted = (
+        placed
+        if placed and partitioner is None
+        else _chosen(parent, keys, partitioner, parent._most_partitions)
     )
-    if wanted.agrees_with(_usable(parent, keys)):
+    label = f"combine_by_key({', '.join(keys)})"
+    options = {"aggregator": aggregator, "map_side_combine": map_side_combine}
+    if wanted.agrees_with(placed):
         exchange = local_exchange(parent.schema, keys, **options)
         return narrow(parent, label, Within(exchange), exchange.schema)
     return shuffled(parent, label, wanted, serializer=serializer, **options)
@@ -180,10 +184,7 @@ def joined(
     placed = list(map(_usable, parents, names))
     counts = [parent._most_partitions for parent in parents]
     wanted = reusable(placed, counts) if partitioner is None else None
-    if wanted is None:
-        wanted = placement(
-            parents[0], _as_rule(max(*counts, 1) if partitioner is None else partitioner), names[0]
-        )
+    wanted = wanted or _chosen(parents[0], names[0], partitioner, max(counts))
     if not wanted.keeps_equal_keys_together:
         raise ValueError(
             f"{partitioner!r} goes by a float's bits, so it could part keys that match, such as -0.0 and 0.0; "

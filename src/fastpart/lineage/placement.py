@@ -89,9 +89,11 @@ class Placement:
     @property
     def keeps_equal_keys_together(self) -> bool:
         """Spark SQL holds -0.0 equal to 0.0, and all NaNs equal; rules that go by the bits part them."""
-        if not any(holds(kind, pa.types.is_floating) for kind in self.stored):
+        pairs = zip(self.stored, self.hashed, strict=True)
+        floats = [(own, kind) for own, kind in pairs if holds(own, pa.types.is_floating)]
+        if not floats:
             return True
-        return self.types is None and (
+        return all(own == kind for own, kind in floats) and (
             isinstance(self.rule, SqlHashPartitioner | PendingRanges)
             or (isinstance(self.rule, RangePartitioner) and self.rule.order == "sql")
         )

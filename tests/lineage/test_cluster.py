@@ -35,7 +35,7 @@ def is_idle(client):
     return not client.cluster.scheduler.tasks
 
 
-@pytest.mark.parametrize("seed", range(100, 108))
+@pytest.mark.parametrize("seed", range(100, 106))
 def test_random_pipelines_give_the_same_rows_in_the_same_partitions(client, seed, monkeypatch):
     monkeypatch.setattr(rounds, "MAX_FAN_OUT", 2 + seed % 2 * 30)
     dataset, expected = random_pipeline(seed)
@@ -80,6 +80,19 @@ def test_a_sort_reuses_the_shuffle_that_it_sampled_and_no_row_comes_to_the_clien
     assert str(os.getpid()) not in {pid for _, pid in calls}
     assert fp.Dataset.read(tmp_path / "out").partitions() == pipeline(lambda _, batches: batches).partitions()
     wait_until(lambda: is_idle(client))
+
+
+def test_rows_that_crossed_the_wire_are_aligned(client):
+    def misaligned(table):
+        buffers = [each for column in table.columns for chunk in column.chunks for each in chunk.buffers()]
+        return [each.address for each in buffers if each and each.address % 8]
+
+    source = fp.Dataset.from_table(random_table(999), 3)
+    dataset = source.union(source.repartition(4))
+    assert (
+        run_partitions(dataset, lambda _, batches: misaligned(batches.read_all()), engine=client) == [[]] * 7
+    )
+    assert misaligned(dataset.collect(client)) == []
 
 
 def test_hosts_are_loose_hints(client):

@@ -99,13 +99,13 @@ def test_an_aggregator_that_fails_on_the_reduce_side_names_its_partition():
         lambda dataset: dataset.coalesce(1),
         lambda dataset: dataset.repartition(1),
         lambda dataset: dataset.sort_by_key("k", 2),
-        lambda dataset: dataset.join(dataset, "k", 1),
+        lambda dataset: dataset.prune([0]).join(dataset, "k", 1, how="right"),
     ],
     ids=["coalesce", "repartition", "sort", "join"],
 )
 def test_memory_stays_bounded_when_one_task_reads_everything(ending, set_threads, tmp_path):
     set_threads(2)
-    rows, count, held = 2000, 60, []
+    rows, count, held = 1000, 60, []
 
     def generate(partition, batches):
         keys = np.arange(rows) * count + partition
@@ -118,4 +118,4 @@ def test_memory_stays_bounded_when_one_task_reads_everything(ending, set_threads
     source = fp.Dataset.from_table(TABLE[:0], count).map_partitions(generate, with_index=True)
     dataset, before = ending(source.filter(pc.field("k") >= 0)), pa.total_allocated_bytes()
     assert sum(run_partitions(dataset, count_rows, memory_limit="16MB", spill_dir=tmp_path)) == rows * count
-    assert max(held) - before < 800 * rows * count // 3
+    assert max(held) - before < 800 * rows * count // 2

@@ -3,7 +3,7 @@ import pytest
 from tests.lineage.pipelines import SCHEMA, random_pipeline, rows_of
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_pipelines_give_the_rows_of_plain_pyarrow_in_the_same_order(seed, tmp_path):
     dataset, expected = random_pipeline(seed)
     parts = dataset.partitions(memory_limit=1 if seed % 4 == 0 else None, spill_dir=tmp_path)

@@ -328,7 +328,10 @@ class Dataset:
 
         Shuffles and sorts spill to ``spill_dir`` when together they pass ``memory_limit``.
         """
-        return run_partitions(self, _read_all, engine=engine, memory_limit=memory_limit, spill_dir=spill_dir)
+        slices = run_partitions(
+            self, _read_all, engine=engine, memory_limit=memory_limit, spill_dir=spill_dir
+        )
+        return [each.rows for each in slices]
 
     def collect(
         self, engine: Any = None, *, memory_limit: int | str | None = None, spill_dir: SpillDir = None
@@ -375,5 +378,5 @@ def _checked(other: object) -> Dataset:
     return other
 
 
-def _read_all(partition: int, batches: pa.RecordBatchReader) -> pa.Table:
-    return batches.read_all()
+def _read_all(partition: int, batches: pa.RecordBatchReader) -> sources.Slice:
+    return sources.Slice(batches.read_all())

@@ -89,6 +89,16 @@ def local_exchange(schema: pa.Schema, by: tuple[str, ...] = (), **options: Any) 
     return Exchange(_UNMOVED, by, schema, **options)
 
 
+def realigned(data: Any) -> pa.Buffer:
+    """Return received bytes at an address that Arrow's functions accept, which takes a copy if they are not there."""
+    buffer = pa.py_buffer(data)
+    if buffer.address % 16 == 0:
+        return buffer
+    aligned = pa.allocate_buffer(buffer.size)
+    memoryview(aligned).cast("B")[:] = memoryview(buffer).cast("B")
+    return aligned
+
+
 def close_all(streams: Iterable[Batches]) -> None:
     """Close streams now: a traceback would keep them, and their spill files, for as long as the error is held."""
     for stream in streams:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -131,9 +132,8 @@ def mark(error: Exception, place: str) -> None:
     """Say where an error arose, once, and leave its type alone: in its message if that is plain, else in a note."""
     if vars(error).setdefault("_fastpart_place", place) is not place:
         return
-    kind = type(error)
-    is_plain = kind.__module__ == "builtins" and kind.__str__ is Exception.__str__
-    if is_plain and [type(each) for each in error.args] == [str]:
+    builds_its_own = isinstance(type(error).__init__, FunctionType)
+    if not builds_its_own and [type(each) for each in error.args] == [str] and str(error) == error.args[0]:
         error.args = (f"{error.args[0]} (in {place})",)
     else:
         error.add_note(f"in {place}")

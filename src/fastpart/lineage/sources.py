@@ -15,7 +15,7 @@ from fastpart.grouping.inputs import read_sizes
 from fastpart.grouping.locations import Host, read_locations
 from fastpart.io import Piece, Source
 from fastpart.keys import key_table
-from fastpart.lineage.exchange import Batches
+from fastpart.lineage.exchange import Batches, realigned
 from fastpart.shuffle.frames import is_kind
 from fastpart.shuffle.serializers import ArrowSerializer
 
@@ -41,10 +41,15 @@ class Parts(Protocol):
 
 @dataclass(frozen=True)
 class Slice:
+    """Rows in memory, on their way to a worker or back."""
+
     rows: pa.Table
 
     def batches(self) -> Batches:
         return iter(self.rows.to_batches(_BATCH_ROWS))
+
+    def __sizeof__(self) -> int:  # Dask spills by this.
+        return self.rows.nbytes
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A slice by itself would pickle the whole table's buffers.
@@ -52,7 +57,8 @@ class Slice:
 
 
 def _load_slice(schema: pa.Schema, data: list[Any]) -> Slice:
-    return Slice(pa.Table.from_batches([ArrowSerializer().loads(each, schema) for each in data], schema))
+    batches = [ArrowSerializer().loads(realigned(each), schema) for each in data]
+    return Slice(pa.Table.from_batches(batches, schema))
 
 
 class TableParts:

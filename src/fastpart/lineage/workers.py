@@ -15,7 +15,7 @@ from distributed import get_worker
 
 from fastpart._sizes import default_memory_limit
 from fastpart.lineage.engine import SpillDir, Task
-from fastpart.lineage.exchange import Batches, Exchange, Limits
+from fastpart.lineage.exchange import Batches, Exchange, Limits, realigned
 from fastpart.lineage.program import Context, Program, Stopped
 from fastpart.shuffle.memory import gather
 from fastpart.shuffle.routing import Ids, Routing
@@ -33,6 +33,11 @@ class Block:
 
     def __init__(self) -> None:
         self.batches: list[tuple[Any, Ids | None]] = []
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.batches = [
+            (data if isinstance(data, bytes) else realigned(data), ids) for data, ids in state["batches"]
+        ]
 
     def __sizeof__(self) -> int:  # Dask places and spills by this.
         return 64 + sum(

@@ -86,7 +86,6 @@ def test_in_memory(race, scaled, batch_rows, contender):
     ("workload", "limit", "times"),
     [
         *((workload, 64, 10) for workload in WORKLOADS),
-        ("200 partitions", 64, 5),
         ("200 partitions", 64, 40),
         ("1,000 sorted partitions", 256, 10),
     ],

@@ -48,6 +48,7 @@ def test_rows_come_by_source_then_as_written(
     monkeypatch, set_threads, rows, keys, count, limit, threads, sort_by, serializer, writes
 ):
     monkeypatch.setattr(runs, "MAX_RUNS", 8)
+    monkeypatch.setattr(runs, "MAX_REREADS", rows % 2 * 99)  # Odd counts never merge their runs.
     monkeypatch.setattr(merge, "FAN_IN", 3)
     set_threads(threads)
     table, partitioner = numbered(rows, keys), fp.SqlHashPartitioner(count)
@@ -150,6 +151,19 @@ def test_a_pandas_index_is_a_column_only_if_it_has_a_name():
     frame = pd.DataFrame({"key": [1, 2, 3, 4], "value": [5, 6, 7, 8]})
     assert fp.Shuffle(P, "key").write([frame, frame.iloc[[3, 0, 1]]]).schema.names == ["key", "value"]
     assert fp.Shuffle(P, "key").write(frame.set_index("key")).schema.names == ["value", "key"]
+
+
+@pytest.mark.parametrize(("count", "merges"), [(1, False), (300, True)])
+def test_many_spills_are_merged_only_where_that_saves_reading(monkeypatch, count, merges):
+    merged, calls = runs.Runs._merged, []
+    monkeypatch.setattr(runs.Runs, "_merged", lambda *given: calls.append(1) or merged(*given))
+    table, partitioner = numbered(24_000), fp.SqlHashPartitioner(count)
+    table = table.set_column(0, "key", [np.where(np.arange(24_000) % 3, table["key"], 0)])
+    with fp.Shuffle(partitioner, "key", memory_limit=1) as shuffle:
+        for source in reversed(range(80)):
+            shuffle.write(table.slice(300 * source, 300), source=source)
+        assert_same_as_split(shuffle, table, partitioner)
+    assert bool(calls) == merges
 
 
 def test_sources_that_take_turns_cost_no_extra_reads(monkeypatch):

@@ -29,6 +29,10 @@ def tables_of(data: Any, keys: Sequence[str], types: Any) -> Iterator[pa.Table]:
         if keys:  # Only pandas shows that a float key was probably integers once, which `assign` refuses.
             key_table(as_frame(data).select(list(keys)), types)
         yield pa.Table.from_pandas(data, preserve_index=any(name is not None for name in data.index.names))
+    elif isinstance(data, pa.Array | pa.ChunkedArray) or any(
+        is_kind(data, each, "Series") for each in ("pandas", "polars")
+    ):
+        raise TypeError("cannot shuffle a lone column; put it in a table")
     elif is_table(data) or hasattr(data, "__arrow_c_array__"):
         yield pa.table(data)
     elif hasattr(data, "__arrow_c_stream__"):
@@ -41,7 +45,7 @@ def tables_of(data: Any, keys: Sequence[str], types: Any) -> Iterator[pa.Table]:
             yield from tables_of(item, keys, types)
     else:
         raise TypeError(
-            f"cannot shuffle a {type(data).__name__}; pass pyarrow batches, tables or streams, "
+            f"cannot shuffle {type(data).__name__} objects; pass pyarrow batches, tables or streams, "
             "or pandas or Polars frames"
         )
 

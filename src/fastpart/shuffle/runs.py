@@ -1,7 +1,8 @@
 """Spilled rows. Each spill is a run, ordered by partition and cut into segments of about equal size.
 
-Segments, not partitions, are the unit of the disk, so 10,000 small partitions cost no more than a few large ones. Each
-segment lists its stretches: consecutive rows that share a partition and a source. Readers put rows in order from those.
+Segments, not partitions, are the unit of the disk, so 10,000 small partitions cost no more than a few large
+ones. Each segment lists its stretches: consecutive rows that share a partition and a source. Readers put the
+rows in order from those.
 """
 
 from collections.abc import Iterator
@@ -16,10 +17,14 @@ from fastpart._kernels.threads import run_each
 from fastpart.shuffle.disk import Disk, Extent
 from fastpart.shuffle.memory import copied, drain
 from fastpart.shuffle.routing import Routing
+from fastpart.shuffle.serializers import ArrowSerializer
 from fastpart.shuffle.take import Rows
 
-# A reader loads a segment from every run, so more runs than this are merged first.
+# A reader can keep the current segments of this many runs in memory.
 MAX_RUNS = 64
+# Beyond that, runs are merged if each segment would otherwise be read this many more times.
+MAX_REREADS = 4
+_SEGMENTS_PER_SHELF = 32
 
 # A label is a partition above a source, so that labels sort as the rows should.
 SOURCE_BITS = 32
@@ -27,9 +32,11 @@ SOURCE_BITS = 32
 _SEGMENT = np.dtype(
     [
         (name, np.int64)
-        for name in ("first_part", "last_part", "rows", "weight", "start", "size", "list_start", "list_size")
+        for name in ("first", "last", "rows", "weight", "start", "size", "list_start", "list_size")
     ]
 )
+Segments = NDArray[np.void]
+Weights = NDArray[np.number]
 
 
 class Stretches(NamedTuple):
@@ -41,81 +48,92 @@ class Runs:
     """Runs in one file, oldest first. One thread at a time adds to them; any number may then read."""
 
     def __init__(self, disk: Disk, schema: pa.Schema, num_parts: int) -> None:
-        self.disk, self._schema, self.num_parts = disk, schema, num_parts
+        self.disk, self._schema, self._num_parts = disk, schema, num_parts
         self.file = disk.new_file(schema)
-        self.runs: list[NDArray[np.void]] = []
+        self._runs: list[Segments] = []
+        self._weights = np.zeros(num_parts)
 
     def add(self, table: pa.Table, stretches: Stretches) -> None:
-        self.runs.append(self._write(table, stretches))
+        run = self._write(table, stretches)
+        self._runs.append(run)
+        # Within a segment, all rows are taken to weigh the same.
+        rows, weights = (np.cumsum(np.r_[0, run[name]]) for name in ("rows", "weight"))
+        shares = np.diff(np.interp(np.cumsum(stretches.sizes), rows, weights), prepend=0)
+        np.add.at(self._weights, stretches.labels >> SOURCE_BITS, shares)
 
-    def _write(self, table: pa.Table, stretches: Stretches) -> NDArray[np.void]:
+    def reader(self, shelf_bytes: int, working_bytes: Rows) -> "RunReader":
+        """Return a reader of all rows. ``working_bytes`` is what each partition needs beyond its own weight."""
+        runs, weights = self, self._weights + working_bytes
+        while True:
+            reader = RunReader(runs, runs._runs, weights, shelf_bytes)
+            count, segments = len(runs._runs), sum(map(len, runs._runs))
+            if count <= MAX_RUNS or count * reader.num_shelves <= MAX_REREADS * segments:
+                return reader
+            runs = runs._merged(shelf_bytes)
+
+    def _merged(self, shelf_bytes: int) -> "Runs":
+        fewer = Runs(self.disk, self._schema, self._num_parts)
+        for at in range(0, len(self._runs), MAX_RUNS // 4):
+            group = self._runs[at : at + MAX_RUNS // 4]
+            # With so few runs, it is close enough to count a segment towards the partition that it starts in.
+            segments = np.concatenate(group)
+            weights = np.bincount(segments["first"] >> SOURCE_BITS, segments["weight"], self._num_parts)
+            rows = RunReader(self, group, weights, shelf_bytes).scan()
+            fewer._runs.append(np.concatenate([fewer._write(*each) for each in rows]))
+        self.file.close()
+        return fewer
+
+    def _write(self, table: pa.Table, stretches: Stretches) -> Segments:
         batches = self.file.segments(table)
-        starts = np.cumsum([0, *(batch.num_rows for batch, _ in batches)]).tolist()
+        starts = np.cumsum([0, *(batch.num_rows for batch, _ in batches)])
         ends = np.cumsum(stretches.sizes)
+        firsts, lasts = ends.searchsorted(starts[:-1], "right"), ends.searchsorted(starts[1:])
 
         def write(at: int) -> tuple[int, ...]:
-            (batch, weight), start, stop = batches[at], starts[at], starts[at + 1]
-            first, last = np.searchsorted(ends, (start, stop - 1), side="right")
-            labels, own_ends = stretches.labels[first : last + 1], ends[first : last + 1] - start
-            own_ends[-1] = stop - start
-            parts = labels[0] >> SOURCE_BITS, labels[-1] >> SOURCE_BITS
-            listing = np.concatenate((labels, [0], own_ends))
-            return *parts, stop - start, weight, *self.file.write_batch(batch), *self.file.write(listing)
+            (batch, weight), first, last = batches[at], firsts[at], lasts[at]
+            labels, listing = stretches.labels[first : last + 1], Extent(0, 0)
+            if first != last:
+                bounds = [0], ends[first:last] - starts[at], [batch.num_rows]
+                listing = self.file.write(np.concatenate((labels, *bounds)))
+            return labels[0], labels[-1], batch.num_rows, weight, *self.file.write_batch(batch), *listing
 
-        return np.array(run_each(write, range(len(batches))), _SEGMENT)
-
-    def merged(self, shelf_bytes: int) -> "Runs":
-        """Return the same rows in at most `MAX_RUNS` runs."""
-        if len(self.runs) <= MAX_RUNS:
-            return self
-        fewer = Runs(self.disk, self._schema, self.num_parts)
-        fan_in = min(-(-len(self.runs) // (MAX_RUNS // 4)), MAX_RUNS // 2)
-        for at in range(0, len(self.runs), fan_in):
-            reader = RunReader(self, self.runs[at : at + fan_in], shelf_bytes, 0)
-            fewer.runs.append(np.concatenate([fewer._write(*rows) for rows in reader.scan()]))
-        self.file.close()
-        return fewer.merged(shelf_bytes)
+        # Plain segments are so little work that threads would only pass the GIL back and forth.
+        each = map if self.disk.serializer == ArrowSerializer() else run_each
+        return np.array(list(each(write, range(len(batches)))), _SEGMENT)
 
 
 class RunReader:
-    """Reads runs a shelf at a time: as many neighbouring partitions as fit in memory, or one that does not."""
+    """Reads a shelf at a time: as many neighbouring partitions as fit in memory, or one that does not."""
 
-    def __init__(self, runs: Runs, chosen: list[NDArray[np.void]], shelf_bytes: int, row_bytes: int) -> None:
+    def __init__(self, runs: Runs, chosen: list[Segments], weights: Weights, shelf_bytes: int) -> None:
         self._file = runs.file
         self._segments = np.concatenate(chosen)
         self._run_bounds = np.cumsum([0, *map(len, chosen)]).tolist()
-        self._firsts, self._lasts = self._segments["first_part"].copy(), self._segments["last_part"].copy()
-        # Each run's latest segments that hold several partitions, which the next shelf may need again.
-        self._recent: list[list[tuple[int, pa.Table]]] = [[] for _ in chosen]
-        # A segment counts towards the partition that it starts in.
-        parts, owners = np.unique(self._firsts, return_inverse=True)
-        weights = np.bincount(owners, self._segments["weight"] + row_bytes * self._segments["rows"])
-        self._huge = set(parts[weights > shelf_bytes].tolist())
-        cuts, total = {0, runs.num_parts}, 0
-        for part, weight in zip(parts.tolist(), weights.tolist(), strict=True):
-            total += weight
-            if part in self._huge:
-                cuts.update((part, part + 1))
-                total = 0
-            elif total > min(shelf_bytes, 32 * runs.disk.segment_bytes):
-                cuts.add(part)
-                total = weight
-        self._cuts = np.array(sorted(cuts))
+        self._firsts, self._lasts = (self._segments[end] >> SOURCE_BITS for end in ("first", "last"))
+        # The first runs' latest segments that hold several partitions, which the next shelf may need again.
+        self._recent: dict[int, list[tuple[int, pa.Table]]] = {}
+        self._huge = weights > shelf_bytes
+        totals, cuts = np.cumsum(np.r_[0, weights]), [0]
+        target = min(shelf_bytes, _SEGMENTS_PER_SHELF * runs.disk.segment_bytes)
+        while cuts[-1] < len(weights):
+            cuts.append(max(int(totals.searchsorted(totals[cuts[-1]] + target, "right")) - 1, cuts[-1] + 1))
+        self._cuts, self.num_shelves = np.array(cuts), len(cuts) - 1
 
     def is_huge(self, part: int) -> bool:
-        return part in self._huge
+        return bool(self._huge[part])
 
     def shelf_of(self, part: int) -> range:
         at = np.searchsorted(self._cuts, part, side="right")
         return range(self._cuts[at - 1], self._cuts[at])
 
     def load(self, shelf: range) -> tuple[pa.Table, Routing, Stretches] | None:
-        """Return a shelf's rows, the routing that orders them, and their stretches once moved; None if empty."""
+        """Return a shelf's rows, the routing that orders them and their stretches once moved, or None."""
         tables, labels, sizes = [], [], []
         for run, segment in self._find(shelf):
             own_labels, bounds = self._stretches(segment, shelf)
             if len(own_labels):
-                tables.append(self._rows(run, segment).slice(bounds[0], bounds[-1] - bounds[0]))
+                table, start, stop = self._rows(run, segment), bounds[0], bounds[-1]
+                tables.append(table[start:stop] if run < MAX_RUNS else _part_of(table, start, stop))
                 labels.append(own_labels)
                 sizes.append(bounds[1:] - bounds[:-1])
         if not tables:
@@ -132,17 +150,16 @@ class RunReader:
         shelf, found = range(part, part + 1), []
         for run, segment in self._find(shelf):
             labels, bounds = self._stretches(segment, shelf)
-            found.append(np.stack(np.broadcast_arrays(labels, run, segment, bounds[:-1], bounds[1:]), axis=1))
+            found.append(
+                np.array(np.broadcast_arrays(labels, run, segment, bounds[:-1], bounds[1:], bounds[-1])).T
+            )
         stretches = np.concatenate(found)
-        loaded: dict[int, tuple[int, pa.Table]] = {}  # Sources may take turns, so each run keeps its segment.
-        for label, run, segment, start, stop in stretches[np.argsort(stretches[:, 0], kind="stable")]:
-            if run not in loaded or loaded[run][0] != segment:
-                loaded[run] = segment, self._rows(run, segment)
-            table = loaded[run][1]
-            if stop == table.num_rows:
-                del loaded[run]
-            rows = table.slice(start, stop - start)
-            yield rows if 2 * rows.num_rows > table.num_rows else copied(rows), label
+        unfinished: dict[int, pa.Table] = {}  # Sources may take turns, so several segments can be in use.
+        for label, run, segment, start, stop, end in stretches[np.argsort(stretches[:, 0], kind="stable")]:
+            table = unfinished.pop(segment) if segment in unfinished else self._rows(run, segment)
+            if stop < end and len(unfinished) < MAX_RUNS:
+                unfinished[segment] = table
+            yield _part_of(table, start, stop), label
 
     def scan(self) -> Iterator[tuple[pa.Table, Stretches]]:
         """Yield all rows in order."""
@@ -163,18 +180,27 @@ class RunReader:
 
     def _stretches(self, segment: int, shelf: range) -> tuple[Rows, Rows]:
         """Return the labels of a segment's stretches that are on the shelf, and their bounds in its rows."""
-        *_, start, size = self._segments[segment].item()
+        first, last, rows, *_, start, size = self._segments[segment].item()
+        if first == last:
+            return np.array([first]), np.array([0, rows])
         listing = np.frombuffer(self._file.read(Extent(start, size)), np.int64)
         labels, bounds = listing[: len(listing) // 2], listing[len(listing) // 2 :]
         first, stop = labels.searchsorted((shelf.start << SOURCE_BITS, shelf.stop << SOURCE_BITS))
         return labels[first:stop], bounds[first : stop + 1]
 
     def _rows(self, run: int, segment: int) -> pa.Table:
-        for recent, table in self._recent[run]:
-            if recent == segment:
+        recent = self._recent.get(run, [])
+        for number, table in recent:
+            if number == segment:
                 return table
-        first_part, last_part, rows, _, start, size, *_ = self._segments[segment].item()
+        _, _, rows, _, start, size, *_ = self._segments[segment].item()
         table = self._file.read_batch(Extent(start, size), rows)
-        if first_part != last_part:
-            self._recent[run] = [*self._recent[run][-1:], (segment, table)]
+        if run < MAX_RUNS and self._firsts[segment] != self._lasts[segment]:
+            self._recent[run] = [*recent[-1:], (segment, table)]
         return table
+
+
+def _part_of(table: pa.Table, start: int, stop: int) -> pa.Table:
+    """Return a slice, or a copy if the slice would keep mostly other rows alive."""
+    rows = table.slice(start, stop - start)
+    return rows if 2 * rows.num_rows > table.num_rows else copied(rows)

@@ -85,8 +85,7 @@ class Store:
                 self._spill()
             if self._runs is None:
                 return None
-            runs = self._runs.merged(self._budget.shelf)
-            return RunReader(runs, runs.runs, self._budget.shelf, row_bytes + _ROUTING_BYTES)
+            return self._runs.reader(self._budget.shelf, self.sizes * (row_bytes + _ROUTING_BYTES))
 
     def close(self) -> None:
         with self._holding:

@@ -41,6 +41,24 @@ public class SparkLoops {
         }
     }
 
+    /** The same two with a remainder that is not Spark's: its own branches on the sign, which is unpredictable. */
+    static void sqlLongsBranchFree(long[] keys, int n, int[] ids, int start, int stop) {
+        for (int row = start; row < stop; row++) ids[row] = branchFree(Murmur3_x86_32.hashLong(keys[row], 42), n);
+    }
+
+    static void sqlStringsBranchFree(byte[] text, int[] offsets, int n, int[] ids, int start, int stop) {
+        for (int row = start; row < stop; row++) {
+            long address = Platform.BYTE_ARRAY_OFFSET + offsets[row];
+            int length = offsets[row + 1] - offsets[row];
+            ids[row] = branchFree(Murmur3_x86_32.hashUnsafeBytes(text, address, length, 42), n);
+        }
+    }
+
+    static int branchFree(int hash, int n) {
+        int rest = hash % n;
+        return rest + (n & rest >> 31);
+    }
+
     static int[] assign(Loop loop, int rows, int threads, ExecutorService pool) throws Exception {
         int[] ids = new int[rows];
         List<Callable<Object>> shares = new ArrayList<>();
@@ -77,6 +95,8 @@ public class SparkLoops {
                 case "hash-code" -> (ids, start, stop) -> hashCodes(keys, partitioner, ids, start, stop);
                 case "sql-int64" -> (ids, start, stop) -> sqlLongs(keys, n, ids, start, stop);
                 case "sql-string" -> (ids, start, stop) -> sqlStrings(text, offsets, n, ids, start, stop);
+                case "sql-int64-tuned" -> (ids, start, stop) -> sqlLongsBranchFree(keys, n, ids, start, stop);
+                case "sql-string-tuned" -> (ids, start, stop) -> sqlStringsBranchFree(text, offsets, n, ids, start, stop);
                 default -> throw new IllegalArgumentException(line);
             };
             int[] ids;

@@ -1,7 +1,8 @@
 """Assigning keys
 
 Ten million keys go to 200 partitions, or among the given bounds, and both sides allocate their output. Spark's
-classes run in a warm, bare JVM loop over primitive arrays, with none of a job's other costs. NumPy gets its second
+classes run in a warm, bare JVM loop over primitive arrays, with none of a job's other costs. Spark's remainder
+branches on the hash's sign, so its SQL hash is also shown with a better one. NumPy gets its second
 thread by taking half of the rows on each.
 """
 
@@ -104,12 +105,16 @@ HASHES = {
 }
 
 
-@pytest.mark.parametrize("ours", [True, False], ids=["fastpart", "spark"])
-@pytest.mark.parametrize("loop", HASHES)
-def test_hash(run, scaled, jvm, threads, loop, ours):
+@pytest.mark.parametrize(
+    ("loop", "contender"),
+    [(loop, side) for loop in HASHES for side in ["fastpart", "spark", "tuned"][: 3 if "sql" in loop else 2]],
+)
+def test_hash(run, scaled, jvm, threads, loop, contender):
     case, partitioner_class, make_keys, peer, goal = HASHES[loop]
     partitioner, keys = partitioner_class(PARTITIONS), make_keys(scaled(ROWS))
-    if ours:
+    if contender == "tuned":
+        loop, peer, goal = f"{loop}-tuned", "the same with a branch-free remainder", None
+    if contender == "fastpart":
         ids = run(case, "fastpart", in_process(partitioner.assign, keys))
         expected, _ = jvm(loop, threads, 0)
     else:

@@ -187,3 +187,9 @@ fp.RangePartitioner.fit(np.arange(10**5), 4).assign([1.5]), fp.RangePartitioner.
 print(sorted({"pandas", "polars", "numba"} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+def test_a_long_polars_categorical():
+    values = ["b", None, "é", "a"] * 20_000
+    assert same(pl.Series(values, dtype=pl.Categorical)[1:], values[1:])
+    assert same(pl.Series(values, dtype=pl.Enum(["é", "a", "b"])), values)

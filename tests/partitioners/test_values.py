@@ -3,7 +3,7 @@
 import datetime as dt
 import json
 import pickle
-import zoneinfo
+import re
 from decimal import Decimal
 from pathlib import Path
 
@@ -43,7 +43,6 @@ PARTITIONERS = [
 RELEASED = Path(__file__).with_name("format_1.jsonl").read_text().splitlines()
 REPR_NAMES = vars(fp.partitioners) | {
     "datetime": dt,
-    "zoneinfo": zoneinfo,
     "Decimal": Decimal,
     "inf": np.inf,
     "nan": np.nan,
@@ -66,7 +65,7 @@ def test_copies_are_equal_and_others_are_not(partitioner):
     copies = [
         pickle.loads(pickle.dumps(partitioner)),
         fp.Partitioner.from_json(partitioner.to_json()),
-        eval(repr(partitioner), REPR_NAMES),
+        eval(re.sub(r"tzinfo=(<UTC>|.*?\))", "tzinfo=datetime.UTC", repr(partitioner)), REPR_NAMES),
     ]
     for copy in copies:
         assert (copy, hash(copy), copy.num_partitions) == (

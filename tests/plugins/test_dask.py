@@ -35,7 +35,7 @@ def parts_of(frame):
 
 def sample(rows=300):
     index = pd.Index(np.arange(rows) * 2, name="line")
-    names = pd.array([None if row % 7 == 0 else f"n{row % 40}" for row in range(rows)], "string")
+    names = pd.array([None if row % 7 == 0 else f"n{row % 40}" for row in range(rows)], "string[pyarrow]")
     return pd.DataFrame({"id": np.arange(rows) % 50, "name": names, 0: 0.5, "_partitions": 1}, index)
 
 

@@ -32,9 +32,15 @@ def from_numbers(
     return from_parts(type_ or pa.from_numpy_dtype(values.dtype), len(values), mask, data)
 
 
+def dtype_of(type_: pa.DataType) -> np.dtype[Any]:
+    """Return the dtype that has a fixed-width type's bits. Dates and times are counts."""
+    letter = "f" if pa.types.is_floating(type_) else "u" if pa.types.is_unsigned_integer(type_) else "i"
+    return np.dtype(f"{letter}{type_.byte_width}")
+
+
 def to_numbers(array: pa.Array, dtype: Any = None) -> NDArray[Any]:
     """View fixed-width values, with whatever lies under the nulls."""
-    dtype = np.dtype(dtype or array.type.to_pandas_dtype())
+    dtype = np.dtype(dtype or dtype_of(array.type))
     if not len(array):
         return np.empty(0, dtype)
     return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fastpart.keys.buffers import from_numbers, lists_of, null_mask, structs_of, to_numbers
+from fastpart.keys.buffers import dtype_of, from_numbers, lists_of, null_mask, structs_of, to_numbers
 from fastpart.keys.errors import RefusedKeyError, describe_column
 from fastpart.keys.types import NANO_TIMESTAMP, KeyType, is_list, is_number, parse_type, plain_type, type_name
 
@@ -236,7 +236,7 @@ def _convert_number(array: pa.Array, target: pa.DataType) -> pa.Array:
     # pyarrow refuses exact integers past 2^53, lets floats narrow, and on Arm takes 2.0^63 for 2^63 - 1.
     before, mask = to_numbers(array), null_mask(array)
     with np.errstate(invalid="ignore", over="ignore"):
-        after = before.astype(target.to_pandas_dtype())
+        after = before.astype(dtype_of(target))
         kept = (after.astype(before.dtype) == before) | (np.isnan(before) & np.isnan(after))
         for integers, floats in ((before, after), (after, before)):
             if integers.dtype.kind in "iu":

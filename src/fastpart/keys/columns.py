@@ -138,7 +138,7 @@ def _from_polars(series: Any) -> Any:
     polars, dtype = sys.modules["polars"], series.dtype
     if isinstance(dtype, polars.Object):  # It would export its objects' addresses.
         return series.to_list()
-    if isinstance(dtype, polars.Categorical) and len(series) >= _LONG_CATEGORICAL:
+    if hasattr(getattr(dtype, "categories", None), "to_series") and len(series) >= _LONG_CATEGORICAL:
         # Its own export renumbers every row, which takes several times as long as placing them.
         entries = _import_stream(dtype.categories.to_series()).combine_chunks()
         chunks = _import_stream(series.to_physical()).chunks

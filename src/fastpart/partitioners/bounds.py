@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart.keys import RefusedKeyError, Types, cast_key, key_table, logical_type, parse_type
-from fastpart.keys.buffers import from_numbers, structs_of
+from fastpart.keys.buffers import dtype_of, from_numbers, structs_of
 from fastpart.keys.errors import describe_column
 from fastpart.keys.objects import Name, objects_to_arrow
 from fastpart.keys.types import MAX_PRECISION, is_list, is_number, plain_type, type_name
@@ -92,7 +92,7 @@ def round_down(bounds: pa.Array, key_type: pa.DataType) -> tuple[int, pa.Array]:
 
     Keys of that type compare alike with both. Bounds below all such keys are left out, and their count returned.
     """
-    dtype = np.dtype(key_type.to_pandas_dtype())
+    dtype = dtype_of(key_type)
     values = bounds.drop_null().to_pylist()  # Python compares ints with floats exactly.
     if dtype.kind == "f":
         with np.errstate(over="ignore"):

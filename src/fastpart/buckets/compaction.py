@@ -18,6 +18,7 @@ from fastpart._sizes import default_memory_limit, format_size, parse_size
 from fastpart.buckets.layout import Layout, bucket_of, file_name
 from fastpart.grouping import balance
 from fastpart.io import Location, Meter, PathLike, Piece, Progress, StagedFolder, locate, open_source
+from fastpart.io.commit import spill_folder
 from fastpart.io.tables import as_names
 from fastpart.io.writers import ROW_GROUP_BYTES, row_groups, write_parquet
 from fastpart.keys.names import resolve_names
@@ -136,8 +137,10 @@ def compact(
         return Compaction(
             [_merge_of([part.origins[0] for part in group]) for group in groups], bucketed, True
         )
-    with StagedFolder(target) as staged:
-        merger = _Merger(staged, bucketed, [_Order(name) for name in declared], limit // get_num_threads())
+    with StagedFolder(target) as staged, spill_folder(staged) as spill_dir:
+        merger = _Merger(
+            staged, bucketed, [_Order(name) for name in declared], limit // get_num_threads(), spill_dir
+        )
         parts = merger.settle(list(shelves.values()), target_bytes, Meter(progress, "Merging", source.size))
         if layout:
             layout.write(staged)
@@ -156,9 +159,16 @@ def _plan(parts: list[_Part], target_bytes: int) -> list[list[_Part]]:
 
 
 class _Merger:
-    def __init__(self, folder: Location, bucketed: bool, order: list[_Order], memory_limit: int) -> None:
+    def __init__(
+        self,
+        folder: Location,
+        bucketed: bool,
+        order: list[_Order],
+        memory_limit: int,
+        spill_dir: PathLike | None,
+    ) -> None:
         self._folder, self._bucketed, self._order, self._memory_limit = folder, bucketed, order, memory_limit
-        self._job = str(uuid.uuid4())
+        self._spill_dir, self._job = spill_dir, str(uuid.uuid4())
 
     def settle(self, shelves: list[list[_Part]], target_bytes: int, meter: Meter) -> list[_Part]:
         """Merge within each shelf until a plan over the real sizes merges nothing, then copy what stood alone."""
@@ -203,7 +213,9 @@ class _Merger:
             for file, part in zip(source.files, parts, strict=True)
         )
         if order:
-            batches = _in_order(batches, source.schema, order, self._memory_limit)
+            batches = _in_order(
+                batches, source.schema, order, memory_limit=self._memory_limit // 2, spill_dir=self._spill_dir
+            )
         with self._create(name) as sink:
             groups = row_groups(batches, min(ROW_GROUP_BYTES, self._memory_limit // 4))
             write_parquet(sink, source.schema, groups, **options)
@@ -266,7 +278,7 @@ def _options_like(footers: list[_Footer], schema: pa.Schema, order: list[_Order]
 
 
 def _in_order(
-    batches: Iterable[pa.RecordBatch], schema: pa.Schema, order: list[_Order], memory_limit: int
+    batches: Iterable[pa.RecordBatch], schema: pa.Schema, order: list[_Order], **options: Any
 ) -> Iterator[pa.RecordBatch]:
     """Sort in bounded memory. Where nulls go to the other end than in Spark, a flag column leads them there."""
     flagged = {f"{_FLAG}{at}": by for at, by in enumerate(order) if by.nulls_first == by.descending}
@@ -281,8 +293,6 @@ def _in_order(
         return batch
 
     wide = with_flags(pa.RecordBatch.from_pylist([], schema)).schema
-    with Shuffle(
-        PartitionIdPassthrough(1), schema=wide, sort_by=sort_by, memory_limit=memory_limit
-    ) as sorter:
+    with Shuffle(PartitionIdPassthrough(1), schema=wide, sort_by=sort_by, **options) as sorter:
         for batch in sorter.write(map(with_flags, batches), ids=0).read(0):
             yield pa.RecordBatch.from_arrays(batch.columns[: len(schema)], schema=schema)

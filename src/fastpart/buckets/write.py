@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from fastpart.buckets.files import CODECS, BucketWriter, WrittenFile
 from fastpart.buckets.layout import MANIFEST, SCHEME, Layout, bucket_of
 from fastpart.buckets.storage import check_partition_column, ddl_type, stored_batches, stored_schema
 from fastpart.io import CsvOptions, Location, Meter, PathLike, Progress, Source, StagedFolder, locate
+from fastpart.io.commit import spill_folder
 from fastpart.io.formats import BATCH_BYTES
 from fastpart.io.tables import Stream, as_names, cast_batches, is_dataset, open_rows
 from fastpart.io.writers import ROW_GROUP_BYTES
@@ -99,7 +101,10 @@ def write_buckets(
             files_read.check_apart_from(target)
     schema = stored_schema(_with_known_types(rows.schema, Layout.read(target) if mode == "append" else None))
     layout = _plan_layout(schema, rows.keys, num_buckets, sort_by, partition_by, scheme)
-    with StagedFolder(target, mode, check=partial(_check_target, layout, mode)) as folder:
+    with (
+        StagedFolder(target, mode, check=partial(_check_target, layout, mode)) as folder,
+        spill_folder(folder, spill_dir) if engine is None else nullcontext(spill_dir) as spill_dir,
+    ):
         writer = BucketWriter(
             folder,
             layout,

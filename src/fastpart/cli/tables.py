@@ -34,7 +34,7 @@ from fastpart.cli.terminal import progress_bar, show
     "--partitioner", "saved", metavar="FILE.json", help="A SqlHashPartitioner's JSON, in place of -n."
 )
 @options.memory_option
-@click.option("--spill-dir", metavar="FOLDER", help="Where to spill.  [default: the temporary folder]")
+@click.option("--spill-dir", metavar="FOLDER", help="Where to spill.  [default: beside OUT, if it is local]")
 @click.option("--max-file-size", metavar="SIZE", help="Start another file for a bucket at this size.")
 @click.option("--write-empty", is_flag=True, help="Write a file for each empty bucket too.")
 @click.option(

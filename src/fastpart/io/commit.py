@@ -11,6 +11,7 @@ import os
 import re
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import TracebackType
@@ -201,6 +202,16 @@ class StagedFolder:
             run_each(lambda name: _move(self._staged / name, self.target / name), sorted(new - old))
         finally:
             _recover(self.target)
+
+
+@contextmanager
+def spill_folder(staged: Location, chosen: PathLike | None = None) -> Iterator[PathLike | None]:
+    """Yield where to spill: by default inside a local staged folder, so that it is swept with it after a kill."""
+    if chosen is not None or not staged.is_local:
+        yield chosen
+        return
+    with tempfile.TemporaryDirectory(prefix=".spill-", dir=staged.path) as folder:
+        yield folder
 
 
 def _can_rename(folder: Location) -> bool:

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from fastpart._checks import require
-from fastpart._sizes import format_size
 from fastpart.io import PathLike, locate, whole_file
 from fastpart.skewness.report import SkewReport
 
 _MAX_BARS = 1000
 _LABELLED_KEYS = 5
+_UNITS = ["bytes", "KiB", "MiB", "GiB", "TiB", "PiB"]
 _PLAIN, _HOT = "#4878a8", "#d1495b"
 
 
@@ -42,7 +42,8 @@ def plot_skew(report: SkewReport, path: PathLike | None) -> Any:
         )
 
     bars(rows, report.sizes, _PLAIN)
-    bars(stored, report.bytes, _PLAIN)
+    power = max(int(report.bytes.max()).bit_length() - 1, 0) // 10
+    bars(stored, report.bytes / 1024**power, _PLAIN)
     if placed:
         bars(rows, hot_rows, _HOT, "rows of hot keys")
     rows.axhline(report.sizes.mean(), color="black", linewidth=1, linestyle="--", label="mean")
@@ -66,7 +67,7 @@ def plot_skew(report: SkewReport, path: PathLike | None) -> Any:
                 (hot.partition, height),
                 (0, 3),
                 textcoords="offset points",
-                ha="left" if hot.partition < count / 2 else "right",
+                ha=("left", "center", "center", "right")[4 * hot.partition // count],
                 fontsize=9,
                 parse_math=False,
             )
@@ -77,10 +78,10 @@ def plot_skew(report: SkewReport, path: PathLike | None) -> Any:
     rows.yaxis.set_major_formatter("{x:,.0f}")
     rows.yaxis.get_major_locator().set_params(integer=True)
     stored.set(
-        ylabel="bytes", xlabel="partition" if step == 1 else f"partition (a bar is the largest of {step:,})"
+        ylabel=_UNITS[power],
+        xlabel="partition" if step == 1 else f"partition (a bar is the largest of {step:,})",
     )
     stored.set_xlim(-0.5 - count / 100, count * 1.01 - 0.5)
-    stored.yaxis.set_major_formatter(lambda value, _: format_size(max(int(value), 0)))
     stored.xaxis.get_major_locator().set_params(integer=True)
     for axes in (rows, stored):
         axes.spines[["top", "right"]].set_visible(False)

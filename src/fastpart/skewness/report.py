@@ -172,6 +172,7 @@ class SkewReport:
                 _bar(self.sizes[at], self.sizes.max(), block),
             ]
             for at in shown
+            if shows_all or self.sizes[at]
         ]
         return _table(["partition" if shows_all else "fullest", "rows", "bytes", ""], rows)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate, groupby
 from typing import Any
 
 import pyarrow as pa
@@ -26,7 +27,7 @@ from fastpart.partitioners import SqlHashPartitioner
 from fastpart.shuffle import Shuffle
 
 _MIN_FILE_BYTES = 16 << 10
-_PIECE_BYTES = 16 << 20
+_TASK_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -190,13 +191,20 @@ def _write_here(
         spill_dir=spill_dir,
     ) as shuffle:
         reading = Meter(progress, "Reading", rows.size)
-        parts = rows.pieces(_PIECE_BYTES) if isinstance(rows, Source) else [rows]
+        tasks: list[list[Any]] = [[rows]]
+        if isinstance(rows, Source):  # Small files share a task, so that the shuffle can join their rows.
+            pieces = rows.pieces(_TASK_BYTES)
+            task_bytes = min(_TASK_BYTES, rows.size // (4 * get_num_threads()) + 1)
+            starts = accumulate((piece.size for piece in pieces), initial=0)
+            tasks = [list(run) for _, run in groupby(pieces, lambda _: next(starts) // task_bytes)]
 
         def read(at: int) -> None:
-            batches = parts[at].batches(batch_bytes=batch_bytes, meter=reading)
+            batches = (
+                batch for part in tasks[at] for batch in part.batches(batch_bytes=batch_bytes, meter=reading)
+            )
             shuffle.write(stored_batches(batches, rows.schema, schema, layout.partition_by), source=at)
 
-        run_each(read, range(len(parts)))
+        run_each(read, range(len(tasks)))
         writing = Meter(progress, "Writing", int(shuffle.sizes.sum()))
         shuffle.finish()
 

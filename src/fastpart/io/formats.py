@@ -28,6 +28,7 @@ _UNREAD_SUFFIXES = {"avro", "json", "jsonl", "ndjson", "ods", "orc", "xls", "xls
 
 BATCH_BYTES = 8 << 20
 _MAX_BATCH_ROWS = 1 << 18
+_PROBED_ROWS = 512
 _READ_BUFFER_BYTES = 1 << 18
 
 
@@ -187,15 +188,20 @@ def _read_parquet(
     order = [stored.index(at) for at in columns]
 
     def read(group: int, rows: int) -> Iterator[pa.RecordBatch]:
-        return parquet.reader.iter_batches(rows, [group], leaves, use_threads=get_num_threads() > 1)
+        is_large = min(rows, parquet.metadata.row_group(group).num_rows) > _PROBED_ROWS
+        return parquet.reader.iter_batches(
+            rows, [group], leaves, use_threads=is_large and get_num_threads() > 1
+        )
 
-    decoded_row_bytes = None
+    decoded_row_bytes = 0.0
     for group in range(parquet.num_row_groups) if row_groups is None else row_groups:
         about = parquet.metadata.row_group(group)
         if not about.num_rows:
             continue
-        if decoded_row_bytes is None:  # Stored sizes say little of long values that repeat.
-            first = next(read(group, 256), None)
+        if (
+            not decoded_row_bytes and about.num_rows > _PROBED_ROWS
+        ):  # Stored sizes say little of long values that repeat.
+            first = next(read(group, _PROBED_ROWS), None)
             decoded_row_bytes = first.nbytes / first.num_rows if first else 0
         row_bytes = sum(about.column(at).total_uncompressed_size for at in leaves) / about.num_rows
         rows = int(min(max(batch_bytes / max(row_bytes, decoded_row_bytes, 1), 1), _MAX_BATCH_ROWS))

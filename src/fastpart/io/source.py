@@ -188,7 +188,8 @@ class Source:
 
     def check_apart_from(self, output: Location) -> None:
         """Refuse an output that is or holds one of these files, or that would be read with them next time."""
-        for file in self.files:
+        # Only a file that exists can be at risk, and following every input's links is slow.
+        for file in self.files if output.is_file() or output.is_folder() else ():
             if output.holds(file.file):
                 raise ValueError(f"the output {output} is, or holds, the input {file.file}; write elsewhere")
         for folder in self.folders:

@@ -1,13 +1,12 @@
 """Helpers for long streams: reading ahead, and telling the caller how far the work is."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from fastpart._kernels.threads import run_each
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 Progress = Callable[[str, float], None]  # The name of a step, and the share of it that is done.
 
@@ -28,12 +27,11 @@ class Meter:
                 self._progress(self._step, min(self._done / self._total, 1.0) if self._total else 0.0)
 
 
-def map_ahead(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Yield ``work(item)`` in order, fetching each next item meanwhile. No thread is busy between yields."""
+def consume_ahead(work: Callable[[Item], object], items: Iterable[Item]) -> None:
+    """Call ``work`` on each item in order, fetching the next one meanwhile."""
     rest = iter(items)
     end: Any = object()
     held = [next(rest, end)]
     steps: list[Callable[[], Any]] = [lambda: work(held.pop()), lambda: next(rest, end)]
     while held[0] is not end:
-        result, *held = run_each(lambda step: step(), steps)
-        yield result
+        held = run_each(lambda step: step(), steps)[1:]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from itertools import chain
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -14,7 +14,7 @@ from fastpart.io import delimited
 from fastpart.io.commit import whole_file
 from fastpart.io.formats import COMPRESSIONS, FORMATS, format_from_name, suffix_of
 from fastpart.io.paths import Location, PathLike, locate
-from fastpart.io.streams import map_ahead
+from fastpart.io.streams import consume_ahead
 from fastpart.keys import cast_key
 
 ROW_GROUP_BYTES = 64 << 20
@@ -76,9 +76,11 @@ def write_batches(
                 writer.write_batch(batch)
     elif format == "csv":
         header = delimited.csv_header(schema, delimiter)
-        blocks = map_ahead(lambda batch: delimited.csv_rows(batch, delimiter), counted())
-        for block in chain([header, next(blocks, b"")], blocks):  # An early refusal then leaves no header.
+        rest = counted()
+        first = [delimited.csv_rows(batch, delimiter) for batch in islice(rest, 1)]
+        for block in [header, *first]:  # An early refusal then leaves no header.
             sink.write(block)
+        consume_ahead(lambda batch: sink.write(delimited.csv_rows(batch, delimiter)), rest)
     else:
         if len(schema) != 1:
             raise ValueError(f"lines of text hold one column, not {len(schema)}; write CSV or Parquet")
@@ -141,7 +143,8 @@ def write_parquet(sink: Any, schema: pa.Schema, groups: Iterator[pa.Table], **op
             writer = writer or stack.enter_context(parquet_writer(sink, group, **options))
             writer.write_table(group)
 
-        if not len(list(map_ahead(write, groups))):
+        consume_ahead(write, groups)
+        if writer is None:
             write(pa.Table.from_batches([], schema))
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fastpart._kernels.threads import get_num_threads, run_each
 from fastpart.io import CsvOptions, Meter, Progress, Source
 from fastpart.io.paths import PATH_TYPES
-from fastpart.io.streams import map_ahead
+from fastpart.io.streams import consume_ahead
 from fastpart.io.tables import cast_batches, is_dataset, open_rows, plain_keys
 from fastpart.keys import RefusedKeyError, key_table
 from fastpart.keys.types import plain_type
@@ -132,8 +132,7 @@ class _Census:
         """Count a few steps side by side while the next are read. They are added in order, whatever the threads."""
         steps = _steps(batches, self._frequent.keys.schema.names)
         waves = iter(lambda: list(islice(steps, min(get_num_threads(), _MAX_STEPS_HELD))), [])
-        for _ in map_ahead(self._take_wave, waves):
-            pass
+        consume_ahead(self._take_wave, waves)
 
     def _take_wave(self, steps: list[_Step]) -> None:
         for counted in run_each(self._count, steps):

@@ -105,6 +105,7 @@ def with_duckdb(orders, out):
     )
 
 
+UNSORTED_CASE = f"write {BUCKETS} unsorted buckets, 10 million rows"
 UNSORTED = {
     "fastpart": lambda orders, out: fp.write_buckets(orders, out, "id", BUCKETS),
     "Polars": with_polars,
@@ -115,7 +116,7 @@ UNSORTED = {
 @pytest.mark.parametrize("contender", UNSORTED)
 def test_unsorted(race, orders, out, contender):
     race(
-        f"write {BUCKETS} unsorted buckets, 10 million rows",
+        UNSORTED_CASE,
         contender,
         lambda: UNSORTED[contender](orders, out),
         goal=None if contender == "fastpart" else 1,
@@ -124,6 +125,15 @@ def test_unsorted(race, orders, out, contender):
     )
     check_rows(race, out, orders)
     assert contender != "fastpart" or fp.verify_buckets(out).ok
+
+
+def test_unsorted_size_beside_sparks(race, spark, orders, out):
+    writer = spark.read.parquet(orders).write.bucketBy(BUCKETS, "id").option("path", out)
+    race(UNSORTED_CASE, "Spark", lambda: writer.saveAsTable("unsorted_orders"), rounds=1, warmup=0)
+    spark.sql("DROP TABLE unsorted_orders")
+    theirs, ours = open_source(out).size, fp.write_buckets(orders, f"{out}-ours", "id", BUCKETS).size
+    race.note(f"fastpart's files are {ours / theirs:.3f} times the size of these")
+    assert ours <= 1.05 * theirs
 
 
 def test_verify(race, orders, out):

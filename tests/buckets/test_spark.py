@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import fastpart as fp
+from fastpart.cli import cli
 
 pytestmark = pytest.mark.live
 
@@ -116,6 +117,13 @@ def test_names_paths_and_folder_values_reach_spark_as_they_were(sql):
         sql("SELECT * FROM odd").toArrow().sort_by([(pa.compute.field(0), "ascending")]).to_pylist()
         == table.to_pylist()
     )
+
+
+def test_spark_sees_the_column_that_assign_adds_to_its_files(spark, sql, tmp_path):
+    sql("SELECT id, TIMESTAMP '9999-01-01 00:00:00Z' AS t FROM range(20)").write.parquet(str(tmp_path / "in"))
+    cli(["assign", "in", "--by", "id", "--by", "t", "-n", "7", "-o", "out.parquet"], standalone_mode=False)
+    placed = spark.read.parquet(str(tmp_path / "out.parquet"))
+    assert placed.where("`partition` = pmod(hash(id, t), 7)").count() == 20
 
 
 def test_tpch_orders_join_lineitem_after_compaction(sql, tmp_path):

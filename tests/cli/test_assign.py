@@ -118,3 +118,12 @@ def test_a_closed_pipe_ends_quietly_and_pandas_never_loads():
 @pytest.mark.parametrize("command", ["", *cli.commands])
 def test_each_help_has_an_example(run, command):
     assert f"  fastpart {command}" in run(f"{command} --help").stdout.partition("Example")[2]
+
+
+@pytest.mark.parametrize("scheme", ["spark-sql", "range"])
+def test_no_rows_give_no_rows_and_sparks_stale_schema_is_dropped(run, scheme):
+    metadata = {"org.apache.spark.sql.parquet.row.metadata": "{}", "owner": "us"}
+    pq.write_table(pa.schema({"k": "int64"}, metadata).empty_table(), "a.parquet")
+    run(f"assign a.parquet --by k -n 4 --scheme {scheme} -o b.parquet")
+    out = pq.read_table("b.parquet")
+    assert out.to_pydict() == {"k": [], "partition": []} and out.schema.metadata == {b"owner": b"us"}

@@ -121,7 +121,7 @@ def test_empty_input_is_even():
 
 
 def test_refusals():
-    gaps = pd.DataFrame({"k": [1, None]})
+    gaps = pd.DataFrame({"k": [1, None], "mixed": [1, "a"]})
     with pytest.raises((ValueError, TypeError), match="types="):
         fp.skew(gaps, SQL, "k")
     assert fp.skew(gaps, SQL, "k", types="int").sizes[SQL.get_partition(1, types="int")] == 1

@@ -51,7 +51,7 @@ class BucketWriter:
         return written
 
     def write_empty(self, folder: str, bucket: int) -> list[WrittenFile]:
-        return self._write_files(folder, bucket, iter([self.schema.empty_table()]))
+        return self._write_files(folder, bucket, iter([pa.Table.from_batches([], self.schema)]))
 
     def _write_files(self, folder: str, bucket: int, groups: Iterator[pa.Table]) -> list[WrittenFile]:
         filesystem = self.folder.filesystem

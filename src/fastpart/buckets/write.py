@@ -154,7 +154,7 @@ def _plan_layout(
     layout = Layout(columns, list(keys), num_buckets, sorted_on, folders, scheme)
     # Refuse now what would fail only after the work.
     layout.ddl("t", "")
-    SqlHashPartitioner(num_buckets).assign(schema.empty_table().select(keys))
+    SqlHashPartitioner(num_buckets).assign(pa.Table.from_batches([], schema).select(keys))
     return layout
 
 

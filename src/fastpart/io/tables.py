@@ -96,10 +96,13 @@ def is_dataset(data: object) -> bool:
     return lineage is not None and isinstance(data, lineage.Dataset)
 
 
-def open_rows(data: Any, by: str | Iterable[str], types: Any = None, **reading: Any) -> Source | Stream:
+def open_rows(
+    data: Any, by: str | Iterable[str], types: Any = None, *, only_measured: bool = False, **reading: Any
+) -> Source | Stream:
     """Open paths, a table, a frame, an Arrow stream or an iterable of batches, with ``types`` applied.
 
     ``reading`` goes to `open_source`. A Dataset gives its schema and keys but no rows, since only an engine can run it.
+    If other columns than the keys are ``only_measured``, text may stand in for pandas objects that Arrow cannot hold.
     """
     names = as_names(by)
     if not names:
@@ -119,13 +122,13 @@ def open_rows(data: Any, by: str | Iterable[str], types: Any = None, **reading: 
         return Stream(with_types(data.schema, given), tuple(keys), 0, ())
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(data, pandas.DataFrame):
-        data = _from_pandas(data, names, given)
+        data = _from_pandas(data, names, given, only_measured)
     schema, size, batches = _batches_of(data)
     typed = with_types(schema, given)
     return Stream(typed, tuple(resolve_names(typed.names, names)), size, cast_batches(batches, schema, typed))
 
 
-def _from_pandas(frame: Any, keys: list[str], types: dict[str, pa.DataType]) -> pa.Table:
+def _from_pandas(frame: Any, keys: list[str], types: dict[str, pa.DataType], only_measured: bool) -> pa.Table:
     """Convert a frame, with a named index as columns. Keys take the route of `assign`, with its refusals."""
     if named := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(named)
@@ -138,8 +141,10 @@ def _from_pandas(frame: Any, keys: list[str], types: dict[str, pa.DataType]) -> 
             arrays.append(
                 key_table([series], [given.get(name)]).column(0) if name in special else pa.array(series)
             )
-        except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
-            raise TypeError(f"column {name!r} has no one Arrow type: {error}") from error
+        except (pa.ArrowException, OverflowError) as error:
+            if name in special or not only_measured:
+                raise TypeError(f"column {name!r} has no one Arrow type: {error}") from error
+            arrays.append(pa.array(series.astype(str)))
     return pa.Table.from_arrays(arrays, names)
 
 

@@ -20,6 +20,8 @@ from fastpart.keys import cast_key
 ROW_GROUP_BYTES = 64 << 20
 _ROW_GROUP_ROWS = 1 << 20
 _SAMPLE_ROWS = 4096
+# Spark trusts this copy of a schema over the real one, so a stale one would hide columns from it.
+_SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _UNVIEWED = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
@@ -59,7 +61,9 @@ def write_batches(
     rows, given = 0, schema
     if format in ("parquet", "arrow"):
         # An IPC file allows one dictionary a column, and batches may each bring their own.
-        schema = pa.schema([_writable(field, format == "parquet") for field in given], given.metadata)
+        fields = [_writable(field, format == "parquet") for field in given]
+        metadata = {key: value for key, value in (given.metadata or {}).items() if key != _SPARK_SCHEMA}
+        schema = pa.schema(fields, metadata)
 
     def counted() -> Iterator[pa.RecordBatch]:
         nonlocal rows
@@ -140,7 +144,9 @@ def write_parquet(sink: Any, schema: pa.Schema, groups: Iterator[pa.Table], **op
 
         def write(group: pa.Table) -> None:
             nonlocal writer
-            writer = writer or stack.enter_context(parquet_writer(sink, group, **options))
+            writer = writer or stack.enter_context(
+                parquet_writer(sink, group.replace_schema_metadata(schema.metadata), **options)
+            )
             writer.write_table(group)
 
         consume_ahead(write, groups)

@@ -60,7 +60,7 @@ def skew(
             raise TypeError("by must name the key columns")
         source, types = key_table([source], types), None
         by = source.schema.names
-    rows = open_rows(source, by, types, format=format, filesystem=filesystem, csv=csv)
+    rows = open_rows(source, by, types, only_measured=True, format=format, filesystem=filesystem, csv=csv)
     key_schema = pa.schema((key, plain_type(rows.schema.field(key).type)) for key in rows.keys)
     partitioner.assign(key_schema.empty_table())
     census = _Census(partitioner, key_schema)

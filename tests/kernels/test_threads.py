@@ -1,4 +1,5 @@
 import multiprocessing
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -86,3 +87,24 @@ def test_the_thread_count_comes_from_the_environment(monkeypatch):
         monkeypatch.setenv("FASTPART_NUM_THREADS", bad)
         with pytest.raises(ValueError, match="FASTPART_NUM_THREADS"):
             SQL.assign(KEYS)
+
+
+def test_ctrl_c_while_the_caller_waits_leaves_nothing_running(set_threads):
+    set_threads(2)
+    meeting, ended = threading.Barrier(2, timeout=20), []
+
+    def work(_):
+        meeting.wait()
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(0.05)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.1)
+            ended.append(True)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run_each(work, range(2))
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert ended

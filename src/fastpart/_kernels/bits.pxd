@@ -6,7 +6,7 @@ from libc.string cimport memcpy
 
 cdef extern from *:
     """
-    #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_ADDRESS__)
+    #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__SANITIZE_ADDRESS__)
     #define FASTPART_HOT __attribute__((target_clones("avx2", "default"), flatten))
     #else
     #define FASTPART_HOT __attribute__((noinline, flatten))
@@ -18,7 +18,7 @@ cdef extern from *:
     #endif
     __attribute__((used)) static unsigned fastpart_opaque_zero;
     """
-    # The return type of a module's own hot loop. All that it calls is inlined, and it is cloned for AVX2,
+    # The return type of a module's own hot loop. All that it calls is inlined, and GCC clones it for AVX2,
     # since SSE2 has no packed 32-bit multiply.
     ctypedef void hot "FASTPART_HOT void"
 

@@ -184,8 +184,11 @@ cdef int run(Rule rule, list columns, char *out, int64_t start, int64_t stop) ex
     return 0
 
 
-cdef int run_threaded(Rule rule, list columns, size_t out, int64_t length) except -1:
-    run_ranges(lambda start, stop: run(rule, columns, <char *>out, start, stop), length, MIN_ROWS_PER_THREAD)
+cdef int run_threaded(Rule rule, list columns, object out, int64_t length) except -1:
+    def run_range(start, stop):
+        run(rule, columns, <char *>cnp.PyArray_DATA(out), start, stop)
+
+    run_ranges(run_range, length, MIN_ROWS_PER_THREAD)
     return 0
 
 
@@ -256,7 +259,7 @@ cdef class Rule:
         if length < 2 * MIN_ROWS_PER_THREAD or self.keeps_output:
             run(self, columns, <char *>cnp.PyArray_DATA(out), 0, length)
         else:
-            run_threaded(self, columns, <size_t>cnp.PyArray_DATA(out), length)
+            run_threaded(self, columns, out, length)
         return out
 
     def apply_to_range(self, list columns, int64_t start, int64_t stop, out):

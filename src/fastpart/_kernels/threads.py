@@ -101,11 +101,18 @@ class _Batch:
             self._helping -= 1
             self._changed.notify()
 
+    def _wait(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._helping)
+
     def finish(self) -> list[Any]:
         """Wait for the items under way, then let go of all data: a late helper may still hold this batch."""
         self._pending.clear()
-        with self._changed:
-            self._changed.wait_for(lambda: not self._helping)
+        try:
+            self._wait()
+        except KeyboardInterrupt:  # Callers clean up next, so nothing may still run. A second Ctrl-C gives up.
+            self._wait()
+            raise
         results, errors, self.results, self.errors = self.results, self.errors, [], {}
         if errors:
             # Ctrl-C outranks the failures that it may have caused.

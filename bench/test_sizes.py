@@ -477,6 +477,7 @@ def _(data):
 @operation("Dask: assign")
 def _(data):
     ids = fastpart.plugins.dask.assign(dd.from_pandas(data.pandas, 8), data.sql, "key")
+    ids.compute()  # Dask's first call on a frame is far slower than the rest.
     return Job(ids.compute, data.has_ids, data.keys.nbytes)
 
 

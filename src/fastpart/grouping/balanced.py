@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fastpart._checks import check_count
 from fastpart._kernels import balance as kernel
 from fastpart._kernels.locations import choose_hosts, sort_by_label, take_parents
+from fastpart._kernels.sort import argsort
 from fastpart.grouping.inputs import read_share, read_sizes, read_target_size
 from fastpart.grouping.locations import Locations, read_locations
 from fastpart.grouping.plan import Plan, contiguous_plan, on_hosts
@@ -104,7 +105,7 @@ def _pack(
     sizes: Sizes, num_groups: int | None, limit: float, places: Locations | None, tolerance: float
 ) -> Groups:
     """Return each parent's group. Parents too large to share one are set aside first."""
-    order = np.argsort(-sizes, kind="stable")
+    order = argsort(sizes.view(np.uint64), True)  # Positive floats are in the order of their bits.
     sizes = sizes[order]
     alone = int(np.sum(sizes > (limit if num_groups is None else _fair_share(sizes, num_groups))))
     group_of = np.empty(len(sizes), np.int32)

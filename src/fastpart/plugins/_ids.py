@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from fastpart.keys import Types
-from fastpart.keys.buffers import from_numbers
+from fastpart.keys.buffers import from_parts
 from fastpart.partitioners import Partitioner
 
 
@@ -30,7 +30,7 @@ def arrow_ids(partitioner: Partitioner, types: Types) -> Callable[..., pa.Array]
     def ids(*columns: Any) -> pa.Array:
         found = partitioner.assign(*columns, types=types)
         has_unplaced = partitioner.unplaced is not None and found.min(initial=0) < 0
-        return from_numbers(found, found < 0 if has_unplaced else None)
+        return from_parts(pa.int32(), len(found), found < 0 if has_unplaced else None, found)
 
     return ids
 

@@ -7,6 +7,7 @@
 [(165,), (42,)]
 """
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import fastpart as fp
@@ -20,6 +21,13 @@ if TYPE_CHECKING:
     from fastpart.skewness import SkewReport
 
 pl = require("polars", "polars")
+
+_INTEGERS = {pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32, pl.UInt64}
+
+
+def _is_plain_integers(series: Any) -> bool:
+    """Tell whether NumPy can view the series as it is."""
+    return type(series.dtype) in _INTEGERS and not series.has_nulls() and series.n_chunks() == 1
 
 
 @pl.api.register_expr_namespace("fastpart")
@@ -46,6 +54,10 @@ class ExprNamespace:
             if len(inputs) > 1:  # A literal arrives as one row.
                 rows = next((len(column) for column in columns if len(column) != 1), 1)
                 columns = [each.new_from_index(0, rows) if len(each) == 1 else each for each in columns]
+            # Each export through Arrow lets go of the GIL, which costs more than placing a small batch.
+            if partitioner.unplaced is None and all(map(_is_plain_integers, columns)):
+                with suppress(ValueError, TypeError):  # Refused again below, with the column's name.
+                    return pl.Series(partitioner.assign(*(each.to_numpy() for each in columns), types=types))
             return pl.Series(ids(*columns))
 
         inputs = [pl.struct(key) if packed else key for key, packed in zip(keys, is_packed, strict=True)]

@@ -19,7 +19,7 @@ from libc.stdlib cimport realloc
 from libc.string cimport memchr, memcpy, memset
 
 from fastpart._kernels.arrays cimport Array, Context, Fault, Kind, Layout, Rows, Sentinel, holds_int32
-from fastpart._kernels.bits cimport hot, read32, read64, swap32, swap64
+from fastpart._kernels.bits cimport hot, prefetch, read32, read64, swap32, swap64
 from fastpart._kernels.utf8 cimport put_code_point
 
 
@@ -277,6 +277,8 @@ cdef inline bint span_run(const Array *array, const Rows *rows, Block *block, in
     cdef int64_t base = <uintptr_t>array.data, limit = array.limit
     cdef int64_t start, stop = 0, signs = 0
     cdef Py_ssize_t row
+    for row in range(rows.count * width // 64):
+        prefetch(offsets + rows.count * width + 64 * row)
     for row in range(rows.count):
         start, stop = read_signed(offsets, width, row), read_signed(offsets, width, row + 1)
         block.own_values[row] = base + start

@@ -12,9 +12,9 @@ from fastpart._kernels.values cimport big_decimal_hash, decimal_at, fold_long, s
 from fastpart._kernels.words cimport (
     BYTES,
     Form,
-    hash_block,
-    hash_bytes,
-    no_finish,
+    finish_block,
+    mix_block,
+    mix_bytes,
     poly_step,
     poly_tail,
     signed_byte,
@@ -39,7 +39,7 @@ cdef hot hash_version_1(Block *block, uint32_t *codes) noexcept nogil:
     cdef Py_ssize_t row
     if block.kind == Kind.STRING or block.kind == Kind.BINARY:
         fill(codes, block.count, block.kind == Kind.BINARY)
-        hash_bytes(block, codes, poly_step, poly_tail, no_finish)
+        mix_bytes(block, codes, poly_step, poly_tail)
     elif block.kind == Kind.DECIMAL:
         for row in range(block.count):
             codes[row] = trimmed_decimal_hash(decimal_at(block, row), block.array.scale)
@@ -73,7 +73,8 @@ cdef hot hash_version_2(Block *block, uint32_t *codes) noexcept nogil:
             (<double *>block.own_values)[row] = <double>block.own_values[row]
     cdef Form form = BYTES if block.kind == Kind.STRING else to_big_endian(block)
     fill(codes, block.count, 104729)
-    hash_block(block, form, codes, murmur_mix, vector_murmur_mix, hive_tail, murmur_finish)
+    mix_block(block, form, codes, murmur_mix, vector_murmur_mix, hive_tail)
+    finish_block(block, form, codes, murmur_finish)
 
 
 cdef hot reduce(const uint32_t *codes, Py_ssize_t count, Divisor by, uint32_t *out) noexcept nogil:

@@ -17,7 +17,7 @@ from fastpart._kernels.values cimport (
     split_seconds,
     unify_floats,
 )
-from fastpart._kernels.words cimport hash_bytes, no_finish, poly_step, poly_tail
+from fastpart._kernels.words cimport mix_bytes, poly_step, poly_tail
 
 cdef enum:
     MAX_TUPLE = 22
@@ -25,7 +25,7 @@ cdef enum:
 
 cdef hot hash_ascii(const Block *block, uint32_t *codes) noexcept nogil:
     fill(codes, block.count, 0)
-    hash_bytes(block, codes, poly_step, poly_tail, no_finish)
+    mix_bytes(block, codes, poly_step, poly_tail)
 
 
 cdef Fault hash_strings(const Block *block, uint32_t *codes) noexcept nogil:

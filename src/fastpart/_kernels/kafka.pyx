@@ -8,7 +8,7 @@ from fastpart._kernels.blocks cimport Block, fill_nulls, load, unplace_nulls
 from fastpart._kernels.modulus cimport Divisor, divisor_of, masked_mod, scalar_mod
 from fastpart._kernels.rules cimport Rule
 from fastpart._kernels.values cimport unify_floats
-from fastpart._kernels.words cimport BYTE, BYTES, Form, hash_bytes, packed, place_block, to_big_endian
+from fastpart._kernels.words cimport BYTE, BYTES, Form, finish_block, mix_bytes, packed, place_block, to_big_endian
 
 cdef enum Algorithm:
     MURMUR2
@@ -105,7 +105,8 @@ cdef hot place_by_murmur2(const Block *block, Form form, Divisor by, uint32_t *i
         return
     for row in range(count):
         states[row] = MURMUR2_SEED ^ <uint32_t>block.lengths[row]
-    hash_bytes(block, states, murmur2_step, murmur2_tail, murmur2_finish)
+    mix_bytes(block, states, murmur2_step, murmur2_tail)
+    finish_block(block, BYTES, states, murmur2_finish)
     masked_mod(states, count, by, ids)
 
 

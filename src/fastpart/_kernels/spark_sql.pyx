@@ -9,7 +9,17 @@ from fastpart._kernels.blocks cimport Block, Elements, fill, fill_nulls, keep_va
 from fastpart._kernels.modulus cimport Divisor, divisor_of, floored_mod, scalar_mod
 from fastpart._kernels.rules cimport Rule
 from fastpart._kernels.values cimport Interval, decimals_to_bytes, interval_at, rescale, unify_floats
-from fastpart._kernels.words cimport BYTES, INTS, LONGS, Form, hash_block, place_block, signed_byte, vector_murmur_mix
+from fastpart._kernels.words cimport (
+    BYTES,
+    INTS,
+    LONGS,
+    Form,
+    finish_block,
+    mix_block,
+    place_block,
+    signed_byte,
+    vector_murmur_mix,
+)
 
 cdef extern from *:
     const uint64_t PRIME_1 "0x9E3779B185EBCA87ULL"
@@ -29,7 +39,8 @@ cdef inline uint32_t spark_tail(uint32_t state, const uint8_t *text, int64_t cou
 
 
 cdef hot murmur(const Block *block, Form form, uint32_t *states) noexcept nogil:
-    hash_block(block, form, states, murmur_mix, vector_murmur_mix, spark_tail, murmur_finish)
+    mix_block(block, form, states, murmur_mix, vector_murmur_mix, spark_tail)
+    finish_block(block, form, states, murmur_finish)
 
 
 cdef hot place_values(const Block *block, Form form, uint32_t seed, Divisor by, uint32_t *ids) noexcept nogil:

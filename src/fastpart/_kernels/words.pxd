@@ -134,7 +134,7 @@ cdef inline void step_long_strings(
             a = nexts[a]
 
 
-cdef inline void hash_bytes(const Block *block, uint32_t *states, Step step, Tail tail, Finish finish) noexcept nogil:
+cdef inline void mix_bytes(const Block *block, uint32_t *states, Step step, Tail tail) noexcept nogil:
     cdef const uint8_t **texts = <const uint8_t **>block.values
     cdef const uint8_t *ahead = block.ahead
     cdef Groups groups
@@ -161,8 +161,6 @@ cdef inline void hash_bytes(const Block *block, uint32_t *states, Step step, Tai
                 row, ahead = groups.nexts[row], ahead + length
         if groups.count > LONG_STRING:
             step_long_strings(block, groups.nexts, groups.firsts[<int>LONG_STRING], states, step, tail)
-    for row in range(count):
-        states[row] = finish(states[row], <uint32_t>block.lengths[row])
 
 
 cdef inline uint32_t step_number(
@@ -171,17 +169,15 @@ cdef inline uint32_t step_number(
     return step(state, words[row]) if form == INTS else step(step(state, words[2 * row]), words[2 * row + 1])
 
 
-cdef inline void hash_block(
-    const Block *block, Form form, uint32_t *states, Step step, Step vector_step, Tail tail, Finish finish
+cdef inline void mix_block(
+    const Block *block, Form form, uint32_t *states, Step step, Step vector_step, Tail tail
 ) noexcept nogil:
-    """Replace each row's seed with the hash of its value. ``vector_step`` is ``step`` as it best vectorises."""
+    """Mix each row's value into its state. ``vector_step`` is ``step`` as it best vectorises."""
     cdef const uint32_t *words = <const uint32_t *>block.values
     cdef Py_ssize_t row, count = block.count
     if form == BYTES:
-        hash_bytes(block, states, step, tail, finish)
-        return
-    # Two short loops overlap their iterations better than one long one.
-    if form == INTS:
+        mix_bytes(block, states, step, tail)
+    elif form == INTS:
         for row in range(count):
             states[row] = step_number(states[row], words, row, INTS, vector_step)
     elif form == LONGS:
@@ -190,31 +186,53 @@ cdef inline void hash_block(
     else:
         for row in range(count):
             states[row] = tail(states[row], <const uint8_t *>&words[row], form)
+
+
+cdef inline void finish_block(const Block *block, Form form, uint32_t *states, Finish finish) noexcept nogil:
+    cdef Py_ssize_t row, count = block.count
     for row in range(count):
-        states[row] = finish(states[row], form)
+        states[row] = finish(states[row], <uint32_t>block.lengths[row] if form == BYTES else <uint32_t>form)
+
+
+cdef inline uint32_t vector_stage(
+    const Block *block, const uint32_t *words, const uint32_t *states, Py_ssize_t row, Form form, uint32_t seed,
+    Step step, Finish finish,
+) noexcept nogil:
+    if form == BYTES:
+        return finish(states[row], <uint32_t>block.lengths[row])
+    return step_number(seed, words, row, form, step)
+
+
+cdef inline uint32_t scalar_stage(uint32_t state, Form form, Finish finish, Divisor by, bint is_unsigned) noexcept nogil:
+    return scalar_mod(state if form == BYTES else finish(state, form), is_unsigned, by)
 
 
 cdef inline void place_in_strips(
-    const Block *block, Form form, uint32_t seed, Step step, Finish finish, Divisor by, bint is_unsigned, uint32_t *ids
+    const Block *block, const uint32_t *mixed, Form form, uint32_t seed, Step step, Finish finish, Divisor by,
+    bint is_unsigned, uint32_t *ids,
 ) noexcept nogil:
-    # Arm's vector units, which are narrow, mix one strip of rows while its integer units finish an earlier one.
+    """Place a full block of numbers, or of strings whose bytes are already ``mixed``.
+
+    Arm's vector units are narrow, so they work on one strip of rows while its integer units finish an earlier one.
+    """
     cdef const uint32_t *words = <const uint32_t *>block.values
     cdef uint32_t states[BLOCK_ROWS]
     cdef const uint8_t *ahead = block.ahead
     cdef Py_ssize_t row, strip = LAG_ROWS, half_strip = block.ahead_stride * STRIP_ROWS // 2
     for row in range(LAG_ROWS):
-        states[row] = step_number(seed, words, row, form, step)
+        states[row] = vector_stage(block, words, mixed, row, form, seed, step, finish)
     while strip < BLOCK_ROWS:
-        prefetch(ahead)
-        prefetch(ahead + half_strip)
-        ahead += 2 * half_strip
+        if form != BYTES:
+            prefetch(ahead)
+            prefetch(ahead + half_strip)
+            ahead += 2 * half_strip
         for row in range(STRIP_ROWS):
-            states[strip + row] = step_number(seed, words, strip + row, form, step)
+            states[strip + row] = vector_stage(block, words, mixed, strip + row, form, seed, step, finish)
         for row in range(STRIP_ROWS):
-            ids[strip + row - LAG_ROWS] = scalar_mod(finish(states[strip + row - LAG_ROWS], form), is_unsigned, by)
+            ids[strip + row - LAG_ROWS] = scalar_stage(states[strip + row - LAG_ROWS], form, finish, by, is_unsigned)
         strip += STRIP_ROWS
     for row in range(BLOCK_ROWS - LAG_ROWS, BLOCK_ROWS):
-        ids[row] = scalar_mod(finish(states[row], form), is_unsigned, by)
+        ids[row] = scalar_stage(states[row], form, finish, by, is_unsigned)
 
 
 cdef inline void place_block(
@@ -223,14 +241,19 @@ cdef inline void place_block(
 ) noexcept nogil:
     """Hash each value from one seed, and reduce the hash, which is signed unless ``is_unsigned``."""
     cdef uint32_t states[BLOCK_ROWS]
-    if IS_ARM and block.count == BLOCK_ROWS and by.value and form >= INTS:
-        if form == INTS:
-            place_in_strips(block, INTS, seed, vector_step, finish, by, is_unsigned, ids)
-        else:
-            place_in_strips(block, LONGS, seed, vector_step, finish, by, is_unsigned, ids)
+    cdef bint in_strips = IS_ARM and block.count == BLOCK_ROWS and form not in (BYTE, SHORTS)
+    if in_strips and form == INTS:
+        place_in_strips(block, NULL, INTS, seed, vector_step, finish, by, is_unsigned, ids)
+        return
+    if in_strips and form == LONGS:
+        place_in_strips(block, NULL, LONGS, seed, vector_step, finish, by, is_unsigned, ids)
         return
     fill(&states[0], block.count, seed)
-    hash_block(block, form, states, step, vector_step, tail, finish)
+    mix_block(block, form, states, step, vector_step, tail)
+    if in_strips:
+        place_in_strips(block, states, BYTES, seed, vector_step, finish, by, is_unsigned, ids)
+        return
+    finish_block(block, form, states, finish)
     if is_unsigned:
         unsigned_mod(states, block.count, by, ids)
     else:
@@ -261,10 +284,6 @@ cdef inline uint32_t signed_byte(const uint8_t *text, int64_t at) noexcept nogil
 cdef inline uint32_t murmur_tail(uint32_t state, const uint8_t *text, int64_t count) noexcept nogil:
     """Standard MurmurHash3's."""
     return state ^ murmur_scramble(packed(text, count))
-
-
-cdef inline uint32_t no_finish(uint32_t state, uint32_t length) noexcept nogil:
-    return state
 
 
 cdef inline uint32_t poly_step(uint32_t state, uint32_t word) noexcept nogil:

@@ -117,3 +117,12 @@ def test_clustered_bounds(count):
     )
     bounds = np.unique(keys[:count])
     np.testing.assert_array_equal(fp.RangePartitioner(bounds).assign(keys), np.searchsorted(bounds, keys))
+
+
+@pytest.mark.parametrize("exponent", [1.05, 1.5, 3])
+@pytest.mark.parametrize("count", [5, 300, 20_000])
+def test_bounds_that_crowd_at_the_low_end(exponent, count):
+    keys = np.random.default_rng(count).zipf(exponent, 50_000) // 4 - 7
+    bounds = np.unique(keys[:count])
+    keys = np.concatenate([keys, bounds + 1, bounds - 1, [-(2**63), 2**63 - 1]])
+    np.testing.assert_array_equal(fp.RangePartitioner(bounds).assign(keys), np.searchsorted(bounds, keys))

@@ -29,7 +29,14 @@ cdef struct Index:
     uint64_t lowest
     uint64_t highest
     int shift
+    bint is_logarithmic  # For bounds that crowd together at the low end, as counts and prices do.
     uint32_t first_step  # Twice this, less one, covers the fullest slot.
+
+
+cdef inline uint64_t slot_of(uint64_t distance, bint is_logarithmic, int shift) noexcept nogil:
+    """Turn a code's distance from the lowest into its slot. A double's bits grow with its logarithm."""
+    cdef double real = <double><int64_t>(distance + 1)
+    return (read64(&real) - 0x3FF0000000000000ULL if is_logarithmic else distance) >> shift
 
 
 cdef hot search(
@@ -46,7 +53,7 @@ cdef hot search(
     for row in range(count):
         prefetch(ahead + 8 * row)
         key = min(max(keys[row] ^ flip, index.lowest), index.highest)
-        slot = index.slots[(key - index.lowest) >> index.shift]
+        slot = index.slots[slot_of(key - index.lowest, index.is_logarithmic, index.shift)]
         found[row], open_rows[num_open] = slot >> 1, row
         num_open += slot & 1
     for at in range(num_open):
@@ -68,20 +75,36 @@ cdef class Ranges(Rule):
     cdef Order order
     cdef bint is_descending
 
-    cdef build_index(self, codes):
+    cdef build_index(self, cnp.ndarray codes):
         cdef Py_ssize_t count = len(codes)
-        cdef uint64_t lowest = codes[0] if count else 0
-        cdef uint64_t span = int(codes[count - 1]) - lowest if count else 0
-        cdef int slot_bits = min(int(count).bit_length() + 6, MAX_SLOT_BITS)
-        self.index.lowest, self.index.shift = lowest, max(64 - leading_zeros(span | 1) - slot_bits, 0)
-        self.index.highest = lowest + span
-        slots = ((codes - np.uint64(lowest)) >> np.uint64(self.index.shift)).astype(np.intp)
-        sizes = np.bincount(slots, minlength=1)
+        self.index.lowest = codes[0] if count else 0
+        self.index.highest = codes[count - 1] if count else 0
+        sizes = self.fill_slots(codes, False)
+        if sizes.max() > 4 and self.index.highest - self.index.lowest < 1ULL << 62:
+            crowding = sizes @ sizes
+            sizes = self.fill_slots(codes, True)
+            if 2 * (sizes @ sizes) > crowding:
+                sizes = self.fill_slots(codes, False)
         table = (2 * (np.cumsum(sizes) - sizes) + (sizes > 0)).astype(np.uint32)
+        if self.index.shift == 0 and not self.index.is_logarithmic:
+            table[: len(table) - 1] &= ~np.uint32(1)  # A key in such a slot equals its bound.
         self.index.first_step = 2 ** int(sizes.max()).bit_length() // 2
         padded = np.concatenate([codes, np.full(2 * self.index.first_step + 1, 2**64 - 1, np.uint64)])
         self.memory = (padded, table)
         self.index.codes, self.index.slots = <uint64_t *>cnp.PyArray_DATA(padded), <uint32_t *>cnp.PyArray_DATA(table)
+
+    cdef fill_slots(self, cnp.ndarray codes, bint is_logarithmic):
+        """Choose the slots' width, and return how many of the ascending codes each one gets."""
+        cdef Py_ssize_t at, count = len(codes)
+        cdef uint64_t span = slot_of(self.index.highest - self.index.lowest, is_logarithmic, 0)
+        cdef int shift = max(64 - leading_zeros(span | 1) - min(int(count).bit_length() + 6, MAX_SLOT_BITS), 0)
+        cdef uint64_t distance
+        self.index.is_logarithmic, self.index.shift = is_logarithmic, shift
+        sizes = np.zeros((span >> shift) + 1, np.int64)
+        for at in range(count):
+            distance = (<uint64_t *>cnp.PyArray_GETPTR1(codes, at))[0] - self.index.lowest
+            (<int64_t *>cnp.PyArray_DATA(sizes))[min(slot_of(distance, is_logarithmic, 0), span) >> shift] += 1
+        return sizes
 
     cdef Fault number_parts(self, const Block *block, uint32_t *ids) noexcept nogil:
         """Turn counts of indexed bounds into ids."""

@@ -51,6 +51,9 @@ def cast_key(values: Any, key_type: KeyType, name: str | int | None = None) -> A
 def check_intact(values: Any, name: str | int | None, *, full: bool) -> None:
     """Refuse damaged Arrow data. pyarrow's own kernels, unlike ours, need the full check."""
     try:
+        if full and values.type in (pa.string(), pa.large_string()):  # Only the offsets matter, not the text.
+            values.validate()
+            values = values.cast(pa.binary() if values.type == pa.string() else pa.large_binary())
         values.validate(full=full)
     except (pa.ArrowInvalid, pa.ArrowIndexError) as error:
         raise ValueError(f"{describe_column(name)} is damaged: {error}") from None

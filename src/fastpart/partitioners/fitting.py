@@ -31,6 +31,7 @@ Pieces = Callable[[], Iterator[pa.Table]]
 
 _SAMPLES_PER_PARTITION = 320  # A partition then ends up about 0.3% above the mean.
 _LEAST_SAMPLES = 1 << 15
+_TALLY_BELOW_STRIDE = 8  # Counting all repeated keys then costs less than a sample and a second pass.
 _PIECE_ROWS = 1 << 21
 _PIECE_BYTES = 64 << 20  # Also how much of a stream stays in memory.
 _JITTER = Scheme("jitter", "bigint").bind(SparkXxHash(0))
@@ -49,10 +50,11 @@ def fit_bounds(
             candidates, counts = _sample(pieces, stride, order, has_repeats)
             # Hot keys use up the sample, so take a denser one until the other partitions have their share of it.
             share = _least_limit(counts, n)
+            has_repeats = counts.sum() > 4 * len(counts) and _can_tally(candidates)
             if stride == 1 or share >= 0.75 * _SAMPLES_PER_PARTITION:
                 break
-            stride = max(int(stride * share / _SAMPLES_PER_PARTITION), 1)
-            has_repeats = counts.sum() > 16 * len(counts)
+            stride = int(stride * share / _SAMPLES_PER_PARTITION)
+            stride = 1 if stride < (_TALLY_BELOW_STRIDE if has_repeats else 2) else stride
         if stride > 1:
             counts = _count(pieces, ranges_of(candidates))
             counts = counts if counts[-1] else counts[:-1]
@@ -71,7 +73,9 @@ def _sample(pieces: Pieces, stride: int, order: str, has_repeats: bool) -> tuple
             )
         except RefusedKeyError as error:
             raise error.shifted(start) from None
-        table, count = _tally(taken) if has_repeats else (taken, np.ones(len(taken), np.int64))
+        table, count = (
+            _tally(taken) if has_repeats and _can_tally(taken) else (taken, np.ones(len(taken), np.int64))
+        )
         tables.append(table)
         counts.append(count)
         start, waiting = start + len(piece), waiting + len(table)
@@ -88,13 +92,14 @@ def _rows(start: int, length: int, stride: int) -> NDArray[np.int64]:
     return rows[(rows >= 0) & (rows < length)]
 
 
+def _can_tally(table: pa.Table) -> bool:
+    """Tell whether pyarrow's idea of equal keys is Spark's."""
+    type_, *others = table.schema.types
+    return not others and (pa.types.is_integer(type_) or pa.types.is_temporal(type_) or type_ == pa.string())
+
+
 def _tally(table: pa.Table) -> tuple[pa.Table, NDArray[np.int64]]:
-    """Shrink the sort by counting repeats first, where pyarrow's idea of equal values is Spark's."""
-    type_ = table.schema.types[0]
-    if table.num_columns > 1 or not (
-        pa.types.is_integer(type_) or pa.types.is_temporal(type_) or type_ == pa.string()
-    ):
-        return table, np.ones(len(table), np.int64)
+    """Shrink the sort by counting repeats first."""
     check_intact(table.column(0), table.column_names[0], full=True)
     values, counts = table.column(0).value_counts().flatten()
     return pa.Table.from_arrays([values], table.column_names), to_numbers(counts)

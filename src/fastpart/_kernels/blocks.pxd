@@ -1,6 +1,8 @@
-from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.string cimport memcpy
 
 from fastpart._kernels.arrays cimport BLOCK_ROWS, Array, Context, Fault, Kind, Rows
+from fastpart._kernels.bits cimport read32, read64
 
 
 cdef struct Block:
@@ -34,6 +36,24 @@ cdef bint next_elements(const Block *lists, Elements *elements) noexcept nogil
 ctypedef fused word:
     uint32_t
     uint64_t
+
+ctypedef const uint8_t *Bytes
+
+
+cdef inline int64_t position(const Array *array, const Rows *rows, Py_ssize_t row) noexcept nogil:
+    return array.offset + (rows.start + row if rows.picks == NULL else rows.picks[row])
+
+
+cdef inline bint is_null(const Block *block, Py_ssize_t row) noexcept nogil:
+    return block.valid != NULL and not block.valid[row]
+
+
+cdef inline int64_t read_signed(Bytes numbers, int64_t width, int64_t at) noexcept nogil:
+    cdef int16_t short_number
+    if width == 2:
+        memcpy(&short_number, numbers + 2 * at, 2)
+        return short_number
+    return <int32_t>read32(numbers + 4 * at) if width == 4 else <int64_t>read64(numbers + 8 * at)
 
 
 cdef inline void keep_valid(const Block *block, const word *computed, word *results) noexcept nogil:

@@ -1,6 +1,6 @@
 """Loads rows of any physical layout into a block, so that no kernel needs to know about layouts.
 
-Every offset, index and view is checked here before anything follows it.
+Every index is checked here before anything follows it, and every offset in `spans`.
 """
 
 from libc.stdint cimport (
@@ -15,32 +15,11 @@ from libc.stdint cimport (
     uint64_t,
     uintptr_t,
 )
-from libc.stdlib cimport realloc
 from libc.string cimport memchr, memcpy, memset
 
 from fastpart._kernels.arrays cimport Array, Context, Fault, Kind, Layout, Rows, Sentinel, holds_int32
-from fastpart._kernels.bits cimport hot, prefetch, read32, read64, swap32, swap64
-from fastpart._kernels.utf8 cimport put_code_point
-
-
-cdef extern from "numpy/arrayobject.h" nogil:
-    ctypedef struct npy_string_allocator
-    ctypedef struct npy_packed_static_string
-    ctypedef struct npy_static_string:
-        size_t size
-        const char *buf
-    ctypedef struct PyArray_StringDTypeObject:
-        void *na_object
-        char has_string_na
-        npy_static_string default_string
-
-    int PyArray_ImportNumPyAPI() except -1
-    npy_string_allocator *NpyString_acquire_allocator(const PyArray_StringDTypeObject *dtype)
-    void NpyString_release_allocator(npy_string_allocator *allocator)
-    int NpyString_load(npy_string_allocator *, const npy_packed_static_string *, npy_static_string *)
-
-
-PyArray_ImportNumPyAPI()
+from fastpart._kernels.bits cimport hot, swap32, swap64
+from fastpart._kernels.spans cimport load_spans
 
 ctypedef fused stored:
     int8_t
@@ -50,24 +29,6 @@ ctypedef fused stored:
     uint8_t
     uint16_t
     uint32_t
-
-ctypedef const uint8_t *Bytes
-
-
-cdef inline int64_t position(const Array *array, const Rows *rows, Py_ssize_t row) noexcept nogil:
-    return array.offset + (rows.start + row if rows.picks == NULL else rows.picks[row])
-
-
-cdef inline bint is_null(const Block *block, Py_ssize_t row) noexcept nogil:
-    return block.valid != NULL and not block.valid[row]
-
-
-cdef inline int64_t read_signed(Bytes numbers, int64_t width, int64_t at) noexcept nogil:
-    cdef int16_t short_number
-    if width == 2:
-        memcpy(&short_number, numbers + 2 * at, 2)
-        return short_number
-    return <int32_t>read32(numbers + 4 * at) if width == 4 else <int64_t>read64(numbers + 8 * at)
 
 
 cdef void unpack_bits(const Array *array, Bytes bitmap, const Rows *rows, uint8_t *out) noexcept nogil:
@@ -271,167 +232,6 @@ cdef Fault load_numbers(const Array *array, const Rows *rows, Block *block) noex
     return Fault.OK
 
 
-cdef inline bint span_run(const Array *array, const Rows *rows, Block *block, int64_t width) noexcept nogil:
-    """The common case of `load_spans`, without branches. Tell whether all offsets were in order."""
-    cdef Bytes offsets = array.offsets + (array.offset + rows.start) * width
-    cdef int64_t base = <uintptr_t>array.data, limit = array.limit
-    cdef int64_t start, stop = 0, signs = 0
-    cdef Py_ssize_t row
-    for row in range(rows.count * width // 64):
-        prefetch(offsets + rows.count * width + 64 * row)
-    for row in range(rows.count):
-        start, stop = read_signed(offsets, width, row), read_signed(offsets, width, row + 1)
-        block.own_values[row] = base + start
-        block.lengths[row] = stop - start
-        signs |= start | (stop - start)
-    block.ahead = <Bytes>(base + stop)
-    return signs >= 0 and 0 <= read_signed(offsets, width, rows.count) <= limit
-
-
-cdef Fault load_spans(const Array *array, const Rows *rows, Block *block) noexcept nogil:
-    """Find where each string or list starts, and its length. A list has no data, so its start is an index."""
-    cdef int64_t at, start, length
-    cdef Py_ssize_t row
-    if array.layout == Layout.OFFSETS and rows.picks == NULL:
-        if span_run(array, rows, block, 4) if array.width == 4 else span_run(array, rows, block, 8):
-            if block.valid != NULL:
-                for row in range(rows.count):
-                    block.lengths[row] &= -<int64_t>block.valid[row]
-            return Fault.OK
-    for row in range(rows.count):
-        at = position(array, rows, row)
-        if is_null(block, row):
-            start = length = 0
-        elif array.layout == Layout.FIXED_SIZE:
-            start, length = at * array.stride, array.width
-        else:
-            start = read_signed(array.offsets, array.width, at)
-            if array.layout == Layout.OFFSETS:
-                length = read_signed(array.offsets, array.width, at + 1) - start
-            else:
-                length = read_signed(array.sizes, array.width, at)
-            if (start | length) < 0 or length > array.limit - start:
-                return Fault.DAMAGED
-        block.own_values[row] = <uintptr_t>array.data + start
-        block.lengths[row] = length
-    return Fault.OK
-
-
-cdef Fault load_views(const Array *array, const Rows *given, Block *block) noexcept nogil:
-    # Short strings lie in the view and long ones elsewhere, at random, so nothing here branches on that.
-    cdef Array views = array[0]
-    cdef Rows rows = given[0]
-    cdef const uint8_t *valid = block.valid
-    cdef uint64_t length, buffer, start, outside, ahead = 0, damaged = 0
-    cdef Bytes view
-    cdef Py_ssize_t row
-    for row in range(rows.count):
-        view = views.data + 16 * position(&views, &rows, row)
-        length = read32(view)
-        if valid != NULL:
-            length &= -<uint64_t>valid[row]
-        outside = -<uint64_t>(length > 12)
-        block.lengths[row] = length
-        block.own_values[row] = <uintptr_t>view + 4
-        if views.limit == 0:
-            damaged |= outside
-            continue
-        buffer, start = read32(view + 8) & outside, read32(view + 12)
-        if buffer >= <uint64_t>views.limit:
-            return Fault.DAMAGED
-        damaged |= (read64(views.sizes + 8 * buffer) - start - length) & outside
-        start += <uintptr_t>views.view_buffers[buffer]
-        block.own_values[row] = (start & outside) | ((<uintptr_t>view + 4) & ~outside)
-        ahead = max(ahead, start & outside)
-    block.ahead = <Bytes>ahead
-    return Fault.DAMAGED if <int64_t>damaged < 0 else Fault.OK
-
-
-cdef bint reserve_text(Context *context, int64_t size) noexcept nogil:
-    cdef void *grown
-    if size >= context.text_capacity:
-        grown = realloc(context.text, 2 * size + 1)
-        if grown == NULL:
-            return False
-        context.text, context.text_capacity = <uint8_t *>grown, 2 * size + 1
-    return True
-
-
-cdef inline int64_t unpadded(Bytes text, int64_t length) noexcept nogil:
-    while length >= 8 and read64(text + length - 8) == 0:
-        length -= 8
-    while length and text[length - 1] == 0:
-        length -= 1
-    return length
-
-
-cdef Fault load_padded(Context *context, const Array *array, const Rows *rows, Block *block) noexcept nogil:
-    """Read NumPy's ``S`` and ``U`` strings, which trailing zeros pad to one width."""
-    cdef Bytes *starts = <Bytes *>block.own_values
-    cdef Bytes text
-    cdef uint8_t *out
-    cdef uint32_t point, seen
-    cdef int64_t at, length
-    cdef Py_ssize_t row
-    if array.layout == Layout.PADDED_UCS4 and not reserve_text(context, rows.count * array.width):
-        return Fault.NO_MEMORY
-    out = context.text
-    for row in range(rows.count):
-        text = array.data + position(array, rows, row) * array.stride
-        length = 0 if is_null(block, row) else unpadded(text, array.width)
-        if array.layout == Layout.PADDED_BYTES:
-            starts[row], block.lengths[row] = text, length
-            continue
-        starts[row], length, seen = out, (length + 3) // 4, 0
-        for at in range(length):  # Right if all is ASCII, and it vectorises.
-            point = read32(text + 4 * at)
-            out[at] = <uint8_t>point
-            seen |= point
-        if seen < 0x80:
-            out += length
-        else:
-            for at in range(length):
-                point = read32(text + 4 * at)
-                out = put_code_point(out, swap32(point) if array.is_swapped else point)
-                if out == NULL:
-                    return Fault.BAD_TEXT
-        block.lengths[row] = out - starts[row]
-    return Fault.OK
-
-
-cdef Fault load_numpy_strings(Context *context, const Array *array, const Rows *rows, Block *block) noexcept nogil:
-    """Copy ``StringDType`` values, which may move once their allocator's lock is let go."""
-    cdef const PyArray_StringDTypeObject *dtype = <PyArray_StringDTypeObject *>array.string_dtype
-    cdef npy_string_allocator *allocator = NpyString_acquire_allocator(dtype)
-    cdef npy_static_string text
-    cdef uint8_t present[BLOCK_ROWS]
-    cdef int64_t used = 0
-    cdef Fault fault = Fault.OK
-    cdef Py_ssize_t row
-    cdef int missing
-    for row in range(rows.count):
-        missing = NpyString_load(
-            allocator, <npy_packed_static_string *>(array.data + position(array, rows, row) * array.stride), &text
-        )
-        if missing == 1 and (dtype.na_object == NULL or dtype.has_string_na):
-            text, missing = dtype.default_string, 0
-        if missing or is_null(block, row):
-            text.size = 0
-        if missing < 0 or not reserve_text(context, used + text.size):
-            fault = Fault.DAMAGED if missing < 0 else Fault.NO_MEMORY
-            break
-        if text.size:
-            memcpy(context.text + used, text.buf, text.size)
-        present[row], block.own_values[row], block.lengths[row] = not missing, used, text.size
-        used += text.size
-    NpyString_release_allocator(allocator)
-    if fault == Fault.OK:
-        for row in range(rows.count):
-            block.own_values[row] += <uintptr_t>context.text
-        add_nulls(block, present)
-    return fault
-
-
 cdef Fault pick_entries(const Array *array, const Rows *rows, Block *block) noexcept nogil:
     cdef const int64_t *entries = <const int64_t *>resized(
         array, plain_numbers(array, rows, block.lengths), rows.count, block.own_values, False
@@ -513,14 +313,8 @@ cdef Fault load(Context *context, const Array *array, const Rows *wanted, Block 
             for row in range(rows.count):
                 block.own_picks[row] = position(array, &rows, row)
             block.fields.picks = block.own_picks
-    elif array.layout == Layout.VIEWS:
-        return load_views(array, &rows, block)
-    elif array.layout == Layout.PADDED_BYTES or array.layout == Layout.PADDED_UCS4:
-        return load_padded(context, array, &rows, block)
-    elif array.layout == Layout.NUMPY_STRINGS:
-        return load_numpy_strings(context, array, &rows, block)
     else:
-        return load_spans(array, &rows, block)
+        return load_spans(context, array, &rows, block)
     return Fault.OK
 
 

@@ -203,7 +203,9 @@ cdef inline uint32_t vector_stage(
     return step_number(seed, words, row, form, step)
 
 
-cdef inline uint32_t scalar_stage(uint32_t state, Form form, Finish finish, Divisor by, bint is_unsigned) noexcept nogil:
+cdef inline uint32_t scalar_stage(
+    uint32_t state, Form form, Finish finish, Divisor by, bint is_unsigned
+) noexcept nogil:
     return scalar_mod(state if form == BYTES else finish(state, form), is_unsigned, by)
 
 

@@ -86,3 +86,8 @@ def test_bad_input():
         pl.col("int").fastpart.assign(200)
     with pytest.raises(TypeError, match="column name or an expression"):
         pl.col("int").fastpart.assign(SPARK, 3)
+
+
+def test_a_refused_integer_names_its_column():
+    with pytest.raises(ValueError, match="'slot'"):
+        pl.DataFrame({"slot": [0, 9]}).select(pl.col("slot").fastpart.assign(fp.PartitionIdPassthrough(4)))

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import fastpart as fp
 from fastpart._checks import require
-from fastpart.keys import Types
+from fastpart.keys import RefusedKeyError, Types
+from fastpart.keys.errors import describe_column
 from fastpart.partitioners import Partitioner
 from fastpart.plugins._ids import arrow_ids
 
@@ -58,7 +59,11 @@ class ExprNamespace:
             if partitioner.unplaced is None and all(map(_is_plain_integers, columns)):
                 with suppress(ValueError, TypeError):  # Refused again below, with the column's name.
                     return pl.Series(partitioner.assign(*(each.to_numpy() for each in columns), types=types))
-            return pl.Series(ids(*columns))
+            try:
+                return pl.Series(ids(*columns))
+            except RefusedKeyError as error:
+                # Polars rebuilds an error from its message alone. The row is a batch's, and would mislead.
+                raise ValueError(f"{describe_column(error.column)}: {error.problem}") from None
 
         inputs = [pl.struct(key) if packed else key for key, packed in zip(keys, is_packed, strict=True)]
         return pl.map_batches(inputs, place, pl.Int32, is_elementwise=True).alias("partition")

@@ -275,3 +275,17 @@ def test_aggregators_that_cannot_run(functions, kind, message):
             schema=pa.schema({"k": "int8", "v": kind}),
             aggregator=fp.Aggregator(*functions),
         )
+
+
+@pytest.mark.parametrize("kind", [pa.int64(), pa.uint64(), pa.decimal128(20, 0)])
+def test_many_keys_are_combined_part_by_part(kind, monkeypatch):
+    monkeypatch.setattr("fastpart.shuffle.sides._CACHED_KEYS", 100)
+    random, partitioner = np.random.default_rng(0), fp.SqlHashPartitioner(7)
+    keys, values = random.integers(0, 5000, 20_000) * 2**40, random.integers(0, 2**50, 20_000)
+    table = pa.table({"k": keys, "v": pa.array(values, mask=values % 3 == 0).cast(kind)})
+    with fp.Shuffle(partitioner, "k", aggregator={"v": ["sum", "count"]}, map_side_combine=True) as shuffle:
+        parts = list(shuffle.write(table))
+        assert shuffle.stats.rows_shuffled == len(np.unique(keys))
+    assert all((partitioner.assign(part["k"]) == at).all() for at, part in enumerate(parts))
+    expected = table.group_by("k").aggregate([("v", "sum"), ("v", "count")])
+    assert pa.concat_tables(parts).sort_by("k").to_pydict() == expected.sort_by("k").to_pydict()

@@ -1,4 +1,4 @@
-"""What combining by key needs beyond pyarrow: each row's group, and float sums that ignore order."""
+"""What combining by key needs beyond pyarrow: each row's group, wide sums, and float sums that ignore order."""
 
 import os
 
@@ -195,6 +195,32 @@ def group_rows(keys, bounds):
     free(table.slots)
     check_outcome(outcome)
     return group_array, first_array[:found]
+
+
+def sum_integers(const uint8_t[::1] items, bint are_wide, const uint8_t[::1] valid, const int32_t[::1] groups,
+                 uint8_t[::1] out):
+    """Fill ``out`` with each group's 128-bit sum of 64-bit values, or of wide ones. ``valid`` may be None."""
+    cdef int64_t row, rows = groups.shape[0], count = out.shape[0] // sizeof(uint128)
+    cdef bint all_valid = valid is None
+    cdef uint128 value
+    if items.shape[0] != rows * (16 if are_wide else 8) or not (all_valid or valid.shape[0] == rows):
+        raise ValueError("each row needs a value and a group")
+    if not rows and not count:
+        return
+    if not count or <size_t>&out[0] % 16:
+        raise ValueError("the sums need aligned room")
+    cdef uint128 *sums = <uint128 *>&out[0]
+    with nogil:
+        memset(sums, 0, count * sizeof(uint128))
+        for row in range(rows):
+            if <uint32_t>groups[row] >= count:
+                raise ValueError("a group is out of range")
+            if all_valid or valid[row]:
+                if are_wide:
+                    memcpy(&value, &items[16 * row], 16)
+                else:
+                    value = <uint128><int128><int64_t>read64(&items[8 * row])
+                sums[groups[row]] += value
 
 
 # The bits of all floats lie on one line, from 2**-1074 up, which is cut into bins of 64. A sum adds up each

@@ -20,7 +20,6 @@ Aggregations = str | Aggregator | Mapping[str, Any]
 
 _GROUPING_BYTES = 96  # For each row, if every key is new: two hash tables, an id and a first row.
 _MIN_SAMPLED_ROWS = 1 << 14
-_WORTHWHILE_REPEATS = 0.75
 
 
 class Combiner:
@@ -68,19 +67,21 @@ class Combiner:
         ids, firsts = group_rows(comparable(keys), [0, table.num_rows] if bounds is None else bounds)
         return self._fold(table, take_table(keys, firsts), Groups(ids, len(firsts)), merging), firsts
 
-    def combine_if_worthwhile(self, table: pa.Table) -> tuple[pa.Table, Rows]:
-        """Combine values; but if a sample shows that few keys repeat, only give each row a state of its own."""
-        keys, rows = table.select(self.keys), table.num_rows
-        if rows >= _MIN_SAMPLED_ROWS:
-            drawn = np.random.default_rng(0).integers(0, rows, 16 * math.isqrt(rows))
-            sample = drawn[group_rows(drawn.view(np.uint64), [0, len(drawn)])[1]]
-            _, distinct = group_rows(comparable(take_table(keys, sample)), [0, len(sample)])
-            # If a row shares its key with r others, about r * n**2 / (2 * rows) of n sampled rows repeat a key.
-            if len(sample) - len(distinct) < _WORTHWHILE_REPEATS * len(sample) ** 2 / (2 * rows):
-                return self._fold(
-                    table, keys, Groups(np.arange(rows, dtype=np.int32), rows), False
-                ), np.arange(rows)
-        return self.combine(table, merging=False)
+    def guess_keys(self, table: pa.Table) -> float:
+        """Return about how many keys there are, from the repeats in a sample. Hot keys make it an underestimate."""
+        rows = table.num_rows
+        if rows < _MIN_SAMPLED_ROWS:
+            return 0
+        drawn = np.random.default_rng(0).integers(0, rows, 16 * math.isqrt(rows))
+        sample = drawn[group_rows(drawn.view(np.uint64), [0, len(drawn)])[1]]
+        _, distinct = group_rows(comparable(take_table(table.select(self.keys), sample)), [0, len(sample)])
+        # If a row shares its key with r others, about r * n**2 / (2 * rows) of n sampled rows repeat a key.
+        return rows / (1 + (len(sample) - len(distinct)) * 2 * rows / len(sample) ** 2)
+
+    def uncombined(self, table: pa.Table) -> pa.Table:
+        """Give each row a state of its own."""
+        groups = Groups(np.arange(table.num_rows, dtype=np.int32), table.num_rows)
+        return self._fold(table, table.select(self.keys), groups, False)
 
     def _fold(self, table: pa.Table, keys: pa.Table, groups: Groups, merging: bool) -> pa.Table:
         old_states, later = iter(table.columns[len(self.keys) :]), []

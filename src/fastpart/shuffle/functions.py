@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fastpart._kernels.combine import SUM_BYTES, round_sums, sum_floats
+from fastpart._kernels.combine import SUM_BYTES, round_sums, sum_floats, sum_integers
+from fastpart._kernels.sampling import count_ids
 from fastpart._kernels.sort import argsort
 from fastpart.keys import order_keys
 from fastpart.keys.buffers import from_numbers, from_parts, null_mask, to_numbers
@@ -23,7 +24,6 @@ Later = Callable[[], Any]
 
 _MAX_DIGITS = 38
 _COUNT_DIGITS = 18  # No key has more rows than this many digits can count.
-_INT64_MAX = 2**63 - 1
 
 
 class SumOverflowError(OverflowError, ValueError):
@@ -31,7 +31,7 @@ class SumOverflowError(OverflowError, ValueError):
 
 
 class Groups:
-    """Each row's group, numbered from 0 as they appear. All that is asked of it is answered by one pyarrow group-by."""
+    """Each row's group, numbered from 0 as they appear. What `ask` is given is answered by one pyarrow group-by."""
 
     def __init__(self, ids: NDArray[np.int32], count: int) -> None:
         self.ids, self.count = ids, count
@@ -77,7 +77,12 @@ class _Count:
     type = pa.int64()
 
     def fold(self, groups: Groups, column: pa.ChunkedArray, merging: bool) -> Later:
-        return groups.ask(column, "sum" if merging else "count")
+        if merging:
+            sums = _add_up(groups, one_array(column))
+            return lambda: from_numbers(sums.view(np.int64)[::2])
+        if column.null_count or not pa.types.is_primitive(column.type):
+            return groups.ask(column, "count")
+        return lambda: from_numbers(count_ids(groups.ids, groups.count))
 
 
 @dataclass(frozen=True)
@@ -87,15 +92,25 @@ class _WideSum:
     type: pa.DataType
 
     def fold(self, groups: Groups, column: pa.ChunkedArray, merging: bool) -> Later:
-        total = groups.ask(column if _sums_fit_int64(column) else column.cast(self.type), "sum")
-        return lambda: total().cast(self.type)
+        if self.type.byte_width > 16:
+            total = groups.ask(column.cast(self.type), "sum")
+            return lambda: total().cast(self.type)
+        is_narrow = pa.types.is_integer(column.type) and column.type != pa.uint64()
+        is_ready = pa.types.is_decimal128(column.type)  # The scale is the same.
+        array = one_array(column if is_ready else column.cast(pa.int64() if is_narrow else self.type))
+        nulls = null_mask(array)
+        empty = None if nulls is None else count_ids(groups.ids[~nulls], groups.count) == 0
+        sums = _add_up(groups, array, nulls)
+        return lambda: from_parts(self.type, groups.count, empty, sums)
 
 
-def _sums_fit_int64(column: pa.ChunkedArray) -> bool:
-    if not pa.types.is_integer(column.type):
-        return False
-    extremes = [end or 0 for end in pc.min_max(column).as_py().values()]
-    return max(map(abs, extremes)) * len(column) <= _INT64_MAX
+def _add_up(groups: Groups, array: pa.Array, nulls: NDArray[np.bool_] | None = None) -> NDArray[np.uint8]:
+    """Return each group's sum in 128 bits. pyarrow's group-by would hash the groups' numbers all over again."""
+    width = array.type.byte_width
+    sums = np.frombuffer(pa.allocate_buffer(16 * groups.count), np.uint8)
+    valid = None if nulls is None else (~nulls).view(np.uint8)
+    sum_integers(to_numbers(array, f"V{width}").view(np.uint8), width == 16, valid, groups.ids, sums)
+    return sums
 
 
 class _FloatSum:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from fastpart.partitioners import Partitioner
 
 _SORTING_BYTES = 64  # For each row: its key twice, its number, and two entries in the radix sort.
+_WORTHWHILE_ROWS_PER_KEY = 1.75
+_CACHED_KEYS = 1 << 15  # More keys are grouped faster part by part, in hash tables that fit the cache.
 
 # A budget leaves room for several copies of the rows that it counts, but working memory is needed only once.
 _COPIES = 3
@@ -70,13 +72,20 @@ class Sides:
             if self._combiner:
                 table = self._combiner.made_alike(table)
             if self._combiner and self._rules.map_side_combine:
-                if ids is None or ids.min() == ids.max():
-                    table, firsts = self._combiner.combine_if_worthwhile(table)
-                    ids = None if ids is None else ids[firsts]
-                else:  # Ready ids may send one key to several partitions.
+                by_part = (
+                    ids is not None and ids.min() != ids.max()
+                )  # They may send one key to several parts.
+                num_keys = 0 if by_part else self._combiner.guess_keys(table)
+                if num_keys * _WORTHWHILE_ROWS_PER_KEY > table.num_rows:
+                    table = self._combiner.uncombined(table)
+                elif by_part or (ids is None and 1 < self._num_parts < _CACHED_KEYS < num_keys):
+                    ids = self._assign(table) if ids is None else ids
                     routing = Routing(ids, self._num_parts)
                     table, moved = self._combiner.combine(routing.move_table(table), False, routing.bounds)
                     ids = routing.move_numpy(ids)[moved]
+                else:
+                    table, firsts = self._combiner.combine(table, merging=False)
+                    ids = None if ids is None else ids[firsts]
             return table, self._assign(table) if ids is None else ids
         except RefusedKeyError as error:
             row = error.row if firsts is None else int(firsts[error.row])

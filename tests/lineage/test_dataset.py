@@ -132,6 +132,9 @@ def test_filter_by_range_reads_only_the_ranges_that_it_touches(ascending, read):
     [
         ([1, 2, 3, None], pa.int8(), 1.5, 2**40, [1, 2]),
         ([1, 2, 3, None], pa.int8(), 2.0, 2.5, [1]),
+        ([1, 2, 3, 4], pa.int8(), 2, 3, [1, 2]),
+        ([1, 2, 3, 4], pa.int8(), 2, 2**40, [1, 2, 3]),
+        ([0, 2**63, 2**64 - 1], pa.uint64(), 1, 2**63, [1]),
         ([-1.0, -0.0, 0.0, NAN, 0.1], pa.float32(), 0.0, 0.1, [1, 2]),
         ([1.0, NAN, float("inf"), None], pa.float64(), 2, NAN, [1, 2]),
         (["a", "～", "😀", "b"], pa.string_view(), "b", "～", [1, 3]),

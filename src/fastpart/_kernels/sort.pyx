@@ -195,3 +195,21 @@ def argsort(keys, bint descending=False):
     rows = np.arange(len(keys), dtype=np.int64)
     sort_parts(keys, rows, [0, len(keys)], descending)
     return rows
+
+
+def match_sorted(const uint64_t[::1] ours, const uint64_t[::1] theirs):
+    """Both ascend. Return, for each of ours, how many of theirs are lower and how many are equal."""
+    lower_array, equal_array = np.empty((2, ours.shape[0]), np.int64)
+    cdef int64_t[::1] lower = lower_array, equal = equal_array
+    cdef int64_t row, start = 0, stop = 0
+    with nogil:
+        for row in range(ours.shape[0]):
+            if not row or ours[row] != ours[row - 1]:
+                start = stop
+                while start < theirs.shape[0] and theirs[start] < ours[row]:
+                    start += 1
+                stop = start
+                while stop < theirs.shape[0] and theirs[stop] == ours[row]:
+                    stop += 1
+            lower[row], equal[row] = start, stop - start
+    return lower_array, equal_array

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fastpart._kernels.sort import match_sorted
 from fastpart.keys import cast_key, order_keys
 from fastpart.keys.order import rank_rows
 from fastpart.keys.types import plain_type
@@ -171,7 +172,7 @@ class Join:
         codes: Any = order_keys(pa.Table.from_arrays(columns, names=list(self.left.keys)))
         if not isinstance(codes, np.ndarray):
             rows, starts = rank_rows(codes)
-            codes = np.empty(len(rows), np.int64)
+            codes = np.empty(len(rows), np.uint64)
             codes[rows] = np.repeat(starts, np.diff(starts, append=len(rows)))
         return codes[: left.num_rows], codes[left.num_rows :]
 
@@ -179,8 +180,7 @@ class Join:
         self, left: pa.Table, ours: Any, right: pa.Table, theirs: Any, num_done: int, size: int
     ) -> Batches:
         """Join all of ``left``. No later row can match the first ``num_done`` of ``right``."""
-        rows, firsts = np.arange(len(ours)), theirs.searchsorted(ours)
-        counts = theirs.searchsorted(ours, "right") - firsts
+        rows, (firsts, counts) = np.arange(len(ours)), match_sorted(ours, theirs)
         if (nulls := _null_keys(left, self.left.keys)) is not None:
             counts[nulls] = 0
         unmatched = counts == 0
@@ -196,10 +196,18 @@ class Join:
             left = _with_nulls(left, len(lonely), dict(zip(self.left.keys, keys.columns, strict=True)))
         values = right.drop_columns(self.right.keys)
         row_bytes = sum(_weight(table) // max(table.num_rows, 1) for table in (left, values))
-        for units, steps in _expanded(counts, size // max(row_bytes, 1) + 1):
-            columns = take_table(left, rows[units]).columns
+        most = size // max(row_bytes, 1) + 1
+        if len(rows) == len(ours) and (counts == 1).all():  # As in a look-up: the left stays as it is.
+            pieces = ((left[at : at + most], firsts[at : at + most]) for at in range(0, len(rows), most))
+        else:
+            pieces = (
+                (take_table(left, rows[units]), firsts[units] + steps)
+                for units, steps in _expanded(counts, most)
+            )
+        for piece, matches in pieces:
+            columns = piece.columns
             if values.num_columns:
-                columns += _take_or_null(values, firsts[units] + steps).columns
+                columns += _take_or_null(values, matches).columns
             yield from pa.Table.from_arrays(columns, schema=self.schema).to_batches()
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,7 +17,7 @@ from fastpart.lineage.exchange import Batches, Exchange, Limits
 from fastpart.partitioners import RangePartitioner
 from fastpart.shuffle.frames import is_kind
 from fastpart.shuffle.inputs import tables_of
-from fastpart.shuffle.take import take_table
+from fastpart.shuffle.take import one_array, take_table
 
 
 class Step(Protocol):
@@ -98,23 +99,44 @@ class RangeFilter:
         empty = self._key_columns(pa.Table.from_batches([], schema))
         for end in filter(None, (self._lo, self._hi)):
             end.assign(empty)  # Refuses an end that does not compare with the keys.
-        self._lo_bytes = None
-        if lo is not None:
+        kinds = [plain_type(kind) for kind in empty.schema.types]
+
+        def exactly(end: Any) -> pa.Table | None:
             with suppress(ValueError):  # If the key's type cannot hold it, no key equals it.
-                parts = [[part] for part in (lo if len(keys) > 1 else [lo])]
-                exact = key_table(parts, [plain_type(kind) for kind in empty.schema.types])
-                self._lo_bytes = order_keys(exact, order=order, binary=True)[0]
+                return key_table([[part] for part in (end if len(keys) > 1 else [end])], kinds)
+            return None
+
+        exact_lo = None if lo is None else exactly(lo)
+        self._lo_bytes = exact_lo and order_keys(exact_lo, order=order, binary=True)[0]
+        # Plain integers have one order, and comparing them is several times quicker than placing them.
+        ends = {name: end for name, end in [("greater_equal", lo), ("less_equal", hi)] if end is not None}
+        self._integer_ends = {}
+        if len(keys) == 1 and pa.types.is_integer(kinds[0]) and kinds == empty.schema.types:
+            found = {
+                name: table[0][0]
+                for name, end in ends.items()
+                if type(end) is int and (table := exactly(end))
+            }
+            self._integer_ends = found if len(found) == len(ends) else {}
 
     def __call__(self, partition: int, inputs: Sequence[Batches], limits: Limits) -> Batches:
         for batch in inputs[0]:
-            keys = self._key_columns(pa.Table.from_batches([batch]))
-            keep = np.ones(len(batch), np.bool_) if self._lo is None else self._lo.assign(keys) > 0
-            if self._lo_bytes is not None and len(low := np.flatnonzero(~keep)):
-                low_bytes = order_keys(take_table(keys, low), order=self._order, binary=True)
-                keep[low] = flags_of(pc.equal(low_bytes, self._lo_bytes))
-            if self._hi is not None:
-                keep &= self._hi.assign(keys) == 0
-            yield from [batch] if keep.all() else _kept(batch, from_numbers(keep))
+            keep = self._within(self._key_columns(pa.Table.from_batches([batch])))
+            yield from [batch] if keep.true_count == len(keep) else _kept(batch, keep)
+
+    def _within(self, keys: pa.Table) -> pa.BooleanArray:
+        if self._integer_ends and not keys[0].null_count:
+            values = one_array(keys[0])
+            return reduce(
+                pc.and_, (pc.call_function(name, [values, end]) for name, end in self._integer_ends.items())
+            )
+        keep = np.ones(len(keys), np.bool_) if self._lo is None else self._lo.assign(keys) > 0
+        if self._lo_bytes is not None and len(low := np.flatnonzero(~keep)):
+            low_bytes = order_keys(take_table(keys, low), order=self._order, binary=True)
+            keep[low] = flags_of(pc.equal(low_bytes, self._lo_bytes))
+        if self._hi is not None:
+            keep &= self._hi.assign(keys) == 0
+        return from_numbers(keep)
 
     def _key_columns(self, table: pa.Table) -> pa.Table:
         keys = table.select(self._keys)

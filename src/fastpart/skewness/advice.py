@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastpart._kernels import sampling
 from fastpart.partitioners import (
     GridPartitioner,
     Partitioner,
@@ -31,6 +32,8 @@ _WORTH_IT = 0.9  # A change must cut the largest partition to this share.
 
 def count_ids(ids: NDArray[np.int32], length: int, weights: NDArray[Any] | None = None) -> Sizes:
     """Return the rows, or their weights, in each partition. Unplaced rows are left out."""
+    if weights is None:
+        return sampling.count_ids(ids, length)
     return np.rint(np.bincount(ids + 1, weights, length + 1)[1:]).astype(np.int64)
 
 

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fastpart._kernels.combine import group_rows
+from fastpart._kernels.sampling import count_ids
 from fastpart.hashes import spark_xxhash64
 from fastpart.keys import logical_type, order_keys
+from fastpart.shuffle.routing import Routing
 
 # Up to this many distinct keys are counted exactly. Past it, a count is short by at most 1 row in this many.
 CAPACITY = 1 << 16
@@ -18,19 +20,35 @@ _HASHED_AS_THEY_ARE = (pa.int32(), pa.int64(), pa.string())
 
 @dataclass(frozen=True)
 class Tally:
-    """One batch's keys, and how often each distinct one comes."""
+    """One batch's summary: at most `CAPACITY` of its keys, and how often each comes."""
 
     keys: pa.Table
-    row_prints: NDArray[np.int64]
-    prints: NDArray[np.int64]  # Ascending.
+    rows: NDArray[np.int64]  # Where in ``keys`` each print's key is.
+    prints: NDArray[np.int64]
     counts: NDArray[np.int64]
+    toll: int  # The greatest count among the keys that were left out, or 0.
+    smallest: NDArray[np.int64]  # The lowest prints of all its keys.
 
     @classmethod
     def of(cls, keys: pa.Table) -> "Tally":
         # Hashing several values themselves would confuse (1, null) with (null, 1).
         is_one_value = keys.num_columns == 1 and logical_type(keys.schema.types[0]) in _HASHED_AS_THEY_ARE
-        row_prints = spark_xxhash64(keys if is_one_value else order_keys(*keys.columns, binary=True))
-        return cls(keys, row_prints, *np.unique(row_prints, return_counts=True))
+        prints = spark_xxhash64(keys if is_one_value else order_keys(*keys.columns, binary=True))
+        # By their top byte, so that each hash table fits the cache and the lowest prints come first.
+        routing = Routing((prints >> 56).astype(np.int32) + 128, 256)
+        prints = routing.move_numpy(prints)
+        groups, firsts = group_rows(prints.view(np.uint64), routing.bounds)
+        prints, counts = prints[firsts], count_ids(groups, len(firsts))
+        ends = firsts.searchsorted(routing.bounds)
+        smallest = prints[: ends[ends.searchsorted(min(_SMALLEST_KEPT, len(prints)))]]
+        toll = _toll(counts)
+        kept = np.flatnonzero(counts > toll)
+        return cls(keys, routing.order[firsts[kept]], prints[kept], counts[kept], toll, smallest)
+
+
+def _toll(counts: NDArray[np.int64]) -> int:
+    """Return the least count that no more than `CAPACITY` of these exceed."""
+    return int(np.partition(counts, -CAPACITY - 1)[-CAPACITY - 1]) if len(counts) > CAPACITY else 0
 
 
 class FrequentKeys:
@@ -52,27 +70,22 @@ class FrequentKeys:
         return max(round((len(self._smallest) - 1) / covered), CAPACITY + 1)
 
     def add(self, tally: Tally) -> None:
-        low = np.sort(np.concatenate([self._smallest, tally.prints[:_SMALLEST_KEPT]]))
+        is_full = len(self._smallest) == _SMALLEST_KEPT
+        lower = tally.smallest[tally.smallest < self._smallest[-1]] if is_full else tally.smallest
+        low = np.sort(np.concatenate([self._smallest, lower]))
         self._smallest = low[np.concatenate([[True], low[1:] != low[:-1]])][:_SMALLEST_KEPT]
-        at = np.searchsorted(tally.prints, self._prints).clip(max=len(tally.prints) - 1)
-        seen = tally.prints[at] == self._prints
-        gained = np.where(seen, tally.counts[at], 0)
-        fresh = np.ones(len(tally.prints), bool)
-        fresh[at[seen]] = False
-        known = len(self._prints)
-        prints = np.concatenate([self._prints, tally.prints[fresh]])
-        counts = np.concatenate([self.counts + gained, tally.counts[fresh]])
-        credits = np.concatenate([self._credits + gained, tally.counts[fresh]])
-        if len(credits) > CAPACITY:
-            self.is_exact = False
-            credits -= np.partition(credits, -CAPACITY - 1)[-CAPACITY - 1]
-        kept = np.flatnonzero(credits > 0)
-        self._prints, self.counts, self._credits = prints[kept], counts[kept], credits[kept]
-        old, new = kept[kept < known], kept[kept >= known]
+        known, prints = len(self._prints), np.concatenate([self._prints, tally.prints])
+        groups, firsts = group_rows(prints.view(np.uint64), [0, len(prints)])
+        counts, credits = np.zeros((2, len(firsts)), np.int64)
+        counts[:known], credits[:known] = self.counts, self._credits
+        counts[groups[known:]] += tally.counts
+        credits[groups[known:]] += tally.counts - tally.toll
+        toll = _toll(credits)
+        self.is_exact &= not toll and not tally.toll
+        kept = np.flatnonzero(credits > toll)
+        self._prints, self.counts, self._credits = prints[firsts[kept]], counts[kept], credits[kept] - toll
+        old, new = kept[kept < known], firsts[kept[kept >= known]] - known
         if len(old) < known:
             self.keys = self.keys.take(old)
         if len(new):
-            rows = np.empty(len(new) + 1, np.int64)  # The last takes the rows of all other keys.
-            matches = pc.index_in(pa.array(tally.row_prints), pa.array(prints[new])).fill_null(len(new))
-            rows[matches.to_numpy()] = np.arange(len(matches))
-            self.keys = pa.concat_tables([self.keys, tally.keys.take(rows[:-1])]).combine_chunks()
+            self.keys = pa.concat_tables([self.keys, tally.keys.take(tally.rows[new])]).combine_chunks()

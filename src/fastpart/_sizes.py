@@ -2,8 +2,10 @@
 
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from fastpart._checks import check_count
@@ -48,6 +50,12 @@ def format_size(size: float) -> str:
 
 def default_memory_limit() -> int:
     """Return half of the machine's memory, or half of the container's if that is less."""
+    return _half_of_memory(int(time.monotonic()))
+
+
+@lru_cache(maxsize=1)
+def _half_of_memory(_second: int) -> int:
+    """Reading the limits costs as much as a small shuffle; yet they can change, so an answer keeps for a second."""
     machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([machine, *_cgroup_limits(Path("/"))]) // 2
 

@@ -13,7 +13,7 @@ def colours(ratios):
 
 
 def draw_headline(axes, rows):
-    ratios = [min(case.best_peer.ratio for case in cases) for _, _, cases in rows]
+    ratios = [min(case.goal_peer.ratio for case in cases) for _, _, cases in rows]
     bars = axes.barh([label.replace("`", "") for label, _, _ in rows], ratios, 0.6, color=colours(ratios))
     labels = [
         f"{'at least ' * (len(cases) > 1)}{format_ratio(ratio, 2)} {peer.replace('`', '')}"
@@ -44,6 +44,7 @@ def draw_chart(sections, path):
     }
     heights = [len(rows) + 1, len(ratios) + 1]
     figure = Figure(figsize=(9, 1.2 + 0.32 * sum(heights)), layout="constrained")
+    figure.get_layout_engine().set(hspace=0.08)
     top, bottom = figure.subplots(2, height_ratios=heights)
     draw_headline(top, rows)
     draw_sections(bottom, ratios)

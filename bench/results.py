@@ -40,6 +40,10 @@ class Case:
         return min(rivals, key=lambda peer: peer.seconds, default=None)
 
     @property
+    def goal_peer(self):
+        return next((peer for peer in self.peers if peer.goal), None)
+
+    @property
     def copies(self):
         return self.seconds / self.copy_seconds
 

@@ -66,7 +66,7 @@ def listing(cases):
 
 def grid(cases):
     """A cell has fastpart's time and its ratio to the best peer. The peers are named by row or by column."""
-    by_size = len({case.rows for case in cases if case.cell[0] == cases[0].cell[0]}) > 1
+    by_size = cases[0].cell[1].endswith(("row", "rows"))
     label = "Operation" if by_size else "Key"
     rows, peers = {}, {}
     for case in cases:
@@ -127,7 +127,7 @@ def behind_copy(cases, count=RANKED):
 
 def headline_cases(cases):
     """Return each headline row that the run has whole: its label, its peer and its cases."""
-    raced = {case.name: case for case in cases if case.best_peer}
+    raced = {case.name: case for case in cases if case.goal_peer}
     return [
         (label, peer, [raced[name] for name in names])
         for label, peer, names in HEADLINE
@@ -140,7 +140,7 @@ def headline(cases):
         {
             "10 million rows": label,
             "fastpart": ", ".join(format_seconds(case.seconds) for case in found),
-            "Times faster": ", ".join(format_ratio(case.best_peer.ratio, 2) for case in found),
+            "Times faster": ", ".join(format_ratio(case.goal_peer.ratio, 2) for case in found),
             "Than": peer,
         }
         for label, peer, found in headline_cases(cases)

@@ -34,6 +34,8 @@ def count_ids(ids: NDArray[np.int32], length: int, weights: NDArray[Any] | None 
     """Return the rows, or their weights, in each partition. Unplaced rows are left out."""
     if weights is None:
         return sampling.count_ids(ids, length)
+    if len(weights) and weights.min() == weights.max():  # As in a table of numbers. bincount holds the GIL.
+        return np.rint(sampling.count_ids(ids, length) * weights[0]).astype(np.int64)
     return np.rint(np.bincount(ids + 1, weights, length + 1)[1:]).astype(np.int64)
 
 

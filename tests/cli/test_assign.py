@@ -89,6 +89,8 @@ def test_nested_columns_and_several_keys_from_a_folder(run):
         ("orders.csv --by customer -n 2 -o ./orders.csv", 1, "the input"),
         ("orders.csv --by customer -n 2 -o out.xlsx", 1, ".parquet"),
         ("orders.csv --by customer -n 2 -o no/out.csv", 1, "no folder"),
+        ("orders.csv --by customer -n 2 --save-partitioner ./out.parquet", 1, "a file of its own"),
+        ("orders.csv --by id:int --by ID:bigint -n 2", 1, "named twice"),
     ],
 )
 def test_bad_input_gets_one_error_and_no_output(run, arguments, status, cause):

@@ -64,8 +64,11 @@ def assign(
             f"{source} already has a column {column!r}; give the new one another name with --column"
         )
     output = None if output == "-" else output
-    for written in filter(None, [output, save_partitioner]):
-        typed.check_apart_from(io.locate(written))
+    written = [io.locate(path) for path in (output, save_partitioner) if path]
+    for place in written:
+        typed.check_apart_from(place)
+    if len(written) == 2 and written[0].holds(written[1]):
+        raise ValueError(f"-o and --save-partitioner both name {output}; give each a file of its own")
     format = io.format_from_name(io.locate(output).name) if output else "csv"
     key_types = {key: typed.schema.field(find_column(typed.schema.names, key)).type for key in typed.keys}
     # Columns pass through as they were, but CSV keys keep the type that was given where the output has types.

@@ -82,12 +82,13 @@ def parse_columns(specs: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     from fastpart.keys import parse_type
 
     names, types = [], {}
+    seen: dict[str, Any] = {}
     for spec in specs:
-        errors = []
+        errors, kind = [], None
         for at in (at for at, char in enumerate(spec) if char == ":"):
             try:
                 if spec[at + 1 :]:
-                    types[spec[:at]] = parse_type(spec[at + 1 :])
+                    types[spec[:at]] = kind = parse_type(spec[at + 1 :])
                 names.append(spec[:at])
                 break
             except (ValueError, TypeError) as error:
@@ -96,6 +97,8 @@ def parse_columns(specs: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
             if errors:
                 raise ValueError(f"{errors[0]}. If the column itself is named {spec!r}, end it with a colon")
             names.append(spec)
+        if seen.setdefault(names[-1].strip().lower(), kind) != kind:
+            raise ValueError(f"column {names[-1]!r} is named twice, with unlike types")
     return names, types
 
 

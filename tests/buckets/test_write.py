@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastpart as fp
-from fastpart.buckets.layout import Layout, bucket_of
+from fastpart.buckets.files import CODECS
+from fastpart.buckets.layout import Layout, bucket_of, file_name
 from fastpart.io import locate, open_source
 from tests.io.stores import Store
 
@@ -285,3 +286,48 @@ def test_a_cluster_writes_the_same_buckets(tmp_path):
         for at, source in enumerate([ORDERS, parquet_file(ORDERS), fp.Dataset.from_table(ORDERS, 3)]):
             fp.write_buckets(source, f"t{at}", "id", 5, "id", engine=client)
             assert by_bucket(f"t{at}") == expected(ORDERS, 5)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        pa.array(["7", None]),
+        pa.array([7, -1]),
+        pa.array([True, False]),
+        pa.array([1e300, float("-inf")]),
+        pa.array([Decimal("1.50"), None]),
+        pa.array([1, 10**7], pa.timestamp("us", "UTC")),
+        pa.array([1, 10**7], pa.timestamp("us")),
+    ],
+)
+def test_folders_read_back_with_the_types_that_were_written(values):
+    table, rule = pa.table({"id": [1, 2], "place": values}), fp.SqlHashPartitioner(200)
+    done = fp.write_buckets(table, "a b%20", "id", 1, partition_by="place")
+    assert fp.Dataset.read(done.path).collect().sort_by("id").equals(table)
+    assert open_source(done.path, keys=["place"]).as_stored().reader().read_all().sort_by("id").equals(table)
+    assert fp.skew(done.path, rule, "place").sizes.tolist() == fp.skew(table, rule, "place").sizes.tolist()
+
+
+@given(st.integers(0, 99_999), st.integers(0, 2000), st.sampled_from(CODECS), st.uuids().map(str))
+def test_a_file_name_gives_back_its_bucket(bucket, number, codec, job):
+    assert bucket_of(file_name(job, bucket, number, codec)) == bucket
+    assert bucket_of(file_name(job, None, number, codec)) is None
+
+
+@given(st.lists(st.sampled_from(["_", ".", "_0", "12", "x", "-", "٣", " "]), max_size=8).map("".join))
+def test_any_name_gives_its_last_number_that_ends_it_or_a_dot_follows(name):
+    tails = [
+        tail.partition(".")[0] for tail in (name[at + 1 :] for at, char in enumerate(name) if char == "_")
+    ]
+    numbers = [int(tail) for tail in tails if tail.isascii() and tail.isdigit()]
+    assert bucket_of(name) == (numbers[-1] if numbers else None)
+
+
+@given(st.integers(0, 130), st.integers(0, 9), st.binary(max_size=3))
+def test_a_manifest_with_damaged_bytes_reads_or_is_refused(at, cut, junk):
+    text = json.dumps(MANIFEST_1).encode()
+    Path("_fastpart.json").write_bytes(text[:at] + junk + text[at + cut :])
+    try:
+        assert Layout.read(locate(".")).by == ["id"]
+    except ValueError as error:
+        assert "cannot read the manifest" in str(error)

@@ -1,3 +1,5 @@
+from fractions import Fraction
+
 import psutil
 import pytest
 from hypothesis import given
@@ -20,6 +22,18 @@ def test_sizes_parse(text, size):
 def test_bad_sizes_are_refused_by_name(text):
     with pytest.raises(ValueError, match="memory_limit"):
         parse_size(text, "memory_limit")
+
+
+@given(st.lists(st.sampled_from([*"0159. -kKMgpib\n٣\u212a", "9" * 18]), max_size=6).map("".join) | st.text())
+def test_any_text_is_a_size_in_range_or_is_refused_by_name(text):
+    try:
+        size = parse_size(text, "memory_limit")
+    except ValueError as error:
+        assert "memory_limit" in str(error)
+    else:
+        number = text.strip().lower().rstrip("kmgtpib ")
+        assert 0 < size < 2**63
+        assert size in [int(Fraction(number) * 1024**power) for power in range(6)]
 
 
 @given(st.integers(1, 2**60))

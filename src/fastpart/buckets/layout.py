@@ -7,12 +7,10 @@ from dataclasses import asdict, dataclass, fields
 
 from fastpart._checks import check_count
 from fastpart.io import Location
+from fastpart.io.manifest import MANIFEST, MANIFEST_VERSION, read_manifest
 
-MANIFEST = "_fastpart.json"  # Spark ignores names that start with an underscore.
 SCHEME = "spark-sql"
 MAX_BUCKETS = 100_000  # The default of spark.sql.sources.bucketing.maxBuckets.
-_MANIFEST_VERSION = 1
-_MAX_MANIFEST_BYTES = 16 << 20
 # Spark's BucketingUtils takes the last such number.
 _BUCKET = re.compile(r".*_([0-9]+)(?:\..*)?")
 
@@ -65,25 +63,13 @@ class Layout:
                 )
 
     def write(self, folder: Location) -> None:
-        manifest = json.dumps({"version": _MANIFEST_VERSION, **asdict(self)}, indent=1)
+        manifest = json.dumps({"version": MANIFEST_VERSION, **asdict(self)}, indent=1)
         (folder / MANIFEST).write_bytes(manifest.encode() + b"\n")
 
     @classmethod
     def read(cls, folder: Location) -> "Layout | None":
         """Return the layout in a folder's manifest, or None if it has none."""
-        file = folder / MANIFEST
-        info = file.filesystem.get_file_info(file.path)
-        if not info.is_file:
-            return None
-        try:
-            if info.size > _MAX_MANIFEST_BYTES:
-                raise ValueError("it is too large")
-            manifest = json.loads(file.read_bytes())
-            if (version := manifest.pop("version")) != _MANIFEST_VERSION:
-                raise ValueError(f"it has version {version!r}, and this fastpart reads {_MANIFEST_VERSION}")
-            return cls(**manifest)
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise ValueError(f"cannot read the manifest {file}: {error}") from error
+        return read_manifest(folder, lambda members: cls(**members))
 
     def differences(self, new: "Layout") -> list[str]:
         """Say what keeps the rows of ``new`` from joining this table. The order of columns is free."""

@@ -12,9 +12,10 @@ import pyarrow.compute as pc
 from fastpart._checks import check_count
 from fastpart._kernels.threads import run_each
 from fastpart.buckets.explain import Sample, explain
-from fastpart.buckets.layout import MANIFEST, Layout, bucket_of
+from fastpart.buckets.layout import Layout, bucket_of
 from fastpart.io import Location, Meter, PathLike, Progress, Source, locate, open_source
 from fastpart.io.commit import is_mid_commit
+from fastpart.io.manifest import MANIFEST
 from fastpart.io.paths import find_files, folder_values
 from fastpart.io.tables import as_names, plain_keys, types_by_name
 from fastpart.keys import order_keys, parse_type, spark_type_name

@@ -14,11 +14,12 @@ from fastpart._checks import check_choice
 from fastpart._kernels.threads import get_num_threads, run_each
 from fastpart._sizes import default_memory_limit, parse_size
 from fastpart.buckets.files import CODECS, BucketWriter, WrittenFile
-from fastpart.buckets.layout import MANIFEST, SCHEME, Layout, bucket_of
+from fastpart.buckets.layout import SCHEME, Layout, bucket_of
 from fastpart.buckets.storage import check_partition_column, ddl_type, stored_batches, stored_schema
 from fastpart.io import CsvOptions, Location, Meter, PathLike, Progress, Source, StagedFolder, locate
 from fastpart.io.commit import spill_folder
 from fastpart.io.formats import BATCH_BYTES
+from fastpart.io.manifest import MANIFEST
 from fastpart.io.tables import Stream, as_names, cast_batches, is_dataset, open_rows
 from fastpart.io.writers import ROW_GROUP_BYTES
 from fastpart.keys import parse_type
@@ -118,12 +119,12 @@ def write_buckets(
             max_file_bytes=max_file_bytes,
         )
         if dataset is None and engine is None:
-            files = _write_here(rows, schema, writer, limit * 3 // 4, spill_dir, progress)
+            files = _write_here(rows, schema, writer, limit - limit // 4, spill_dir, progress)
         else:
             # A cluster's workers know their own memory best.
             options = {
                 "engine": engine,
-                "memory_limit": memory_limit and limit * 3 // 4,
+                "memory_limit": memory_limit and limit - limit // 4,
                 "spill_dir": spill_dir,
             }
             files = _write_dataset(dataset, rows, schema, writer, options, progress)

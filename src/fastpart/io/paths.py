@@ -100,6 +100,10 @@ def locate(path: PathLike | Location, filesystem: Any = None) -> Location:
     text, scheme = os.fspath(path), ""
     if not text:
         raise ValueError("the path is empty")
+    if text.startswith("file:/") and not text.startswith(
+        "file://"
+    ):  # As Spark prints it, with nothing escaped.
+        text = text.removeprefix("file:")
     if uri := _SCHEME.match(text):
         scheme = uri.group()
         filesystem, text = (

@@ -12,6 +12,7 @@ from fastpart.io import text_types
 from fastpart.io.commit import is_mid_commit
 from fastpart.io.delimited import HEADER_HINT, LINE_COLUMN, CsvOptions
 from fastpart.io.formats import BATCH_BYTES, FORMATS, Contents, detect_format, inspect_file, read_file
+from fastpart.io.manifest import folder_types
 from fastpart.io.paths import PATH_TYPES, Location, PathLike, find_files, folder_values, is_hidden, locate
 from fastpart.io.streams import Meter
 from fastpart.keys import RefusedKeyError, cast_key, parse_type
@@ -110,6 +111,9 @@ class Source:
     stored_schema: pa.Schema  # Before any column was given a type.
     folders: tuple[Location, ...]  # Those that were named whole.
     keys: tuple[str, ...] = ()  # The columns that were named as keys, in the files' spelling.
+    guessed: Mapping[str, pa.Array] = field(
+        default_factory=dict, repr=False
+    )  # Folder values of no stated type.
 
     @property
     def size(self) -> int:
@@ -160,7 +164,9 @@ class Source:
             if schema.field(at).type != kind:
                 schema = schema.set(at, schema.field(at).with_type(kind)).remove_metadata()
         files = tuple(replace(file, schema=schema, typed=file.typed.union(types)) for file in self.files)
-        return replace(self, schema=schema, files=files)
+        stated = resolve_names(schema.names, types)
+        guessed = {name: values for name, values in self.guessed.items() if name not in stated}
+        return replace(self, schema=schema, files=files, guessed=guessed)
 
     def with_keys(self, names: Sequence[str]) -> "Source":
         """Return a source whose keys are these columns, once they pass `check_text_key`."""
@@ -181,9 +187,11 @@ class Source:
         return replace(self, schema=schema, files=files)
 
     def check_text_key(self, name: str) -> None:
-        """Raise `AmbiguousKeyError` if a CSV column that was given no type reads as numbers or dates."""
+        """Raise `AmbiguousKeyError` if a CSV or folder column that was given no type reads as numbers or dates."""
         name = self.schema.names[find_column(self.schema.names, name)]
-        if self.format == "csv" and name not in self.files[0].typed:
+        if name in self.guessed:
+            text_types.check_plain_text(name, [self.guessed[name]])
+        elif self.format == "csv" and name not in self.files[0].typed:
             text_types.check_plain_text(name, (batch.column(0) for batch in self.batches([name])))
 
     def check_apart_from(self, output: Location) -> None:
@@ -224,7 +232,7 @@ def open_source(
         check_choice(format, "format", FORMATS)
     csv = csv or CsvOptions()
     places = [locate(one, filesystem) for one in ([path] if isinstance(path, PATH_TYPES) else path)]
-    found = _list_files(places)
+    roots, found = _list_files(places)
     format = format or _common_format([file for file, _, _ in found], keys)
     contents = run_each(lambda entry: inspect_file(entry[0], format, csv), found)
     described = [
@@ -232,7 +240,9 @@ def open_source(
     ]
     schema = _common_schema(described) if described else pa.schema(dict.fromkeys(keys, pa.string()))
     folders = _folder_columns([name for _, name, _ in found], schema.names)
-    schema = pa.schema([*schema, *(pa.field(name, pa.string()) for name in folders)], schema.metadata)
+    declared = _declared_types(roots, folders)
+    added = [pa.field(name, declared.get(name, pa.string())) for name in folders]
+    schema = pa.schema([*schema, *added], schema.metadata)
 
     def resolve(name: str) -> str:
         try:
@@ -247,20 +257,20 @@ def open_source(
     )
     source = Source(schema, format, files, schema, tuple(filter(Location.is_folder, places)), keys)
     given = {resolve(name): parse_type(kind) for name, kind in (types or {}).items()}
+    guessed = {name: values for name, values in folders.items() if name not in declared | given}
     for key in keys:
-        if key not in given and key in folders:
-            text_types.check_plain_text(key, [folders[key]])
-        elif key not in given:
-            source.check_text_key(key)
-    inferred = {name: text_types.folder_type(values) for name, values in folders.items() if name not in keys}
+        if key not in given:
+            replace(source, guessed=guessed).check_text_key(key)
+    inferred = {name: text_types.folder_type(values) for name, values in guessed.items() if name not in keys}
     if infer_types and format == "csv":
         free = [name for name in schema.names if name not in {*keys, *given, *folders}]
         inferred |= text_types.infer_types(source.batches(free), free)
-    return source.with_types(inferred | given)
+    return replace(source.with_types(declared | inferred | given), guessed=guessed)
 
 
-def _list_files(places: list[Location]) -> list[tuple[Location, str, int]]:
-    found = {}
+def _list_files(places: list[Location]) -> tuple[list[Location], list[tuple[Location, str, int]]]:
+    """Return each place's root folder, and each file with its path under its root and its size."""
+    roots, found = [], {}
     for place in places:
         if is_mid_commit(place):
             raise ValueError(f"a write to {place} is under way or was cut short; let it end, or run it again")
@@ -269,10 +279,18 @@ def _list_files(places: list[Location]) -> list[tuple[Location, str, int]]:
                 f"{place} has a {log} folder, which alone says which of its files are current; export the table first"
             )
         root, sizes = find_files(place)
+        roots.append(root)
         found.update({str(root / name): (root / name, name, size) for name, size in sizes.items()})
     if not found:
         raise ValueError("no paths were given")
-    return list(found.values())
+    return roots, list(found.values())
+
+
+def _declared_types(roots: list[Location], columns: Mapping[str, pa.Array]) -> dict[str, pa.DataType]:
+    """Return the types of those folder columns on which the manifests of all the roots agree."""
+    tables = list(map(folder_types, roots)) if columns else []
+    stated = {name: {types.get(name) for types in tables} for name in columns}
+    return {name: kinds.pop() for name, kinds in stated.items() if len(kinds) == 1 and None not in kinds}
 
 
 def _common_format(files: list[Location], keys: Sequence[str]) -> str:

@@ -158,3 +158,9 @@ def test_views_and_runs_are_written_as_their_values(tmp_path, name):
     )
     write_file(tmp_path / name, batch.schema, [batch])
     assert rows(tmp_path) == batch.to_pydict()
+
+
+def test_a_dictionary_may_hold_its_nulls_as_an_entry(tmp_path):
+    batch = pa.record_batch({"k": pa.array(["b", None, "a", "b"]).dictionary_encode(null_encoding="encode")})
+    write_file(tmp_path / "out.parquet", batch.schema, [batch])
+    assert pq.read_table(tmp_path / "out.parquet").to_pydict() == batch.to_pydict()

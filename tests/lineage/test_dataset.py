@@ -1,5 +1,6 @@
 import sys
 from datetime import date
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -296,3 +297,62 @@ def test_a_lineage_5000_steps_deep(name):
         dataset = DEEP_STEPS[name](dataset, at)
     assert len(dataset.explain().splitlines()) > 5000 and dataset.explain()._repr_svg_()
     assert rows_of(dataset.partitions()) == rows_of([TABLE])
+
+
+GUESSED = {
+    "decimals": [Decimal("1.5"), Decimal("22.25")],
+    "mixed kinds": pd.Series([1, 2.5], dtype=object),
+    "lists with gaps": [np.array([1.0, NAN]), np.array([3.0])],
+    "categories with gaps": pd.Series([1, None, 3]).astype("category"),
+    "floats with gaps": [1, None, 3],
+    "tuples": [(1, 2.5), (2, 0.5)],
+}
+
+
+@pytest.mark.parametrize("name", GUESSED)
+@pytest.mark.parametrize(
+    "form", [lambda frame: frame, lambda frame: [frame], lambda frame: frame.set_index("k")]
+)
+def test_a_pandas_key_is_never_placed_by_a_type_that_pyarrow_guessed(name, form):
+    data = form(pd.DataFrame({"k": GUESSED[name], "v": 1}))
+    with pytest.raises((ValueError, TypeError), match=r"types=|tuples"):
+        fp.Dataset.from_table(data).partition_by(HASH, "k")
+    with pytest.raises((ValueError, TypeError), match=r"types=|tuples"), fp.Shuffle(HASH, "K") as shuffle:
+        shuffle.write(data)
+
+
+def test_pandas_decimals_need_a_type_only_where_it_decides_the_ids():
+    keys, kind = GUESSED["decimals"], "decimal(20,4)"
+    dataset = fp.Dataset.from_table(pd.DataFrame({"k": keys}))
+    parts = dataset.partition_by(HASH, "k", types={"K": kind}).partitions()
+    assert list(map(len, parts)) == np.bincount(HASH.assign(keys, types=kind), minlength=5).tolist()
+    for moved in (
+        dataset.partition_by(fp.PySparkPartitioner(1), "k"),
+        dataset.join(dataset, "k").sort_by_key("k"),
+    ):
+        assert moved.collect()["k"].to_pylist() == keys
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        fp.Dataset.from_table,
+        lambda frame: fp.Shuffle(HASH, "k").write(frame),
+        lambda frame: fp.skew(frame, HASH, "k"),
+    ],
+)
+def test_polars_objects_are_never_taken_for_their_addresses(use):
+    with pytest.raises(TypeError, match="Python objects"):
+        use(pl.DataFrame({"k": pl.Series([object()], dtype=pl.Object)}))
+
+
+@pytest.mark.parametrize(
+    ("values", "plain"),
+    [
+        (pa.array([[9], [1], None, [2, 3]], pa.list_view(pa.int8()))[1:], pa.list_(pa.int8())),
+        (pa.DictionaryArray.from_arrays([1, None, 0], pa.array(["a", "b"], pa.string_view())), pa.string()),
+    ],
+)
+def test_a_union_reads_the_forms_that_pyarrow_cannot_cast(values, plain):
+    sides = [fp.Dataset.from_table(pa.table({"k": each}), 2) for each in (values, pa.nulls(0, plain))]
+    assert sides[0].union(sides[1]).collect()["k"].to_pylist() == values.to_pylist()

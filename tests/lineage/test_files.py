@@ -83,3 +83,20 @@ def test_modes_protect_what_is_there(tmp_path):
     (out / "notes.txt").write_text("mine")
     with pytest.raises(FileExistsError, match="notes"):
         DATASET.write(out, mode="overwrite")
+
+
+@pytest.mark.parametrize("mode", ["error", "append", "overwrite"])
+def test_no_mode_writes_where_the_source_would_read_its_rows_twice(tmp_path, mode):
+    fp.Dataset.from_table(pa.table({"k": [1]})).write(tmp_path / "rows")
+    with pytest.raises(ValueError, match="lies in the input folder"):
+        fp.Dataset.read(tmp_path / "rows").write(tmp_path / "rows" / "again", mode=mode)
+
+
+def test_a_key_in_folder_names_needs_a_type(tmp_path):
+    (tmp_path / "shop=7").mkdir()
+    pq.write_table(pa.table({"v": [1]}), tmp_path / "shop=7" / "rows.parquet")
+    rule = fp.SqlHashPartitioner(200)
+    with pytest.raises(ValueError, match="reads as whole numbers"):
+        fp.Dataset.read(tmp_path).partition_by(rule, "shop")
+    parts = fp.Dataset.read(tmp_path, types={"SHOP": "bigint"}).partition_by(rule, "shop").partitions()
+    assert len(parts[rule.get_partition(7)]) == 1

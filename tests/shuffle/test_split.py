@@ -283,3 +283,8 @@ def test_rows_with_no_place_get_a_last_part():
 def test_bad_arguments(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fp.split(**{"data": pa.table({"id": [1, 2]}), "partitioner": P, "by": "id"} | arguments)
+
+
+def test_an_index_level_is_found_whatever_its_letter_case():
+    frame = pd.DataFrame({"v": 0}, index=pd.Index([1, 2, 3], name="Shop"))
+    assert fp.split(frame, fp.HashPartitioner(2), by="shop").sizes.tolist() == [1, 2]

@@ -13,6 +13,7 @@ from fastpart.io.paths import PATH_TYPES
 from fastpart.io.source import Source, open_source
 from fastpart.io.streams import Meter
 from fastpart.keys import RefusedKeyError, cast_key, key_table, parse_type
+from fastpart.keys.columns import refuse_polars_objects
 from fastpart.keys.names import resolve_names
 from fastpart.keys.types import plain_type
 from fastpart.partitioners import SqlHashPartitioner
@@ -123,6 +124,7 @@ def open_rows(
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(data, pandas.DataFrame):
         data = _from_pandas(data, names, given, only_measured)
+    refuse_polars_objects(data, names if only_measured else None)
     schema, size, batches = _batches_of(data)
     typed = with_types(schema, given)
     return Stream(typed, tuple(resolve_names(typed.names, names)), size, cast_batches(batches, schema, typed))

@@ -15,7 +15,7 @@ from fastpart.io.commit import whole_file
 from fastpart.io.formats import COMPRESSIONS, FORMATS, format_from_name, suffix_of
 from fastpart.io.paths import Location, PathLike, locate
 from fastpart.io.streams import consume_ahead
-from fastpart.keys import cast_key
+from fastpart.keys.casts import change_form
 
 ROW_GROUP_BYTES = 64 << 20
 _ROW_GROUP_ROWS = 1 << 20
@@ -70,7 +70,7 @@ def write_batches(
         for batch in batches:
             if batch.num_rows:
                 rows += batch.num_rows
-                yield batch if schema == given else _cast(batch, schema)
+                yield _cast(batch, schema) if format in ("parquet", "arrow") else batch
 
     if format == "parquet":
         write_parquet(sink, schema, row_groups(counted()))
@@ -111,10 +111,15 @@ def _writable(field: pa.Field, keep_dictionaries: bool) -> pa.Field:
 
 def _cast(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     def cast(column: pa.Array, field: pa.Field) -> pa.Array:
-        try:
-            return column.cast(field.type)
-        except pa.ArrowNotImplementedError:
-            return cast_key(column, field.type, field.name).cast(field.type)
+        if column.type != field.type:
+            return change_form(column, field.type, field.name)
+        if (
+            pa.types.is_dictionary(column.type) and column.dictionary.null_count
+        ):  # Parquet's writer refuses those.
+            entries = column.dictionary.drop_null()
+            codes = pc.index_in(column.dictionary, entries).take(column.indices).cast(column.type.index_type)
+            return pa.DictionaryArray.from_arrays(codes, entries, ordered=column.type.ordered)
+        return column
 
     return pa.RecordBatch.from_arrays(list(map(cast, batch.columns, schema)), schema=schema)
 

@@ -48,6 +48,20 @@ def cast_key(values: Any, key_type: KeyType, name: str | int | None = None) -> A
     return pa.chunked_array(cast) if is_chunked else cast[0]
 
 
+def change_form(array: pa.Array, target: pa.DataType, name: str) -> pa.Array:
+    """Cast as pyarrow does, also from the forms that it cannot cast, or (list views) casts to wrong lists."""
+    if _holds_list_views(target) or not _holds_list_views(array.type):
+        with suppress(pa.ArrowNotImplementedError):
+            return array.cast(target)
+    return cast_key(array, array.type, name).cast(target)
+
+
+def _holds_list_views(kind: pa.DataType) -> bool:
+    if pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind):
+        return True
+    return any(_holds_list_views(kind.field(at).type) for at in range(kind.num_fields))
+
+
 def check_intact(values: Any, name: str | int | None, *, full: bool) -> None:
     """Refuse damaged Arrow data. pyarrow's own kernels, unlike ours, need the full check."""
     try:

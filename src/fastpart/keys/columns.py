@@ -14,7 +14,7 @@ from fastpart.keys.casts import cast_key, check_intact
 from fastpart.keys.errors import describe_column
 from fastpart.keys.export import to_arrow
 from fastpart.keys.gaps import refuse_former_integers
-from fastpart.keys.names import find_column
+from fastpart.keys.names import find_column, resolve_names
 from fastpart.keys.objects import Name, objects_to_arrow, read_plain_objects
 from fastpart.keys.types import KeyType, parse_type, plain_kind
 
@@ -30,7 +30,7 @@ def read_keys(sources: tuple[Any, ...], types: Types = None) -> list[Column]:
         return plain
     named = [pair for source in sources for pair in _unpack(source)]
     columns = []
-    for at, key_type in enumerate(_each_type(types, named)):
+    for at, key_type in enumerate(types_in_order(types, [name for name, _ in named])):
         name, source = named[at]
         label = name if name is not None else at if len(named) > 1 else None
         column = _read(source, key_type, label)
@@ -45,7 +45,7 @@ def key_table(sources: Sequence[Any], types: Types = None) -> pa.Table:
     """Return key columns of any form as an Arrow table. Those without a name are ``_1``, ``_2`` and so on."""
     columns, arrays = read_keys(tuple(sources), types), []
     for at, (column, key_type) in enumerate(
-        zip(columns, _each_type(types, [(column.name, None) for column in columns]), strict=True)
+        zip(columns, types_in_order(types, [column.name for column in columns]), strict=True)
     ):
         label = label_of(columns, at)
         if column.length != columns[0].length:
@@ -79,18 +79,19 @@ def _target(key_type: KeyType) -> pa.DataType:
     )  # Whoever says duration means an interval.
 
 
-def _each_type(types: Types, named: list[tuple[str | None, Any]]) -> list[KeyType | None]:
-    each: list[KeyType | None] = [None] * len(named)
+def types_in_order(types: Types, names: Sequence[str | None]) -> list[KeyType | None]:
+    """Return the type that ``types=``, in any of its forms, gives each key column."""
+    each: list[KeyType | None] = [None] * len(names)
     if types is None:
         return each
     if isinstance(types, dict):
         for wanted, key_type in types.items():
-            each[find_column([name or "" for name, _ in named], wanted)] = key_type
+            each[find_column([name or "" for name in names], wanted)] = key_type
     else:
         each = list(types) if isinstance(types, list | tuple) else [types]
-        if len(each) != len(named):
+        if len(each) != len(names):
             raise ValueError(
-                f"types= needs one type for each of the {len(named)} key columns, got {len(each)}"
+                f"types= needs one type for each of the {len(names)} key columns, got {len(each)}"
             )
     for key_type in each:
         if not isinstance(key_type, str | None):
@@ -101,6 +102,14 @@ def _each_type(types: Types, named: list[tuple[str | None, Any]]) -> list[KeyTyp
 def _is_a(source: object, module: str, class_name: str) -> bool:
     library = sys.modules.get(module)  # Whoever holds such an object has imported it.
     return library is not None and isinstance(source, getattr(library, class_name, ()))
+
+
+def refuse_polars_objects(data: Any, names: Sequence[str] | None = None) -> None:
+    """Raise if a Polars frame, or these columns of it, hold Python objects, which it exports as their addresses."""
+    if _is_a(data, "polars", "DataFrame"):
+        for name in data.columns if names is None else resolve_names(data.columns, names):
+            if isinstance(data[name].dtype, sys.modules["polars"].Object):
+                raise TypeError(f"column {name!r} holds Python objects, which Arrow cannot; convert it first")
 
 
 def _unpack(source: Any) -> list[tuple[str | None, Any]]:
@@ -208,6 +217,8 @@ def _read_pandas(series: Any, key_type: KeyType | None, name: Name) -> Column:
     if isinstance(dtype, pandas.SparseDtype):
         return _read_pandas(series.sparse.to_dense(), key_type, name)
     if isinstance(dtype, pandas.CategoricalDtype):
+        if key_type is None and dtype.categories.dtype.kind == "f":
+            refuse_former_integers(np.asarray(array), name)
         codes, entries = array.codes, key_table([array.categories]).column(0).combine_chunks()
         indices = from_numbers(codes, codes < 0 if codes.min(initial=0) < 0 else None)
         return from_checked_arrow(pa.DictionaryArray.from_arrays(indices, entries, safe=False), name)

@@ -67,12 +67,16 @@ def aligned(
     )
 
 
-def placement(dataset: "Dataset", rule: Any, by: Any, types: Any = None) -> Placement:
+def placement(
+    dataset: "Dataset", rule: Any, by: Any, types: Any = None, *, is_default: bool = False
+) -> Placement:
+    """Check a rule for some keys. A default one only has to keep equal keys together, whatever their type."""
     if not isinstance(rule, Partitioner | PendingRanges):
         raise TypeError(f"expected a partitioner, such as fp.SqlHashPartitioner(200), got {rule!r}")
     keys = key_names(dataset.schema, by)
     wanted = Placement.of(rule, dataset.schema, keys, types)
-    check_keys_are_typed(dataset._origins, dataset.schema, keys, types)
+    asked = rule if isinstance(rule, Partitioner) and not is_default else None
+    check_keys_are_typed(dataset._origins, dataset.schema, keys, types, asked)
     return wanted
 
 
@@ -91,7 +95,7 @@ def _chosen(dataset: "Dataset", keys: tuple[str, ...], partitioner: Any, default
         return placement(dataset, partitioner, keys)
     hashing = SqlHashPartitioner(max(default_count, 1) if partitioner is None else partitioner)
     types = [pa.binary() if dataset.schema.field(key).type == pa.uuid() else None for key in keys]
-    return placement(dataset, hashing, keys, types)
+    return placement(dataset, hashing, keys, types, is_default=True)
 
 
 def union(parents: list["Dataset"]) -> "Dataset":

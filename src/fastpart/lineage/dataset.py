@@ -72,9 +72,10 @@ class Dataset:
         """
         count = get_num_threads() if num_partitions is None else num_partitions
         count = check_count(count, "num_partitions", high=MAX_PARTS)
-        rows = pa.concat_tables(steps.as_tables(table))
-        parts = sources.TableParts(rows, count)
-        return cls._source(rows.schema, "from_table", parts, sources.frame_origins(table), hosts, sizes)
+        items = list(table) if steps.is_sequence(table) else [table]
+        rows = pa.concat_tables(steps.as_tables(items))
+        parts, origins = sources.TableParts(rows, count), sources.frame_origins(items, rows.schema)
+        return cls._source(rows.schema, "from_table", parts, origins, hosts, sizes)
 
     @classmethod
     def read(

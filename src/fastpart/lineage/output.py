@@ -49,9 +49,8 @@ def write_folder(
     target = locate(path, filesystem)
     format = format or format_from_name(target.name) or "parquet"
     check_choice(format, "format", FORMATS)
-    if mode == "overwrite":
-        for source in input_sources(dataset):
-            source.check_apart_from(target)
+    for source in input_sources(dataset):
+        source.check_apart_from(target)
 
     def check(folder: Location) -> None:
         names = (

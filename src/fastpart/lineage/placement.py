@@ -8,6 +8,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from fastpart.keys import parse_type
+from fastpart.keys.columns import types_in_order
 from fastpart.keys.types import plain_type
 from fastpart.partitioners import Partitioner, RangePartitioner, SqlHashPartitioner
 from fastpart.shuffle.take import holds
@@ -50,9 +51,7 @@ class Placement:
         cls, rule: Partitioner | PendingRanges, schema: pa.Schema, keys: tuple[str, ...], types: Any = None
     ) -> Self:
         stored = tuple(plain_type(schema.field(key).type) for key in keys)
-        given = types if isinstance(types, list | tuple) else [types] * len(keys)
-        if len(given) != len(keys):
-            raise ValueError(f"there are {len(given)} types for {len(keys)} key columns")
+        given = types_in_order(types, keys)
         hashed = [
             own if kind is None else plain_type(parse_type(kind))
             for own, kind in zip(stored, given, strict=True)

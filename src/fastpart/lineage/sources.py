@@ -14,13 +14,16 @@ from fastpart.grouping import balance
 from fastpart.grouping.inputs import read_sizes
 from fastpart.grouping.locations import Host, read_locations
 from fastpart.io import Piece, Source
-from fastpart.keys import key_table
+from fastpart.keys.columns import types_in_order
+from fastpart.keys.types import plain_type
 from fastpart.lineage.exchange import Batches, realigned
 from fastpart.shuffle.frames import is_kind
+from fastpart.shuffle.inputs import check_pandas_keys, doubtful_columns
 from fastpart.shuffle.serializers import ArrowSerializer
 
 if TYPE_CHECKING:
     from fastpart.lineage.dataset import Dataset
+    from fastpart.partitioners import Partitioner
 
 Hosts = tuple[tuple[Host, ...], ...]
 
@@ -129,29 +132,45 @@ def stated_sizes(sizes: Any, measured: NDArray[Any]) -> NDArray[Any]:
     return measured if sizes is None else sizes
 
 
-# What a dataset came from, if that can show a column's type to be a guess: files, or a pandas frame's float columns.
-Origin = Source | Mapping[str, Any]
+# What a dataset came from, if that can show a column's type to be a guess: files, or columns of a pandas frame,
+# each with the type that it was given.
+Origin = Source | Mapping[str, tuple[pa.DataType, Any]]
 
 
-def frame_origins(data: Any) -> list[Origin]:
-    if not is_kind(data, "pandas", "DataFrame"):
-        return []
-    return [{str(name): column for name, column in data.items() if column.dtype.kind == "f"}]
+def frame_origins(items: Iterable[Any], schema: pa.Schema) -> list[Origin]:
+    kinds = dict(zip(schema.names, schema.types, strict=True))
+    return [
+        {
+            name: (kinds[name], column)
+            for name, column in doubtful_columns(item).items()
+            if name in kinds and plain_type(kinds[name]) != pa.string()
+        }
+        for item in items
+        if is_kind(item, "pandas", "DataFrame")
+    ]
 
 
 def check_keys_are_typed(
-    origins: Iterable[Origin], schema: pa.Schema, keys: Sequence[str], types: Any
+    origins: Iterable[Origin],
+    schema: pa.Schema,
+    keys: Sequence[str],
+    types: Any,
+    partitioner: "Partitioner | None" = None,
 ) -> None:
-    """Refuse keys that were probably of another type before CSV made them text, or pandas made them floats."""
-    given = types if isinstance(types, list | tuple) else [types] * len(keys)
-    for key, kind in zip(keys, given, strict=False):
-        stored = schema.field(key).type
-        for origin in origins if kind is None else ():
-            if isinstance(origin, Source):
-                if stored == pa.string() and key in origin.schema.names:
-                    origin.check_text_key(key)
-            elif pa.types.is_floating(stored) and key in origin:
-                key_table([origin[key]])
+    """Refuse keys whose type is a guess, as CSV, folder names and pandas can make it."""
+    stored, given = pa.schema(map(schema.field, keys)), types_in_order(types, keys)
+    unstated = {field.name: field.type for field, kind in zip(stored, given, strict=True) if kind is None}
+    for origin in origins:
+        # A column that a step has given another type is no longer the source's.
+        if isinstance(origin, Source):
+            for field in origin.schema:
+                if unstated.get(field.name) == field.type:
+                    origin.check_text_key(field.name)
+        else:
+            originals = {
+                name: column for name, (kind, column) in origin.items() if unstated.get(name) == kind
+            }
+            check_pandas_keys(stored, originals, given, partitioner)
 
 
 def input_sources(dataset: "Dataset") -> list[Source]:

@@ -12,11 +12,13 @@ import pyarrow.compute as pc
 
 from fastpart.keys import key_table, order_keys
 from fastpart.keys.buffers import from_numbers, to_numbers
+from fastpart.keys.casts import change_form
+from fastpart.keys.columns import refuse_polars_objects
 from fastpart.keys.types import plain_type
 from fastpart.lineage.exchange import Batches, Exchange, Limits
 from fastpart.partitioners import RangePartitioner
 from fastpart.shuffle.frames import is_kind
-from fastpart.shuffle.inputs import tables_of
+from fastpart.shuffle.inputs import is_table, tables_of
 from fastpart.shuffle.take import one_array, take_table
 
 
@@ -25,18 +27,20 @@ class Step(Protocol):
         """Return a partition's rows, given one stream for each dependency. Nothing is read until they are."""
 
 
+def is_sequence(data: Any) -> bool:
+    return isinstance(data, list | tuple | Iterator) and not isinstance(data, pa.RecordBatchReader)
+
+
 def as_tables(data: Any) -> Iterator[pa.Table]:
     """Yield a table, a frame, a stream or a sequence of those as pyarrow tables."""
-    if is_kind(data, "pandas", "DataFrame"):
-        # An index without a name only numbers the rows.
-        yield pa.Table.from_pandas(data, preserve_index=any(name is not None for name in data.index.names))
-    elif is_kind(data, "polars", "DataFrame"):
+    if is_kind(data, "polars", "DataFrame"):
+        refuse_polars_objects(data)
         yield data.to_arrow()  # Its stream has string views, which few of pyarrow's functions take.
-    elif isinstance(data, list | tuple | Iterator) and not isinstance(data, pa.RecordBatchReader):
+    elif is_sequence(data):
         for item in data:
             yield from as_tables(item)
-    elif hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
-        yield from tables_of(data, (), None)
+    elif is_table(data) or hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
+        yield from tables_of(data)
     else:
         raise TypeError(
             f"expected pyarrow tables, batches or streams, or pandas or Polars frames, got {type(data).__name__}"
@@ -165,9 +169,7 @@ def recast(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     columns = []
     for column, field in zip(batch.columns, schema, strict=True):
         if column.type != field.type:
-            column = (pc.run_end_decode(column) if pa.types.is_run_end_encoded(column.type) else column).cast(
-                field.type
-            )
+            column = change_form(column, field.type, field.name)
         if column.null_count and not field.nullable:
             raise ValueError(f"column {field.name!r} has nulls, which the schema does not allow")
         columns.append(column)

@@ -73,7 +73,9 @@ class _Pandas(Frame):
             return self.data.iloc[:, labels.index(name)]
         if name is not None and name in levels and name not in labels:
             return self.data.index.get_level_values(name).to_series()
-        return self.data.iloc[:, find_column([str(label) for label in labels], name)]
+        named = [level for level in levels if level is not None and level not in labels]
+        at = find_column([str(label) for label in labels + named], name)
+        return self.data.iloc[:, at] if at < len(labels) else self._column(named[at - len(labels)])
 
     def move(self, routing: Routing) -> Slicer:
         pandas, data = sys.modules["pandas"], self.data

@@ -1,14 +1,20 @@
 """What a shuffle accepts as rows and as ids."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from fastpart.keys import key_table
-from fastpart.shuffle.frames import as_frame, is_kind
+from fastpart.keys.columns import refuse_polars_objects, types_in_order
+from fastpart.keys.names import resolve_names
+from fastpart.shuffle.frames import is_kind
 from fastpart.shuffle.routing import Ids
+from fastpart.shuffle.take import holds
+
+if TYPE_CHECKING:
+    from fastpart.partitioners import Partitioner
 
 
 def is_table(data: Any) -> bool:
@@ -19,21 +25,58 @@ def is_table(data: Any) -> bool:
     )
 
 
-def tables_of(data: Any, keys: Sequence[str], types: Any) -> Iterator[pa.Table]:
+def doubtful_columns(frame: Any) -> dict[str, Any]:
+    """Return the columns and named index levels of a pandas frame whose Arrow type may be a guess."""
+    index = frame.index
+    levels = [(name, index.get_level_values(at)) for at, name in enumerate(index.names) if name is not None]
+    columns = {str(name): column for name, column in [*levels, *frame.items()]}
+    return {name: column for name, column in columns.items() if column.dtype.kind in "fO"}
+
+
+def check_pandas_keys(
+    keys: pa.Schema, originals: Mapping[str, Any], types: Any, partitioner: "Partitioner | None"
+) -> None:
+    """Refuse what `assign` would refuse of pandas columns, since their Arrow form no longer shows it.
+
+    That is floats that were probably integers and objects of mixed kinds; and, if ids must be ``partitioner``'s,
+    decimals and huge integers of unknown precision.
+    """
+    kinds, fields = types_in_order(types, keys.names), []
+    for field, kind in zip(keys, kinds, strict=True):
+        if kind is None and field.name in originals:
+            found = key_table([originals[field.name]]).field(0).type
+            if partitioner and holds(found, pa.types.is_struct) and not holds(field.type, pa.types.is_struct):
+                raise TypeError(
+                    f"key column {field.name!r} holds tuples, which become lists in Arrow and may then land "
+                    "elsewhere; give each part a column of its own"
+                )
+            field = field.with_type(found)
+        fields.append(field)
+    if partitioner and fields != list(keys):
+        partitioner.assign(pa.Table.from_batches([], pa.schema(fields)), types=kinds)
+
+
+def tables_of(
+    data: Any, keys: Sequence[str] = (), types: Any = None, partitioner: "Partitioner | None" = None
+) -> Iterator[pa.Table]:
     """Yield a table, a frame, a stream or an iterable of those as pyarrow tables."""
     if isinstance(data, pa.Table):
         yield data
     elif isinstance(data, pa.RecordBatch):
         yield pa.Table.from_batches([data])
     elif is_kind(data, "pandas", "DataFrame"):
-        if keys:  # Only pandas shows that a float key was probably integers once, which `assign` refuses.
-            key_table(as_frame(data).select(list(keys)), types)
-        yield pa.Table.from_pandas(data, preserve_index=any(name is not None for name in data.index.names))
+        # An index without a name only numbers the rows.
+        table = pa.Table.from_pandas(data, preserve_index=any(name is not None for name in data.index.names))
+        if keys:
+            stored = table.select(resolve_names(table.column_names, keys)).schema
+            check_pandas_keys(stored, doubtful_columns(data), types, partitioner)
+        yield table
     elif isinstance(data, pa.Array | pa.ChunkedArray) or any(
         is_kind(data, each, "Series") for each in ("pandas", "polars")
     ):
         raise TypeError("cannot shuffle a lone column; put it in a table")
     elif is_table(data) or hasattr(data, "__arrow_c_array__"):
+        refuse_polars_objects(data)
         yield pa.table(data)
     elif hasattr(data, "__arrow_c_stream__"):
         reader = data if isinstance(data, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(data)
@@ -42,7 +85,7 @@ def tables_of(data: Any, keys: Sequence[str], types: Any) -> Iterator[pa.Table]:
             yield pa.Table.from_batches([batch])
     elif isinstance(data, Iterable) and not isinstance(data, str | bytes | Mapping | np.ndarray):
         for item in data:
-            yield from tables_of(item, keys, types)
+            yield from tables_of(item, keys, types, partitioner)
     else:
         raise TypeError(
             f"cannot shuffle {type(data).__name__} objects; pass pyarrow batches, tables or streams, "

@@ -154,7 +154,7 @@ class Shuffle:
         with self._writing(source):
             if self._sides is None:
                 raise ValueError("write_block needs the schema of the input; pass it to Shuffle as schema=")
-            for table in tables_of(block, (), None):
+            for table in tables_of(block):
                 table = conformed(table, self._sides.block_schema)
                 ready = checked_ids(ids, table.num_rows, self._num_parts, self._has_unplaced)
                 self._add(table, ready, source, None, False, 0)
@@ -226,7 +226,7 @@ class Shuffle:
         return self._sides
 
     def _tables(self, data: Any) -> Iterator[pa.Table]:
-        for table in tables_of(data, self._rules.by, self._rules.types):
+        for table in tables_of(data, self._rules.by, self._rules.types, self._rules.partitioner):
             self._check_open()
             yield conformed(table, self._bind(table.schema).input_schema)
 

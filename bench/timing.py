@@ -6,6 +6,8 @@ from hashlib import sha256
 from time import perf_counter
 
 PATIENCE_SECONDS = 3
+REST_SECONDS = 30  # On a busy machine the cores never wake, and hundreds of cases must not each wait.
+_next_try = 0.0
 
 
 def best_within(seconds, work):
@@ -21,6 +23,9 @@ def best_within(seconds, work):
 
 def wake_cores(count=2):
     """Keep ``count`` threads busy until they really run side by side."""
+    global _next_try
+    if perf_counter() < _next_try:
+        return
     data = bytes(2**23)
     _, alone = best_within(0.01, partial(sha256, data))
     deadline = perf_counter() + PATIENCE_SECONDS
@@ -28,3 +33,4 @@ def wake_cores(count=2):
         while perf_counter() < deadline:
             if best_within(0, lambda: [*pool.map(sha256, [data] * count)])[1] < 1.3 * alone:
                 return
+    _next_try = perf_counter() + REST_SECONDS

@@ -71,7 +71,10 @@ def test_an_unused_dictionary_entry_is_not_refused():
     assert fp.PySparkPartitioner(7).assign(keys).tolist() == [3] * 100
 
 
-@given(st.lists(st.integers(-(2**63) + 1, 2**63 - 1), min_size=8, max_size=8), st.sampled_from([0, 1, 8, 125, 500]))
+@given(
+    st.lists(st.integers(-(2**63) + 1, 2**63 - 1), min_size=8, max_size=8),
+    st.sampled_from([0, 1, 8, 125, 500]),
+)
 def test_nanoseconds_are_divided_exactly_or_refused(values, extra):
     micros = [min(max(value // 1000, -(2**63) // 1000 + 1), 2**63 // 1000 - 1) for value in values]
     nanos = np.array(micros) * 1000 + [0, 0, 0, 0, 0, extra, 0, 0]

@@ -45,7 +45,7 @@ def writable(array):
 @pytest.mark.parametrize("at_end", [True, False])
 def test_strings_at_the_edge_of_a_buffer(rule, at_end):
     for length in [*range(1, 18), 255, 257]:
-        for count in (1, 9):
+        for count in (1, 133):
             keys = pa.array(["x" * length] * count)
             np.testing.assert_array_equal(rule(rebuilt(keys, lambda data: guarded(data, at_end))), rule(keys))
 

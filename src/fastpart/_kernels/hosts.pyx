@@ -62,6 +62,7 @@ cdef inline bint same_bytes(const uint8_t *left, const uint8_t *right, Py_ssize_
 
 
 @cython.final
+@cython.internal
 cdef class Numbering:
     """Numbers values from 0, with a table of the first few thousand texts in front of the dict."""
 

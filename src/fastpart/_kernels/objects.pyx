@@ -2,12 +2,12 @@
 
 cimport numpy as cnp
 from cpython cimport datetime as dt
-from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_Resize
+from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_GET_SIZE, PyByteArray_Resize
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from cpython.list cimport PyList_GET_SIZE
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport PyObject
-from cpython.unicode cimport PyUnicode_DATA, PyUnicode_GET_LENGTH, PyUnicode_KIND, PyUnicode_READ
+from cpython.unicode cimport PyUnicode_CheckExact, PyUnicode_DATA, PyUnicode_GET_LENGTH, PyUnicode_KIND, PyUnicode_READ
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy, memset
 
@@ -134,21 +134,34 @@ cdef int read_one(object value, Array *array, int64_t *number) except -1:
     return True
 
 
+cdef struct Slots:
+    # Where a list's or an object array's references lie, until any Python code runs.
+    char *first
+    Py_ssize_t stride
+    Py_ssize_t count
+
+
+cdef inline int find_slots(object items, Py_ssize_t count, Slots *slots) except -1:
+    if not isinstance(items, list):
+        slots[0] = Slots(<char *>cnp.PyArray_DATA(items), cnp.PyArray_STRIDE(items, 0), count)
+    elif PyList_GET_SIZE(items) == count:
+        slots[0] = Slots(<char *>PySequence_Fast_ITEMS(items), sizeof(void *), count)
+    else:  # A tzinfo, or another thread, can do that.
+        raise ValueError("the list of keys changed size while it was read")
+    return 0
+
+
+cdef inline PyObject *borrow(Slots slots, Py_ssize_t row) noexcept:
+    cdef char *ahead = <char *>read64(slots.first + min(row + LOOK_AHEAD, slots.count - 1) * slots.stride)
+    prefetch(ahead)
+    prefetch(ahead + 64)
+    return <PyObject *>read64(slots.first + row * slots.stride)
+
+
 cdef inline object item_at(object items, Py_ssize_t row, Py_ssize_t count):
-    """Return a row of a list or of an object array. A tzinfo, or another thread, may have changed the list."""
-    cdef PyObject **slot
-    cdef Py_ssize_t stride = sizeof(void *)
-    if isinstance(items, list):
-        if PyList_GET_SIZE(items) != count:
-            raise ValueError("the list of keys changed size while it was read")
-        slot = PySequence_Fast_ITEMS(items) + row
-    else:
-        stride = cnp.PyArray_STRIDE(items, 0)
-        slot = <PyObject **>(<char *>cnp.PyArray_DATA(items) + row * stride)
-    if row + LOOK_AHEAD < count:
-        prefetch(<char *>read64(<char *>slot + LOOK_AHEAD * stride) + 32)
-        prefetch(<char *>read64(<char *>slot + LOOK_AHEAD * stride))
-    cdef PyObject *item = <PyObject *>read64(slot)
+    cdef Slots slots
+    find_slots(items, count, &slots)
+    cdef PyObject *item = borrow(slots, row)
     return None if item == NULL else <object>item
 
 
@@ -193,6 +206,24 @@ cdef inline Py_ssize_t append_text(object value, bytearray data, Py_ssize_t used
     return out - start
 
 
+cdef Py_ssize_t append_ascii(Slots slots, Py_ssize_t row, bytearray data, int64_t *offsets) noexcept:
+    """Append strings from ``row`` on for as long as they are ASCII and fit, and return the first row left."""
+    cdef uint8_t *out = <uint8_t *>PyByteArray_AS_STRING(data)
+    cdef Py_ssize_t length, used = offsets[row], capacity = PyByteArray_GET_SIZE(data)
+    cdef PyObject *item
+    while row < slots.count:
+        item = borrow(slots, row)
+        if item == NULL or not (PyUnicode_CheckExact(<object>item) and PyUnicode_IS_COMPACT_ASCII(<object>item)):
+            break
+        length = PyUnicode_GET_LENGTH(<object>item)
+        if used + length > capacity:
+            break
+        copy_text(out + used, <const uint8_t *>PyUnicode_DATA(<object>item), length)
+        row, used = row + 1, used + length
+        offsets[row] = used
+    return row
+
+
 cdef int check_items(object items) except -1:
     if not (
         isinstance(items, list)
@@ -208,17 +239,26 @@ def from_objects(items, tuple nulls=(), bint nan_is_null=False):
     None and each of ``nulls`` stand for null.
     """
     check_items(items)
-    cdef cnp.npy_intp row, count = len(items), slots = count + 1
-    cdef cnp.ndarray numbers = cnp.PyArray_EMPTY(1, &slots, cnp.NPY_INT64, 0), mask = None
+    cdef cnp.npy_intp row, count = len(items), size = count + 1
+    cdef cnp.ndarray numbers = cnp.PyArray_EMPTY(1, &size, cnp.NPY_INT64, 0), mask = None
     cdef int64_t *out = <int64_t *>cnp.PyArray_DATA(numbers)
     cdef Kind kind = Kind.VOID, found
     cdef bytearray data = None
     cdef Py_ssize_t used = 0
     cdef int zones = 0
-    for row in range(count):
+    cdef Slots slots
+    row = -1
+    while row + 1 < count:
+        row += 1
+        out[row] = used  # The offset, if these are strings.
+        if kind == Kind.STRING:
+            find_slots(items, count, &slots)
+            row = append_ascii(slots, row, data, out)
+            used = out[row]
+            if row == count:
+                break
         value = item_at(items, row, count)
         found = kind_of(value)
-        out[row] = used  # The offset, if these are strings.
         if found in (Kind.VOID, Kind.FLOAT64, Kind.UNSUPPORTED) and is_missing(value, nulls, nan_is_null):
             if mask is None:
                 mask = cnp.PyArray_ZEROS(1, &count, cnp.NPY_BOOL, 0)
@@ -243,11 +283,12 @@ def from_objects(items, tuple nulls=(), bint nan_is_null=False):
         return None
     out[count] = used
 
-    values = numbers[:count]
+    values = numbers if data is not None and mask is None else numbers[:count]  # Only numbers and masks need the cut.
     cdef Column column = from_numpy(values.astype(NARROW_DTYPES[kind]) if kind <= Kind.INT32 else values, mask)
     cdef Array *array = column.chunks
     label(array, kind)
     column.kinds, column.zoned = 1 << kind, zones == 2
+    column.length = array.length = count
     if data is not None:
         column.values, column.offsets = data, numbers
         array.layout, array.offsets, array.limit = Layout.OFFSETS, <uint8_t *>out, used

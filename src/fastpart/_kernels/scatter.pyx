@@ -8,6 +8,7 @@ part a run of rows.
 
 import pyarrow as pa
 
+cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
@@ -245,6 +246,7 @@ cdef inline bint deal_text(Block block, const Text *staged, int64_t *places, uin
     return True
 
 
+@cython.internal
 cdef class Memory:
     """Scratch space from Arrow's pool, which reuses freed pages; malloc has the system clear new ones."""
 

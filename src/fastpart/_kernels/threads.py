@@ -110,7 +110,9 @@ class _Batch:
         self._pending.clear()
         try:
             self._wait()
-        except KeyboardInterrupt:  # Callers clean up next, so nothing may still run. A second Ctrl-C gives up.
+        except (
+            KeyboardInterrupt
+        ):  # Callers clean up next, so nothing may still run. A second Ctrl-C gives up.
             self._wait()
             raise
         results, errors, self.results, self.errors = self.results, self.errors, [], {}

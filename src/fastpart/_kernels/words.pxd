@@ -26,6 +26,7 @@ cdef enum Form:
 
 cdef enum:
     LONG_STRING = 256  # Strings of this many bytes or more share one group.
+    MIN_GROUPED_ROWS = 128
     NO_ROW = 0xFFFF
     STRIP_ROWS = 8
     LAG_ROWS = 64
@@ -140,7 +141,7 @@ cdef inline void mix_bytes(const Block *block, uint32_t *states, Step step, Tail
     cdef Groups groups
     cdef Py_ssize_t row, count = block.count
     cdef int64_t length, size
-    if count < 8:
+    if count < MIN_GROUPED_ROWS:
         for row in range(count):
             states[row] = step_rest(states[row], texts[row], 0, block.lengths[row], step, tail)
     else:

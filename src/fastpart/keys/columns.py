@@ -25,9 +25,13 @@ _LONG_CATEGORICAL = 50_000
 
 def read_keys(sources: tuple[Any, ...], types: Types = None) -> list[Column]:
     """Describe key columns to the kernels, as ``types`` if those are given. A table stands for its columns."""
-    plain = read_plain(sources) if types is None or isinstance(types, str) else None
-    if plain is not None and (types is None or (len(plain) == 1 and plain[0].retype(plain_kind(types)))):
-        return plain
+    if types is None:
+        if (plain := read_plain(sources)) is not None:
+            return plain
+    elif isinstance(types, str) and len(sources) == 1:
+        plain = read_plain(sources)
+        if plain is not None and plain[0].retype(plain_kind(types)):
+            return plain
     named = [pair for source in sources for pair in _unpack(source)]
     columns = []
     for at, key_type in enumerate(types_in_order(types, [name for name, _ in named])):

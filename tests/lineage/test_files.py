@@ -92,11 +92,14 @@ def test_no_mode_writes_where_the_source_would_read_its_rows_twice(tmp_path, mod
         fp.Dataset.read(tmp_path / "rows").write(tmp_path / "rows" / "again", mode=mode)
 
 
-def test_a_key_in_folder_names_needs_a_type(tmp_path):
-    (tmp_path / "shop=7").mkdir()
-    pq.write_table(pa.table({"v": [1]}), tmp_path / "shop=7" / "rows.parquet")
+@pytest.mark.parametrize(("folder", "text"), [("shop=7", "v\n1\n"), ("all", "v,shop\n1,7\n")])
+def test_an_inferred_type_can_group_a_key_but_not_place_it(tmp_path, folder, text):
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / "rows.csv").write_text(text)
+    inferred = fp.Dataset.read(tmp_path, infer_types=True)
+    assert inferred.combine_by_key("shop", "sum").collect().to_pylist() == [{"shop": 7, "v": 1}]
     rule = fp.SqlHashPartitioner(200)
     with pytest.raises(ValueError, match="reads as whole numbers"):
-        fp.Dataset.read(tmp_path).partition_by(rule, "shop")
+        inferred.partition_by(rule, "shop")
     parts = fp.Dataset.read(tmp_path, types={"SHOP": "bigint"}).partition_by(rule, "shop").partitions()
     assert len(parts[rule.get_partition(7)]) == 1

@@ -131,3 +131,10 @@ def test_names_of_keys_and_of_clashing_columns():
     assert joined.collect().to_pydict() == {"k": [0, 1], "a": [1, 0], "k_right": [1, 0]}
     with pytest.raises(ValueError, match="two columns named 'k_right'"):
         joined.join(left, "a")
+
+
+@pytest.mark.parametrize("unit", ["s", "ns"])
+def test_durations_of_any_unit_join_and_combine(unit):
+    dataset = fp.Dataset.from_table(pa.table({"k": pa.array([1000, 2000, 1000], pa.duration(unit))}), 2)
+    counts = dataset.join(dataset, "k").combine_by_key("k", {"n": ("*", "count")}).collect()["n"]
+    assert sorted(counts.to_pylist()) == [1, 4]

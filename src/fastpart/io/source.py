@@ -111,9 +111,8 @@ class Source:
     stored_schema: pa.Schema  # Before any column was given a type.
     folders: tuple[Location, ...]  # Those that were named whole.
     keys: tuple[str, ...] = ()  # The columns that were named as keys, in the files' spelling.
-    guessed: Mapping[str, pa.Array] = field(
-        default_factory=dict, repr=False
-    )  # Folder values of no stated type.
+    # Columns whose type nobody stated: those of folders with their values, and inferred ones of CSV with None.
+    guessed: Mapping[str, pa.Array | None] = field(default_factory=dict, repr=False)
 
     @property
     def size(self) -> int:
@@ -189,10 +188,11 @@ class Source:
     def check_text_key(self, name: str) -> None:
         """Raise `AmbiguousKeyError` if a CSV or folder column that was given no type reads as numbers or dates."""
         name = self.schema.names[find_column(self.schema.names, name)]
-        if name in self.guessed:
-            text_types.check_plain_text(name, [self.guessed[name]])
-        elif self.format == "csv" and name not in self.files[0].typed:
-            text_types.check_plain_text(name, (batch.column(0) for batch in self.batches([name])))
+        if (values := self.guessed.get(name)) is not None:
+            text_types.check_plain_text(name, [values])
+        elif self.format == "csv" and (name in self.guessed or name not in self.files[0].typed):
+            text = replace(self, keys=(name,)).as_stored().batches([name])
+            text_types.check_plain_text(name, (batch.column(0) for batch in text))
 
     def check_apart_from(self, output: Location) -> None:
         """Refuse an output that is or holds one of these files, or that would be read with them next time."""
@@ -265,7 +265,7 @@ def open_source(
     if infer_types and format == "csv":
         free = [name for name in schema.names if name not in {*keys, *given, *folders}]
         inferred |= text_types.infer_types(source.batches(free), free)
-    return replace(source.with_types(declared | inferred | given), guessed=guessed)
+    return replace(source.with_types(declared | inferred | given), guessed=dict.fromkeys(inferred) | guessed)
 
 
 def _list_files(places: list[Location]) -> tuple[list[Location], list[tuple[Location, str, int]]]:

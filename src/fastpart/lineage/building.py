@@ -94,8 +94,15 @@ def _chosen(dataset: "Dataset", keys: tuple[str, ...], partitioner: Any, default
     if partitioner is not None and not hasattr(partitioner, "__index__"):
         return placement(dataset, partitioner, keys)
     hashing = SqlHashPartitioner(max(default_count, 1) if partitioner is None else partitioner)
-    types = [pa.binary() if dataset.schema.field(key).type == pa.uuid() else None for key in keys]
+    types = [_hashable_as(plain_type(dataset.schema.field(key).type)) for key in keys]
     return placement(dataset, hashing, keys, types, is_default=True)
+
+
+def _hashable_as(kind: pa.DataType) -> pa.DataType | None:
+    """Choose a type for the keys that the SQL hash takes only with ``types=``, which these steps lack."""
+    if pa.types.is_duration(kind) and kind.unit != "us":
+        return pa.int64()
+    return pa.binary() if kind == pa.uuid() else None
 
 
 def union(parents: list["Dataset"]) -> "Dataset":

@@ -164,7 +164,8 @@ def check_keys_are_typed(
         # A column that a step has given another type is no longer the source's.
         if isinstance(origin, Source):
             for field in origin.schema:
-                if unstated.get(field.name) == field.type:
+                # An inferred type groups and sorts its values rightly, and can only get a partitioner's ids wrong.
+                if unstated.get(field.name) == field.type and (partitioner or field.type == pa.string()):
                     origin.check_text_key(field.name)
         else:
             originals = {

@@ -221,10 +221,11 @@ def _read_pandas(series: Any, key_type: KeyType | None, name: Name) -> Column:
     if isinstance(dtype, pandas.SparseDtype):
         return _read_pandas(series.sparse.to_dense(), key_type, name)
     if isinstance(dtype, pandas.CategoricalDtype):
-        if key_type is None and dtype.categories.dtype.kind == "f":
-            refuse_former_integers(np.asarray(array), name)
         codes, entries = array.codes, key_table([array.categories]).column(0).combine_chunks()
-        indices = from_numbers(codes, codes < 0 if codes.min(initial=0) < 0 else None)
+        gaps = codes < 0 if codes.min(initial=0) < 0 else None
+        if gaps is not None and key_type is None and dtype.categories.dtype.kind == "f":
+            refuse_former_integers(np.asarray(array), name)
+        indices = from_numbers(codes, gaps)
         return from_checked_arrow(pa.DictionaryArray.from_arrays(indices, entries, safe=False), name)
     try:
         return from_checked_arrow(pa.array(array, from_pandas=True), name)

@@ -80,3 +80,8 @@ def _cgroup_limits(root: Path) -> Iterator[int]:
                 # The file is absent outside the container's view, and reads "max" where nothing is set.
                 with suppress(OSError, ValueError):
                     yield int((root / mount / folder / file).read_text())
+
+
+def format_count(count: int, noun: str) -> str:
+    """Return "1 file" or "1,200 files"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"

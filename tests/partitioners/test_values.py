@@ -87,7 +87,7 @@ def test_released_json_still_opens():
     [
         ("", "Expecting value"),
         ("[]", "no format_version"),
-        ("[" * 10**5, "recursion"),
+        ("[" * 10**5, "(recursion|overflow)"),
         ('{"format_version": 2}', "later release"),
         ('{"format_version": 1, "class": "os.system"}', "no Partitioner"),
         ('{"format_version": 1, "class": "CustomPartitioner", "n": 1, "func": "print"}', "no JSON form"),

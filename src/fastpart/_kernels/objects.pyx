@@ -323,9 +323,9 @@ def unscaled_bytes(list decimals, int precision, int scale, int width):
     try:
         for value in decimals:
             unscaled = shift(value, places)
-            if not unscaled.copy_abs() < limit or (whole := int(unscaled)) != unscaled:
+            if not unscaled.copy_abs() < limit or int(unscaled) != unscaled:
                 break
-            data += whole.to_bytes(width, "little", signed=True)
+            data += int(unscaled).to_bytes(width, "little", signed=True)
     except ArithmeticError:
         pass
     return data

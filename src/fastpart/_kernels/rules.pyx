@@ -19,7 +19,8 @@ from fastpart._kernels.threads import run_ranges
 cnp.import_array()
 
 cdef enum:
-    MIN_ROWS_PER_THREAD = 40_000  # Waking a thread costs about as much as hashing this many numbers.
+    MIN_ROWS_PER_THREAD = 25_000  # Below this, waking a thread costs more than it saves ...
+    MIN_NUMBERS_PER_THREAD = 100_000  # ... and one column of numbers is that much quicker.
     MIN_ROWS_WITHOUT_GIL = 2000  # Getting the GIL back can take milliseconds in a busy process.
     MAX_QUICK_FIELDS = 8
 
@@ -184,11 +185,11 @@ cdef int run(Rule rule, list columns, char *out, int64_t start, int64_t stop) ex
     return 0
 
 
-cdef int run_threaded(Rule rule, list columns, object out, int64_t length) except -1:
+cdef int run_threaded(Rule rule, list columns, object out, int64_t length, int64_t min_rows) except -1:
     def run_range(start, stop):
         run(rule, columns, <char *>cnp.PyArray_DATA(out), start, stop)
 
-    run_ranges(run_range, length, MIN_ROWS_PER_THREAD)
+    run_ranges(run_range, length, min_rows)
     return 0
 
 
@@ -256,10 +257,12 @@ cdef class Rule:
             out = cnp.PyArray_EMPTY(1, &length, type_number, 0)
         else:
             check_out(out, type_number, columns, length)
-        if length < 2 * MIN_ROWS_PER_THREAD or self.keeps_output:
+        cdef bint is_numbers = len(columns) == 1 and (<Column>columns[0]).chunks.kind < Kind.DECIMAL
+        cdef int64_t min_rows = <int64_t>MIN_NUMBERS_PER_THREAD if is_numbers else <int64_t>MIN_ROWS_PER_THREAD
+        if length < 2 * min_rows or self.keeps_output:
             run(self, columns, <char *>cnp.PyArray_DATA(out), 0, length)
         else:
-            run_threaded(self, columns, out, length)
+            run_threaded(self, columns, out, length, min_rows)
         return out
 
     def apply_to_range(self, list columns, int64_t start, int64_t stop, out):

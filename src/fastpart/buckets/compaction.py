@@ -59,11 +59,12 @@ class Compaction:
 
     def __str__(self) -> str:
         size = format_size(sum(merge.size for merge in self.merges))
+        files = format_count(self.files_before, "file")
         apart = ", buckets kept apart" if self.is_bucketed else ""
         if self.files_before == self.files_after:
-            return f"{self.files_before:,} files ({size}) need no merging{apart}"
+            return f"{files} ({size}) need{'s' * (self.files_before == 1)} no merging{apart}"
         verb = "would become at most" if self.dry_run else "became"
-        return f"{self.files_before:,} files ({size}) {verb} {self.files_after:,}{apart}"
+        return f"{files} ({size}) {verb} {self.files_after:,}{apart}"
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from fastpart._checks import check_count
 from fastpart._kernels.threads import run_each
+from fastpart._sizes import format_count
 from fastpart.buckets.explain import Sample, explain
 from fastpart.buckets.layout import Layout, bucket_of
 from fastpart.io import Location, Meter, PathLike, Progress, Source, locate, open_source
@@ -69,9 +70,9 @@ class Verification:
 
     def to_text(self, max_problems: int = 20) -> str:
         keys = ", ".join(f"{name}:{kind}" for name, kind in zip(self.by, self.key_types, strict=False))
-        claim = f"{self.num_buckets} buckets by {keys or ', '.join(self.by)}"
+        claim = f"{format_count(self.num_buckets, 'bucket')} by {keys or ', '.join(self.by)}"
         claim += f", sorted by {', '.join(self.sort_by)}" if self.sort_by else ""
-        checked = f"{self.num_rows:,} rows in {self.num_files:,} files, {claim}"
+        checked = f"{format_count(self.num_rows, 'row')} in {format_count(self.num_files, 'file')}, {claim}"
         if self.ok:
             return f"OK: {checked}"
         lines = [f"{problem.file}: {problem.message}" for problem in self.problems[:max_problems]]
@@ -80,9 +81,11 @@ class Verification:
             lines.append(
                 "and more: " + ", ".join(f"{count:,} of the kind {kind!r}" for kind, count in kinds.items())
             )
-        lines.append(
-            f"FAILED: {len(self.problems):,} problems and {self.misplaced_rows:,} misplaced rows among {checked}"
+        found = (
+            format_count(len(self.problems), "problem"),
+            format_count(self.misplaced_rows, "misplaced row"),
         )
+        lines.append(f"FAILED: {' and '.join(found)} among {checked}")
         if self.misplaced_rows and not self.explanations:
             lines.append("No other type, count or scheme that was tried explains them.")
         return "\n".join([*lines, *self.explanations])

@@ -70,7 +70,7 @@ def bucket(
     Example:
       fastpart bucket orders.csv orders --by id:bigint -n 64 --sort-by id --infer-types > orders.sql
     """
-    from fastpart._sizes import format_size
+    from fastpart._sizes import format_count, format_size
     from fastpart.buckets import write_buckets
     from fastpart.buckets.layout import quote_table
     from fastpart.io import locate
@@ -93,7 +93,8 @@ def bucket(
             rows, out, rows.keys, count, scheme=scheme or "spark-sql", progress=progress, **rest
         )
     options.announce(rows, done.layout.scheme, count, "buckets")
-    show(f"wrote {done.num_rows:,} rows in {len(done.files):,} files ({format_size(done.size)})", err=True)
+    rows, files = format_count(done.num_rows, "row"), format_count(len(done.files), "file")
+    show(f"wrote {rows} in {files} ({format_size(done.size)})", err=True)
     click.echo("".join(f"{statement};\n" for statement in done.ddl(name)).encode(), nl=False)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from fastpart._sizes import format_count
 from fastpart.lineage.dependencies import ShuffleDependency
 from fastpart.lineage.placement import PendingRanges
 
@@ -50,7 +51,7 @@ def counted(dataset: "Dataset", noun: str) -> str:
     count = dataset._count
     if isinstance(count, PendingRanges) and count.found is None:
         return f"up to {count.n:,} {noun}s"
-    return f"{dataset.num_partitions:,} {noun}{'s' * (dataset.num_partitions != 1)}"
+    return format_count(dataset.num_partitions, noun)
 
 
 def parents_first(root: Vertex, parents_of: Callable[[Vertex], Iterable[Vertex]]) -> list[Vertex]:

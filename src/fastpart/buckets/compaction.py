@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fastpart._kernels.threads import get_num_threads, run_each
-from fastpart._sizes import default_memory_limit, format_size, parse_size
+from fastpart._sizes import default_memory_limit, format_count, format_size, parse_size
 from fastpart.buckets.layout import Layout, bucket_of, file_name
 from fastpart.grouping import balance
 from fastpart.io import Location, Meter, PathLike, Piece, Progress, StagedFolder, locate, open_source

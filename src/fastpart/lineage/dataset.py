@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fastpart._checks import check_count
 from fastpart._kernels.threads import get_num_threads
+from fastpart._sizes import format_count
 from fastpart.grouping import Plan, coalesce
 from fastpart.io import CsvOptions, PathLike, Source, open_source
 from fastpart.lineage import building, sources, steps
@@ -109,7 +110,7 @@ class Dataset:
                 )
             )
         parts = sources.FileParts.of(source, num_partitions, hosts is not None or sizes is not None)
-        label = f"read({len(source.files):,} {source.format} file{'s' * (len(source.files) != 1)})"
+        label = f"read({format_count(len(source.files), f'{source.format} file')})"
         return cls._source(source.schema, label, parts, [source], hosts, sizes)
 
     @classmethod

@@ -99,6 +99,7 @@ def test_nan_is_null_in_pandas_only():
         (np.array([2], np.uint8).view(bool), [True]),
         ([np.int64(1), None, 2], [1, None, 2]),
         ([np.int32(1)], np.array([1], np.int32)),
+        (list(pa.array([1, None], pa.int32())), pa.array([1, None], pa.int32())),
         ([np.ma.masked, 1], [None, 1]),
         ([pd.Timestamp(1000), dt.datetime(1970, 1, 2)], np.array([1, 86400 * 10**6], "M8[us]")),
         ([pd.Timestamp("1970-01-01 01:00", tz="CET")], np.array([0], "M8[us]")),

@@ -73,6 +73,8 @@ def _convert_class(
         return to_arrow(column)
     if isinstance(first, np.generic):
         return to_arrow(from_numpy(np.array(values), None, nan_is_null), name)
+    if isinstance(first, pa.Scalar):
+        return pa.array(values, first.type)
     if isinstance(first, int | Decimal):
         return _convert_digits(values, target, name)
     if isinstance(first, uuid.UUID):

@@ -1,4 +1,4 @@
-"""`Dataset` on a table of an int64 key with a million values, an int64, a float64 and a string of 4 to 32 bytes.
+"""Datasets: the table has an int64 key with a million values, an int64, a float64 and a string of 4 to 32 bytes.
 
 The table is in memory, in 8 partitions, and each shuffle makes 200. Spark runs warm on `local[2]` from a cached
 DataFrame with its default settings, and discards its output; the others return theirs. Polars and DuckDB use their

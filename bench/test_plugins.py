@@ -1,4 +1,4 @@
-"""Plug-ins beside the direct call on the same column, with the SQL hash into 200 partitions.
+"""Plug-ins: each stands beside the direct call on the same column, with the SQL hash into 200 partitions.
 
 DuckDB's and Dask's own hashes place keys differently; they show what the host costs without fastpart.
 """

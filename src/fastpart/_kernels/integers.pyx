@@ -125,7 +125,8 @@ cdef hot reduce(const Block *block, Divisor by, uint32_t *out) noexcept nogil:
         for row in range(block.count):
             out[row] = wide_remainder((<const uint64_t *>block.values)[row], by)
     else:
-        wide_floored_mod(<const uint64_t *>block.values, block.count, by, out)
+        for row in range(block.count):
+            out[row] = wide_floored_mod((<const uint64_t *>block.values)[row], by)
 
 
 cdef class Modulo(Rule):

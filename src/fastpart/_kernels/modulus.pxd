@@ -73,9 +73,6 @@ cdef inline uint32_t wide_remainder(uint64_t number, Divisor by) noexcept nogil:
     return <uint32_t>min(rest, rest - by.value)
 
 
-cdef inline void wide_floored_mod(const uint64_t *hashes, Py_ssize_t count, Divisor by, uint32_t *out) noexcept nogil:
-    cdef uint64_t sign
-    cdef Py_ssize_t row
-    for row in range(count):
-        sign = <int64_t>hashes[row] >> 63
-        out[row] = <uint32_t>((wide_remainder(hashes[row] ^ sign, by) ^ sign) + (by.value & sign))
+cdef inline uint32_t wide_floored_mod(uint64_t number, Divisor by) noexcept nogil:
+    cdef uint64_t sign = <int64_t>number >> 63
+    return <uint32_t>((wide_remainder(number ^ sign, by) ^ sign) + (by.value & sign))

@@ -3,7 +3,7 @@
 from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
 
 from fastpart._kernels.arrays cimport BLOCK_ROWS, Array, Context, Fault, Kind, Rows
-from fastpart._kernels.bits cimport hot, int128, read32, read64, rotl64, uint128
+from fastpart._kernels.bits cimport hot, int128, prefetch, read32, read64, rotl64, uint128
 from fastpart._kernels.blocks cimport Block, fill, fill_nulls, load
 from fastpart._kernels.modulus cimport Divisor, divisor_of, wide_floored_mod
 from fastpart._kernels.rules cimport Rule
@@ -28,14 +28,28 @@ cdef inline uint64_t number_hash(uint64_t size, bint is_negative) noexcept nogil
     return checked(-size if is_negative else size)
 
 
+cdef inline uint64_t integer_hash(int64_t value, bint is_signed) noexcept nogil:
+    cdef bint is_negative = is_signed & (value < 0)
+    return number_hash(-<uint64_t>value if is_negative else <uint64_t>value, is_negative)
+
+
 cdef hot hash_integers(Block *block, uint64_t *codes) noexcept nogil:
     widen_ints(block)
     cdef const int64_t *values = <const int64_t *>block.values
-    cdef bint is_negative, is_signed = block.kind != Kind.UINT64
-    cdef Py_ssize_t row
-    for row in range(block.count):
-        is_negative = is_signed & (values[row] < 0)
-        codes[row] = number_hash(-<uint64_t>values[row] if is_negative else <uint64_t>values[row], is_negative)
+    cdef bint is_signed = block.kind != Kind.UINT64
+    cdef Py_ssize_t row, count = block.count
+    for row in range(count):
+        codes[row] = integer_hash(values[row], is_signed)
+
+
+cdef hot place_longs(const Block *block, Divisor by, uint32_t *ids) noexcept nogil:
+    cdef const int64_t *values = <const int64_t *>block.values
+    cdef const uint8_t *ahead = block.ahead
+    cdef Py_ssize_t row, count = block.count
+    for row in range(count):
+        prefetch(ahead + 8 * row)
+        ids[row] = wide_floored_mod(integer_hash(values[row], True), by)
+    fill_nulls(block, ids, 0)
 
 
 cdef Fault hash_floats(const Block *block, uint64_t *codes) noexcept nogil:
@@ -245,9 +259,19 @@ cdef class PortableHash(Rule):
 
     cdef Fault place(self, Context *context, const Array *key, const Rows *rows, void *out) noexcept nogil:
         cdef uint64_t codes[BLOCK_ROWS]
+        cdef Block block
+        cdef Py_ssize_t row
         if self.is_wide:
             return self.hash_key(context, key, rows, <uint64_t *>out)
-        cdef Fault fault = self.hash_key(context, key, rows, codes)
-        if not fault:
-            wide_floored_mod(codes, rows.count, self.count, <uint32_t *>out)
-        return fault
+        cdef bint is_long = key.kind == Kind.INT64  # The commonest key is hashed and reduced in one pass.
+        cdef Fault fault = load(context, key, rows, &block) if is_long else self.hash_key(context, key, rows, codes)
+        if fault:
+            return fault
+        if not is_long:
+            for row in range(rows.count):
+                (<uint32_t *>out)[row] = wide_floored_mod(codes[row], self.count)
+        elif block.kind == Kind.VOID:
+            fill(<uint32_t *>out, rows.count, 0)
+        else:
+            place_longs(&block, self.count, <uint32_t *>out)
+        return Fault.OK

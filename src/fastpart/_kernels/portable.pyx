@@ -5,7 +5,7 @@ from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_
 from fastpart._kernels.arrays cimport BLOCK_ROWS, Array, Context, Fault, Kind, Rows
 from fastpart._kernels.bits cimport hot, int128, prefetch, read32, read64, rotl64, uint128
 from fastpart._kernels.blocks cimport Block, fill, fill_nulls, load
-from fastpart._kernels.modulus cimport Divisor, divisor_of, wide_floored_mod
+from fastpart._kernels.modulus cimport Divisor, divisor_of, wide_floored_mod, wide_remainder
 from fastpart._kernels.rules cimport Rule
 from fastpart._kernels.utf8 cimport all_texts, is_ascii, take_code_point
 from fastpart._kernels.values cimport CalendarDate, calendar_date, decimal_at, long_at, widen_ints
@@ -25,7 +25,7 @@ cdef inline uint64_t checked(uint64_t code) noexcept nogil:
 cdef inline uint64_t number_hash(uint64_t size, bint is_negative) noexcept nogil:
     size = (size & PRIME) + (size >> 61)
     size = min(size, size - PRIME)
-    return checked(-size if is_negative else size)
+    return -(size + (size == 1)) if is_negative else size  # As `checked` would make it.
 
 
 cdef inline uint64_t integer_hash(int64_t value, bint is_signed) noexcept nogil:
@@ -45,10 +45,14 @@ cdef hot hash_integers(Block *block, uint64_t *codes) noexcept nogil:
 cdef hot place_longs(const Block *block, Divisor by, uint32_t *ids) noexcept nogil:
     cdef const int64_t *values = <const int64_t *>block.values
     cdef const uint8_t *ahead = block.ahead
+    cdef uint64_t lifted[BLOCK_ROWS]
+    cdef uint64_t lift = (PRIME // by.value + 1) * by.value  # Adding it leaves no hash negative.
     cdef Py_ssize_t row, count = block.count
     for row in range(count):
+        lifted[row] = integer_hash(values[row], True) + lift
+    for row in range(count):
         prefetch(ahead + 8 * row)
-        ids[row] = wide_floored_mod(integer_hash(values[row], True), by)
+        ids[row] = wide_remainder(lifted[row], by)
     fill_nulls(block, ids, 0)
 
 
@@ -263,7 +267,7 @@ cdef class PortableHash(Rule):
         cdef Py_ssize_t row
         if self.is_wide:
             return self.hash_key(context, key, rows, <uint64_t *>out)
-        cdef bint is_long = key.kind == Kind.INT64  # The commonest key is hashed and reduced in one pass.
+        cdef bint is_long = key.kind == Kind.INT64  # The commonest key has a narrower hash, which is quicker to reduce.
         cdef Fault fault = load(context, key, rows, &block) if is_long else self.hash_key(context, key, rows, codes)
         if fault:
             return fault

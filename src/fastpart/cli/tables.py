@@ -93,8 +93,8 @@ def bucket(
             rows, out, rows.keys, count, scheme=scheme or "spark-sql", progress=progress, **rest
         )
     options.announce(rows, done.layout.scheme, count, "buckets")
-    rows, files = format_count(done.num_rows, "row"), format_count(len(done.files), "file")
-    show(f"wrote {rows} in {files} ({format_size(done.size)})", err=True)
+    written = f"{format_count(done.num_rows, 'row')} in {format_count(len(done.files), 'file')}"
+    show(f"wrote {written} ({format_size(done.size)})", err=True)
     click.echo("".join(f"{statement};\n" for statement in done.ddl(name)).encode(), nl=False)
 
 

@@ -14,8 +14,7 @@ from fastpart.io.paths import NULL_FOLDER, folder_name, is_hidden
 from fastpart.io.tables import cast_batches
 from fastpart.io.text_types import empty_as_null
 from fastpart.keys import cast_key, logical_type, order_keys, spark_type_name
-
-_MAX_DECIMAL_DIGITS = 38
+from fastpart.keys.types import MAX_PRECISION
 
 
 def stored_schema(schema: pa.Schema) -> pa.Schema:
@@ -51,7 +50,7 @@ def _stored_type(kind: pa.DataType, name: str) -> pa.DataType:
         return pa.int32()
     if types.is_float16(kind):
         return pa.float32()
-    is_wide = types.is_decimal(kind) and not 0 <= kind.scale <= kind.precision <= _MAX_DECIMAL_DIGITS
+    is_wide = types.is_decimal(kind) and not 0 <= kind.scale <= kind.precision <= MAX_PRECISION
     if is_wide or types.is_nested(kind) or types.is_time(kind) or types.is_interval(kind):
         raise TypeError(
             f"Spark cannot read column {name!r} of type {kind} from Parquet; give it another type"

@@ -8,9 +8,17 @@ import pyarrow as pa
 
 from fastpart.keys.buffers import dtype_of, from_numbers, lists_of, null_mask, structs_of, to_numbers
 from fastpart.keys.errors import RefusedKeyError, describe_column
-from fastpart.keys.types import NANO_TIMESTAMP, KeyType, is_list, is_number, parse_type, plain_type, type_name
+from fastpart.keys.types import (
+    NANO_TIMESTAMP,
+    WIDEST_DECIMAL,
+    KeyType,
+    is_list,
+    is_number,
+    parse_type,
+    plain_type,
+    type_name,
+)
 
-_WIDEST_DECIMAL = 76
 _UUID_TEXT = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
 _DECIMAL_TEXT = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?$"
 _VALUE_SHOWN = 80
@@ -208,8 +216,8 @@ def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
         _require(
             np.all(np.abs(_present(text.cast(pa.float64()))) < 10.0 ** (target.precision - target.scale + 1))
         )
-        _require(np.all(_present(pc.binary_length(pc.ascii_ltrim(text, "+-0"))) <= _WIDEST_DECIMAL))
-        return text.cast(pa.decimal256(_WIDEST_DECIMAL, target.scale)).cast(target)
+        _require(np.all(_present(pc.binary_length(pc.ascii_ltrim(text, "+-0"))) <= WIDEST_DECIMAL))
+        return text.cast(pa.decimal256(WIDEST_DECIMAL, target.scale)).cast(target)
     if target == pa.uuid():
         _require_match(text, _UUID_TEXT)
         digits = pc.replace_substring(text.drop_null(), "-", "").buffers()[2].to_pybytes()
@@ -247,7 +255,7 @@ def _convert_number(array: pa.Array, target: pa.DataType) -> pa.Array:
         return cast
     if types.is_decimal(source) or types.is_decimal(target):
         scale = max(getattr(source, "scale", 0), getattr(target, "scale", 0))
-        return array.cast(pa.decimal256(_WIDEST_DECIMAL, scale)).cast(target)
+        return array.cast(pa.decimal256(WIDEST_DECIMAL, scale)).cast(target)
     if types.is_integer(source) and types.is_integer(target):
         return array.cast(target)
     # pyarrow refuses exact integers past 2^53, lets floats narrow, and on Arm takes 2.0^63 for 2^63 - 1.

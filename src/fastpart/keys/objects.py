@@ -17,10 +17,9 @@ from fastpart.keys.buffers import from_numbers, from_parts, lists_of, structs_of
 from fastpart.keys.casts import cast_key
 from fastpart.keys.errors import RefusedKeyError, describe_column
 from fastpart.keys.export import to_arrow
-from fastpart.keys.types import NANO_TIMESTAMP, is_list, type_name
+from fastpart.keys.types import NANO_TIMESTAMP, WIDEST_DECIMAL, is_list, type_name
 
 Name = str | int | None
-_WIDEST_DECIMAL = 76
 
 
 def null_markers() -> tuple[object, ...]:
@@ -129,7 +128,7 @@ def _convert_digits(values: list[Any], target: pa.DataType | None, name: Name) -
     if target is None or not pa.types.is_decimal(target):
         exponents = set(map(attrgetter("exponent"), map(Decimal.as_tuple, numbers)))
         scale = max((-exponent for exponent in exponents if isinstance(exponent, int)), default=0)
-        target = pa.decimal256(_WIDEST_DECIMAL, min(max(scale, 0), _WIDEST_DECIMAL))
+        target = pa.decimal256(WIDEST_DECIMAL, min(max(scale, 0), WIDEST_DECIMAL))
     data = unscaled_bytes(numbers, target.precision, target.scale, target.byte_width)
     if (row := len(data) // target.byte_width) < len(numbers):
         raise RefusedKeyError(

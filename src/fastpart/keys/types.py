@@ -11,6 +11,7 @@ from fastpart._kernels.columns import KINDS, MAX_NESTING
 KeyType: TypeAlias = str | pa.DataType
 
 MAX_PRECISION = 38
+WIDEST_DECIMAL = 76  # Digits in Arrow's widest, which holds a value on its way to its real type.
 MAX_TYPE_NAME = 10_000  # Characters.
 
 # Spark hashes a nanosecond timestamp in two rounds, exactly as it would this struct.

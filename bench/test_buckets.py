@@ -20,7 +20,7 @@ import pytest
 import fastpart as fp
 from bench.inputs import ROWS, string_keys
 from fastpart._sizes import format_size
-from fastpart.io import open_source
+from tests.io.files import count_rows, opened
 
 BUCKETS = 64
 _GROUP_ROWS = 1_000_000
@@ -63,8 +63,8 @@ def cleared(out):
 
 
 def check_rows(race, out, orders):
-    written = open_source(out)
-    assert written.num_rows == pq.read_metadata(orders).num_rows
+    written = opened(out)
+    assert count_rows(written) == pq.read_metadata(orders).num_rows
     race.note(f"{len(written.files)} files, {written.size / 2**20:.1f} MiB")
 
 
@@ -131,7 +131,7 @@ def test_unsorted_size_beside_sparks(race, spark, orders, out):
     writer = spark.read.parquet(orders).write.bucketBy(BUCKETS, "id").option("path", out)
     race(UNSORTED_CASE, "Spark", lambda: writer.saveAsTable("unsorted_orders"), rounds=1, warmup=0)
     spark.sql("DROP TABLE unsorted_orders")
-    theirs, ours = open_source(out).size, fp.write_buckets(orders, f"{out}-ours", "id", BUCKETS).size
+    theirs, ours = opened(out).size, fp.write_buckets(orders, f"{out}-ours", "id", BUCKETS).size
     race.note(f"fastpart's files are {ours / theirs:.3f} times the size of these")
     assert ours <= 1.05 * theirs
 

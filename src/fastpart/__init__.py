@@ -8,10 +8,17 @@ __version__ = "0.1.0"
 # A layer loads on first use, so that assigning a key does not pay for Parquet, the shuffle or Dask.
 _LAYERS = {
     "_kernels.threads": ["get_num_threads", "set_num_threads"],
-    "buckets": ["compact", "verify_buckets", "write_buckets"],
+    "buckets.compaction": ["Compaction", "Merge", "compact"],
+    "buckets.verify": ["Problem", "Verification", "verify_buckets"],
+    "buckets.write": ["BucketedTable", "write_buckets"],
     "grouping": ["Plan", "balance", "coalesce", "coalesce_adaptive", "round_robin"],
-    "lineage": [
-        "Dataset",
+    "io.options": ["CsvOptions"],
+    "io.text_types": ["AmbiguousKeyError"],
+    "keys": ["RefusedKeyError"],
+    "layouts": ["Layout"],
+    "layouts.writer": ["WrittenFile"],
+    "lineage.dataset": ["Dataset"],
+    "lineage.dependencies": [
         "Dependency",
         "NarrowDependency",
         "OneToOneDependency",
@@ -19,6 +26,7 @@ _LAYERS = {
         "RangeDependency",
         "ShuffleDependency",
     ],
+    "lineage.stages": ["Stage"],
     "partitioners": [
         "CustomPartitioner",
         "FlinkPartitioner",
@@ -34,8 +42,14 @@ _LAYERS = {
         "RangePartitioner",
         "SqlHashPartitioner",
     ],
-    "shuffle": ["Aggregator", "Shuffle", "split"],
-    "skewness": ["skew"],
+    "shuffle.aggregate.aggregator": ["Aggregator"],
+    "shuffle.aggregate.functions": ["SumOverflowError"],
+    "shuffle.serializers": ["Serializer"],
+    "shuffle.shuffler": ["Shuffle"],
+    "shuffle.spill.store": ["Stats"],
+    "shuffle.splitting": ["Parts", "split"],
+    "skewness.measure": ["skew"],
+    "skewness.report": ["Advice", "HotKey", "SkewReport"],
 }
 _HOMES = {name: layer for layer, names in _LAYERS.items() for name in names}
 
@@ -43,21 +57,32 @@ if TYPE_CHECKING:
     from fastpart import hashes as hashes
     from fastpart._kernels.threads import get_num_threads as get_num_threads
     from fastpart._kernels.threads import set_num_threads as set_num_threads
-    from fastpart.buckets import compact as compact
-    from fastpart.buckets import verify_buckets as verify_buckets
-    from fastpart.buckets import write_buckets as write_buckets
+    from fastpart.buckets.compaction import Compaction as Compaction
+    from fastpart.buckets.compaction import Merge as Merge
+    from fastpart.buckets.compaction import compact as compact
+    from fastpart.buckets.verify import Problem as Problem
+    from fastpart.buckets.verify import Verification as Verification
+    from fastpart.buckets.verify import verify_buckets as verify_buckets
+    from fastpart.buckets.write import BucketedTable as BucketedTable
+    from fastpart.buckets.write import write_buckets as write_buckets
     from fastpart.grouping import Plan as Plan
     from fastpart.grouping import balance as balance
     from fastpart.grouping import coalesce as coalesce
     from fastpart.grouping import coalesce_adaptive as coalesce_adaptive
     from fastpart.grouping import round_robin as round_robin
-    from fastpart.lineage import Dataset as Dataset
-    from fastpart.lineage import Dependency as Dependency
-    from fastpart.lineage import NarrowDependency as NarrowDependency
-    from fastpart.lineage import OneToOneDependency as OneToOneDependency
-    from fastpart.lineage import PruneDependency as PruneDependency
-    from fastpart.lineage import RangeDependency as RangeDependency
-    from fastpart.lineage import ShuffleDependency as ShuffleDependency
+    from fastpart.io.options import CsvOptions as CsvOptions
+    from fastpart.io.text_types import AmbiguousKeyError as AmbiguousKeyError
+    from fastpart.keys import RefusedKeyError as RefusedKeyError
+    from fastpart.layouts import Layout as Layout
+    from fastpart.layouts.writer import WrittenFile as WrittenFile
+    from fastpart.lineage.dataset import Dataset as Dataset
+    from fastpart.lineage.dependencies import Dependency as Dependency
+    from fastpart.lineage.dependencies import NarrowDependency as NarrowDependency
+    from fastpart.lineage.dependencies import OneToOneDependency as OneToOneDependency
+    from fastpart.lineage.dependencies import PruneDependency as PruneDependency
+    from fastpart.lineage.dependencies import RangeDependency as RangeDependency
+    from fastpart.lineage.dependencies import ShuffleDependency as ShuffleDependency
+    from fastpart.lineage.stages import Stage as Stage
     from fastpart.partitioners import CustomPartitioner as CustomPartitioner
     from fastpart.partitioners import FlinkPartitioner as FlinkPartitioner
     from fastpart.partitioners import GridPartitioner as GridPartitioner
@@ -71,16 +96,23 @@ if TYPE_CHECKING:
     from fastpart.partitioners import PythonPartitioner as PythonPartitioner
     from fastpart.partitioners import RangePartitioner as RangePartitioner
     from fastpart.partitioners import SqlHashPartitioner as SqlHashPartitioner
-    from fastpart.shuffle import Aggregator as Aggregator
-    from fastpart.shuffle import Shuffle as Shuffle
-    from fastpart.shuffle import split as split
-    from fastpart.skewness import skew as skew
+    from fastpart.shuffle.aggregate.aggregator import Aggregator as Aggregator
+    from fastpart.shuffle.aggregate.functions import SumOverflowError as SumOverflowError
+    from fastpart.shuffle.serializers import Serializer as Serializer
+    from fastpart.shuffle.shuffler import Shuffle as Shuffle
+    from fastpart.shuffle.spill.store import Stats as Stats
+    from fastpart.shuffle.splitting import Parts as Parts
+    from fastpart.shuffle.splitting import split as split
+    from fastpart.skewness.measure import skew as skew
+    from fastpart.skewness.report import Advice as Advice
+    from fastpart.skewness.report import HotKey as HotKey
+    from fastpart.skewness.report import SkewReport as SkewReport
 else:
     __all__ = ["hashes", *_HOMES]
 
     def __getattr__(name):
-        if name == "hashes":
-            return import_module("fastpart.hashes")
+        if name in ("hashes", "io"):
+            return import_module(f"fastpart.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'fastpart' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(f"fastpart.{_HOMES[name]}"), name)

@@ -1,6 +1,7 @@
 """Argument checks and optional imports that every layer shares."""
 
 import operator
+import sys
 from collections.abc import Collection
 from importlib import import_module
 from types import ModuleType
@@ -25,6 +26,12 @@ def check_choice(value: object, name: str, choices: Collection[object]) -> None:
         isinstance(value, type(choice)) and type(value) is not bool and value == choice for choice in choices
     ):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def is_a(value: object, module: str, class_name: str) -> bool:
+    """Test for a class of an optional library without importing it: whoever holds such a value already has."""
+    library = sys.modules.get(module)
+    return library is not None and isinstance(value, getattr(library, class_name, ()))
 
 
 def require(module: str, extra: str) -> ModuleType:

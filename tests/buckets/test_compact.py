@@ -77,7 +77,7 @@ def test_the_caller_can_say_whether_names_give_buckets():
     assert fp.compact("t", "u", dry_run=True).files_after == 3
     assert fp.compact("t", "u", dry_run=True, bucketed=False).files_after == 1
     save([{"v": [1]}], "other.parquet")
-    with pytest.raises(ValueError, match="--no-bucketed"):
+    with pytest.raises(ValueError, match="bucketed=False"):
         fp.compact("t", "u")
 
 

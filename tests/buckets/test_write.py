@@ -14,11 +14,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastpart as fp
-from fastpart.buckets.files import CODECS
-from fastpart.buckets.layout import Layout, bucket_of, file_name
-from fastpart.io import locate, open_source
+from fastpart.io.paths import locate
+from fastpart.io.sink import CODECS
+from fastpart.layouts import read_layout
+from fastpart.layouts.spark import SparkLayout
+from tests.io.files import count_rows, opened, read_all
 from tests.io.stores import Store
 
+bucket_of, file_name = SparkLayout.bucket_of, SparkLayout.file_name
 ORDERS = pa.table(
     {"id": [n * 37 % 101 for n in range(300)], "row": range(300), "shop": ["a", "b", None] * 100}
 )
@@ -149,7 +152,7 @@ def test_modes(filesystem, tmp_path):
     def write(table, count=4, **options):
         fp.write_buckets(table, tmp_path / "t", "id", count, filesystem=filesystem, **options)
         assert fp.verify_buckets(tmp_path / "t", filesystem=filesystem).ok
-        return open_source(tmp_path / "t", filesystem=filesystem).num_rows
+        return count_rows(opened(tmp_path / "t", filesystem=filesystem))
 
     assert write(ORDERS, mode="append") == 300
     with pytest.raises(FileExistsError):
@@ -214,7 +217,7 @@ def test_a_fault_leaves_the_old_table(fault, step):
         (pa.table({"id": [1], "t": pa.array([1], pa.timestamp("ns"))}), {}, "'t'"),
         (pd.DataFrame({"id": [1, None]}), {}, "types="),
         ([pa.record_batch({"id": [1]}), pa.record_batch({"id": ["1"]})], {}, "unlike schemas"),
-        (5, {}, "expected a path"),
+        (5, {}, "got int"),
     ],
 )
 def test_refusals_leave_nothing(source, options, cause):
@@ -250,7 +253,7 @@ JSON = st.recursive(
 def test_a_manifest_reads_or_is_refused(changes):
     Path("_fastpart.json").write_text(json.dumps(MANIFEST_1 | changes))
     try:
-        assert Layout.read(locate(".")).by == ["id"]
+        assert read_layout(locate(".")).by == ["id"]
     except ValueError as error:
         assert changes and "cannot read the manifest" in str(error)
 
@@ -304,11 +307,11 @@ def test_folders_read_back_with_the_types_that_were_written(values):
     table, rule = pa.table({"id": [1, 2], "place": values}), fp.SqlHashPartitioner(200)
     done = fp.write_buckets(table, "a b%20", "id", 1, partition_by="place")
     assert fp.Dataset.read(done.path).collect().sort_by("id").equals(table)
-    assert open_source(done.path, keys=["place"]).as_stored().reader().read_all().sort_by("id").equals(table)
+    assert read_all(opened(done.path, keys=["place"]).as_stored()).sort_by("id").equals(table)
     assert fp.skew(done.path, rule, "place").sizes.tolist() == fp.skew(table, rule, "place").sizes.tolist()
 
 
-@given(st.integers(0, 99_999), st.integers(0, 2000), st.sampled_from(CODECS), st.uuids().map(str))
+@given(st.integers(0, 99_999), st.integers(0, 2000), st.sampled_from(CODECS["parquet"]), st.uuids().map(str))
 def test_a_file_name_gives_back_its_bucket(bucket, number, codec, job):
     assert bucket_of(file_name(job, bucket, number, codec)) == bucket
     assert bucket_of(file_name(job, None, number, codec)) is None
@@ -328,6 +331,6 @@ def test_a_manifest_with_damaged_bytes_reads_or_is_refused(at, cut, junk):
     text = json.dumps(MANIFEST_1).encode()
     Path("_fastpart.json").write_bytes(text[:at] + junk + text[at + cut :])
     try:
-        assert Layout.read(locate(".")).by == ["id"]
+        assert read_layout(locate(".")).by == ["id"]
     except ValueError as error:
         assert "cannot read the manifest" in str(error)

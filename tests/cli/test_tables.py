@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 import fastpart as fp
@@ -86,3 +87,11 @@ def test_a_terminal_gets_a_progress_bar():
                 shown += chunk
     os.close(ours)
     assert b"Writing" in shown and b"100%" in shown
+
+
+def test_a_message_spells_options_as_the_command_takes_them(run):
+    Path("a.csv").write_bytes(b"Title\nk,v\n\xe9,1\n")
+    assert "its --encoding, such" in run("skew a.csv --by k -n 2", 1).stderr
+    assert "give --skip-rows N;" in run("bucket a.csv t --by k -n 2 --encoding cp1252", 1).stderr
+    pq.write_table(pa.table({"k": pa.array([bytes(16)], pa.uuid())}), "a.parquet")
+    assert "with --by COL:string or" in run("assign a.parquet --by k -n 2", 1).stderr

@@ -6,7 +6,10 @@ import sys
 
 import pytest
 
-from fastpart.io import StagedFolder, commit, locate, open_source, whole_file
+from fastpart.io import commit
+from fastpart.io.commit import StagedFolder, whole_file
+from fastpart.io.paths import locate
+from tests.io.files import opened
 from tests.io.stores import Store
 
 OLD = {"_about": b"old", "p=1/a": b"1", "p=2/b": b"2"}
@@ -83,7 +86,7 @@ def test_a_store_that_dies_at_any_step_recovers_to_the_old_or_the_new_files(mode
             store.changes_left = float("inf")
         if commit.is_mid_commit(target):
             with pytest.raises(ValueError, match="cut short"):
-                open_source(target)
+                opened(target.path, filesystem=target.filesystem)
         put(target, {}, "append")
         outcomes.append(held(target))
     done = NEW if mode == "overwrite" else OLD | NEW
@@ -94,7 +97,7 @@ def test_what_a_killed_writer_leaves_is_hidden_and_then_swept(tmp_path):
     target = locate(tmp_path / "t")
     put(target, OLD)
     script = (
-        "import os; from fastpart.io import *\n"
+        "import os; from fastpart.io.commit import *\n"
         "with StagedFolder('t', 'overwrite') as folder, whole_file('f') as file:\n"
         "    (folder / 'x').write_bytes(b'half'); file.write(b'half'); os.kill(os.getpid(), 9)"
     )

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastpart.io import AmbiguousKeyError, CsvOptions, open_source, write_file
+from fastpart import AmbiguousKeyError, CsvOptions
+from tests.io.files import opened, read_all, write_file
 
 CLEAN = "id,name,price\n007,é,1.50\n8,,2\n"
 ROWS = {"id": ["007", "8"], "name": ["é", None], "price": ["1.50", "2"]}
@@ -15,7 +16,7 @@ ROWS = {"id": ["007", "8"], "name": ["é", None], "price": ["1.50", "2"]}
 def read(tmp_path):
     def read(data, name="a.csv", **options):
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        return open_source(tmp_path / name, **options).reader().read_all()
+        return read_all(opened(tmp_path / name, **options))
 
     return read
 
@@ -49,11 +50,11 @@ def test_compressed_and_spreadsheet_text_files(read):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        ("Sales\n" + CLEAN, "--skip-rows"),
-        ("Sales,,\n" + CLEAN, "--skip-rows"),
-        (CLEAN.encode("cp1252"), "--encoding"),
-        (CLEAN.encode("utf-16"), "--encoding"),
-        ((CLEAN + "1,a,2\n" * 9999).replace("é", "e").encode() + b"1,\xe9,2\n", "--encoding"),
+        ("Sales\n" + CLEAN, "skip_rows="),
+        ("Sales,,\n" + CLEAN, "skip_rows="),
+        (CLEAN.encode("cp1252"), "encoding="),
+        (CLEAN.encode("utf-16"), "encoding="),
+        ((CLEAN + "1,a,2\n" * 9999).replace("é", "e").encode() + b"1,\xe9,2\n", "encoding="),
         (CLEAN + "9,x\n", "Expected 3 columns, got 2"),
         (CLEAN + '9,x,"3\n10,y,4\n', "never closed"),
         (CLEAN.replace("\n", ",\n") + "9,x,3,lost\n", "'lost'.*does not name"),
@@ -123,7 +124,7 @@ def test_written_csv_reads_back(tmp_path, rows):
     schema = pa.schema({"a,": pa.string(), "b": pa.string()})
     table = pa.Table.from_pylist([dict(zip(schema.names, row, strict=True)) for row in rows], schema)
     write_file(tmp_path / "a.csv", schema, table.to_batches())
-    back = open_source(tmp_path / "a.csv").reader().read_all()
+    back = read_all(opened(tmp_path / "a.csv"))
     expected = [("", None) if row == (None, None) else row for row in rows]
     assert [tuple(row.values()) for row in back.to_pylist()] == expected
 

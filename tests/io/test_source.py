@@ -8,7 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from fastpart.io import AmbiguousKeyError, Meter, locate, open_source, write_file
+from fastpart import AmbiguousKeyError
+from fastpart.io.paths import locate
+from fastpart.io.progress import Meter
+from tests.io.files import opened, read_all, write_file
 
 
 def save(path, columns, **options):
@@ -17,14 +20,14 @@ def save(path, columns, **options):
 
 
 def rows(path, columns=None, **options):
-    return open_source(path, **options).reader(columns).read_all().to_pydict()
+    return read_all(opened(path, **options), columns).to_pydict()
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
 def test_pieces_pickle_and_read_chosen_columns(tmp_path, name):
     table = pa.table({"a": [{"b": 1}, None], "a.b": [3, 4], "c": ["x", None]})
     write_file(tmp_path / name, table.schema, table.to_batches())
-    (piece,) = pickle.loads(pickle.dumps(open_source(tmp_path / name).pieces()))
+    (piece,) = pickle.loads(pickle.dumps(opened(tmp_path / name).pieces()))
     assert pa.Table.from_batches(piece.batches()) == table
     assert pa.Table.from_batches(piece.batches(["C", "a.b"])) == table.select(["c", "a.b"])
     assert sum(map(len, piece.batches([]))) == 2
@@ -32,7 +35,7 @@ def test_pieces_pickle_and_read_chosen_columns(tmp_path, name):
 
 def test_row_groups_are_pieces_and_progress_ends_at_one(tmp_path):
     save(tmp_path / "a.parquet", {"a": range(100)}, row_group_size=30)
-    source, shares = open_source(tmp_path), []
+    source, shares = opened(tmp_path), []
     assert [piece.num_rows for piece in source.pieces()] == [30, 30, 30, 10]
     assert next(source.pieces()[3].batches())["a"].to_pylist() == list(range(90, 100))
     assert len(source.pieces(1 << 20)) == 1
@@ -50,7 +53,7 @@ def test_a_spark_folder_gives_its_partition_columns_and_hides_its_markers(tmp_pa
     assert rows(tmp_path) == rows(tmp_path / "**/*.parquet") == rows(tmp_path / "year=*") == expected
     assert rows(tmp_path, ["year"], keys=["year"], types={"year": "string"}) == {"year": ["2024", None]}
     with pytest.raises(AmbiguousKeyError):
-        open_source(tmp_path, keys=["year"])
+        opened(tmp_path, keys=["year"])
 
 
 def test_a_real_name_wins_over_a_glob(tmp_path):
@@ -76,10 +79,10 @@ def test_files_may_differ_in_form_but_not_in_type(tmp_path):
     assert rows(tmp_path) == {"k": ["a", "b"], "v": [None, 1]}
     save(tmp_path / "c.parquet", {"k": ["c"], "v": pa.array([1], pa.int32())})
     with pytest.raises(ValueError, match=r"'v' is int64 .* int32 in .*c\.parquet"):
-        open_source(tmp_path)
+        opened(tmp_path)
     save(tmp_path / "c.parquet", {"k": ["c"]})
     with pytest.raises(ValueError, match="unlike columns"):
-        open_source(tmp_path)
+        opened(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
@@ -112,27 +115,27 @@ def test_batches_with_their_own_dictionaries_go_into_one_arrow_file(tmp_path):
 
 def test_long_repeated_values_come_in_small_batches(tmp_path):
     save(tmp_path / "a.parquet", {"k": ["x" * 10_000] * 3000})
-    assert max(batch.nbytes for batch in open_source(tmp_path).batches(batch_bytes=1 << 20)) < 2 << 20
+    assert max(batch.nbytes for batch in opened(tmp_path).batches(batch_bytes=1 << 20)) < 2 << 20
 
 
 def test_sources_that_cannot_be_read_right_are_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match="no data files"):
-        open_source(tmp_path)
+        opened(tmp_path)
     with pytest.raises(FileNotFoundError, match="no file matches"):
-        open_source(tmp_path / "*.csv")
+        opened(tmp_path / "*.csv")
     save(tmp_path / "a.parquet", {"v": [1]})
     (tmp_path / "notes.csv").write_text("a\n")
     with pytest.raises(ValueError, match="different formats"):
-        open_source(tmp_path)
+        opened(tmp_path)
     (tmp_path / "_delta_log").mkdir()
     with pytest.raises(ValueError, match="_delta_log"):
-        open_source(tmp_path)
+        opened(tmp_path)
 
 
 def test_an_output_must_lie_apart_from_the_input(tmp_path):
     save(tmp_path / "in/a.parquet", {"v": [1]})
     (tmp_path / "link").symlink_to(tmp_path / "in")
-    source = open_source(tmp_path / "in")
+    source = opened(tmp_path / "in")
     source.check_apart_from(locate(tmp_path / "in2"))
     for output in ["", "in", "link/a.parquet", "in/new.parquet"]:
         with pytest.raises(ValueError, match="write elsewhere"):

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import fastpart as fp
+from fastpart.lineage.jobs import Job
 
 SCHEMA = pa.schema([("k", pa.int64()), ("s", pa.string()), ("v", pa.int64())])
 
@@ -169,3 +170,7 @@ def random_pipeline(seed, steps=6):
     for _ in range(steps):
         built.append(_step(choose, built))
     return built[-1]
+
+
+def run_partitions(dataset, task, **options):
+    return Job.of(**options).run(dataset._node, task)

@@ -11,11 +11,11 @@ import pytest
 from distributed import get_worker
 
 import fastpart as fp
-from fastpart.lineage import rounds, run_partitions
-from fastpart.lineage.cluster import Cluster
-from fastpart.lineage.stages import cut_stages
+from fastpart.io.budget import Budget
+from fastpart.lineage.engines import rounds
+from fastpart.lineage.engines.dask import Cluster
 from tests.lineage.clusters import two_workers
-from tests.lineage.pipelines import random_pipeline, random_table, rows_of
+from tests.lineage.pipelines import random_pipeline, random_table, rows_of, run_partitions
 
 
 @pytest.fixture(scope="module")
@@ -100,12 +100,12 @@ def test_hosts_are_loose_hints(client):
     dataset = fp.Dataset.from_table(random_table(70), 7, hosts=hosts).filter(pc.field("v") > 0)
     seen = {}
 
-    def note_hints(partition, result):
+    def note_hints(step, share):
         for key, task in list(client.cluster.scheduler.tasks.items()):
             if key[0].startswith("fastpart-result"):
                 seen.setdefault(key[1], (task.worker_restrictions, task.loose_restrictions))
 
-    names = run_partitions(dataset, lambda *_: get_worker().name, engine=client, on_done=note_hints)
+    names = run_partitions(dataset, lambda *_: get_worker().name, engine=client, progress=note_hints)
     address = {about["name"]: where for where, about in client.scheduler_info()["workers"].items()}
     assert len(names) == 7 and len(seen) >= 6
     for at, hint in seen.items():
@@ -141,8 +141,8 @@ def test_an_error_names_its_place_stops_the_other_tasks_and_leaves_nothing(clien
 
 def test_a_thousand_by_a_thousand_shuffle_makes_no_million_tasks(client):
     dataset = fp.Dataset.from_table(random_table(10), 1000).partition_by(fp.SqlHashPartitioner(1000), "k")
-    engine = Cluster(client, None, None)
-    engine.shuffle(cut_stages(dataset)[0], dataset.dependencies[0])
+    engine = Cluster(client, Budget.of(None))
+    engine.shuffle(stage := dataset.stages()[0], stage.output)
     assert len(engine._graph) < 70_000
     assert max(len(task.dependencies) for task in engine._graph.values()) <= rounds.MAX_FAN_OUT + 1
 

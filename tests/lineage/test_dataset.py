@@ -247,7 +247,7 @@ def test_rows_that_belie_the_schema_are_refused_and_a_declared_one_casts_without
         (lambda: DATASET.partition_by(HASH, "x"), "no column 'x'"),
         (lambda: DATASET.partition_by(HASH, []), "no column"),
         (lambda: DATASET.partition_by(HASH, "k", sort_by="x"), "no column 'x'"),
-        (lambda: DATASET.partition_by(5, "k"), "expected a partitioner"),
+        (lambda: DATASET.partition_by("5", "k"), "expected a partitioner"),
         (lambda: DATASET.partition_by(fp.PartitionIdPassthrough(2), "s"), "string"),
         (lambda: DATASET.sort_by_key("x", 2), "no column 'x'"),
         (lambda: DATASET.sort_by_key("k", 0), "between 1"),
@@ -317,8 +317,9 @@ def test_a_pandas_key_is_never_placed_by_a_type_that_pyarrow_guessed(name, form)
     data = form(pd.DataFrame({"k": GUESSED[name], "v": 1}))
     with pytest.raises((ValueError, TypeError), match=r"types=|tuples"):
         fp.Dataset.from_table(data).partition_by(HASH, "k")
-    with pytest.raises((ValueError, TypeError), match=r"types=|tuples"), fp.Shuffle(HASH, "K") as shuffle:
-        shuffle.write(data)
+    if name != "tuples":  # A shuffle knows its key in time to read them as a struct.
+        with pytest.raises((ValueError, TypeError), match="types="):
+            fp.Shuffle(HASH, "K").write(data)
 
 
 def test_pandas_decimals_need_a_type_only_where_it_decides_the_ids():

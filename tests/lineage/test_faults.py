@@ -9,8 +9,7 @@ import pyarrow.compute as pc
 import pytest
 
 import fastpart as fp
-from fastpart.lineage import run_partitions
-from tests.lineage.pipelines import random_table
+from tests.lineage.pipelines import random_table, run_partitions
 
 TABLE = random_table(4000)
 

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastpart as fp
-from fastpart.lineage import joins
+from fastpart.io.budget import Budget
+from fastpart.lineage.operators import joins
 
 NAN, OTHER_NAN = np.array([0x7FF8 << 48, (0xFFF8 << 48) + 1], np.uint64).view(np.float64)
 HASH = fp.SqlHashPartitioner(7)
@@ -47,7 +48,7 @@ def test_rows_and_their_order_are_the_same_in_any_window(left, right, how, windo
     kind = pa.string() if as_text else pa.int64()
     sides = [side(name, pa.array(keys, pa.int64()).cast(kind)) for name, keys in (("a", left), ("b", right))]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(joins, "_MOST_WINDOW_BYTES", window)
+        patch.setattr(Budget, "window", window)
         table = sides[0].join(sides[1], "k", 1, how=how).collect()
     assert (
         list(zip(*(column.cast(pa.int64()).to_pylist() for column in table.columns), strict=True)) == expected

@@ -78,6 +78,6 @@ def test_bad_input(frame):
     with pytest.raises(TypeError, match="which columns"):
         frame.fastpart.assign(SPARK)
     with pytest.raises(TypeError, match="expected a partitioner"):
-        frame.fastpart.assign(200, "Id")
+        frame.fastpart.assign("200", "Id")
     with pytest.raises(TypeError, match="'price' has type double"):
         pd.Series([0.5], name="price").fastpart.assign(fp.IcebergPartitioner(4))

@@ -83,7 +83,7 @@ def test_bad_input():
     with pytest.raises(TypeError, match="'double' has type double"):
         FRAME.select(pl.col("double").fastpart.assign(fp.IcebergPartitioner(4)))
     with pytest.raises(TypeError, match="expected a partitioner"):
-        pl.col("int").fastpart.assign(200)
+        pl.col("int").fastpart.assign("200")
     with pytest.raises(TypeError, match="column name or an expression"):
         pl.col("int").fastpart.assign(SPARK, 3)
 

@@ -96,7 +96,7 @@ def test_ids_that_change_after_counting_cannot_overrun_the_output():
 
 
 def test_places_and_rows_outside_their_buffers_are_refused():
-    dealer = scatter.Dealer(np.zeros(4, np.int32), 0, 2, np.zeros(1, np.int64))
+    dealer = scatter.Scatterer(np.zeros(4, np.int32), 0, 2, np.zeros(1, np.int64))
     with pytest.raises(ValueError, match="outside the output"):
         dealer.move_items(sources.row_numbers(4), np.array([1]), np.empty(32, np.uint8))
     with pytest.raises(ValueError, match="more ids than rows"):

@@ -17,7 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastpart as fp
-from fastpart.shuffle import merge, runs, serializers
+from fastpart.shuffle import serializers
+from fastpart.shuffle.spill import merge, runs
 from tests.shuffle.columns import every_type, sql_sorted
 
 P = fp.SqlHashPartitioner(4)

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
 import fastpart as fp
-from fastpart.shuffle import frames, routing, take
+from fastpart.io import take
+from fastpart.shuffle import frames, routing
 from tests.shuffle.columns import every_type, sql_sorted
 
 P = fp.SqlHashPartitioner(5)
@@ -275,7 +276,7 @@ def test_rows_with_no_place_get_a_last_part():
         ({"by": [np.arange(3)]}, "3 rows, but the data has 2"),
         ({"sort_by": "nope"}, "no column 'nope'"),
         ({"sort_by": [("id", "down")]}, "descending"),
-        ({"partitioner": 8}, "expected a partitioner"),
+        ({"partitioner": "8"}, "expected a partitioner"),
         ({"partitioner": fp.HashPartitioner(2**31 - 1)}, "at most 16777216"),
         ({"data": [1, 2]}, "cannot split a list"),
     ],

@@ -130,4 +130,4 @@ def test_refusals():
     with pytest.raises(ValueError, match="at most"):
         fp.skew([1], fp.SqlHashPartitioner(2**31 - 1))
     with pytest.raises(TypeError, match="partitioner"):
-        fp.skew([1], 200)
+        fp.skew([1], "200")

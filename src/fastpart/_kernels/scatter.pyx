@@ -13,7 +13,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from fastpart._kernels.bits cimport hot, read32, read64
-from fastpart._kernels.sources cimport BIT, ROW_NUMBER, TEXT, VIEW, VIEW_WIDTH, Chunk, Item, Source
+from fastpart._kernels.sources cimport BIT, ROW_NUMBER, TEXT, VIEW, VIEW_WIDTH, Chunk, Item, ColumnChunks
 
 
 cdef extern from *:
@@ -31,7 +31,7 @@ cdef struct Text:
     int64_t size  # Inverted where the buffer ends within SHORT_STRING bytes.
 
 
-cdef struct Block:
+cdef struct RowOrder:
     int64_t rows
     int64_t parts
     const uint32_t *order
@@ -130,7 +130,7 @@ cdef inline void prefetch_run(const uint8_t *target, int64_t size) noexcept nogi
         at += CACHE_LINE
 
 
-cdef inline void deal(Block block, const uint8_t *staged, int64_t *places, uint8_t *out, int64_t width,
+cdef inline void deal(RowOrder block, const uint8_t *staged, int64_t *places, uint8_t *out, int64_t width,
                       bint by_address) noexcept nogil:
     cdef int64_t part, at, count
     cdef const uint32_t *order = block.order
@@ -162,7 +162,7 @@ cdef inline void copy_four(const uint8_t *staged, const uint32_t *order, uint8_t
     memcpy(target, four, 4 * width)
 
 
-cdef hot deal_items(Block block, const uint8_t *staged, int64_t *places, uint8_t *out,
+cdef hot deal_items(RowOrder block, const uint8_t *staged, int64_t *places, uint8_t *out,
                     int64_t width) noexcept nogil:
     """The constants make the compiler write a loop for each width."""
     if width == 1:
@@ -209,7 +209,7 @@ cdef inline bint stage_text(const Chunk *chunk, int64_t start, int64_t rows, Tex
     return signs >= 0 and begin <= text_size
 
 
-cdef inline bint deal_text(Block block, const Text *staged, int64_t *places, uint8_t *offsets, int64_t width,
+cdef inline bint deal_text(RowOrder block, const Text *staged, int64_t *places, uint8_t *offsets, int64_t width,
                            int64_t *next_bytes, const int64_t *stop_bytes, uint8_t *out) noexcept nogil:
     cdef int64_t part, at, count, byte, stop_byte, size
     cdef const uint32_t *order = block.order
@@ -263,7 +263,7 @@ cdef check_text(bint sound):
         raise ValueError("damaged Arrow array: its offsets go backwards or point outside its data")
 
 
-cdef class Dealer:
+cdef class Scatterer:
     """Deals the rows from ``first_row`` on by their ids, and writes each part's count to ``sizes``.
 
     An id that is out of range, as -1 is, means the last part; ``lowest`` and ``highest`` show it.
@@ -289,7 +289,7 @@ cdef class Dealer:
         cdef uint32_t *starts = <uint32_t *>scratch.start
         cdef int64_t *totals = <int64_t *>self.totals.start
         cdef int32_t[2] extremes = [0, 0]
-        cdef Block block
+        cdef RowOrder block
         with nogil:
             memset(totals, 0, 8 * parts)
             while start < rows:
@@ -302,8 +302,8 @@ cdef class Dealer:
             memcpy(&sizes[0], totals, 8 * parts)
         self.lowest, self.highest = extremes[0], extremes[1]
 
-    cdef Block block(self, int64_t start) noexcept nogil:
-        return Block(
+    cdef RowOrder block(self, int64_t start) noexcept nogil:
+        return RowOrder(
             min(self.block_rows, self.rows - start),
             self.parts,
             <uint32_t *>self.order.start + start,
@@ -322,11 +322,11 @@ cdef class Dealer:
             (<int64_t *>copy.start)[part] = firsts[part]
         return copy
 
-    def move_items(self, Source source not None, const int64_t[::1] firsts, uint8_t[::1] out):
+    def move_items(self, ColumnChunks source not None, const int64_t[::1] firsts, uint8_t[::1] out):
         """Move items of one width to ``out``, where each part's start at item ``firsts[part]``."""
         cdef int64_t width = source.width, start = 0, row, stop, step
         cdef const Chunk *chunk = source.find(self.first_row, self.rows)
-        cdef Block block
+        cdef RowOrder block
         if source.item == TEXT:
             raise ValueError("expected items of one width")
         if not width or not self.rows:
@@ -347,7 +347,7 @@ cdef class Dealer:
                 deal_items(block, staged.start, <int64_t *>places.start, &out[0], width)
                 start += block.rows
 
-    def count_text(self, Source source not None, int64_t[::1] sizes):
+    def count_text(self, ColumnChunks source not None, int64_t[::1] sizes):
         """Add the bytes of each part's strings to ``sizes``."""
         cdef int64_t done = 0, start, step
         cdef const Chunk *chunk = source.find(self.first_row, self.rows)
@@ -366,7 +366,7 @@ cdef class Dealer:
                 chunk += 1
         check_text(sound)
 
-    def move_text(self, Source source not None, const int64_t[::1] firsts, uint8_t[::1] offsets,
+    def move_text(self, ColumnChunks source not None, const int64_t[::1] firsts, uint8_t[::1] offsets,
                   const int64_t[::1] first_bytes, const int64_t[::1] stop_bytes, uint8_t[::1] out):
         """Move strings: each one's bytes to ``out``, and where they start to ``offsets``."""
         cdef int64_t width = source.width, start = 0, row, stop, step
@@ -379,7 +379,7 @@ cdef class Dealer:
         cdef Memory staged = Memory(self.block_rows * sizeof(Text))
         cdef uint8_t *text = &out[0] if out.shape[0] else NULL
         cdef Text *target
-        cdef Block block
+        cdef RowOrder block
         cdef bint sound = True
         with nogil:
             while start < self.rows and sound:

@@ -24,7 +24,7 @@ cdef struct Chunk:
     uint32_t buffers_before
 
 
-cdef class Source:
+cdef class ColumnChunks:
     cdef Chunk *chunks
     cdef Py_ssize_t count
     cdef object owners

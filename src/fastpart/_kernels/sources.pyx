@@ -19,7 +19,7 @@ cdef const uint8_t *address_of(object buffer, int64_t needed, int64_t *size=NULL
     return <const uint8_t *>view.buf
 
 
-cdef class Source:
+cdef class ColumnChunks:
     """One buffer of a column, over all of its chunks."""
 
     def __cinit__(self, list owners not None, int64_t width):
@@ -59,12 +59,12 @@ def numpy_source(array):
     """Read a one-dimensional NumPy array of any stride."""
     cdef Py_buffer view
     cdef Chunk *chunk
-    cdef Source source
+    cdef ColumnChunks source
     PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
     try:
         if view.ndim != 1:
             raise ValueError("the array must have one dimension")
-        source = Source([array], view.itemsize)
+        source = ColumnChunks([array], view.itemsize)
         chunk = source.add(view.shape[0])
         chunk.items, chunk.stride = <const uint8_t *>view.buf, view.strides[0]
         return source
@@ -74,7 +74,7 @@ def numpy_source(array):
 
 def row_numbers(int64_t rows):
     """Read 0, 1, 2 and so on as 64-bit numbers."""
-    cdef Source source = Source([], 8)
+    cdef ColumnChunks source = ColumnChunks([], 8)
     source.item = ROW_NUMBER
     source.add(rows)
     return source
@@ -95,8 +95,8 @@ def text_source(list arrays not None, bint large):
     return arrow_source(arrays, 8 if large else 4, TEXT)
 
 
-cdef Source arrow_source(list arrays, int64_t width, Item item):
-    cdef Source source = Source(arrays, width)
+cdef ColumnChunks arrow_source(list arrays, int64_t width, Item item):
+    cdef ColumnChunks source = ColumnChunks(arrays, width)
     cdef bint text = item == TEXT
     cdef Chunk *chunk
     cdef int64_t rows, offset
@@ -117,7 +117,7 @@ cdef Source arrow_source(list arrays, int64_t width, Item item):
 
 def bit_source(list arrays not None, Py_ssize_t which):
     """Read a bitmap of pyarrow arrays: buffer 0 for validity, or 1 for booleans."""
-    cdef Source source = Source(arrays, 1)
+    cdef ColumnChunks source = ColumnChunks(arrays, 1)
     cdef Chunk *chunk
     cdef int64_t rows
     source.item = BIT

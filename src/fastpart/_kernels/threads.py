@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -154,3 +155,13 @@ def run_ranges(work: Callable[[int, int], Result], num_rows: int, min_rows: int)
     if num_rows < 2 * min_rows:
         return [work(0, num_rows)]
     return run_each(lambda rows: work(*rows), row_ranges(num_rows, min_rows))
+
+
+def work_and_fetch(work: Callable[[Item], object], held: list[Item], rest: Iterator[Item]) -> None:
+    """Take the one item out of ``held`` and work on it, while the next of ``rest``, if any, takes its place.
+
+    No variable keeps an item alive after its turn.
+    """
+    given = [held.pop()]
+    steps: list[Callable[[], object]] = [lambda: work(given.pop()), lambda: held.extend(islice(rest, 1))]
+    run_each(lambda step: step(), steps)

@@ -1,7 +1,6 @@
 """Checks what Spark takes on trust about a bucketed table."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -13,14 +12,19 @@ from fastpart._checks import check_count
 from fastpart._kernels.threads import run_each
 from fastpart._sizes import format_count
 from fastpart.buckets.explain import Sample, explain
-from fastpart.buckets.layout import Layout, bucket_of
-from fastpart.io import Location, Meter, PathLike, Progress, Source, locate, open_source
+from fastpart.io.batches import as_table
+from fastpart.io.budget import Budget
 from fastpart.io.commit import is_mid_commit
+from fastpart.io.files import Files, open_files
 from fastpart.io.manifest import MANIFEST
-from fastpart.io.paths import find_files, folder_values
-from fastpart.io.tables import as_names, plain_keys, types_by_name
-from fastpart.keys import order_keys, parse_type, spark_type_name
-from fastpart.keys.names import find_column, resolve_names
+from fastpart.io.options import ReadOptions
+from fastpart.io.paths import Location, PathLike, find_files, folder_values, locate
+from fastpart.io.progress import Meter, Progress
+from fastpart.io.take import take_table
+from fastpart.keys import Types, order_keys, parse_type, spark_type_name
+from fastpart.keys.columns import types_in_order
+from fastpart.keys.names import Names, as_names, resolve_names
+from fastpart.layouts import LAYOUTS, SPARK, Layout, read_layout
 from fastpart.partitioners import SqlHashPartitioner
 
 Kind = Literal["misplaced", "name", "bucket", "type", "order", "folder", "unreadable", "commit"]
@@ -32,6 +36,8 @@ _SAMPLED_ROWS = 64
 
 @dataclass(frozen=True)
 class Problem:
+    """One thing that is wrong with one file."""
+
     file: str  # The path under the table's folder.
     kind: Kind
     message: str
@@ -94,15 +100,11 @@ class Verification:
 @dataclass
 class _File:
     name: str
-    size: int
-    source: Source | None = None
+    bucket: int | None
+    source: Files | None = None
     key_types: list[str] = field(default_factory=list)
     num_rows: int = 0
     problems: list[Problem] = field(default_factory=list)
-
-    @property
-    def bucket(self) -> int | None:
-        return bucket_of(self.name.rpartition("/")[2])
 
     def report(self, kind: Kind, message: str, rows: int = 0) -> None:
         self.problems.append(Problem(self.name, kind, message, rows))
@@ -110,47 +112,57 @@ class _File:
 
 def verify_buckets(
     path: PathLike,
-    by: str | Iterable[str] | None = None,
+    by: Names | None = None,
     num_buckets: int | None = None,
-    sort_by: str | Iterable[str] | None = None,
+    sort_by: Names | None = None,
     *,
-    types: Any = None,
+    types: Types = None,
+    memory_limit: int | str | None = None,
     filesystem: Any = None,
     progress: Progress | None = None,
 ) -> Verification:
     """Check that every row of a Parquet table lies in the bucket, and the order, that Spark would expect.
 
-    What is not given comes from the manifest, which Spark's own tables lack. ``types`` are the key types that
-    the table declares; by default, those of the manifest or of most files. Only key and sort columns are read.
+    Only key and sort columns are read. What is not given comes from the manifest, which Spark's own tables lack.
+
+    Args:
+        path, filesystem: The table's folder, and the pyarrow or fsspec filesystem that holds it.
+        by, num_buckets, sort_by: The layout, as the DDL has it.
+        types: The key's types in the DDL; by default those of the manifest, or of most files.
+        memory_limit: Bounds the batches that are read.
+        progress: A function of a step's name and the share of it that is done.
+
+    Raises:
+        ValueError: The layout is neither given nor in a manifest, or names a column that no file has.
 
     >>> _ = fp.write_buckets(pa.table({"id": range(100)}), "hundred", by="id", num_buckets=4)
     >>> fp.verify_buckets("hundred").ok, fp.verify_buckets("hundred", num_buckets=8).explanations
     (True, ['They would be in place with 4 buckets.'])
     """
     folder = locate(path, filesystem)
-    layout = Layout.read(folder)
+    layout = read_layout(folder)
     is_bare = layout is not None and not folder.data_files()
     root, sizes = (folder, {}) if is_bare else find_files(folder)
     if layout is None and (not by or num_buckets is None):
         raise ValueError(f"{folder} has no {MANIFEST}, so give its key columns and its number of buckets")
     keys, sorted_on = as_names(by), as_names(sort_by)
-    given = types_by_name(types, keys or (layout.by if layout else []))
     if layout:
         keys, sorted_on = keys or layout.by, layout.sort_by if sort_by is None else sorted_on
         num_buckets = layout.num_buckets if num_buckets is None else num_buckets
     count = check_count(num_buckets, "the number of buckets")
-    files = [_File(name, size) for name, size in sizes.items()]
+    kind, budget = type(layout) if layout else LAYOUTS[SPARK], Budget.of(memory_limit)
+    files = [_File(name, kind.bucket_of(name.rpartition("/")[2])) for name in sizes]
     run_each(lambda file: _open(file, root, keys, sorted_on), files)
     if files and all(file.source is None and file.problems[0].kind == "type" for file in files):
         raise ValueError(files[0].problems[0].message)  # The fault is in the names that were given.
-    declared = _declared_types(files, keys, given, layout)
+    declared = _declared_types(files, keys, types, layout)
     meter = Meter(progress, "Checking", sum(sizes.values()))
 
     def check(file: _File) -> None:
         _check_name(file, count, layout)
         try:
             if file.source:
-                _check_rows(file, file.source, declared, count, sorted_on, meter)
+                _check_rows(file, file.source, declared, count, sorted_on, meter, budget)
         except ValueError as error:
             file.report("unreadable", str(error))
 
@@ -173,7 +185,7 @@ def verify_buckets(
 
 def _open(file: _File, root: Location, keys: list[str], sort_by: list[str]) -> None:
     try:
-        source = open_source(root / file.name, format="parquet")
+        source = open_files(root / file.name, ReadOptions("parquet"))
     except ValueError as error:
         file.report("unreadable", str(error))
         return
@@ -186,20 +198,19 @@ def _open(file: _File, root: Location, keys: list[str], sort_by: list[str]) -> N
         file.report("type", str(error))
 
 
-def _declared_types(
-    files: list[_File], keys: list[str], given: dict[str, pa.DataType], layout: Layout | None
-) -> list[str]:
+def _declared_types(files: list[_File], keys: list[str], types: Types, layout: Layout | None) -> list[str]:
     if layout:
         names = list(layout.columns)
         declared = [layout.columns[name] for name in resolve_names(names, keys)]
-        # Parquet holds an interval as a plain count, which hashes alike.
-        declared = [spark_type_name(parse_type(kind)).replace(_INTERVAL, "bigint") for kind in declared]
     else:
         common = Counter(tuple(file.key_types) for file in files if file.source).most_common(1)
         declared = list(common[0][0]) if common else []
-    for name, kind in given.items() if declared else ():
-        declared[find_column(keys, name)] = spark_type_name(kind).replace(_INTERVAL, "bigint")
-    return declared
+    given = zip(types_in_order(types, keys), declared, strict=False)
+    # Parquet holds an interval as a plain count, which hashes alike.
+    return [
+        (spark_type_name(parse_type(kind or own)) if kind or layout else own).replace(_INTERVAL, "bigint")
+        for kind, own in given
+    ]
 
 
 def _check_name(file: _File, count: int, layout: Layout | None) -> None:
@@ -215,7 +226,13 @@ def _check_name(file: _File, count: int, layout: Layout | None) -> None:
 
 
 def _check_rows(
-    file: _File, source: Source, declared: list[str], count: int, sort_by: list[str], meter: Meter
+    file: _File,
+    source: Files,
+    declared: list[str],
+    count: int,
+    sort_by: list[str],
+    meter: Meter,
+    budget: Budget,
 ) -> None:
     partitioner, keys = SqlHashPartitioner(count), source.keys
     types = None
@@ -228,7 +245,9 @@ def _check_rows(
     sort_by = resolve_names(source.schema.names, sort_by)
     misplaced, example, disorder = 0, "", None
     last: list[pa.RecordBatch] = []
-    for batch in source.batches(list(dict.fromkeys([*keys, *sort_by])), meter=meter):
+    for batch in source.batches(
+        list(dict.fromkeys([*keys, *sort_by])), batch_bytes=budget.batch, meter=meter
+    ):
         if file.bucket is not None:
             try:
                 ids = partitioner.assign(batch.select(keys), types=types)
@@ -270,4 +289,4 @@ def _sample(file: _File) -> Sample | None:
     assert file.source and file.bucket is not None
     batch = next(file.source.batches(file.source.keys))
     rows = np.unique(np.linspace(0, batch.num_rows - 1, _SAMPLED_ROWS).astype(np.int64))
-    return Sample(file.name, file.bucket, plain_keys(batch, batch.schema.names).take(rows))
+    return Sample(file.name, file.bucket, take_table(as_table(batch), rows).combine_chunks().to_batches()[0])

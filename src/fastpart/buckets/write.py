@@ -1,39 +1,41 @@
 """Writes a bucketed table."""
 
-import uuid
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, Unpack
 
 import pyarrow as pa
 
-from fastpart._checks import check_choice
-from fastpart._kernels.threads import get_num_threads, run_each
-from fastpart._sizes import default_memory_limit, parse_size
-from fastpart.buckets.files import CODECS, BucketWriter, WrittenFile
-from fastpart.buckets.layout import SCHEME, Layout, bucket_of
-from fastpart.buckets.storage import check_partition_column, ddl_type, stored_batches, stored_schema
-from fastpart.io import CsvOptions, Location, Meter, PathLike, Progress, Source, StagedFolder, locate
-from fastpart.io.commit import spill_folder
-from fastpart.io.formats import BATCH_BYTES
-from fastpart.io.manifest import MANIFEST
-from fastpart.io.tables import Stream, as_names, cast_batches, is_dataset, open_rows
-from fastpart.io.writers import ROW_GROUP_BYTES
-from fastpart.keys import parse_type
-from fastpart.keys.names import resolve_names
+from fastpart._sizes import parse_size
+from fastpart.io.base import Stream
+from fastpart.io.budget import SpillDir
+from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
+from fastpart.io.paths import PathLike, locate
+from fastpart.io.progress import Progress
+from fastpart.io.sink import Sink
+from fastpart.io.sources import load_source, open_source
+from fastpart.keys import Types, parse_type
+from fastpart.keys.names import Names, SortBy, SortColumn, as_names
+from fastpart.layouts import SPARK, Layout, layout_class, read_layout
+from fastpart.layouts.writer import BucketWriter, WrittenFile
+from fastpart.lineage.building import partitioned
+from fastpart.lineage.jobs import Job, plan_of
+from fastpart.lineage.operators.rows import Transform
+from fastpart.lineage.output import write_plan
+from fastpart.lineage.plan import narrow
 from fastpart.partitioners import SqlHashPartitioner
-from fastpart.shuffle import Shuffle
 
 _MIN_FILE_BYTES = 16 << 10
-_TASK_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
 class BucketedTable:
-    """What `write_buckets` wrote. After an append, ``files`` holds only the new ones."""
+    """What `write_buckets` wrote.
+
+    Attributes:
+        path, layout: The table's folder, and what a reader must be told of it.
+        files, num_rows, size: The files that this write added, and their rows and bytes.
+    """
 
     path: str
     layout: Layout
@@ -59,77 +61,92 @@ class BucketedTable:
 def write_buckets(
     source: Any,
     path: PathLike,
-    by: str | Iterable[str],
+    by: Names,
     num_buckets: int,
-    sort_by: str | Iterable[str] | None = None,
+    sort_by: SortBy | None = None,
     *,
-    partition_by: str | Iterable[str] | None = None,
-    scheme: str = SCHEME,
+    partition_by: Names | None = None,
+    scheme: str = SPARK,
     mode: str = "error",
-    types: Any = None,
+    types: Types = None,
     memory_limit: int | str | None = None,
-    spill_dir: PathLike | None = None,
+    spill_dir: SpillDir = None,
     max_file_size: int | str | None = None,
     write_empty: bool = False,
-    compression: str = "snappy",
+    compression: str | None = "snappy",
     engine: Any = None,
     filesystem: Any = None,
     format: str | None = None,
     csv: CsvOptions | None = None,
     infer_types: bool = False,
     progress: Progress | None = None,
+    **csv_options: Unpack[CsvKeywords],
 ) -> BucketedTable:
-    """Write ``source`` as the Parquet files that Spark's ``bucketBy`` would, so that joins on ``by`` need no shuffle.
+    """Write the Parquet files that Spark's ``bucketBy`` would, so that joins on ``by`` need no shuffle.
 
-    ``source`` is a path, a table, a frame, a stream of batches or a Dataset, of any size. ``types`` casts columns
-    first, by name or one for each key. ``mode`` is "error", "append" (to an equal layout) or "overwrite" (of a table
-    that fastpart wrote). ``filesystem`` holds ``path``; a source elsewhere is a local path or a URI. The files
-    appear together or not at all.
+    The files appear together or not at all.
+
+    Args:
+        source: Paths, a Dataset, or whatever `Dataset.from_table` takes, of any size.
+        path, filesystem: The table's folder, and the pyarrow or fsspec filesystem that holds it. A source elsewhere
+            is a local path or a URI.
+        by, num_buckets, scheme: The key, the count and the rule.
+        sort_by: The columns that order each file.
+        partition_by: The columns of ``column=value`` folders, each with its own buckets.
+        mode: "error", "append" (to an equal layout) or "overwrite" (of a table that fastpart wrote).
+        types: Casts columns first: by name, or one for each key.
+        max_file_size: Starts another file for a bucket before this size.
+        write_empty: Whether empty buckets get a file.
+        compression: "snappy", "zstd", "gzip" or "none".
+        engine, memory_limit, spill_dir, progress: As in `Dataset.partitions`.
+        format, csv, csv_options, infer_types: As in `Dataset.read`.
+
+    Raises:
+        AmbiguousKeyError, RefusedKeyError: A key has no certain bucket.
+        TypeError: Spark could not read a column back.
+        FileExistsError: The folder holds files that ``mode`` may not touch.
+        ValueError: The table has another layout, or is the source.
 
     >>> table = fp.write_buckets(pa.table({"id": [1, 2, 3]}), "ids", by="id", num_buckets=4)
     >>> table.num_rows, sorted(file.bucket for file in table.files)
     (3, [0, 1, 3])
     """
-    check_choice(compression, "compression", CODECS)
-    limit = default_memory_limit() if memory_limit is None else parse_size(memory_limit, "memory_limit")
-    max_file_bytes = None if max_file_size is None else parse_size(max_file_size, "max_file_size")
-    if max_file_bytes is not None and max_file_bytes < _MIN_FILE_BYTES:
-        raise ValueError(f"max_file_size must be at least {_MIN_FILE_BYTES} bytes, got {max_file_bytes}")
-    target = locate(path, filesystem)
-    rows = open_rows(source, by, types, format=format, csv=csv, infer_types=infer_types)
-    dataset = source if is_dataset(source) else None
-    for files_read in _sources_of(dataset) if dataset is not None else [rows]:
-        if isinstance(files_read, Source):
-            files_read.check_apart_from(target)
-    schema = stored_schema(_with_known_types(rows.schema, Layout.read(target) if mode == "append" else None))
-    layout = _plan_layout(schema, rows.keys, num_buckets, sort_by, partition_by, scheme)
-    with (
-        StagedFolder(target, mode, check=partial(_check_target, layout, mode)) as folder,
-        spill_folder(folder, spill_dir) if engine is None else nullcontext(spill_dir) as spill_dir,
-    ):
-        writer = BucketWriter(
-            folder,
-            layout,
-            pa.schema(column for column in schema if column.name not in layout.partition_by),
-            job=str(uuid.uuid4()),
-            compression=compression,
-            row_group_bytes=min(
-                ROW_GROUP_BYTES, limit // (4 * get_num_threads())
-            ),  # The shuffle has the rest.
-            max_file_bytes=max_file_bytes,
-        )
-        if dataset is None and engine is None:
-            files = _write_here(rows, schema, writer, limit - limit // 4, spill_dir, progress)
-        else:
-            # A cluster's workers know their own memory best.
-            options = {
-                "engine": engine,
-                "memory_limit": memory_limit and limit - limit // 4,
-                "spill_dir": spill_dir,
-            }
-            files = _write_dataset(dataset, rows, schema, writer, options, progress)
-        files += _write_empty(writer, files, every_bucket=write_empty, is_new=mode != "append")
-        layout.write(folder)
+    target, kind, job = (
+        locate(path, filesystem),
+        layout_class(scheme),
+        Job.of(engine, memory_limit, spill_dir, progress),
+    )
+    cap = None if max_file_size is None else parse_size(max_file_size, "max_file_size", low=_MIN_FILE_BYTES)
+    if not as_names(by):
+        raise ValueError("by must name at least one key column")
+    rows = open_source(
+        source,
+        by,
+        types,
+        ReadOptions.of(format, csv, csv_options, infer_types),
+        partitioner=SqlHashPartitioner(1),
+    )
+    if isinstance(rows, Stream) and engine is not None:
+        rows = load_source(rows).with_keys(by)
+    schema = kind.stored_schema(
+        _with_known_types(rows.schema, read_layout(target) if mode == "append" else None)
+    )
+    layout = kind.plan(schema, rows.keys, num_buckets, sort_by, partition_by, scheme)
+    order = tuple(map(SortColumn, layout.sort_by))
+    sink = Sink.of(
+        "parquet",
+        compression,
+        row_group_bytes=job.budget.row_group,
+        max_file_bytes=cap,
+        sorted_by=order,
+        keeps_arrow_types=False,
+    )
+    writer = BucketWriter(schema, sink, layout, write_empty)
+    stored = narrow(plan_of(rows, job.budget), "store", Transform(writer.store), schema, doubts={})
+    buckets = partitioned(
+        stored, layout.partitioner, layout.by, [*layout.partition_by, *layout.sort_by], None
+    )
+    files = write_plan(buckets, writer, target, mode, job)
     return BucketedTable(f"file:{target.path}" if target.is_local else str(target), layout, files)
 
 
@@ -142,126 +159,3 @@ def _with_known_types(schema: pa.Schema, table: Layout | None) -> pa.Schema:
         else column
         for column in schema
     )
-
-
-def _plan_layout(
-    schema: pa.Schema, keys: Sequence[str], num_buckets: int, sort_by: Any, partition_by: Any, scheme: str
-) -> Layout:
-    sorted_on, folders = (resolve_names(schema.names, as_names(names)) for names in (sort_by, partition_by))
-    for name in folders:
-        check_partition_column(schema.field(name))
-    names = [name for name in schema.names if name not in folders] + folders
-    columns = {name: ddl_type(schema.field(name).type) for name in names}
-    layout = Layout(columns, list(keys), num_buckets, sorted_on, folders, scheme)
-    # Refuse now what would fail only after the work.
-    layout.ddl("t", "")
-    SqlHashPartitioner(num_buckets).assign(pa.Table.from_batches([], schema).select(keys))
-    return layout
-
-
-def _check_target(layout: Layout, mode: str, target: Location) -> None:
-    if mode == "error" or not (present := [name for name in target.files() if ".fastpart-" not in name]):
-        return
-    if (old := Layout.read(target)) is None:
-        raise FileExistsError(
-            f"cannot {mode} {target}: it holds files, such as {present[0]!r}, and no {MANIFEST} to show that it is a bucketed table"
-        )
-    if mode == "append" and (differences := old.differences(layout)):
-        raise ValueError(f"cannot append to {target}, whose layout differs: {'; '.join(differences)}")
-    for name in target.data_files() if mode == "overwrite" else ():
-        if not name.endswith(".parquet") or bucket_of(name.rpartition("/")[2]) is None:
-            raise FileExistsError(f"cannot overwrite {target}: {name!r} in it is no part of the table")
-
-
-def _write_here(
-    rows: Source | Stream,
-    schema: pa.Schema,
-    writer: BucketWriter,
-    limit: int,
-    spill_dir: PathLike | None,
-    progress: Progress | None,
-) -> list[WrittenFile]:
-    layout = writer.layout
-    batch_bytes = min(BATCH_BYTES, limit // (16 * get_num_threads()))
-    with Shuffle(
-        SqlHashPartitioner(layout.num_buckets),
-        layout.by,
-        schema=schema,
-        sort_by=[*layout.partition_by, *layout.sort_by] or None,
-        memory_limit=limit,
-        spill_dir=spill_dir,
-    ) as shuffle:
-        reading = Meter(progress, "Reading", rows.size)
-        tasks: list[list[Any]] = [[rows]]
-        if isinstance(rows, Source):  # Small files share a task, so that the shuffle can join their rows.
-            pieces = rows.pieces(_TASK_BYTES)
-            task_bytes = min(_TASK_BYTES, rows.size // (4 * get_num_threads()) + 1)
-            starts = accumulate((piece.size for piece in pieces), initial=0)
-            tasks = [list(run) for _, run in groupby(pieces, lambda _: next(starts) // task_bytes)]
-
-        def read(at: int) -> None:
-            batches = (
-                batch for part in tasks[at] for batch in part.batches(batch_bytes=batch_bytes, meter=reading)
-            )
-            shuffle.write(stored_batches(batches, rows.schema, schema, layout.partition_by), source=at)
-
-        run_each(read, range(len(tasks)))
-        writing = Meter(progress, "Writing", int(shuffle.sizes.sum()))
-        shuffle.finish()
-
-        def write(bucket: int) -> list[WrittenFile]:
-            files = writer(bucket, shuffle.read(bucket))
-            writing.add(sum(file.num_rows for file in files))
-            return files
-
-        return [file for files in run_each(write, shuffle.sizes.nonzero()[0].tolist()) for file in files]
-
-
-def _sources_of(dataset: Any) -> list[Source]:
-    from fastpart.lineage import input_sources
-
-    return input_sources(dataset)
-
-
-def _write_dataset(
-    dataset: Any,
-    rows: Source | Stream,
-    schema: pa.Schema,
-    writer: BucketWriter,
-    options: dict[str, Any],
-    progress: Progress | None,
-) -> list[WrittenFile]:
-    from fastpart.lineage import Dataset, run_partitions
-
-    if dataset is None and isinstance(rows, Source):
-        dataset = Dataset.read(rows)
-    elif dataset is None:
-        dataset = Dataset.from_table(pa.Table.from_batches(rows.batches(), rows.schema))
-    layout, given, typed = writer.layout, dataset.schema, rows.schema
-
-    def store(batches: Iterable[pa.RecordBatch]) -> Iterable[pa.RecordBatch]:
-        return stored_batches(cast_batches(batches, given, typed), typed, schema, layout.partition_by)
-
-    keeps_keys = all(given.field(key).type == schema.field(key).type for key in dataset.keys or ())
-    buckets = dataset.map_partitions(store, schema, preserves_partitioning=keeps_keys).partition_by(
-        SqlHashPartitioner(layout.num_buckets),
-        layout.by,
-        sort_by=[*layout.partition_by, *layout.sort_by] or None,
-        types=[schema.field(key).type for key in layout.by],
-    )
-    writing = Meter(progress, "Writing", layout.num_buckets)
-    written = run_partitions(buckets, writer, on_done=lambda *_: writing.add(1), **options)
-    return [file for files in written for file in files]
-
-
-def _write_empty(
-    writer: BucketWriter, files: list[WrittenFile], *, every_bucket: bool, is_new: bool
-) -> list[WrittenFile]:
-    """Write the empty files that were asked for. A new table of no rows gets one anyway, to carry its schema."""
-    present = {(file.name.rpartition("/")[0], file.bucket) for file in files}
-    folders = sorted({folder for folder, _ in present}) if writer.layout.partition_by else [""]
-    buckets = range(writer.layout.num_buckets if every_bucket else int(is_new and not files))
-    missing = [
-        (folder, bucket) for folder in folders for bucket in buckets if (folder, bucket) not in present
-    ]
-    return [file for files in run_each(lambda place: writer.write_empty(*place), missing) for file in files]

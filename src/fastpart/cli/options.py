@@ -1,6 +1,7 @@
 """Options that several commands share, and what they stand for."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,9 +10,11 @@ import click
 
 from fastpart._checks import MAX_JAVA_INT, check_choice
 from fastpart.cli.terminal import show
+from fastpart.io.options import FORMATS, CsvKeywords, ReadOptions
 
 if TYPE_CHECKING:
-    from fastpart.io import Progress, Source
+    from fastpart.io.files import Files
+    from fastpart.io.progress import Progress
     from fastpart.partitioners import Partitioner
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
@@ -40,10 +43,22 @@ def count_option(help: str) -> Decorator:
     return click.option("-n", "--num-partitions", "count", type=int, metavar="N", help=help)
 
 
-memory_option = click.option(
-    "--memory-limit",
-    metavar="SIZE",
-    help="Spill to disk past this, such as 512MB.  [default: half the memory]",
+memory_options = _together(
+    click.option(
+        "--memory-limit",
+        metavar="SIZE",
+        help="Spill to disk past this, such as 512MB.  [default: half the memory]",
+    ),
+    click.option(
+        "--spill-dir",
+        metavar="FOLDER",
+        help="Where to spill.  [default: beside a local table, else the temporary folder]",
+    ),
+)
+compression_option = click.option(
+    "--compression",
+    metavar="CODEC",
+    help="For Parquet: snappy (the default for new data), zstd, gzip or none.",
 )
 partitioner_options = _together(
     count_option("The number of partitions."),
@@ -59,14 +74,16 @@ partitioner_options = _together(
         metavar="FILE.json",
         help="A partitioner's JSON, in place of --scheme and -n.",
     ),
-)
-unplaced_option = click.option(
-    "--keep-unplaced", is_flag=True, help="Give -1 to keys with no fixed place, such as nulls under kafka."
+    click.option(
+        "--keep-unplaced",
+        is_flag=True,
+        help="Give -1 to keys with no fixed place, such as nulls under kafka.",
+    ),
 )
 reading_options = _together(
     click.option(
         "--format",
-        type=click.Choice(["parquet", "arrow", "csv", "text"]),
+        type=click.Choice(FORMATS),
         help="The format of SOURCE.  [default: by its name]",
     ),
     click.option(
@@ -102,27 +119,27 @@ def parse_columns(specs: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     return names, types
 
 
-def open_keyed(
-    path: str,
-    by: Sequence[str],
-    *,
-    format: str | None,
-    delimiter: str | None,
-    encoding: str,
-    skip_rows: int,
-    typed: Sequence[str] = (),
-    infer_types: bool = False,
-) -> "Source":
-    """Open SOURCE with its keys, and any other ``typed`` columns, cast to the types given."""
-    from fastpart.io import CsvOptions, open_source
+def reading_keywords(settings: dict[str, Any]) -> dict[str, Any]:
+    """Take `reading_options` out of a command's settings, as the library's keywords."""
+    taken = {name: settings.pop(name) for name in ("format", *CsvKeywords.__optional_keys__)}
+    return taken | {"delimiter": "\t"} if taken["delimiter"] in ("tab", r"\t") else taken
+
+
+def open_keyed(path: str, by: Sequence[str], settings: dict[str, Any]) -> "Files":
+    """Open SOURCE with its keys, and any other typed columns, cast to the types given. Its options leave ``settings``."""
+    from fastpart.io.doubts import check_keys
+    from fastpart.io.files import open_files
 
     keys, key_types = parse_columns(by)
-    names, types = parse_columns(typed)
+    names, types = parse_columns(settings.pop("typed", ()))
     if untyped := [name for name in names if name not in types]:
         raise click.UsageError(f"--type takes COL:TYPE, got {untyped[0]!r}")
-    csv = CsvOptions("\t" if delimiter in ("tab", r"\t") else delimiter, encoding, skip_rows)
-    return open_source(
-        path, format=format, csv=csv, keys=keys, types=types | key_types, infer_types=infer_types
+    csv: Any = reading_keywords(settings)
+    reading = ReadOptions.of(csv.pop("format"), None, csv, settings.pop("infer_types", False))
+    files = open_files(path, reading, keys, types | key_types)
+    check_keys(files, files.keys)
+    return replace(
+        files, doubts={name: each for name, each in files.doubts.items() if name not in files.keys}
     )
 
 
@@ -146,33 +163,32 @@ def require_count(count: int | None) -> int:
 
 
 def choose_partitioner(
-    source: "Source",
-    count: int | None,
-    scheme: str | None,
-    saved: str | None,
-    keep_unplaced: bool,
-    progress: "Progress | None",
+    source: "Files", settings: dict[str, Any], progress: "Progress | None"
 ) -> "Partitioner":
-    """Build the partitioner that the options ask for. The range scheme reads the keys to find its bounds."""
-    from fastpart.io import Meter
+    """Build and announce the partitioner that the options ask for. The range scheme reads the keys to find its bounds."""
+    from fastpart.io.doubts import check_keys
+    from fastpart.io.progress import Meter
     from fastpart.partitioners import SCHEMES, RangePartitioner
 
+    count, scheme, saved = settings["count"], settings["scheme"], settings["saved"]
     if saved is not None:
-        return load_partitioner(saved, count, scheme)
-    count, scheme = require_count(count), scheme or "spark-sql"
-    check_choice(scheme, "--scheme", [*SCHEMES, "range"])
-    if scheme == "range":
-        keys = source.reader(source.keys, meter=Meter(progress, "Finding bounds", source.size))
-        return RangePartitioner.fit(keys, count, order="sql")
-    build: Callable[..., Partitioner] = SCHEMES[scheme]
-    return (
-        build(count, unplaced=-1)
-        if keep_unplaced and "unplaced" in signature(build).parameters
-        else build(count)
-    )
+        partitioner = load_partitioner(saved, count, scheme)
+        scheme = type(partitioner).__name__
+    elif scheme == "range":
+        keys = source.batches(source.keys, meter=Meter(progress, "Finding bounds", source.size))
+        limits = {name: settings[name] for name in ("memory_limit", "spill_dir")}
+        partitioner = RangePartitioner.fit(keys, require_count(count), order="sql", **limits)
+    else:
+        check_choice(scheme := scheme or "spark-sql", "--scheme", [*SCHEMES, "range"])
+        build: Callable[..., Partitioner] = SCHEMES[scheme]
+        keeps = settings["keep_unplaced"] and "unplaced" in signature(build).parameters
+        partitioner = build(require_count(count), **{"unplaced": -1} if keeps else {})
+    check_keys(source, source.keys, None, partitioner)
+    announce(source, scheme, partitioner.num_partitions)
+    return partitioner
 
 
-def announce(source: "Source", scheme: str, count: int, parts: str = "partitions") -> None:
+def announce(source: "Files", scheme: str, count: int, parts: str = "partitions") -> None:
     """Say on stderr what decides the answer, since another scheme or type gives other partitions."""
     from fastpart.keys import spark_type_name
 

@@ -33,16 +33,10 @@ from fastpart.cli.terminal import progress_bar, show
 @click.option(
     "--partitioner", "saved", metavar="FILE.json", help="A SqlHashPartitioner's JSON, in place of -n."
 )
-@options.memory_option
-@click.option("--spill-dir", metavar="FOLDER", help="Where to spill.  [default: beside OUT, if it is local]")
+@options.memory_options
 @click.option("--max-file-size", metavar="SIZE", help="Start another file for a bucket at this size.")
 @click.option("--write-empty", is_flag=True, help="Write a file for each empty bucket too.")
-@click.option(
-    "--compression",
-    type=click.Choice(["snappy", "zstd", "gzip", "none"]),
-    default="snappy",
-    show_default=True,
-)
+@options.compression_option
 @click.option(
     "--type",
     "typed",
@@ -71,9 +65,9 @@ def bucket(
       fastpart bucket orders.csv orders --by id:bigint -n 64 --sort-by id --infer-types > orders.sql
     """
     from fastpart._sizes import format_count, format_size
-    from fastpart.buckets import write_buckets
-    from fastpart.buckets.layout import quote_table
-    from fastpart.io import locate
+    from fastpart.buckets.write import write_buckets
+    from fastpart.io.paths import locate
+    from fastpart.layouts.spark import quote_table
     from fastpart.partitioners import SqlHashPartitioner
 
     if saved is not None:
@@ -84,10 +78,7 @@ def bucket(
     # Spark allows only letters, digits and underscores in a table's name.
     name = table or re.sub(r"\W", "_", locate(out).name, flags=re.ASCII)
     quote_table(name)  # Refuse a bad name before the work.
-    reading = {
-        key: rest.pop(key) for key in ("format", "delimiter", "encoding", "skip_rows", "typed", "infer_types")
-    }
-    rows = options.open_keyed(source, by, **reading)
+    rows = options.open_keyed(source, by, rest)
     with progress_bar() as progress:
         done = write_buckets(
             rows, out, rows.keys, count, scheme=scheme or "spark-sql", progress=progress, **rest
@@ -115,7 +106,7 @@ def verify(
     Example:
       fastpart verify warehouse/orders --by id:bigint -n 64 --sort-by id
     """
-    from fastpart.buckets import verify_buckets
+    from fastpart.buckets.verify import verify_buckets
 
     keys, types = options.parse_columns(by)
     with progress_bar() as progress:
@@ -140,7 +131,8 @@ def verify(
     default=None,
     help="Whether file names give buckets.  [default: if they look like Spark's]",
 )
-@options.memory_option
+@options.compression_option
+@options.memory_options
 def compact(path: str, out: str, **settings: Any) -> None:
     """Merge the Parquet files under PATH into the new folder OUT, never across buckets or partition folders.
 
@@ -148,11 +140,11 @@ def compact(path: str, out: str, **settings: Any) -> None:
     Example:
       fastpart compact events events-merged --target-size 128MB --dry-run
     """
-    from fastpart import buckets
     from fastpart._sizes import format_size
+    from fastpart.buckets import compaction
 
     with progress_bar() as progress:
-        done = buckets.compact(path, out, progress=progress, **settings)
+        done = compaction.compact(path, out, progress=progress, **settings)
     for merge in done.merges if done.dry_run else ():
         if len(merge.inputs) > 1:
             show(f"merge {merge.inputs[0]} and {len(merge.inputs) - 1:,} more: {format_size(merge.size)}")

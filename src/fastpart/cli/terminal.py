@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_KEYWORD = re.compile(r"(?<= )([a-z_]+)=('[^']*'|\w+)?(?=[ ,;:.]|$)")
 # What a shell reports for a program that the signal ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
@@ -44,22 +45,32 @@ class Commands(click.Group):
             OverflowError,
             NotImplementedError,
         ) as error:
-            show(f"Error: {_message(error)}", err=True)
+            show(f"Error: {_message(error, self.commands[str(ctx.invoked_subcommand)])}", err=True)
             ctx.exit(1)
 
 
-def _message(error: Exception) -> str:
+def _message(error: Exception, command: click.Command) -> str:
+    """The library spells options as Python does; say them as this command takes them."""
     import shlex
 
-    from fastpart.io import AmbiguousKeyError
+    from fastpart.io.text_types import AmbiguousKeyError
 
     if isinstance(error, AmbiguousKeyError):
         choices = "".join(f"\n  --by {shlex.quote(f'{error.column}:{choice}')}" for choice in error.choices)
         return f"{error.finding}. Say which type it has in the other system:{choices}"
-    return (
-        str(error).replace("build the partitioner with unplaced=-1", "use --keep-unplaced")
-        or type(error).__name__
-    )
+    text = str(error).replace("build the partitioner with unplaced=-1", "use --keep-unplaced")
+    options = {option.name: option for option in command.params if isinstance(option, click.Option)}
+
+    def respell(match: re.Match[str]) -> str:
+        name, value = match[1], (match[2] or "").strip("'")
+        if name == "types":
+            return f"{'--type' if 'typed' in options else '--by'} COL:{value or 'TYPE'}"
+        if (option := options.get(name)) is None:
+            return match[0]
+        flag = option.secondary_opts[0] if value == "False" else option.opts[-1]
+        return flag if option.is_flag else f"{flag} {value}".rstrip()
+
+    return _KEYWORD.sub(respell, text) or type(error).__name__
 
 
 @contextmanager

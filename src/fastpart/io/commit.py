@@ -14,6 +14,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
@@ -21,6 +22,7 @@ import pyarrow as pa
 
 from fastpart._checks import check_choice
 from fastpart._kernels.threads import run_each
+from fastpart.io.budget import Budget
 from fastpart.io.paths import Location, PathLike, locate
 
 MODES = ("error", "append", "overwrite")
@@ -78,10 +80,6 @@ def whole_file(path: PathLike | Location, filesystem: Any = None) -> Iterator[pa
     if target.is_local and os.path.exists(target.path) and not target.is_file():
         with open(target.path, "wb") as device:  # A pipe or /dev/null must not be replaced.
             yield pa.PythonFile(device, "w")
-        return
-    if _STAGED in target.parent.path:  # Its folder appears whole, and a retry writes over a failed try.
-        with target.filesystem.open_output_stream(target.path, compression=None) as stream:
-            yield stream
         return
     target = target.real()
     staged = target.parent / (_prefix_beside(target) + _new_id())
@@ -205,13 +203,13 @@ class StagedFolder:
 
 
 @contextmanager
-def spill_folder(staged: Location, chosen: PathLike | None = None) -> Iterator[PathLike | None]:
-    """Yield where to spill: by default inside a local staged folder, so that it is swept with it after a kill."""
-    if chosen is not None or not staged.is_local:
-        yield chosen
+def spilling_in(staged: Location, budget: Budget) -> Iterator[Budget]:
+    """By default spill inside a local staged folder, so that it is swept with it after a kill."""
+    if budget.spill_dir is not None or not staged.is_local:
+        yield budget
         return
     with tempfile.TemporaryDirectory(prefix=".spill-", dir=staged.path) as folder:
-        yield folder
+        yield replace(budget, spill_dir=folder)
 
 
 def _can_rename(folder: Location) -> bool:

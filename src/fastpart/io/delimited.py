@@ -4,7 +4,7 @@ import codecs
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import chain, islice
@@ -14,43 +14,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from fastpart._checks import check_count
+from fastpart.io.options import CsvOptions
 from fastpart.io.paths import Location
 from fastpart.io.text_types import empty_as_null
 from fastpart.keys import cast_key
 from fastpart.keys.casts import decode
 
 LINE_COLUMN = "value"  # As in Spark's text source.
-HEADER_HINT = (
-    "If a title stands above the header, give --skip-rows N (skip_rows= in Python); "
-    "for another separator, give --delimiter"
-)
+HEADER_HINT = "If a title stands above the header, give skip_rows=N; for another separator, give delimiter="
 _SEPARATORS = ",;\t|"
 # Also the longest row. pyarrow reads up to 32 blocks ahead.
 _BLOCK_BYTES = 2 << 20
-
-
-@dataclass(frozen=True)
-class CsvOptions:
-    """How to read CSV. The separator is taken from the header unless ``delimiter`` gives it."""
-
-    delimiter: str | None = None
-    encoding: str = "utf-8"
-    skip_rows: int = 0
-
-    def __post_init__(self) -> None:
-        check_count(self.skip_rows, "skip_rows", low=0)
-        mark = self.delimiter
-        if mark is not None and (len(mark.encode()) != 1 or mark in '"\r\n'):
-            raise ValueError(
-                f"the delimiter must be one ASCII character, not a quote or line end; got {mark!r}"
-            )
-        try:
-            "".encode(self.encoding)
-        except LookupError:
-            raise ValueError(
-                f"{self.encoding!r} is not a text encoding; try utf-8, cp1252 or utf-16"
-            ) from None
 
 
 @dataclass(frozen=True)
@@ -191,7 +165,27 @@ def read_lines(file: Location, options: CsvOptions) -> Iterator[pa.RecordBatch]:
             yield pa.record_batch({LINE_COLUMN: pc.utf8_rtrim(pa.array(lines, pa.string()), "\r\n")})
 
 
-def csv_header(schema: pa.Schema, delimiter: str) -> bytes:
+def text_writer(
+    stream: pa.NativeFile, schema: pa.Schema, delimiter: str | None
+) -> Callable[[pa.Table], None]:
+    """Return a function that writes tables as CSV or, without a ``delimiter``, as lines."""
+    if delimiter is None and len(schema) != 1:
+        raise ValueError(f"lines of text hold one column, not {len(schema)}; write CSV or Parquet")
+    unwritten = [] if delimiter is None else [_csv_header(schema, delimiter)]
+
+    def write(table: pa.Table) -> None:
+        # The header waits for the first rows, so that an early refusal leaves none.
+        unwritten.extend(
+            _text_lines(batch) if delimiter is None else _csv_rows(batch, delimiter)
+            for batch in table.to_batches()
+        )
+        while unwritten:
+            stream.write(unwritten.pop(0))
+
+    return write
+
+
+def _csv_header(schema: pa.Schema, delimiter: str) -> bytes:
     for field in schema:
         if pa.types.is_nested(field.type) and not pa.types.is_run_end_encoded(field.type):
             raise TypeError(
@@ -202,7 +196,7 @@ def csv_header(schema: pa.Schema, delimiter: str) -> bytes:
     return line.getvalue().removesuffix("\r\n").encode() + b"\n"
 
 
-def csv_rows(batch: pa.RecordBatch, delimiter: str) -> pa.Buffer:
+def _csv_rows(batch: pa.RecordBatch, delimiter: str) -> pa.Buffer:
     """Return rows as CSV, with quotes only where they are needed: pyarrow's writer quotes all text."""
     fields = [
         _quoted(_as_text(column, name), delimiter)
@@ -214,7 +208,7 @@ def csv_rows(batch: pa.RecordBatch, delimiter: str) -> pa.Buffer:
     return _characters(_joined(*fields, between=delimiter))
 
 
-def text_lines(batch: pa.RecordBatch) -> pa.Buffer:
+def _text_lines(batch: pa.RecordBatch) -> pa.Buffer:
     """Return one column as lines. A null is an empty line, as in Spark."""
     lines = _as_text(batch.column(0), batch.schema.names[0])
     if _holds_any(lines, "\r\n"):

@@ -10,11 +10,11 @@ import pyarrow.parquet as pq
 
 from fastpart._kernels.threads import get_num_threads
 from fastpart.io import delimited
-from fastpart.io.delimited import CsvOptions
+from fastpart.io.batches import cut
+from fastpart.io.options import CsvOptions
 from fastpart.io.paths import Location
+from fastpart.keys.types import map_type
 
-EXTENSIONS = {"parquet": ".parquet", "arrow": ".arrow", "csv": ".csv", "text": ".txt"}
-FORMATS = tuple(EXTENSIONS)
 _SUFFIXES = {
     **dict.fromkeys(["parquet", "parq", "pq"], "parquet"),
     **dict.fromkeys(["arrow", "arrows", "feather", "ipc"], "arrow"),
@@ -26,7 +26,6 @@ _IPC_FILE_MAGIC = b"ARROW1"
 _MAGIC = {b"PAR1": "parquet", _IPC_FILE_MAGIC: "arrow", b"\xff\xff\xff\xff": "arrow"}
 _UNREAD_SUFFIXES = {"avro", "json", "jsonl", "ndjson", "ods", "orc", "xls", "xlsx", "xz", "zip"}
 
-BATCH_BYTES = 8 << 20
 _MAX_BATCH_ROWS = 1 << 18
 _PROBED_ROWS = 512
 _READ_BUFFER_BYTES = 1 << 18
@@ -71,7 +70,7 @@ def reading(file: Location, format: str, csv: CsvOptions) -> Iterator[None]:
         if isinstance(error, MemoryError) or getattr(error, "errno", None):
             raise
         if isinstance(error, UnicodeError) and format in ("csv", "text"):
-            cause = f"it is not {csv.encoding} text. Give its --encoding (encoding= in Python), such as cp1252 or utf-16"
+            cause = f"it is not {csv.encoding} text. Give its encoding=, such as cp1252 or utf-16"
         else:
             cause = str(error).strip()
         shown = {"parquet": "Parquet", "arrow": "Arrow IPC", "csv": "CSV"}.get(format, format)
@@ -135,13 +134,7 @@ def _read_ipc(stream: pa.NativeFile, columns: Sequence[int], batch_bytes: int) -
         batch.validate(
             full=True
         )  # The reader trusts offsets and dictionary indices, and so does all that follows.
-        yield from slices(batch.select([stored.index(at) for at in columns]), batch_bytes)
-
-
-def slices(batch: pa.RecordBatch, batch_bytes: int) -> Iterator[pa.RecordBatch]:
-    """Cut a batch, without a copy, into pieces of roughly ``batch_bytes``."""
-    step = max(batch.num_rows * batch_bytes // max(batch.nbytes, 1), min(batch.num_rows, 64), 1)
-    return (batch.slice(start, step) for start in range(0, batch.num_rows, step))
+        yield from (part for part, _ in cut(batch.select([stored.index(at) for at in columns]), batch_bytes))
 
 
 def _open_parquet(stream: pa.NativeFile) -> pq.ParquetFile:
@@ -162,17 +155,11 @@ def _parquet_schema(parquet: pq.ParquetFile) -> pa.Schema:
         return schema
     leaves = iter(is_int96)
 
-    def zoned(field: pa.Field) -> pa.Field:
-        kind = field.type
-        if pa.types.is_map(kind):
-            return field.with_type(pa.map_(zoned(kind.key_field), zoned(kind.item_field)))
-        if pa.types.is_struct(kind):
-            return field.with_type(pa.struct(map(zoned, kind)))
-        if kind.num_fields:
-            return field.with_type(pa.list_(zoned(kind.value_field)))
-        return field.with_type(pa.timestamp("us", "UTC")) if next(leaves, False) else field
+    def zoned(kind: pa.DataType) -> pa.DataType:
+        is_leaf = not kind.num_fields and not pa.types.is_dictionary(kind)
+        return pa.timestamp("us", "UTC") if is_leaf and next(leaves, False) else kind
 
-    return pa.schema(map(zoned, schema), schema.metadata)
+    return pa.schema([field.with_type(map_type(field.type, zoned)) for field in schema], schema.metadata)
 
 
 def _read_parquet(

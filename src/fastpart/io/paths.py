@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 from urllib.parse import unquote
 
-from pyarrow import fs
+from pyarrow import NativeFile, fs
 
 PathLike = str | os.PathLike[str]
 
@@ -83,12 +83,14 @@ class Location:
         with self.filesystem.open_input_stream(self.path, compression=None) as stream:
             return stream.read()
 
+    def create(self) -> NativeFile:
+        """Open a new file, and make the folders above it."""
+        self.filesystem.create_dir(self.parent.path)
+        return self.filesystem.open_output_stream(self.path, compression=None)
+
     def write_bytes(self, data: bytes) -> None:
         with self.filesystem.open_output_stream(self.path, compression=None) as stream:
             stream.write(data)
-
-
-PATH_TYPES = (str, os.PathLike, Location)
 
 
 def locate(path: PathLike | Location, filesystem: Any = None) -> Location:

@@ -39,26 +39,31 @@ _INFERRED = {
 
 
 class AmbiguousKeyError(ValueError):
-    """A key that is stored as text reads as a number or a date, so that its type must be given."""
+    """A key that is stored as text reads as a number or a date, so that its type must be given.
 
-    def __init__(self, column: str, reading: str, example: str, choices: list[str]) -> None:
-        super().__init__(column, reading, example, choices)
-        self.column, self.choices = column, choices
+    Attributes:
+        column: Its name in the source.
+        choices: The types that it may have.
+    """
+
+    def __init__(self, key: str, column: str, reading: str, example: str, choices: list[str]) -> None:
+        super().__init__(key, column, reading, example, choices)
+        self.column, self.choices, self.remedy = column, choices, ""
         self.finding = (
-            f"key {column!r} is stored as text that reads as {reading} (such as {example!r}), "
+            f"key {key!r} is stored as text that reads as {reading} (such as {example!r}), "
             "and each type lands in different partitions"
         )
 
     def __str__(self) -> str:
         options = ", ".join(f"types={{{self.column!r}: {choice!r}}}" for choice in self.choices)
-        return f"{self.finding}. Say which type it has in the other system: {options}"
+        return f"{self.finding}. Say which type it has in the other system: {options}{self.remedy}"
 
 
 def _matches(text: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(text, f"(?i)^({pattern})$")
 
 
-def check_plain_text(key: str, chunks: Iterable[pa.Array]) -> None:
+def check_plain_text(key: str, column: str, chunks: Iterable[pa.Array]) -> None:
     """Raise `AmbiguousKeyError` unless a key's first values, however far down they start, are plainly text."""
     sample, count = [], 0
     for chunk in chunks:
@@ -72,7 +77,7 @@ def check_plain_text(key: str, chunks: Iterable[pa.Array]) -> None:
     found = [(values.filter(_matches(values, pattern)), name, kinds) for name, pattern, kinds in _READINGS]
     typed, reading, choices = max(found, key=lambda one: len(one[0]))
     if len(typed) >= _TYPED_SHARE * len(values):
-        raise AmbiguousKeyError(key, reading, typed[0].as_py(), [*choices, "string"])
+        raise AmbiguousKeyError(key, column, reading, typed[0].as_py(), [*choices, "string"])
 
 
 def empty_as_null(text: pa.Array) -> pa.Array:

@@ -7,12 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart.keys.buffers import dtype_of, from_numbers, lists_of, null_mask, structs_of, to_numbers
-from fastpart.keys.errors import RefusedKeyError, describe_column
+from fastpart.keys.errors import RefusedKeyError, describe_column, map_numbered
 from fastpart.keys.types import (
     NANO_TIMESTAMP,
     WIDEST_DECIMAL,
     KeyType,
+    holds,
     is_list,
+    is_list_view,
     is_number,
     parse_type,
     plain_type,
@@ -44,13 +46,7 @@ def cast_key(values: Any, key_type: KeyType, name: str | int | None = None) -> A
         return values
     is_chunked = isinstance(values, pa.ChunkedArray)
     chunks = (values.chunks or [pa.nulls(0, values.type)]) if is_chunked else [values]
-    cast, rows_before = [], 0
-    for chunk in chunks:
-        try:
-            cast.append(_cast_chunk(chunk, target, name))
-        except RefusedKeyError as error:
-            raise error.shifted(rows_before) from None
-        rows_before += len(chunk)
+    cast = list(map_numbered(lambda chunk: _cast_chunk(chunk, target, name), chunks))
     with suppress(pa.ArrowInvalid):  # Over 2 GiB of strings keep their large offsets.
         cast = [chunk if chunk.type == target else chunk.cast(target) for chunk in cast]
     return pa.chunked_array(cast) if is_chunked else cast[0]
@@ -58,16 +54,10 @@ def cast_key(values: Any, key_type: KeyType, name: str | int | None = None) -> A
 
 def change_form(array: pa.Array, target: pa.DataType, name: str) -> pa.Array:
     """Cast as pyarrow does, also from the forms that it cannot cast, or (list views) casts to wrong lists."""
-    if _holds_list_views(target) or not _holds_list_views(array.type):
+    if holds(target, is_list_view) or not holds(array.type, is_list_view):
         with suppress(pa.ArrowNotImplementedError):
             return array.cast(target)
     return cast_key(array, array.type, name).cast(target)
-
-
-def _holds_list_views(kind: pa.DataType) -> bool:
-    if pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind):
-        return True
-    return any(_holds_list_views(kind.field(at).type) for at in range(kind.num_fields))
 
 
 def check_intact(values: Any, name: str | int | None, *, full: bool) -> None:
@@ -114,8 +104,8 @@ def _show(chunk: pa.Array, row: int) -> str:
     return (repr(value) if isinstance(value, str | bytes) else str(value))[:_VALUE_SHOWN]
 
 
-def _require(holds: Any) -> None:
-    if not holds:
+def _require(condition: Any) -> None:
+    if not condition:
         raise pa.ArrowInvalid("a value would change")
 
 

@@ -1,12 +1,13 @@
 """Reads every form of key column that users pass, once, and without a copy where the memory allows."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
+from fastpart._checks import is_a
 from fastpart._kernels.columns import Column, from_arrow, from_numpy
 from fastpart._kernels.rules import read_plain
 from fastpart.keys.buffers import from_numbers
@@ -14,11 +15,11 @@ from fastpart.keys.casts import cast_key, check_intact
 from fastpart.keys.errors import describe_column
 from fastpart.keys.export import to_arrow
 from fastpart.keys.gaps import refuse_former_integers
-from fastpart.keys.names import find_column, resolve_names
+from fastpart.keys.names import find_column
 from fastpart.keys.objects import Name, objects_to_arrow, read_plain_objects
 from fastpart.keys.types import KeyType, parse_type, plain_kind
 
-Types: TypeAlias = KeyType | Sequence[KeyType | None] | dict[str, KeyType] | None
+Types: TypeAlias = KeyType | Sequence[KeyType | None] | Mapping[str, KeyType | None] | None
 
 _LONG_CATEGORICAL = 50_000
 
@@ -83,37 +84,27 @@ def _target(key_type: KeyType) -> pa.DataType:
     )  # Whoever says duration means an interval.
 
 
-def types_in_order(types: Types, names: Sequence[str | None]) -> list[KeyType | None]:
-    """Return the type that ``types=``, in any of its forms, gives each key column."""
+def types_in_order(
+    types: Types, names: Sequence[str | None], keys: Sequence[str] | None = None
+) -> list[KeyType | None]:
+    """Return the type that ``types=``, in any of its forms, gives each column.
+
+    A lone type or a list goes with ``keys``, which by default are all the columns.
+    """
     each: list[KeyType | None] = [None] * len(names)
     if types is None:
         return each
-    if isinstance(types, dict):
-        for wanted, key_type in types.items():
-            each[find_column([name or "" for name in names], wanted)] = key_type
-    else:
-        each = list(types) if isinstance(types, list | tuple) else [types]
-        if len(each) != len(names):
-            raise ValueError(
-                f"types= needs one type for each of the {len(names)} key columns, got {len(each)}"
-            )
+    if not isinstance(types, Mapping):
+        listed, count = list(types) if isinstance(types, list | tuple) else [types], len(keys or names)
+        if len(listed) != count:
+            raise ValueError(f"types= needs one type for each of the {count} key columns, got {len(listed)}")
+        each, types = (each, dict(zip(keys, listed, strict=True))) if keys else (listed, {})
+    for wanted, key_type in types.items():
+        each[find_column([name or "" for name in names], wanted)] = key_type
     for key_type in each:
         if not isinstance(key_type, str | None):
             parse_type(key_type)  # Its error is clearer than the cache's about an unhashable.
     return each
-
-
-def _is_a(source: object, module: str, class_name: str) -> bool:
-    library = sys.modules.get(module)  # Whoever holds such an object has imported it.
-    return library is not None and isinstance(source, getattr(library, class_name, ()))
-
-
-def refuse_polars_objects(data: Any, names: Sequence[str] | None = None) -> None:
-    """Raise if a Polars frame, or these columns of it, hold Python objects, which it exports as their addresses."""
-    if _is_a(data, "polars", "DataFrame"):
-        for name in data.columns if names is None else resolve_names(data.columns, names):
-            if isinstance(data[name].dtype, sys.modules["polars"].Object):
-                raise TypeError(f"column {name!r} holds Python objects, which Arrow cannot; convert it first")
 
 
 def _unpack(source: Any) -> list[tuple[str | None, Any]]:
@@ -125,17 +116,17 @@ def _unpack(source: Any) -> list[tuple[str | None, Any]]:
         return [(name, source[name]) for name in names] if names else [(None, source)]
     if isinstance(source, pa.Table | pa.RecordBatch):
         return list(zip(source.schema.names, source.columns, strict=True))
-    if _is_a(source, "pandas", "Series"):
+    if is_a(source, "pandas", "Series"):
         return [(None if source.name is None else str(source.name), source)]
-    if _is_a(source, "polars", "Series"):
+    if is_a(source, "polars", "Series"):
         return [(source.name or None, _from_polars(source))]
-    if _is_a(source, "polars", "DataFrame"):
+    if is_a(source, "polars", "DataFrame"):
         return [pair for series in source.get_columns() for pair in _unpack(series)]
-    if _is_a(source, "pandas", "DataFrame"):
+    if is_a(source, "pandas", "DataFrame"):
         return [(str(name), series) for name, series in source.items()]
-    if _is_a(source, "pandas", "MultiIndex"):
+    if is_a(source, "pandas", "MultiIndex"):
         return _unpack(source.to_frame(index=False, allow_duplicates=True))
-    if _is_a(source, "pandas", "Index") or _is_a(source, "pandas.api.extensions", "ExtensionArray"):
+    if is_a(source, "pandas", "Index") or is_a(source, "pandas.api.extensions", "ExtensionArray"):
         return _unpack(sys.modules["pandas"].Series(source, copy=False))
     if hasattr(source, "__arrow_c_array__") or hasattr(source, "__arrow_c_stream__"):
         return _unpack_foreign(source)
@@ -189,7 +180,7 @@ def _read(source: Any, key_type: KeyType | None, name: Name, nan_is_null: bool =
         hint = "pass its columns one by one, as *keys.T" if source.ndim else "for one key, call get_partition"
         raise ValueError(f"{describe_column(name)} has {source.ndim} dimensions; {hint}")
     values, mask = np.asarray(source), None
-    if _is_a(source, "numpy.ma", "MaskedArray") and np.ma.getmask(source) is not np.ma.nomask:
+    if is_a(source, "numpy.ma", "MaskedArray") and np.ma.getmask(source) is not np.ma.nomask:
         mask = np.ma.getmaskarray(source)
     if values.dtype == object:
         return _read_objects(

@@ -1,6 +1,9 @@
 """How a refused key is reported."""
 
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 
 def describe_column(name: str | int | None) -> str:
@@ -23,3 +26,15 @@ class RefusedKeyError(ValueError):
     def shifted(self, rows_before: int) -> "RefusedKeyError":
         """Return this error for a batch that comes after ``rows_before`` other rows."""
         return RefusedKeyError(self.column, self.row + rows_before, self.problem)
+
+
+def map_numbered(work: Callable[[Any], Result], parts: Iterable[Any]) -> Iterator[Result]:
+    """Do as `map` over consecutive parts of a table, with a refused key's row counted from the first part."""
+    rows_before = 0
+    for part in parts:
+        try:
+            result = work(part)
+        except RefusedKeyError as error:
+            raise error.shifted(rows_before) from None
+        rows_before += len(part if isinstance(part, Sized) else result)  # type: ignore[arg-type]
+        yield result

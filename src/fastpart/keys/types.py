@@ -1,6 +1,7 @@
 """The one table of key types, their names in Spark, and their plain Arrow forms."""
 
 import re
+from collections.abc import Callable
 from functools import lru_cache
 from typing import TypeAlias
 
@@ -9,6 +10,7 @@ import pyarrow as pa
 from fastpart._kernels.columns import KINDS, MAX_NESTING
 
 KeyType: TypeAlias = str | pa.DataType
+TypeChange: TypeAlias = Callable[[pa.DataType], pa.DataType]
 
 MAX_PRECISION = 38
 WIDEST_DECIMAL = 76  # Digits in Arrow's widest, which holds a value on its way to its real type.
@@ -56,6 +58,20 @@ _SIGNED = {
     pa.uint64(): pa.decimal128(20),
 }
 
+_UNVIEWED = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
+_PLAIN_FORMS = {
+    **dict.fromkeys([pa.large_string().id, pa.string_view().id], pa.string()),
+    **dict.fromkeys([pa.large_binary().id, pa.binary_view().id, pa.binary(1).id], pa.binary()),
+    pa.date64().id: pa.date32(),
+}
+_LISTS = {
+    pa.ListType: pa.list_,
+    pa.FixedSizeListType: pa.list_,
+    pa.LargeListType: pa.large_list,
+    pa.ListViewType: pa.list_view,
+    pa.LargeListViewType: pa.large_list_view,
+}
+
 _TOKEN = re.compile(r"`(?:[^`]|``)*`|\w+|\S")
 _CHOICES = (
     "boolean, tinyint, smallint, int, bigint, float, double, decimal(p,s), string, binary, date, timestamp, "
@@ -81,37 +97,91 @@ def plain_kind(key_type: KeyType) -> int:
 
 
 def is_list(type_: pa.DataType) -> bool:
-    list_types = (
-        pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
-    )
-    return isinstance(type_, list_types)
+    return type(type_) in _LISTS
+
+
+def is_view(type_: pa.DataType) -> bool:
+    return type_.id in _UNVIEWED
+
+
+def is_list_view(type_: pa.DataType) -> bool:
+    return pa.types.is_list_view(type_) or pa.types.is_large_list_view(type_)
 
 
 def is_number(type_: pa.DataType) -> bool:
     return pa.types.is_integer(type_) or pa.types.is_floating(type_) or pa.types.is_decimal(type_)
 
 
-def plain_type(type_: pa.DataType, *, as_spark: bool = False) -> pa.DataType:
-    """Return a type without its physical form: no dictionary, run ends, view or large offsets."""
+def map_type(type_: pa.DataType, change: TypeChange) -> pa.DataType:
+    """Apply ``change`` to each type within this one, innermost first, and then to the result."""
+
+    def mapped(field: pa.Field) -> pa.Field:
+        return field.with_type(map_type(field.type, change))
+
+    if isinstance(type_, pa.DictionaryType):
+        type_ = pa.dictionary(type_.index_type, map_type(type_.value_type, change), type_.ordered)
+    elif isinstance(type_, pa.RunEndEncodedType):
+        type_ = pa.run_end_encoded(type_.run_end_type, map_type(type_.value_type, change))
+    elif isinstance(type_, pa.MapType):
+        type_ = pa.map_(mapped(type_.key_field), mapped(type_.item_field), type_.keys_sorted)
+    elif isinstance(type_, pa.StructType):
+        type_ = pa.struct(map(mapped, type_))
+    elif isinstance(type_, pa.FixedSizeListType):
+        type_ = pa.list_(mapped(type_.value_field), type_.list_size)
+    elif build := _LISTS.get(type(type_)):
+        type_ = build(mapped(type_.value_field))
+    return change(type_)
+
+
+def holds(type_: pa.DataType, test: Callable[[pa.DataType], bool]) -> bool:
+    """Tell whether a type, or any type within it, passes ``test``."""
+    if isinstance(type_, pa.BaseExtensionType):
+        return holds(type_.storage_type, test)
+    if pa.types.is_dictionary(type_):
+        return test(type_) or holds(type_.value_type, test)
+    return test(type_) or any(holds(type_.field(at).type, test) for at in range(type_.num_fields))
+
+
+def plain_type(type_: pa.DataType, then: TypeChange | None = None) -> pa.DataType:
+    """Return a type without its physical form: no dictionary, run ends, view or large offsets, at any depth.
+
+    ``then`` may change each plain type further.
+    """
+    return map_type(type_, _plain if then is None else lambda each: then(_plain(each)))
+
+
+def _plain(type_: pa.DataType) -> pa.DataType:
     if isinstance(type_, pa.DictionaryType | pa.RunEndEncodedType):
-        return plain_type(type_.value_type, as_spark=as_spark)
-    if type_ in (pa.large_string(), pa.string_view()) or isinstance(type_, pa.JsonType):
+        return type_.value_type
+    if type_.id in _PLAIN_FORMS:
+        return _PLAIN_FORMS[type_.id]
+    if isinstance(type_, pa.JsonType):
         return pa.string()
-    if type_ in (pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(type_):
-        return pa.binary()
     if pa.types.is_decimal(type_) and type_.precision <= MAX_PRECISION:
         return pa.decimal128(type_.precision, type_.scale)
-    if pa.types.is_date(type_):
-        return pa.date32()
+    if isinstance(type_, pa.MapType):
+        return pa.map_(type_.key_type, type_.item_type)
     if is_list(type_):
-        return pa.list_(plain_type(type_.value_type, as_spark=as_spark))
+        return pa.list_(type_.value_type)
     if pa.types.is_struct(type_):
-        return pa.struct([(field.name, plain_type(field.type, as_spark=as_spark)) for field in type_])
-    if as_spark and pa.types.is_timestamp(type_):
+        return pa.struct([(field.name, field.type) for field in type_])
+    return type_
+
+
+def decoded_form(type_: pa.DataType) -> pa.DataType:
+    """Undo the outermost dictionary, run ends or view, but keep offsets that can hold any amount of text."""
+    if isinstance(type_, pa.DictionaryType | pa.RunEndEncodedType):
+        return decoded_form(type_.value_type)
+    return _UNVIEWED.get(type_.id, type_)
+
+
+def as_spark_holds(type_: pa.DataType) -> pa.DataType:
+    """Return what Spark makes of one plain type, whatever lies within it."""
+    if pa.types.is_timestamp(type_):
         return pa.timestamp("us", type_.tz and "UTC")
-    if as_spark and pa.types.is_time32(type_):
+    if pa.types.is_time32(type_):
         return pa.time64("us")
-    return _SIGNED[type_] if as_spark and pa.types.is_unsigned_integer(type_) else type_
+    return _SIGNED[type_] if pa.types.is_unsigned_integer(type_) else type_
 
 
 def logical_type(type_: pa.DataType) -> pa.DataType:
@@ -120,7 +190,7 @@ def logical_type(type_: pa.DataType) -> pa.DataType:
     >>> logical_type(pa.dictionary(pa.int8(), pa.uint32()))
     DataType(int64)
     """
-    return plain_type(type_, as_spark=True)
+    return plain_type(type_, as_spark_holds)
 
 
 def type_name(type_: pa.DataType) -> str:

@@ -1,101 +1,186 @@
-"""Derives datasets from others: their dependencies, and what they inherit."""
+"""The steps that take some planning: whether they need a shuffle, and what they know of their rows afterwards."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import accumulate, chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from fastpart._checks import check_choice
+from fastpart.grouping import Plan
+from fastpart.io.batches import describe
+from fastpart.io.doubts import Doubts, check_keys, merge_doubts
+from fastpart.io.text_types import AmbiguousKeyError
+from fastpart.keys import Types
+from fastpart.keys.names import Names, SortBy, resolve_names
 from fastpart.keys.types import plain_type
 from fastpart.lineage.dependencies import (
+    CoalesceDependency,
     Dependency,
     OneToOneDependency,
+    PruneDependency,
     RangeDependency,
     ShuffleDependency,
-    key_names,
 )
-from fastpart.lineage.exchange import local_exchange
-from fastpart.lineage.joins import JOINS, AlignKeys, Join, Side, common_key_type, joined_schema
-from fastpart.lineage.placement import PendingRanges, Placement, reusable
-from fastpart.lineage.sources import check_keys_are_typed
-from fastpart.lineage.steps import Cast, Step, Within, describe
-from fastpart.partitioners import Partitioner, SqlHashPartitioner
+from fastpart.lineage.operators.exchange import in_place
+from fastpart.lineage.operators.joins import JOINS, Join, Side, common_key_type, joined_schema, right_names
+from fastpart.lineage.operators.rows import Cast, MapPartitions, RangeFilter, Select, Within
+from fastpart.lineage.operators.scans import FileScan
+from fastpart.lineage.placement import PendingRanges, Placement, reusable, settled
+from fastpart.lineage.plan import Node, aligned, child, narrow
+from fastpart.partitioners import Partitioner, RangePartitioner, SqlHashPartitioner, as_partitioner
 from fastpart.shuffle.routing import count_parts
+from fastpart.shuffle.sides import Sides
 
-if TYPE_CHECKING:
-    from fastpart.lineage.dataset import Dataset
-
-
-def child(
-    label: str,
-    dependencies: Sequence[Dependency],
-    schema: pa.Schema,
-    count: int | PendingRanges,
-    **known: Any,
-) -> "Dataset":
-    origins = {id(origin): origin for each in dependencies for origin in each.parent._origins}
-    kind = type(dependencies[0].parent)
-    return kind(schema, label, count, tuple(dependencies), _origins=tuple(origins.values()), **known)
+_WHERE_TYPES_GO = "give that to Dataset.read or Dataset.from_table"
 
 
-def narrow(parent: "Dataset", label: str, step: Step, schema: pa.Schema | None = None) -> "Dataset":
-    """Return a step on each partition. It stays placed for as long as it has the key columns."""
-    schema = parent.schema if schema is None else schema
-    placed = parent._placement if parent._placement and parent._placement.holds_in(schema) else None
-    return aligned(label, [OneToOneDependency(parent)], schema, parent._count, _step=step, _placement=placed)
+def selected(parent: Node, columns: Names) -> Node:
+    names = list(_keys(parent, columns))
+    schema = pa.schema([parent.schema.field(name) for name in names])
+    if isinstance(parent.scan, FileScan):
+        return replace(parent, schema=schema, scan=replace(parent.scan, columns=names))
+    return narrow(parent, f"select({', '.join(names)})", Select(names), schema)
 
 
-def aligned(
-    label: str,
-    dependencies: Sequence[Dependency],
-    schema: pa.Schema,
-    count: int | PendingRanges,
-    **known: Any,
-) -> "Dataset":
-    """Return a dataset whose partition ``i`` reads partition ``i`` of each dependency, and so shares their hosts."""
-    parents = [each.parent for each in dependencies if isinstance(each, OneToOneDependency)]
-    located = [parent.hosts for parent in parents if parent.hosts]
-    if len(located) > 1:
-        located = [tuple(tuple(dict.fromkeys(chain(*hosts))) for hosts in zip(*located, strict=True))]
-    is_sized = len(parents) == len(dependencies) and all(parent.sizes is not None for parent in parents)
-    sizes = sum((parent.sizes for parent in parents[1:]), parents[0].sizes) if is_sized else None
+def mapped(parent: Node, label: str, step: MapPartitions, keeps_keys: bool) -> Node:
+    """A column that keeps its name and its type may be the same column, so it keeps its doubts."""
+    same = {field.name for field in step.schema} & parent.doubts.keys()
+    kinds = [
+        dict(zip(each.names, map(plain_type, each.types), strict=True))
+        for each in (parent.schema, step.schema)
+        if same
+    ]
+    doubts = {name: parent.doubts[name] for name in same if kinds[0].get(name) == kinds[1][name]}
+    node = narrow(parent, label, step, step.schema, doubts=doubts)
+    return node if keeps_keys else replace(node, placement=None)
+
+
+def pruned(parent: Node, keep: Callable[[int], object] | Iterable[int]) -> Node:
+    dependency = PruneDependency(parent, keep)
+    kept = dependency.kept
+    hosts = parent.hosts and tuple(parent.hosts[at] for at in kept.tolist())
+    sizes = None if parent.sizes is None else parent.sizes[kept]
+    return child("prune", [dependency], parent.schema, len(kept), hosts=hosts, sizes=sizes)
+
+
+def coalesced(parent: Node, label: str, plan: Plan) -> Node:
+    dependency = CoalesceDependency(parent, plan)
+    hosts = tuple(() if host is None else (host,) for host in plan.hosts)
+    sizes = None if parent.sizes is None or not len(plan) else plan.weigh(parent.sizes).sizes
     return child(
-        label, dependencies, schema, count, hosts=located[0] if located else None, sizes=sizes, **known
+        label, [dependency], parent.schema, len(plan), hosts=hosts if any(hosts) else None, sizes=sizes
     )
 
 
-def placement(
-    dataset: "Dataset", rule: Any, by: Any, types: Any = None, *, is_default: bool = False
-) -> Placement:
-    """Check a rule for some keys. A default one only has to keep equal keys together, whatever their type."""
-    if not isinstance(rule, Partitioner | PendingRanges):
-        raise TypeError(f"expected a partitioner, such as fp.SqlHashPartitioner(200), got {rule!r}")
-    keys = key_names(dataset.schema, by)
-    wanted = Placement.of(rule, dataset.schema, keys, types)
-    asked = rule if isinstance(rule, Partitioner) and not is_default else None
-    check_keys_are_typed(dataset._origins, dataset.schema, keys, types, asked)
-    return wanted
+def in_range(parent: Node, lo: Any, hi: Any, by: Names | None) -> Node:
+    placed = parent.placement
+    if by is None and placed is None:
+        raise ValueError("no partitioner has placed a key; name the columns, as in by=['id']")
+    keys = placed.keys if by is None and placed else _keys(parent, by)
+    placed = placed if placed and placed.keys == keys else None
+    types, ranges = placed and placed.types, placed and settled(placed.rule)
+    _check_keys(parent, keys, types)
+    step = RangeFilter(
+        parent.schema, keys, types, ranges.order if isinstance(ranges, RangePartitioner) else "sql", lo, hi
+    )
+    if isinstance(ranges, RangePartitioner):
+        outermost = (0, ranges.num_partitions - 1)[:: 1 if ranges.ascending else -1]
+        ends = [
+            last if end is None else ranges.get_partition(end)
+            for end, last in zip((lo, hi), outermost, strict=True)
+        ]
+        parent = pruned(parent, range(min(ends), max(ends) + 1))
+    return narrow(parent, f"filter_by_range({lo!r}, {hi!r})", step)
 
 
-def shuffled(parent: "Dataset", label: str, wanted: Placement, **options: Any) -> "Dataset":
-    dependency = ShuffleDependency(parent, wanted.rule, wanted.keys, types=wanted.types, **options)
-    return child(label, [dependency], dependency.schema, _count_of(wanted), _placement=wanted)
+def partitioned(
+    parent: Node,
+    partitioner: Partitioner | int,
+    by: Names,
+    sort_by: SortBy | None,
+    types: Types,
+    serializer: Any = "arrow",
+) -> Node:
+    wanted = Placement.of(rule := as_partitioner(partitioner), parent.schema, _keys(parent, by), types)
+    check_keys(parent, wanted.keys, types, rule)
+    if not wanted.agrees_with(parent.placement):
+        label = f"partition_by({rule!r}, {', '.join(wanted.keys)})"
+        return _shuffled(parent, label, wanted, serializer=serializer, sort_by=sort_by)
+    return (
+        narrow(parent, "sort within partitions", Within(in_place(parent.schema, sort_by=sort_by)))
+        if sort_by
+        else parent
+    )
+
+
+def sorted_by_key(
+    parent: Node, by: Names, n: int, ascending: bool, serializer: Any, sample: Callable[[PendingRanges], None]
+) -> Node:
+    keys = _keys(parent, by)
+    _check_keys(parent, keys)
+    rule = (
+        PendingRanges(selected(parent, keys), n, ascending, sample)
+        if n > 1
+        else RangePartitioner([], ascending, "sql")
+    )
+    label, ordering = f"sort_by_key({', '.join(keys)})", "ascending" if ascending else "descending"
+    return _shuffled(
+        parent, label, Placement.of(rule, parent.schema, keys), serializer=serializer, key_ordering=ordering
+    )
+
+
+def _keys(node: Node, by: Names | None) -> tuple[str, ...]:
+    return tuple(resolve_names(node.schema.names, by, as_key=True))
+
+
+def _check_keys(
+    node: Node, keys: tuple[str, ...], types: Types = None, rule: Partitioner | None = None
+) -> None:
+    """Check the keys of a step that has no ``types`` of its own, and so must say which call has."""
+    try:
+        check_keys(node, keys, types, rule)
+    except AmbiguousKeyError as error:
+        error.remedy = f"; {_WHERE_TYPES_GO}"
+        raise
+    except (TypeError, ValueError) as error:
+        if "types=" in str(error):
+            error.args = (f"{error}; {_WHERE_TYPES_GO}",)
+        raise
+
+
+def _shuffled(parent: Node, label: str, wanted: Placement, **options: Any) -> Node:
+    link = ShuffleDependency(parent, wanted.rule, wanted.keys, types=wanted.types, **options)
+    doubts = _doubts_after(parent, link.trial)
+    return child(label, [link], link.schema, _count_of(wanted), placement=wanted, doubts=doubts)
+
+
+def _doubts_after(parent: Node, sides: Sides) -> Doubts:
+    if sides.combiner is None:
+        return parent.doubts
+    return {
+        name: parent.doubts[column]
+        for name, column in sides.combiner.picked.items()
+        if column in parent.doubts
+    }
 
 
 def _count_of(placed: Placement) -> int | PendingRanges:
     return placed.rule if isinstance(placed.rule, PendingRanges) else count_parts(placed.rule)
 
 
-def _chosen(dataset: "Dataset", keys: tuple[str, ...], partitioner: Any, default_count: int) -> Placement:
+def _chosen(node: Node, keys: tuple[str, ...], partitioner: Any, default_count: int) -> Placement:
     """Return the placement for a partitioner, a count or None. Of a count, only the grouping of equal keys is asked."""
     if partitioner is not None and not hasattr(partitioner, "__index__"):
-        return placement(dataset, partitioner, keys)
+        _check_keys(node, keys, None, rule := as_partitioner(partitioner))
+        return Placement.of(rule, node.schema, keys)
+    _check_keys(node, keys)
     hashing = SqlHashPartitioner(max(default_count, 1) if partitioner is None else partitioner)
-    types = [_hashable_as(plain_type(dataset.schema.field(key).type)) for key in keys]
-    return placement(dataset, hashing, keys, types, is_default=True)
+    return Placement.of(
+        hashing, node.schema, keys, [_hashable_as(plain_type(node.schema.field(key).type)) for key in keys]
+    )
 
 
 def _hashable_as(kind: pa.DataType) -> pa.DataType | None:
@@ -105,16 +190,22 @@ def _hashable_as(kind: pa.DataType) -> pa.DataType | None:
     return pa.binary() if kind == pa.uuid() else None
 
 
-def union(parents: list["Dataset"]) -> "Dataset":
+def union(parents: list[Node]) -> Node:
     schema = _union_schema([parent.schema for parent in parents])
     parents = [
         each if each.schema.equals(schema) else narrow(each, "cast", Cast(schema), schema) for each in parents
     ]
-    filled = [parent for parent in parents if parent._most_partitions]
-    placed = filled[0]._placement if filled else None
-    if placed and all(placed.agrees_with(parent._placement) for parent in filled):
+    filled = [parent for parent in parents if parent.most_partitions]
+    doubts = merge_doubts(parent.doubts for parent in parents)
+    placed = filled[0].placement if filled else None
+    if placed and all(placed.agrees_with(parent.placement) for parent in filled):
         return aligned(
-            "union", list(map(OneToOneDependency, filled)), schema, filled[0]._count, _placement=placed
+            "union",
+            list(map(OneToOneDependency, filled)),
+            schema,
+            filled[0].count,
+            placement=placed,
+            doubts=doubts,
         )
     counts = [parent.num_partitions for parent in parents]
     starts = [0, *accumulate(counts)]
@@ -124,7 +215,7 @@ def union(parents: list["Dataset"]) -> "Dataset":
         hosts = tuple(chain.from_iterable(each.hosts or [()] * each.num_partitions for each in parents))
     if filled and all(parent.sizes is not None for parent in filled):
         sizes = np.concatenate([parent.sizes for parent in filled])
-    return child("union", dependencies, schema, starts[-1], hosts=hosts, sizes=sizes)
+    return child("union", dependencies, schema, starts[-1], hosts=hosts, sizes=sizes, doubts=doubts)
 
 
 def _union_schema(schemas: list[pa.Schema]) -> pa.Schema:
@@ -155,36 +246,34 @@ def _either(ours: pa.DataType, theirs: pa.DataType) -> pa.DataType:
 
 
 def combined(
-    parent: "Dataset", by: Any, aggregator: Any, partitioner: Any, map_side_combine: bool, serializer: Any
-) -> "Dataset":
+    parent: Node, by: Any, aggregator: Any, partitioner: Any, map_side_combine: bool, serializer: Any
+) -> Node:
     if aggregator is None:
         raise TypeError("combine_by_key needs an aggregator, such as {'amount': 'sum'}")
-    keys = key_names(parent.schema, by)
+    keys = _keys(parent, by)
     placed = _usable(parent, keys)
     wanted = (
         placed
         if placed and partitioner is None
-        else _chosen(parent, keys, partitioner, parent._most_partitions)
+        else _chosen(parent, keys, partitioner, parent.most_partitions)
     )
     label = f"combine_by_key({', '.join(keys)})"
     options = {"aggregator": aggregator, "map_side_combine": map_side_combine}
     if wanted.agrees_with(placed):
-        exchange = local_exchange(parent.schema, keys, **options)
-        return narrow(parent, label, Within(exchange), exchange.schema)
-    return shuffled(parent, label, wanted, serializer=serializer, **options)
+        sides = in_place(parent.schema, keys, **options)
+        return narrow(parent, label, Within(sides), sides.schema, doubts=_doubts_after(parent, sides))
+    return _shuffled(parent, label, wanted, serializer=serializer, **options)
 
 
-def _usable(dataset: "Dataset", keys: tuple[str, ...]) -> Placement | None:
-    """Return a dataset's placement, if it has put all rows with equal ``keys`` in one partition."""
-    placed = dataset._placement
+def _usable(node: Node, keys: tuple[str, ...]) -> Placement | None:
+    """Return a node's placement, if it has put all rows with equal ``keys`` in one partition."""
+    placed = node.placement
     return placed if placed and placed.keys == keys and placed.keeps_equal_keys_together else None
 
 
-def joined(
-    left: "Dataset", right: "Dataset", by: Any, right_by: Any, partitioner: Any, how: str, suffix: str
-) -> "Dataset":
+def joined(left: Node, right: Node, by: Any, right_by: Any, partitioner: Any, how: str, suffix: str) -> Node:
     check_choice(how, "how", JOINS)
-    names = [key_names(left.schema, by), key_names(right.schema, right_by)]
+    names = [_keys(left, by), _keys(right, right_by)]
     if len(names[0]) != len(names[1]):
         raise ValueError(f"by has {len(names[0])} columns, but right_by has {len(names[1])}")
     kinds = [
@@ -193,7 +282,7 @@ def joined(
     ]
     parents = [_with_key_types(each, keys, kinds) for each, keys in zip((left, right), names, strict=True)]
     placed = list(map(_usable, parents, names))
-    counts = [parent._most_partitions for parent in parents]
+    counts = [parent.most_partitions for parent in parents]
     wanted = reusable(placed, counts) if partitioner is None else None
     wanted = wanted or _chosen(parents[0], names[0], partitioner, max(counts))
     if not wanted.keeps_equal_keys_together:
@@ -201,28 +290,34 @@ def joined(
             f"{partitioner!r} goes by a float's bits, so it could part keys that match, such as -0.0 and 0.0; "
             "join with a SqlHashPartitioner"
         )
+    asked = partitioner if isinstance(partitioner, Partitioner) else None
     dependencies: list[Dependency] = []
     sides = []
     for parent, keys, own, is_outer in zip(parents, names, placed, JOINS[how], strict=True):
-        check_keys_are_typed(parent._origins, parent.schema, keys, wanted.types)
+        _check_keys(parent, keys, wanted.types, asked)
         if wanted.agrees_with(own, by_name=False):
             dependencies.append(OneToOneDependency(parent))
-            sorting = local_exchange(parent.schema, keys, key_ordering="ascending")
+            sorting = in_place(parent.schema, keys, key_ordering="ascending")
         else:
             dependencies.append(
                 ShuffleDependency(parent, wanted.rule, keys, key_ordering="ascending", types=wanted.types)
             )
             sorting = None
         sides.append(Side(parent.schema, keys, is_outer, sorting))
-    schema = joined_schema(sides[0], sides[1], suffix)
+    renamed = right_names(sides[0], sides[1], suffix)
+    schema = joined_schema(sides[0], sides[1], renamed)
+    renamed |= dict(zip(names[1], names[0], strict=True))  # A key's values come from either side.
+    doubts = merge_doubts(
+        [left.doubts, {renamed[name]: each for name, each in right.doubts.items() if name in renamed}]
+    )
     label = f"join({', '.join(names[0])}{f', {how}' * (how != 'inner')})"
     step, wanted = Join(sides[0], sides[1], schema), replace(wanted, keys=names[0])
-    return aligned(label, dependencies, schema, _count_of(wanted), _step=step, _placement=wanted)
+    return aligned(label, dependencies, schema, _count_of(wanted), step=step, placement=wanted, doubts=doubts)
 
 
-def _with_key_types(dataset: "Dataset", keys: tuple[str, ...], kinds: list[pa.DataType]) -> "Dataset":
+def _with_key_types(node: Node, keys: tuple[str, ...], kinds: list[pa.DataType]) -> Node:
     wanted = dict(zip(keys, kinds, strict=True))
-    schema = pa.schema([field.with_type(wanted.get(field.name, field.type)) for field in dataset.schema])
-    if schema.equals(dataset.schema):
-        return dataset
-    return narrow(dataset, f"cast keys to {', '.join(map(str, kinds))}", AlignKeys(schema), schema)
+    schema = pa.schema([field.with_type(wanted.get(field.name, field.type)) for field in node.schema])
+    if schema.equals(node.schema):
+        return node
+    return narrow(node, f"cast keys to {', '.join(map(str, kinds))}", Cast(schema), schema)

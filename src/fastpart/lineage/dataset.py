@@ -1,44 +1,51 @@
 """`Dataset`: a lazy table in partitions, which knows how each comes from its parents'."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, Unpack
+from weakref import WeakValueDictionary
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fastpart._checks import check_count
-from fastpart._kernels.threads import get_num_threads
 from fastpart._sizes import format_count
 from fastpart.grouping import Plan, coalesce
-from fastpart.io import CsvOptions, PathLike, Source, open_source
-from fastpart.lineage import building, sources, steps
-from fastpart.lineage.dependencies import (
-    CoalesceDependency,
-    Dependency,
-    PruneDependency,
-    ShuffleDependency,
-    key_names,
-)
-from fastpart.lineage.engine import SpillDir
-from fastpart.lineage.exchange import local_exchange
+from fastpart.io.batches import describe
+from fastpart.io.budget import Budget, SpillDir
+from fastpart.io.files import open_files
+from fastpart.io.formats import format_from_name
+from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
+from fastpart.io.paths import PathLike, locate
+from fastpart.io.progress import Progress
+from fastpart.io.sink import Sink
+from fastpart.io.sources import load_source
+from fastpart.keys import Types
+from fastpart.keys.names import Names, SortBy
+from fastpart.layouts.writer import PlainWriter
+from fastpart.lineage import building
+from fastpart.lineage.dependencies import Dependency, ShuffleDependency
 from fastpart.lineage.explain import Explanation, Stages
-from fastpart.lineage.jobs import check_engine, run_partitions, sample_now
-from fastpart.lineage.output import write_folder
-from fastpart.lineage.placement import PendingRanges, Placement, settled
-from fastpart.lineage.stages import counted, cut_stages
-from fastpart.partitioners import Partitioner, PartitionIdPassthrough, RangePartitioner
-from fastpart.shuffle.ordering import SortBy
+from fastpart.lineage.jobs import Job, PlanSource
+from fastpart.lineage.operators.rows import Filter, MapPartitions
+from fastpart.lineage.operators.scans import FileScan, Slice, TableScan
+from fastpart.lineage.output import write_plan
+from fastpart.lineage.placement import settled
+from fastpart.lineage.plan import Hosts, Node, child, narrow, scanned
+from fastpart.lineage.stages import cut_stages
+from fastpart.partitioners import Partitioner, PartitionIdPassthrough
 from fastpart.shuffle.routing import MAX_PARTS
+from fastpart.shuffle.serializers import Serializer
 
-Names = str | Sequence[str]
+_DEFAULT_PARTITION_ROWS, _MOST_DEFAULT_PARTITIONS = 250_000, 200
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
     """Start from `from_table` or `read`. Each step checks its arguments and returns a new dataset; actions run them.
+
+    A step raises `ValueError` for an unknown column, `TypeError` for a type that it cannot take, and
+    `AmbiguousKeyError` for a key of text that reads as numbers or dates. An action raises what its task raised.
 
     >>> sales = fp.Dataset.from_table(pa.table({"shop": [1, 2, 3, 1], "amount": [5, 6, 7, 8]}), 2)
     >>> totals = sales.combine_by_key("shop", {"amount": "sum"}, fp.HashPartitioner(2))
@@ -46,113 +53,116 @@ class Dataset:
     [{'shop': [2], 'amount': [6]}, {'shop': [1, 3], 'amount': [13, 7]}]
     """
 
-    schema: pa.Schema
-    _label: str
-    _count: int | PendingRanges
-    _dependencies: tuple[Dependency, ...] = ()
-    _step: steps.Step | None = None  # None passes on the parents' rows, end to end.
-    _placement: Placement | None = None
-    _parts: sources.Parts | None = None  # For a source.
-    _origins: tuple[sources.Origin, ...] = ()
-    hosts: sources.Hosts | None = None
-    """Each partition's preferred hosts, if its source stated any."""
-    sizes: NDArray[Any] | None = None
-    """Each partition's bytes at its source, or the sizes stated there; None after a shuffle."""
-
-    def __post_init__(self) -> None:
-        if self.sizes is not None:
-            self.sizes.flags.writeable = False
+    def __init__(self, node: Node) -> None:
+        self._node = node
 
     @classmethod
     def from_table(
-        cls, table: Any, num_partitions: int | None = None, *, hosts: Any = None, sizes: Any = None
+        cls,
+        table: Any,
+        num_partitions: int | None = None,
+        *,
+        types: Types = None,
+        hosts: Any = None,
+        sizes: Any = None,
     ) -> "Dataset":
-        """Cut a pyarrow table or stream, or a pandas or Polars frame, into even slices: by default one a thread.
+        """Hold rows in memory, in even slices.
 
-        ``hosts`` and ``sizes`` have one entry a partition, in the forms that `coalesce` and `balance` take.
+        Args:
+            table: A table, batch, frame, dict or stream, a list of those, a Polars LazyFrame or a pyarrow dataset.
+            num_partitions: By default one for each 250,000 rows, up to 200.
+            types: Casts columns by name, without loss or not at all.
+            hosts, sizes: One entry a partition, in the forms that `coalesce` and `balance` take.
         """
-        count = get_num_threads() if num_partitions is None else num_partitions
-        count = check_count(count, "num_partitions", high=MAX_PARTS)
-        items = list(table) if steps.is_sequence(table) else [table]
-        rows = pa.concat_tables(steps.as_tables(items))
-        parts, origins = sources.TableParts(rows, count), sources.frame_origins(items, rows.schema)
-        return cls._source(rows.schema, "from_table", parts, origins, hosts, sizes)
+        source = load_source(table, types)
+        if num_partitions is None:
+            num_partitions = min(max(-(-source.size // _DEFAULT_PARTITION_ROWS), 1), _MOST_DEFAULT_PARTITIONS)
+        scan = TableScan(source.table, check_count(num_partitions, "num_partitions", high=MAX_PARTS))
+        return _dataset(scanned("from_table", source, scan, hosts, sizes))
 
     @classmethod
     def read(
         cls,
-        path: PathLike | Iterable[PathLike] | Source,
+        path: PathLike | Iterable[PathLike],
         num_partitions: int | None = None,
         *,
         format: str | None = None,
-        types: Mapping[str, Any] | None = None,
+        types: Types = None,
         infer_types: bool = False,
-        delimiter: str | None = None,
-        encoding: str = "utf-8",
-        skip_rows: int = 0,
+        csv: CsvOptions | None = None,
         filesystem: Any = None,
         hosts: Any = None,
         sizes: Any = None,
+        **csv_options: Unpack[CsvKeywords],
     ) -> "Dataset":
-        """Read Parquet, Arrow IPC, CSV or lines of text, from a file, a folder, a glob or a list of those.
+        """Read files. Each is a partition, in the order of their names, and a large Parquet file is several.
 
-        Each file is a partition, in the order of their names, and a large Parquet file is several, unless ``hosts`` or
-        ``sizes`` describes the files. ``num_partitions`` packs files and row groups into at most that many instead.
-        CSV columns are text, but for those in ``types`` or with ``infer_types``.
+        Args:
+            path: A file, a folder, a glob or a list of those.
+            num_partitions: Packs files and row groups into at most that many instead.
+            format: "parquet", "arrow", "csv" or "text"; by default what the names or first bytes say.
+            types: Casts columns by name, without loss or not at all.
+            infer_types: Whether to infer the types of other CSV columns, which else stay text.
+            csv, csv_options: `CsvOptions`, whole or by member.
+            filesystem: The pyarrow or fsspec filesystem that holds ``path``.
+            hosts, sizes: One entry a partition. Files then stay whole.
+
+        Raises:
+            FileNotFoundError: There is no such file.
+            ValueError: A file cannot be read, or the files do not agree.
         """
-        if isinstance(path, Source):
-            source = path
-        else:
-            csv = CsvOptions(delimiter, encoding, skip_rows)
-            source = sources.with_null_for_empty(
-                open_source(
-                    path, format=format, filesystem=filesystem, csv=csv, types=types, infer_types=infer_types
-                )
-            )
-        parts = sources.FileParts.of(source, num_partitions, hosts is not None or sizes is not None)
-        label = f"read({format_count(len(source.files), f'{source.format} file')})"
-        return cls._source(source.schema, label, parts, [source], hosts, sizes)
+        reading = ReadOptions.of(format, csv, csv_options, infer_types, filesystem)
+        files = open_files(path, reading, types=types).with_null_for_empty()  # Any column may become a key.
+        scan = FileScan.of(files, num_partitions, hosts is not None or sizes is not None)
+        label = f"read({format_count(len(files.files), f'{files.format} file')})"
+        return _dataset(scanned(label, files, scan, hosts, sizes))
 
-    @classmethod
-    def _source(
-        cls, schema: pa.Schema, label: str, parts: Any, origins: list[sources.Origin], hosts: Any, sizes: Any
-    ) -> "Dataset":
-        sizes = sources.stated_sizes(sizes, parts.sizes)
-        hosts = sources.read_hosts(hosts, len(sizes))
-        return cls(schema, label, len(sizes), _parts=parts, _origins=tuple(origins), hosts=hosts, sizes=sizes)
+    @property
+    def schema(self) -> pa.Schema:
+        return self._node.schema
 
     @property
     def num_partitions(self) -> int:
         """After `sort_by_key`, asking takes the sort's sample if no action has yet."""
-        return self._count if isinstance(self._count, int) else settled(self._count).num_partitions
+        return self._node.num_partitions
 
     @property
     def partitioner(self) -> Partitioner | None:
         """What placed the rows, if they are known to be where it puts their `keys`."""
-        return None if self._placement is None else settled(self._placement.rule)
+        return settled(self._node.placement.rule) if self._node.placement else None
 
     @property
     def keys(self) -> list[str] | None:
         """The columns that `partitioner` placed."""
-        return None if self._placement is None else list(self._placement.keys)
+        return list(self._node.placement.keys) if self._node.placement else None
+
+    @property
+    def hosts(self) -> Hosts | None:
+        """Each partition's preferred hosts, if its source stated any."""
+        return self._node.hosts
+
+    @property
+    def sizes(self) -> NDArray[Any] | None:
+        """Each partition's bytes at its source, or the sizes stated there; None after a shuffle."""
+        return self._node.sizes
 
     @property
     def dependencies(self) -> list[Dependency]:
+        """One for each parent."""
         return list(self._dependencies)
 
+    @cached_property
+    def _dependencies(self) -> list[Dependency]:
+        return [each.with_parent(_dataset(each.parent)) for each in self._node.dependencies]
+
     def filter(self, expr: pc.Expression) -> "Dataset":
-        """Keep the rows for which a pyarrow expression is true."""
-        step = steps.Filter(expr, self.schema)
-        text = str(expr)
-        return building.narrow(self, f"filter{text}" if text[0] == "(" else f"filter({text})", step)
+        """Keep the rows for which the pyarrow expression ``expr`` is true."""
+        step, text = Filter(expr, self.schema), str(expr)
+        return _dataset(narrow(self._node, f"filter{text}" if text[0] == "(" else f"filter({text})", step))
 
     def select(self, columns: Names) -> "Dataset":
-        """Keep some columns. Straight after `read`, the others are not read."""
-        names = list(key_names(self.schema, columns))
-        schema = pa.schema([self.schema.field(name) for name in names])
-        if isinstance(self._parts, sources.FileParts):
-            return replace(self, schema=schema, _parts=replace(self._parts, columns=names))
-        return building.narrow(self, f"select({', '.join(names)})", steps.Select(names), schema)
+        """Keep ``columns``, in that order. Straight after `read`, the others are not read."""
+        return _dataset(building.selected(self._node, columns))
 
     def map_partitions(
         self,
@@ -162,73 +172,47 @@ class Dataset:
         with_index: bool = False,
         preserves_partitioning: bool = False,
     ) -> "Dataset":
-        """Replace each partition by ``f(batches)``, or by ``f(partition_id, batches)`` with ``with_index``.
+        """Replace each partition by what a function makes of it.
 
-        ``batches`` is a ``pyarrow.RecordBatchReader``. ``f`` returns or yields batches, tables or frames. Without
-        ``schema``, it is called once now, on one batch of no rows, to learn their columns.
-        ``preserves_partitioning`` is a promise that it changes no key.
+        Args:
+            f: Takes a ``pyarrow.RecordBatchReader``, and returns or yields batches, tables or frames.
+            schema: What they are cast to. Without it, ``f`` is called once now, on one batch of no rows.
+            with_index: Whether ``f`` takes the partition's id first.
+            preserves_partitioning: A promise that ``f`` changes no key.
         """
-        step = steps.MapPartitions(f, self.schema, schema, with_index)
+        step = MapPartitions(f, self.schema, schema, with_index)
         label = f"map_partitions({getattr(f, '__name__', type(f).__name__)})"
-        mapped = building.narrow(self, label, step, step.schema)
-        return mapped if preserves_partitioning else replace(mapped, _placement=None)
+        return _dataset(building.mapped(self._node, label, step, preserves_partitioning))
 
     def union(self, *others: "Dataset") -> "Dataset":
         """Put the partitions end to end; if all are placed alike, join those of equal id and keep the partitioner."""
-        return building.union([self, *map(_checked, others)])
+        return _dataset(building.union(list(map(_node_of, (self, *others)))))
 
     def prune(self, keep: Callable[[int], object] | Iterable[int]) -> "Dataset":
         """Keep the partitions whose id passes ``keep``, or is in it. The others are never read."""
-        dependency = PruneDependency(self, keep)
-        kept = dependency.kept
-        hosts = self.hosts and tuple(self.hosts[at] for at in kept.tolist())
-        sizes = None if self.sizes is None else self.sizes[kept]
-        return building.child("prune", [dependency], self.schema, len(kept), hosts=hosts, sizes=sizes)
+        return _dataset(building.pruned(self._node, keep))
 
     def filter_by_range(self, lo: Any, hi: Any, by: Names | None = None) -> "Dataset":
         """Keep the keys from ``lo`` to ``hi``, both included; None leaves an end open. ``by`` defaults to `keys`.
 
         If a `RangePartitioner` placed those columns, only the partitions that can hold such keys are read.
         """
-        if by is None and self._placement is None:
-            raise ValueError("no partitioner has placed a key; name the columns, as in by=['id']")
-        keys = key_names(self.schema, self.keys if by is None else by)  # type: ignore[arg-type]
-        placed = self._placement if self.keys == list(keys) else None
-        types, ranges = placed and placed.types, placed and settled(placed.rule)
-        sources.check_keys_are_typed(self._origins, self.schema, keys, types)
-        order = ranges.order if isinstance(ranges, RangePartitioner) else "sql"
-        step, dataset = steps.RangeFilter(self.schema, keys, types, order, lo, hi), self
-        if isinstance(ranges, RangePartitioner):
-            outermost = (0, ranges.num_partitions - 1)[:: 1 if ranges.ascending else -1]
-            ends = [
-                last if end is None else ranges.get_partition(end)
-                for end, last in zip((lo, hi), outermost, strict=True)
-            ]
-            dataset = self.prune(range(min(ends), max(ends) + 1))
-        return building.narrow(dataset, f"filter_by_range({lo!r}, {hi!r})", step)
+        return _dataset(building.in_range(self._node, lo, hi, by))
 
     def partition_by(
         self,
-        partitioner: Partitioner,
+        partitioner: Partitioner | int,
         by: Names,
         *,
         sort_by: SortBy | None = None,
-        types: Any = None,
-        serializer: Any = "arrow",
+        types: Types = None,
+        serializer: str | Serializer = "arrow",
     ) -> "Dataset":
-        """Move each row to the partition of its key, and keep their order or sort them by ``sort_by``.
+        """Move each row to the partition of its key. The arguments are those of `Shuffle`.
 
         Nothing moves if an equal partitioner has placed the same columns, of the same types.
         """
-        wanted = building.placement(self, partitioner, by, types)
-        if not wanted.agrees_with(self._placement):
-            label = f"partition_by({partitioner!r}, {', '.join(wanted.keys)})"
-            return building.shuffled(self, label, wanted, serializer=serializer, sort_by=sort_by)
-        if sort_by is None:
-            return self
-        return building.narrow(
-            self, "sort within partitions", steps.Within(local_exchange(self.schema, sort_by=sort_by))
-        )
+        return _dataset(building.partitioned(self._node, partitioner, by, sort_by, types, serializer))
 
     def coalesce(self, n: int | Plan, shuffle: bool = False) -> "Dataset":
         """Merge partitions into at most ``n`` as Spark does, by their hosts; or into the groups of a plan.
@@ -238,24 +222,17 @@ class Dataset:
         if isinstance(n, Plan):
             if shuffle:
                 raise ValueError("a plan merges whole partitions, so it does not go with shuffle=True")
-            plan = n
-        elif shuffle:
+            return _dataset(building.coalesced(self._node, f"coalesce({len(n)})", n))
+        if shuffle:
             return self.repartition(n)
-        else:
-            plan = coalesce(self.hosts or self.num_partitions, n)
-        dependency = CoalesceDependency(self, plan)
-        hosts = tuple(() if host is None else (host,) for host in plan.hosts)
-        sizes = None if self.sizes is None or not len(plan) else plan.weigh(self.sizes).sizes
-        label = f"coalesce({len(plan) if plan is n else n})"
-        return building.child(
-            label, [dependency], self.schema, len(plan), hosts=hosts if any(hosts) else None, sizes=sizes
+        return _dataset(
+            building.coalesced(self._node, f"coalesce({n})", coalesce(self.hosts or self.num_partitions, n))
         )
 
-    def repartition(self, n: int, *, serializer: Any = "arrow") -> "Dataset":
+    def repartition(self, n: int, *, serializer: str | Serializer = "arrow") -> "Dataset":
         """Deal the rows round robin into ``n`` partitions, as ``RDD.repartition`` does in Scala."""
-        ids = PartitionIdPassthrough(n)
-        dependency = ShuffleDependency(self, ids, None, serializer)
-        return building.child(f"repartition({n})", [dependency], self.schema, ids.num_partitions)
+        link = ShuffleDependency(self._node, ids := PartitionIdPassthrough(n), None, serializer)
+        return _dataset(child(f"repartition({n})", [link], self.schema, ids.num_partitions))
 
     def sort_by_key(
         self,
@@ -263,25 +240,23 @@ class Dataset:
         n: int | None = None,
         ascending: bool = True,
         *,
-        serializer: Any = "arrow",
+        serializer: str | Serializer = "arrow",
         engine: Any = None,
     ) -> "Dataset":
-        """Sort all rows, stably and in Spark SQL's order, into ``n`` even ranges: fewer if there are fewer keys.
+        """Sort all rows, stably and in Spark SQL's order, into even ranges. The first action samples their bounds.
 
-        The bounds come from a sample, which the first action takes. Where the number of partitions or the partitioner
-        is needed sooner, it is taken then, on ``engine``.
+        Args:
+            by, ascending: The key columns, and their direction.
+            n: The most partitions; by default as many as now.
+            serializer: As in `Shuffle`.
+            engine: Takes the sample, if the number of partitions or the partitioner is needed before an action.
         """
         n = check_count(
-            self._most_partitions or 1 if n is None else n, "the number of partitions", high=MAX_PARTS
+            self._node.most_partitions or 1 if n is None else n, "the number of partitions", high=MAX_PARTS
         )
-        check_engine(engine)
-        rule: Partitioner | PendingRanges = RangePartitioner([], ascending, "sql")
-        if n > 1:
-            rule = PendingRanges(self.select(by), n, ascending, partial(sample_now, engine=engine))
-        wanted = building.placement(self, rule, by)
-        ordering = "ascending" if ascending else "descending"
-        label = f"sort_by_key({', '.join(wanted.keys)})"
-        return building.shuffled(self, label, wanted, serializer=serializer, key_ordering=ordering)
+        return _dataset(
+            building.sorted_by_key(self._node, by, n, ascending, serializer, Job.of(engine).sample)
+        )
 
     def combine_by_key(
         self,
@@ -290,13 +265,15 @@ class Dataset:
         partitioner: Partitioner | int | None = None,
         *,
         map_side_combine: bool = True,
-        serializer: Any = "arrow",
+        serializer: str | Serializer = "arrow",
     ) -> "Dataset":
-        """Leave one row for each key. ``aggregator`` is as in `Shuffle`: ``{"amount": "sum"}``, or an `Aggregator`.
+        """Leave one row for each key. The arguments are those of `Shuffle`.
 
         ``partitioner`` defaults to the one that placed these keys, with no shuffle, or else to a `SqlHashPartitioner`.
         """
-        return building.combined(self, by, aggregator, partitioner, map_side_combine, serializer)
+        return _dataset(
+            building.combined(self._node, by, aggregator, partitioner, map_side_combine, serializer)
+        )
 
     def join(
         self,
@@ -310,36 +287,54 @@ class Dataset:
     ) -> "Dataset":
         """Join on equal keys as Spark SQL does: null matches nothing, NaN matches NaN, and -0.0 matches 0.0.
 
-        ``how`` is "inner", "left", "right" or "full". Only a side that ``partitioner`` has not placed is shuffled; by
-        default that is the wider of the sides' own. Keys of unlike types are widened without loss, or refused.
+        Args:
+            other: The right side.
+            by, right_by: The keys; the right's have the same names by default. Unlike types are widened without loss.
+            partitioner: Only a side that it has not placed is shuffled. By default it is the wider of the sides' own.
+            how: "inner", "left", "right" or "full".
+            suffix: Added to the right's names that clash.
         """
-        return building.joined(self, _checked(other), by, right_by or by, partitioner, how, suffix)
+        return _dataset(
+            building.joined(self._node, _node_of(other), by, right_by or by, partitioner, how, suffix)
+        )
 
     def stages(self) -> Stages:
-        """Return the stages in running order. Each has ``num_tasks``, ``operations``, ``kind`` and ``parents``."""
-        return Stages(cut_stages(self))
+        """Return the stages in running order."""
+        return Stages(cut_stages(self._node))
 
     def explain(self) -> Explanation:
         """Return each stage's operations and tasks as text, which a notebook shows as a graph. It reads no rows."""
-        return Explanation.of(cut_stages(self))
+        return Explanation.of(cut_stages(self._node))
 
     def partitions(
-        self, engine: Any = None, *, memory_limit: int | str | None = None, spill_dir: SpillDir = None
+        self,
+        engine: Any = None,
+        *,
+        memory_limit: int | str | None = None,
+        spill_dir: SpillDir = None,
+        progress: Progress | None = None,
     ) -> list[pa.Table]:
-        """Return one table for each partition. ``engine`` is None for threads, or a ``dask.distributed.Client``.
+        """Return one table for each partition.
 
-        Shuffles and sorts spill to ``spill_dir`` when together they pass ``memory_limit``.
+        Args:
+            engine: None for threads, or a ``dask.distributed.Client``.
+            memory_limit, spill_dir: Shuffles and sorts spill to the folder when together they pass the limit.
+            progress: A function of a step's name and the share of it that is done.
         """
-        slices = run_partitions(
-            self, _read_all, engine=engine, memory_limit=memory_limit, spill_dir=spill_dir
-        )
-        return [each.rows for each in slices]
+        return [
+            each.rows for each in Job.of(engine, memory_limit, spill_dir, progress).run(self._node, _read_all)
+        ]
 
     def collect(
-        self, engine: Any = None, *, memory_limit: int | str | None = None, spill_dir: SpillDir = None
+        self,
+        engine: Any = None,
+        *,
+        memory_limit: int | str | None = None,
+        spill_dir: SpillDir = None,
+        progress: Progress | None = None,
     ) -> pa.Table:
         """Return `partitions` as one table."""
-        tables = self.partitions(engine, memory_limit=memory_limit, spill_dir=spill_dir)
+        tables = self.partitions(engine, memory_limit=memory_limit, spill_dir=spill_dir, progress=progress)
         return pa.concat_tables(tables) if tables else self.schema.empty_table()
 
     def write(
@@ -349,36 +344,56 @@ class Dataset:
         *,
         format: str | None = None,
         mode: str = "error",
+        compression: str | None = None,
         filesystem: Any = None,
         memory_limit: int | str | None = None,
         spill_dir: SpillDir = None,
+        progress: Progress | None = None,
     ) -> int:
         """Write a folder with one file for each partition, whole or not at all, and return the number of rows.
 
-        ``format`` is "parquet", "arrow", "csv" or "text"; by default the folder's extension, or else Parquet. ``mode``
-        may be "append" or "overwrite" for a folder that a dataset wrote.
+        Args:
+            path, filesystem: The folder, and the pyarrow or fsspec filesystem that holds it.
+            format: "parquet", "arrow", "csv" or "text"; by default the folder's extension, or else Parquet.
+            mode: "error", or "append" or "overwrite" for a folder that a dataset wrote.
+            compression: A codec of the format. The default is Snappy for Parquet, and else none.
+            engine, memory_limit, spill_dir, progress: As in `partitions`.
+
+        Raises:
+            FileExistsError: The folder holds files that ``mode`` may not touch.
+            ValueError: It holds other columns, or this dataset's source.
         """
-        running = {"engine": engine, "memory_limit": memory_limit, "spill_dir": spill_dir}
-        return write_folder(self, path, format, mode, filesystem, **running)
+        target, job = locate(path, filesystem), Job.of(engine, memory_limit, spill_dir, progress)
+        sink = Sink.of(
+            format or format_from_name(target.name) or "parquet",
+            compression,
+            row_group_bytes=job.budget.row_group,
+        )
+        writer = PlainWriter(self.schema, sink, self._node.most_partitions)
+        return sum(file.num_rows for file in write_plan(self._node, writer, target, mode, job))
+
+    def __fastpart_source__(self, budget: Budget | None = None) -> PlanSource:
+        return PlanSource(
+            schema=self.schema, doubts=self._node.doubts, node=self._node, budget=budget or Budget.of(None)
+        )
 
     def __repr__(self) -> str:
-        return f"<Dataset {steps.describe(self.schema)} in {counted(self, 'partition')}>"
-
-    @property
-    def _most_partitions(self) -> int:
-        """As `num_partitions`, but it takes no sample, and is the same before and after one."""
-        return self._count if isinstance(self._count, int) else self._count.n
-
-    @property
-    def _does_work(self) -> bool:
-        return self._step is not None or isinstance(self._parts, sources.FileParts)
+        return f"<Dataset {describe(self.schema)} in {self._node.counted('partition')}>"
 
 
-def _checked(other: object) -> Dataset:
+# A node has one Dataset for as long as anyone holds it, so that a dependency's parent is the very one that the caller has.
+_datasets: WeakValueDictionary[Node, Dataset] = WeakValueDictionary()
+
+
+def _dataset(node: Node) -> Dataset:
+    return _datasets.setdefault(node, Dataset(node))
+
+
+def _node_of(other: object) -> Node:
     if not isinstance(other, Dataset):
         raise TypeError(f"expected a Dataset, got {type(other).__name__}; make one with Dataset.from_table")
-    return other
+    return other._node
 
 
-def _read_all(partition: int, batches: pa.RecordBatchReader) -> sources.Slice:
-    return sources.Slice(batches.read_all())
+def _read_all(partition: int, batches: pa.RecordBatchReader) -> Slice:
+    return Slice(batches.read_all())

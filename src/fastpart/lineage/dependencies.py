@@ -1,10 +1,11 @@
 """Which partitions of a parent each partition of its child is made from."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
+from dataclasses import replace
 from itertools import chain
-from typing import Any, overload
+from typing import Any, Self, overload
 
 import numpy as np
 import pyarrow as pa
@@ -12,14 +13,15 @@ from numpy.typing import NDArray
 
 from fastpart._checks import MAX_JAVA_INT, check_count
 from fastpart.grouping import Plan
+from fastpart.io.take import Rows
+from fastpart.keys import Types
 from fastpart.keys.buffers import from_numbers
-from fastpart.keys.names import resolve_names
-from fastpart.lineage.exchange import Exchange
+from fastpart.keys.names import Names, SortBy, resolve_names
 from fastpart.lineage.placement import PendingRanges, settled
 from fastpart.partitioners import Partitioner, RangePartitioner
-from fastpart.shuffle.ordering import SortBy
 from fastpart.shuffle.routing import count_parts
-from fastpart.shuffle.take import Rows
+from fastpart.shuffle.sides import Sides
+from fastpart.shuffle.spec import ShuffleSpec
 
 # Starts, sizes and parents: child ``i`` has ``parents[starts[i]:starts[i] + sizes[i]]``. Spans may overlap.
 Spans = tuple[Rows, Rows, Rows]
@@ -54,6 +56,18 @@ class Dependency(ABC):
         partition = check_count(partitions, "a partition id", low=-(2**63), high=2**63 - 1)
         (start,), (size,), parents = self._spans(read_ids([partition], self._num_children()))
         return parents[start : start + size].tolist()
+
+    def with_parent(self, parent: Any) -> Self:
+        """Return the same link to something that stands for the parent."""
+        link = copy(self)
+        vars(link)["parent"] = parent
+        return link
+
+    def parent_pairs(self, partitions: Rows) -> tuple[Rows, Rows]:
+        """Return, for each parent partition that is read, the place of its reader in ``partitions``, and its id."""
+        starts, sizes, parents = self._spans(partitions)
+        readers = np.repeat(np.arange(len(partitions)), sizes)
+        return readers, parents[np.arange(len(readers)) + (starts - sizes.cumsum() + sizes)[readers]]
 
     @abstractmethod
     def _num_children(self) -> int: ...
@@ -187,45 +201,53 @@ class ShuffleDependency(Dependency):
     key_ordering: str | None
     aggregator: Any
     map_side_combine: bool
-    schema: pa.Schema  # Of the rows that come out.
-    _rule: Partitioner | PendingRanges
-    _options: dict[str, Any]
+    rule: Partitioner | PendingRanges
+    trial: Sides  # The settings bound to the parent's schema, with a stand-in for ranges that are yet to be sampled.
 
     def __init__(
         self,
         parent: Any,
-        partitioner: Partitioner | PendingRanges,
-        by: str | Sequence[str] | None,
+        partitioner: Partitioner | int | PendingRanges,
+        by: Names | None,
         serializer: Any = "arrow",
         key_ordering: str | None = None,
         aggregator: Any = None,
         map_side_combine: bool = False,
         *,
         sort_by: SortBy | None = None,
-        types: Any = None,
+        types: Types = None,
     ) -> None:
-        options = {
+        shown = {
             "serializer": serializer,
             "key_ordering": key_ordering,
             "aggregator": aggregator,
             "map_side_combine": map_side_combine,
-            "sort_by": sort_by,
-            "types": types,
         }
-        super().__init__(parent, _rule=partitioner, **options)
-        keys = () if by is None else key_names(parent.schema, by)
-        stand_in = (
-            RangePartitioner([], order="sql") if isinstance(partitioner, PendingRanges) else partitioner
+        super().__init__(parent, **shown)
+        keys = () if by is None else resolve_names(parent.schema.names, by, as_key=True)
+        is_pending = isinstance(partitioner, PendingRanges)
+        rule: Any = RangePartitioner([], order="sql") if is_pending else partitioner
+        spec = ShuffleSpec.of(rule, keys, sort_by=sort_by, types=types, **shown)
+        vars(self).update(
+            by=spec.by, trial=Sides(spec, parent.schema), rule=partitioner if is_pending else spec.partitioner
         )
-        trial = Exchange(stand_in, keys, parent.schema, **options)
-        vars(self).update(by=keys, schema=trial.schema, _options=trial.options)
+        if keys:  # Refuses a type that the partitioner cannot take.
+            spec.partitioner.assign(pa.Table.from_batches([], parent.schema).select(keys), types=types)
 
     @property
     def partitioner(self) -> Partitioner:
-        return settled(self._rule)
+        return settled(self.rule)
 
-    def _exchange(self) -> Exchange:
-        return Exchange(self.partitioner, self.by, self.parent.schema, **self._options)
+    @property
+    def schema(self) -> pa.Schema:
+        """That of the rows that come out."""
+        return self.trial.schema
+
+    @property
+    def sides(self) -> Sides:
+        if self.rule is self.trial.spec.partitioner:
+            return self.trial
+        return Sides(replace(self.trial.spec, partitioner=self.partitioner), self.parent.schema)
 
     def _num_children(self) -> int:
         return count_parts(self.partitioner)
@@ -235,18 +257,7 @@ class ShuffleDependency(Dependency):
         return np.zeros(len(partitions), np.int64), np.full(len(partitions), count), np.arange(count)
 
     def _details(self) -> str:
-        return f": {self._rule!r} by {', '.join(self.by)}" if self.by else ": round robin"
-
-
-def key_names(schema: pa.Schema, by: str | Sequence[str]) -> tuple[str, ...]:
-    """Return the schema's own spelling of one or more columns."""
-    if not isinstance(by, Iterable):
-        raise TypeError(f"by must be a column name or a list of them, got {by!r}")
-    if not (keys := tuple(resolve_names(schema.names, by))):
-        raise ValueError("no column was named")
-    if repeated := [key for key, count in Counter(keys).items() if count > 1]:
-        raise ValueError(f"column {repeated[0]!r} is named twice")
-    return keys
+        return f": {self.rule!r} by {', '.join(self.by)}" if self.by else ": round robin"
 
 
 def read_ids(partitions: Iterable[int], count: int) -> Rows:
@@ -260,10 +271,3 @@ def read_ids(partitions: Iterable[int], count: int) -> Rows:
         there_are = f"the partitions are 0..{count - 1}" if count else "there are no partitions"
         raise ValueError(f"partition id {wrong[0]} is out of range: {there_are}")
     return ids.astype(np.int64)
-
-
-def parent_pairs(dependency: Dependency, partitions: Rows) -> tuple[Rows, Rows]:
-    """Return, for each parent partition that is read, the place of its reader in ``partitions``, and its id."""
-    starts, sizes, parents = dependency._spans(partitions)
-    readers = np.repeat(np.arange(len(partitions)), sizes)
-    return readers, parents[np.arange(len(readers)) + (starts - sizes.cumsum() + sizes)[readers]]

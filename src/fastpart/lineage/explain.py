@@ -9,7 +9,8 @@ from fastpart.lineage.dependencies import (
     RangeDependency,
     ShuffleDependency,
 )
-from fastpart.lineage.stages import Stage, counted, narrow_parents
+from fastpart.lineage.operators.scans import FileScan
+from fastpart.lineage.stages import Stage
 
 # A coalesce is drastic if it cuts the tasks at least this many times over, to at most a modest cluster's cores.
 _DRASTIC_FACTOR, _FEW_TASKS = 8, 32
@@ -53,12 +54,12 @@ class Explanation(str):
 def _heading(stage: Stage) -> str:
     numbers = sorted({parent.id for parent in stage.parents})
     after = f", after stage{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}" if numbers else ""
-    return f"Stage {stage.id}: {counted(stage.dataset, 'task')}{after}"
+    return f"Stage {stage.id}: {stage.node.counted('task')}{after}"
 
 
 def _body(stage: Stage) -> list[str]:
-    lines = [f"{_printable(member._label)}: {counted(member, 'partition')}" for member in stage._members]
-    if isinstance(shuffle := stage._output, ShuffleDependency):
+    lines = [f"{_printable(member.label)}: {member.counted('partition')}" for member in stage.members]
+    if isinstance(shuffle := stage.output, ShuffleDependency):
         how = f"by {_printable(', '.join(shuffle.by))}" if shuffle.by else "round robin"
         return [*lines, f"-> shuffle {how}{', combined first' * shuffle.map_side_combine}"]
     return [*lines, "-> result" if stage.kind == "result" else "-> sample for the sort's bounds"]
@@ -68,22 +69,22 @@ def _advice(stage: Stage) -> list[str]:
     """Point out each coalesce that takes the parallelism from the work before it."""
     lines: list[str] = []
     works: dict[object, tuple[int, str]] = {}  # How many tasks the work so far could have, and its last step.
-    for member in stage._members:
-        before = [works[parent] for parent in narrow_parents(member) if parent in works]
+    for member in stage.members:
+        before = [works[parent] for parent in member.narrow_parents if parent in works]
         width, label = max(before, default=(0, ""))
-        tasks, first = member._most_partitions, next(iter(member._dependencies), None)
+        tasks, first = member.most_partitions, next(iter(member.dependencies), None)
         if isinstance(first, RangeDependency):
             width = sum(each for each, _ in before)
         elif isinstance(first, PruneDependency):
             width = min(width, tasks)
         elif isinstance(first, CoalesceDependency) and 0 < tasks <= min(width // _DRASTIC_FACTOR, _FEW_TASKS):
             lines += [
-                f"Drastic coalesce: {_printable(label)} runs in {counted(member, 'task')}, not {width:,}.",
+                f"Drastic coalesce: {_printable(label)} runs in {member.counted('task')}, not {width:,}.",
                 f"repartition({tasks}) keeps the {width:,} tasks, at the cost of a shuffle.",
             ]
             continue
-        if member._does_work and tasks >= width:
-            width, label = tasks, member._label
+        if (member.step is not None or isinstance(member.scan, FileScan)) and tasks >= width:
+            width, label = tasks, member.label
         if width:
             works[member] = width, label
     return lines

@@ -1,68 +1,112 @@
-"""Runs a lineage's stages on an engine."""
+"""Runs a plan's stages on an engine."""
 
-import os
-import sys
 from collections import defaultdict
 from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
 
-from fastpart._sizes import parse_size
+from fastpart._checks import is_a
+from fastpart.io.base import InMemory, Source
+from fastpart.io.batches import Batches, cut
+from fastpart.io.budget import BATCH_BYTES, Budget, SpillDir
+from fastpart.io.files import Files
+from fastpart.io.progress import Meter, Progress
 from fastpart.lineage.dependencies import ShuffleDependency
-from fastpart.lineage.engine import Engine, OnDone, SpillDir, Task, Threads, last_readers
+from fastpart.lineage.engines.base import Engine, Task
+from fastpart.lineage.engines.threads import Threads
+from fastpart.lineage.operators.rows import Cast
+from fastpart.lineage.operators.sampling import find_ranges
+from fastpart.lineage.operators.scans import FileScan, StreamScan, TableScan
 from fastpart.lineage.placement import PendingRanges
-from fastpart.lineage.sampling import find_ranges
-from fastpart.lineage.stages import Stage, cut_stages
+from fastpart.lineage.plan import Node, narrow, scanned
+from fastpart.lineage.stages import Stage, cut_stages, last_readers
 
-if TYPE_CHECKING:
-    from fastpart.lineage.dataset import Dataset
-
-
-def run_partitions(
-    dataset: "Dataset",
-    task: Task,
-    *,
-    engine: Any = None,
-    memory_limit: int | str | None = None,
-    spill_dir: SpillDir = None,
-    on_done: OnDone | None = None,
-) -> list[Any]:
-    """Return ``task(partition, batches)`` for each partition, in order.
-
-    On a cluster, ``task`` and its results must pickle, and it may run more than once. ``on_done(partition, result)``
-    is called in this process as each task ends, one call at a time.
-    """
-    stages = cut_stages(dataset)
-    with closing(_start(engine, stages, memory_limit, spill_dir)) as running:
-        _prepare(running, stages)
-        return running.run(stages[-1], task, np.arange(dataset.num_partitions), on_done)
+_TASK_ROWS = 1 << 20
 
 
-def sample_now(ranges: PendingRanges, engine: Any) -> None:
-    """Find a sort's bounds in a job of their own."""
-    stages = cut_stages(ranges)
-    with closing(_start(engine, stages, None, None)) as running:
-        _prepare(running, stages)
+@dataclass(frozen=True)
+class Job:
+    """Where stages run, within what, and who is told how far they are."""
+
+    client: Any  # Dask's, or None for threads.
+    budget: Budget
+    progress: Progress | None = None
+
+    @classmethod
+    def of(
+        cls,
+        engine: Any = None,
+        memory_limit: int | str | None = None,
+        spill_dir: SpillDir = None,
+        progress: Progress | None = None,
+    ) -> Self:
+        """Check a caller's options."""
+        if engine is not None and not is_a(engine, "distributed", "Client"):
+            raise TypeError(f"engine must be None, for threads, or a dask.distributed.Client; got {engine!r}")
+        return cls(engine, Budget.of(memory_limit, spill_dir, is_here=engine is None), progress)
+
+    def run(self, node: Node, task: Task, step: str = "Computing", *, skips_empty: bool = False) -> list[Any]:
+        """Return ``task(partition, batches)`` for each partition, in order, and report that as ``step``.
+
+        On a cluster, ``task`` and its results must pickle, and it may run more than once.
+        """
+        stages = cut_stages(node)
+        with closing(self._start(stages)) as engine:
+            _prepare(engine, stages)
+            partitions = engine.filled(stages[-1]) if skips_empty else np.arange(node.num_partitions)
+            meter = Meter(self.progress, step, len(partitions))
+            results = engine.run(stages[-1], task, partitions, meter)
+        meter.finish()
+        return results
+
+    def sample(self, ranges: PendingRanges) -> None:
+        """Find a sort's bounds in a job of their own."""
+        stages = cut_stages(ranges)
+        with closing(self._start(stages)) as engine:
+            _prepare(engine, stages)
+
+    def _start(self, stages: list[Stage]) -> Engine:
+        if self.client is None:
+            return Threads(stages, self.budget, self.progress)
+        from fastpart.lineage.engines.dask import Cluster
+
+        return Cluster(self.client, self.budget)
 
 
-def check_engine(engine: Any) -> None:
-    distributed = sys.modules.get("distributed")  # Whoever holds a client has imported it.
-    if engine is not None and not (distributed and isinstance(engine, distributed.Client)):
-        raise TypeError(f"engine must be None, for threads, or a dask.distributed.Client; got {engine!r}")
+@dataclass(frozen=True, kw_only=True, repr=False)
+class PlanSource(Source):
+    """A plan's rows, in order, for whatever takes a source. They are computed on threads."""
+
+    node: Node
+    budget: Budget
+
+    @property
+    def size(self) -> int:
+        return self.node.most_partitions
+
+    def batches(self, *, batch_bytes: int = BATCH_BYTES, meter: Meter | None = None) -> Batches:
+        stages = cut_stages(plan_of(self, self.budget))
+        with closing(Threads(stages, self.budget)) as engine:
+            _prepare(engine, stages)
+            with closing(engine.stream(stages[-1], meter)) as batches:  # type: ignore[type-var]
+                yield from (part for batch in batches for part, _ in cut(batch, batch_bytes))
 
 
-def _start(engine: Any, stages: list[Stage], memory_limit: int | str | None, spill_dir: SpillDir) -> Engine:
-    check_engine(engine)
-    limit = None if memory_limit is None else parse_size(memory_limit, "memory_limit")
-    if engine is not None:
-        from fastpart.lineage.cluster import Cluster
-
-        return Cluster(engine, limit, spill_dir)
-    if spill_dir is not None and not os.path.isdir(spill_dir):
-        raise ValueError(f"spill_dir {os.fspath(spill_dir)!r} is not a folder")
-    return Threads(stages, limit, spill_dir)
+def plan_of(source: Source, budget: Budget) -> Node:
+    """Return a plan that reads any source, in as many tasks as suit the threads."""
+    if isinstance(source, PlanSource):
+        node, schema = source.node, source.schema
+        node = node if schema.equals(node.schema) else narrow(node, "cast", Cast(schema), schema)
+        return replace(node, doubts=source.doubts)
+    if isinstance(source, Files):
+        return scanned("read", source, FileScan.for_threads(source, budget.threads))
+    if isinstance(source, InMemory):
+        (table,) = source.tables()
+        return scanned("from_table", source, TableScan(table, table.num_rows // _TASK_ROWS + 1))
+    return scanned("stream", source, StreamScan(source))
 
 
 def _prepare(engine: Engine, stages: list[Stage]) -> None:
@@ -71,13 +115,13 @@ def _prepare(engine: Engine, stages: list[Stage]) -> None:
     for dependency, last in last_readers(stages).items():
         finished[last].append(dependency)
     for stage in stages:
-        output = stage._output
+        output = stage.output
         if output is None:
             return
         if isinstance(output, ShuffleDependency):
             engine.shuffle(stage, output)
         elif output.found is None:
-            run = partial(engine.run, stage, on_done=None)
+            run = partial(engine.run, stage)
             output.found = find_ranges(run, stage.num_tasks, output.n, output.ascending)
         for dependency in finished[stage.id]:
             engine.release(dependency)

@@ -9,13 +9,12 @@ import pyarrow as pa
 
 from fastpart.keys import parse_type
 from fastpart.keys.columns import types_in_order
-from fastpart.keys.types import plain_type
+from fastpart.keys.types import holds, plain_type
 from fastpart.partitioners import Partitioner, RangePartitioner, SqlHashPartitioner
-from fastpart.shuffle.take import holds
 
 
 class PendingRanges:
-    """Range bounds that come from a sample of ``keys``, a dataset.
+    """Range bounds that come from a sample of ``keys``, a node of a plan.
 
     The first job that needs them takes the sample as one of its stages. ``sample`` does so now, for whoever asks sooner.
     """

@@ -16,6 +16,7 @@ from fastpart.partitioners.spark import (
     PySparkPartitioner,
     PythonPartitioner,
     SqlHashPartitioner,
+    as_partitioner,
 )
 
 # The partitioners that a count alone settles, by their name on the command line.
@@ -47,4 +48,5 @@ __all__ = [
     "PythonPartitioner",
     "RangePartitioner",
     "SqlHashPartitioner",
+    "as_partitioner",
 ]

@@ -6,25 +6,32 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fastpart.keys import RefusedKeyError, Types, cast_key, key_table, logical_type, parse_type
+from fastpart.keys import RefusedKeyError, Types, cast_key, key_table, parse_type
 from fastpart.keys.buffers import dtype_of, from_numbers, structs_of
 from fastpart.keys.errors import describe_column
 from fastpart.keys.objects import Name, objects_to_arrow
-from fastpart.keys.types import MAX_PRECISION, is_list, is_number, plain_type, type_name
+from fastpart.keys.types import (
+    MAX_PRECISION,
+    as_spark_holds,
+    is_list,
+    is_number,
+    map_type,
+    plain_type,
+    type_name,
+)
 
 
 def bounds_type(type_: pa.DataType) -> pa.DataType:
     """Return the one form in which bounds of a type are kept."""
-    plain = plain_type(type_)
-    if pa.types.is_decimal(plain) and plain.precision > MAX_PRECISION >= plain.scale:
-        return pa.decimal128(MAX_PRECISION, plain.scale)
-    if pa.types.is_duration(plain):
-        return pa.duration("us")
-    if is_list(plain):
-        return pa.list_(bounds_type(plain.value_type))
-    if pa.types.is_struct(plain):
-        return pa.struct([(field.name, bounds_type(field.type)) for field in plain])
-    return plain if plain == pa.uint64() else logical_type(plain)
+
+    def change(plain: pa.DataType) -> pa.DataType:
+        if pa.types.is_decimal(plain) and plain.precision > MAX_PRECISION >= plain.scale:
+            return pa.decimal128(MAX_PRECISION, plain.scale)
+        if pa.types.is_duration(plain):
+            return pa.duration("us")
+        return plain if plain == pa.uint64() else as_spark_holds(plain)
+
+    return plain_type(type_, change)
 
 
 def read_bounds(bounds: Any, types: Types) -> pa.Array:
@@ -107,12 +114,10 @@ def round_down(bounds: pa.Array, key_type: pa.DataType) -> tuple[int, pa.Array]:
     return len(bounds) - len(floors), from_numbers(floors)
 
 
-def _stored_type(type_: pa.DataType) -> pa.DataType:
+def _for_json(type_: pa.DataType) -> pa.DataType:
     """Return a type of the same layout whose values JSON can hold whole."""
-    if is_list(type_):
-        return pa.list_(_stored_type(type_.value_type))
     if pa.types.is_struct(type_):
-        return pa.struct([(f"_{at + 1}", _stored_type(field.type)) for at, field in enumerate(type_)])
+        return pa.struct([(f"_{at + 1}", field.type) for at, field in enumerate(type_)])
     if pa.types.is_temporal(type_):
         return pa.int32() if type_.bit_width == 32 else pa.int64()
     return type_
@@ -137,7 +142,7 @@ def _from_json(value: Any, type_: pa.DataType) -> Any:
 
 
 def bounds_to_json(bounds: pa.Array) -> dict[str, Any]:
-    stored = cast_key(bounds, _stored_type(bounds.type))
+    stored = cast_key(bounds, map_type(bounds.type, _for_json))
     return {"type": type_name(bounds.type), "bounds": _to_json(stored.to_pylist())}
 
 
@@ -145,6 +150,6 @@ def bounds_from_json(type_text: Any, values: Any) -> pa.Array:
     if not isinstance(values, list):
         raise ValueError("its bounds are not a list")
     type_ = parse_type(type_text)
-    stored = _stored_type(type_)
+    stored = map_type(type_, _for_json)
     array = objects_to_arrow([_from_json(value, type_) for value in values], stored, "bounds")
     return array if stored == type_ else cast_key(array, stored).view(type_)

@@ -5,7 +5,7 @@ hundreds for each partition; the rows between each two are counted, and the best
 """
 
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -19,12 +19,17 @@ from fastpart._kernels.balance import cut_runs, least_limit
 from fastpart._kernels.sampling import count_ids
 from fastpart._kernels.spark_sql import SparkXxHash
 from fastpart._kernels.threads import run_ranges
-from fastpart.keys import RefusedKeyError, Types, key_table, read_keys
+from fastpart.io.batches import gather
+from fastpart.io.budget import Budget
+from fastpart.io.sources import is_streamed, key_columns_of, key_tables
+from fastpart.keys import RefusedKeyError, Types, read_keys
 from fastpart.keys.buffers import to_numbers
 from fastpart.keys.casts import check_intact
+from fastpart.keys.errors import map_numbered
+from fastpart.keys.names import Names
 from fastpart.keys.schemes import Scheme
 from fastpart.partitioners.base import Partitioner
-from fastpart.partitioners.samples import as_bounds_types, concat_keys, rank_table, take_rows
+from fastpart.partitioners.key_tables import as_bounds_types, concat_keys, rank_table, take_rows
 
 # Gives the keys afresh on each call, in tables of bounded size.
 Pieces = Callable[[], Iterator[pa.Table]]
@@ -38,10 +43,16 @@ _JITTER = Scheme("jitter", "bigint").bind(SparkXxHash(0))
 
 
 def fit_bounds(
-    keys: Any, n: int, order: str, types: Types, ranges_of: Callable[[pa.Table], Partitioner]
+    keys: Any,
+    by: Names | None,
+    n: int,
+    order: str,
+    types: Types,
+    budget: Budget,
+    ranges_of: Callable[[pa.Table], Partitioner],
 ) -> Any:
     n = check_count(n, "the number of partitions")
-    with _replayable(keys, types) as (pieces, num_rows):
+    with _replayable(keys, by, types, budget) as (pieces, num_rows):
         if not num_rows:
             return next(pieces(), [])
         stride = max(num_rows // max(_SAMPLES_PER_PARTITION * n, _LEAST_SAMPLES), 1)
@@ -141,7 +152,7 @@ def _cut(counts: NDArray[np.int64], n: int, around_hot_keys: bool = True) -> NDA
     cuts = cut_runs(_totals(counts), _totals(np.minimum(counts, limit)), n, limit)
     hot = np.flatnonzero(counts[cuts[:-1]] > limit)
     if around_hot_keys and len(hot):
-        # The stretch before a hot key may end in a small remainder, so even out each stretch by itself.
+        # The run before a hot key may end in a small remainder, so even out each run by itself.
         for first, last in zip([0, *(hot + 1)], [*hot, n], strict=True):
             if last - first > 1:
                 cuts[first : last + 1] = cuts[first] + _cut(
@@ -150,57 +161,30 @@ def _cut(counts: NDArray[np.int64], n: int, around_hot_keys: bool = True) -> NDA
     return cuts
 
 
-def _as_stream(keys: Any) -> Iterable[Any] | None:
-    if isinstance(keys, pa.RecordBatchReader | Iterator):
-        return keys
-    if isinstance(keys, list) and keys and isinstance(keys[0], pa.RecordBatch | pa.Table):
-        return keys
-    return None
-
-
 @contextmanager
-def _replayable(keys: Any, types: Types) -> Iterator[tuple[Pieces, int]]:
+def _replayable(keys: Any, by: Names | None, types: Types, budget: Budget) -> Iterator[tuple[Pieces, int]]:
     """Yield the keys as pieces, and their number. A long stream goes through a temporary file that has no name."""
-    if (stream := _as_stream(keys)) is None:
-        are_columns = isinstance(keys, tuple) and keys and not isinstance(keys[0], str | bytes | tuple)
-        table = key_table(keys if are_columns and hasattr(keys[0], "__len__") else [keys], types)
+    if by is None and not is_streamed(keys):
+        table = key_columns_of(keys, types)
         yield (
             lambda: (table.slice(at, _PIECE_ROWS) for at in range(0, len(table) or 1, _PIECE_ROWS)),
             len(table),
         )
         return
-    with tempfile.SpooledTemporaryFile(_PIECE_BYTES) as spool:
-        ends, num_rows = _spool(stream, types, spool)
+    held = min(_PIECE_BYTES, budget.held)
+    ends, num_rows = [], 0
+    with tempfile.SpooledTemporaryFile(
+        held, dir=None if budget.spill_dir is None else str(budget.spill_dir)
+    ) as spool:
+        tables = map_numbered(as_bounds_types, key_tables(keys, by, types))
+        for piece in gather(tables, held // 4, join=concat_keys):
+            with pa.ipc.new_stream(spool, piece.schema) as writer:
+                writer.write_table(piece)
+            ends.append(spool.tell())
+            num_rows += len(piece)
 
         def replay() -> Iterator[pa.Table]:
             spool.seek(0)
             return (pa.ipc.open_stream(spool.read(end - spool.tell())).read_all() for end in ends)
 
         yield replay, num_rows
-
-
-def _spool(stream: Iterable[Any], types: Types, spool: Any) -> tuple[list[int], int]:
-    """Write a stream's keys in pieces, and return where each ends and the number of rows."""
-    ends: list[int] = []
-    waiting: list[pa.Table] = []
-    num_rows = waiting_bytes = 0
-
-    def write_piece() -> None:
-        piece = concat_keys(waiting)
-        with pa.ipc.new_stream(spool, piece.schema) as writer:
-            writer.write_table(piece)
-        ends.append(spool.tell())
-        waiting.clear()
-
-    for batch in stream:
-        try:
-            waiting.append(as_bounds_types(key_table([batch], types)))
-        except RefusedKeyError as error:
-            raise error.shifted(num_rows) from None
-        num_rows, waiting_bytes = num_rows + len(waiting[-1]), waiting_bytes + waiting[-1].nbytes
-        if waiting_bytes >= _PIECE_BYTES // 4:
-            write_piece()
-            waiting_bytes = 0
-    if waiting:
-        write_piece()
-    return ends, num_rows

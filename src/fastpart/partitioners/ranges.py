@@ -1,5 +1,6 @@
 """The range partitioner."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -14,6 +15,7 @@ from fastpart._kernels.rules import Rule
 from fastpart.keys import Types, cast_key, read_keys
 from fastpart.keys.columns import from_checked_arrow, label_of
 from fastpart.keys.export import to_arrow
+from fastpart.keys.names import Names
 from fastpart.keys.order import ORDERS, ascending_rows, has_codes, order_columns
 from fastpart.keys.types import plain_kind, plain_type
 from fastpart.partitioners.base import Partitioner
@@ -98,7 +100,7 @@ class RangePartitioner(Partitioner):
         >>> fp.RangePartitioner.sample(np.split(np.arange(1000), 4), 4, rdd_id=1).bounds.to_pylist()
         [244, 498, 747]
         """
-        from fastpart.partitioners.sampling import sample_bounds
+        from fastpart.partitioners.spark_sample import sample_bounds
 
         check_choice(order, "order", ORDERS)
         if order == "sql" and not ascending:
@@ -109,21 +111,54 @@ class RangePartitioner(Partitioner):
 
     @classmethod
     def fit(
-        cls, keys: Any, n: int, *, ascending: bool = True, order: str = "jvm", types: Types = None
+        cls,
+        keys: Any,
+        n: int,
+        *,
+        by: Names | None = None,
+        ascending: bool = True,
+        order: str = "jvm",
+        types: Types = None,
+        memory_limit: int | str | None = None,
+        spill_dir: str | os.PathLike[str] | None = None,
     ) -> Self:
-        """Return ``n`` even ranges for a column, a table, a tuple of columns or a stream of batches.
+        """Return ``n`` even ranges, or fewer if there are fewer distinct keys.
 
         The largest holds at most 1.01 times the mean wherever repeated keys allow, and a hot key gets one of its own.
-        There are fewer only if there are fewer distinct keys. The same rows always give the same bounds.
+        The same rows always give the same bounds.
+
+        Args:
+            keys: A column, a tuple of columns, or any source of rows: a table, frame, dict, stream or list of those,
+                a Polars LazyFrame or a pyarrow dataset.
+            n: The number of partitions.
+            by: The source's key columns. Without it, they are all those that `assign` would take.
+            ascending, order, types: As for the class.
+            memory_limit, spill_dir: A stream's keys go to a file in ``spill_dir`` once they pass 64 MiB, or a
+                quarter of the limit.
+
+        Raises:
+            TypeError: The keys have no order, or unlike types.
+            RefusedKeyError: A key has no place, or does not fit ``types``.
 
         >>> fp.RangePartitioner.fit(np.arange(1, 101), 4).bounds.to_pylist()
         [25, 50, 75]
         """
+        from fastpart.io.budget import Budget
         from fastpart.partitioners.fitting import fit_bounds
 
         check_choice(order, "order", ORDERS)
         return cls(
-            fit_bounds(keys, n, order, types, lambda bounds: cls(bounds, order=order)), ascending, order
+            fit_bounds(
+                keys,
+                by,
+                n,
+                order,
+                types,
+                Budget.of(memory_limit, spill_dir),
+                lambda bounds: cls(bounds, order=order),
+            ),
+            ascending,
+            order,
         )
 
     def assign(

@@ -110,3 +110,14 @@ class PythonPartitioner(Partitioner):
     def __init__(self, n: int) -> None:
         n = check_count(n, "the number of partitions")
         self._define(n, _JVM[None], JavaHash(n, cuts_longs=True), n=n)
+
+
+def as_partitioner(partitioner: Partitioner | int) -> Partitioner:
+    """Read an argument that takes a partitioner, or a count that stands for Spark SQL's."""
+    if isinstance(partitioner, Partitioner):
+        return partitioner
+    if not hasattr(partitioner, "__index__"):
+        raise TypeError(
+            f"expected a partitioner, such as fp.SqlHashPartitioner(200), or a count; got {partitioner!r:.80}"
+        )
+    return SqlHashPartitioner(partitioner)

@@ -7,23 +7,18 @@ import pyarrow as pa
 
 from fastpart.keys import Types
 from fastpart.keys.buffers import from_parts
-from fastpart.partitioners import Partitioner
+from fastpart.partitioners import Partitioner, as_partitioner
 
 
-def check_partitioner(partitioner: object) -> None:
-    if not isinstance(partitioner, Partitioner):
-        raise TypeError(f"expected a partitioner such as fp.SqlHashPartitioner(200), got {partitioner!r:.80}")
-
-
-def allow_unplaced(partitioner: Partitioner) -> Partitioner:
+def allow_unplaced(partitioner: Partitioner | int) -> Partitioner:
     """Return the same rule with ``unplaced=-1``, if it has that option."""
-    check_partitioner(partitioner)
+    partitioner = as_partitioner(partitioner)
     if partitioner.unplaced is None and "unplaced" in partitioner._arguments:
         return type(partitioner)(**{**partitioner._arguments, "unplaced": -1})
     return partitioner
 
 
-def arrow_ids(partitioner: Partitioner, types: Types) -> Callable[..., pa.Array]:
+def arrow_ids(partitioner: Partitioner | int, types: Types) -> Callable[..., pa.Array]:
     """Return a function from key columns to an Arrow array of int32 ids."""
     partitioner = allow_unplaced(partitioner)
 

@@ -14,10 +14,11 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart._checks import require
+from fastpart.io.doubts import may_be_a_guess
 from fastpart.keys import RefusedKeyError, Types, key_table
 from fastpart.keys.errors import describe_column
-from fastpart.partitioners import Partitioner
-from fastpart.plugins._ids import allow_unplaced, check_partitioner, ids_as_series
+from fastpart.partitioners import Partitioner, as_partitioner
+from fastpart.plugins._ids import allow_unplaced, ids_as_series
 from fastpart.shuffle.frames import as_frame
 
 dd = require("dask.dataframe", "dask")
@@ -26,7 +27,7 @@ pd = require("pandas", "dask")
 _ID, _INDEX = "__fastpart_id__", "__fastpart_index__"
 
 
-def assign(frame: Any, partitioner: Partitioner, by: Any, *, types: Types = None) -> Any:
+def assign(frame: Any, partitioner: Partitioner | int, by: Any, *, types: Types = None) -> Any:
     """Return each row's id as a Dask series named "partition". ``by`` names columns, or the index."""
     key, partitioner = _Key(frame, by, types), allow_unplaced(partitioner)
     meta = ids_as_series(key.ids(frame._meta, partitioner), partitioner, frame._meta.index)
@@ -34,14 +35,14 @@ def assign(frame: Any, partitioner: Partitioner, by: Any, *, types: Types = None
 
 
 def repartition(
-    frame: Any, partitioner: Partitioner, by: Any, *, types: Types = None, **shuffle_options: Any
+    frame: Any, partitioner: Partitioner | int, by: Any, *, types: Types = None, **shuffle_options: Any
 ) -> Any:
     """Return the same rows and index, with exactly the keys of id ``i`` in partition ``i``.
 
     Under ``unplaced=-1`` one more partition holds the rows with no place. Other options, such as
     ``shuffle_method``, go to Dask's shuffle, which does not keep the order of rows.
     """
-    check_partitioner(partitioner)
+    partitioner = as_partitioner(partitioner)
     key, meta = _Key(frame, by, types), frame._meta
     labelled = frame.map_partitions(
         _label, key, partitioner, meta=_label(meta, key, partitioner), enforce_metadata=False
@@ -70,8 +71,8 @@ class _Key:
         self._of_meta = [None if _has_unknown_categories(meta) else _types_of([meta])[0] for meta in metas]
         # The meta cannot tell what objects are, nor whether floats are integers with gaps.
         self._in_doubt = [
-            given is None and isinstance(dtype, np.dtype) and dtype.kind in "fO"
-            for dtype, given in zip(self._dtypes, self._given, strict=True)
+            given is None and isinstance(meta.dtype, np.dtype) and may_be_a_guess(meta)
+            for meta, given in zip(metas, self._given, strict=True)
         ]
 
     def _select(self, part: Any) -> list[Any]:

@@ -35,11 +35,11 @@ _DISGUISED = re.compile(rf"\b({_DISGUISED_NAMES})(?=[\[(),]|$)")  # A space woul
 
 
 def register(
-    connection: Any, name: str, rule: Partitioner | Callable[..., Any], *, types: Types = None
+    connection: Any, name: str, rule: Partitioner | int | Callable[..., Any], *, types: Types = None
 ) -> None:
     """Add the SQL function ``name(key, ...)`` to a connection or cursor, replacing an earlier one.
 
-    ``rule`` is a partitioner, or a function of `fastpart.hashes`. Arguments keep their SQL types, with no
+    ``rule`` is a partitioner, a count for Spark SQL's, or a function of `fastpart.hashes`. Arguments keep their SQL types, with no
     implicit cast; ``types`` gives those that they have in the other system, in order.
     """
     if not isinstance(name, str):

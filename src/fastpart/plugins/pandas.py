@@ -14,10 +14,10 @@ from fastpart.keys import Types, key_table
 from fastpart.partitioners import Partitioner
 from fastpart.plugins._ids import allow_unplaced, ids_as_series
 from fastpart.shuffle.frames import as_frame
-from fastpart.shuffle.parts import Parts, key_columns
+from fastpart.shuffle.splitting import Parts
 
 if TYPE_CHECKING:
-    from fastpart.skewness import SkewReport
+    from fastpart.skewness.report import SkewReport
 
 pd = require("pandas", "pandas")
 
@@ -30,7 +30,7 @@ class Accessor:
     def __init__(self, data: Any) -> None:
         self._data = data
 
-    def assign(self, partitioner: Partitioner, by: Any = None, *, types: Types = None) -> Any:
+    def assign(self, partitioner: Partitioner | int, by: Any = None, *, types: Types = None) -> Any:
         """Return each row's id as a series named "partition", with this index.
 
         The dtype is int32, or the nullable Int32 under a scheme that leaves some keys without a fixed place.
@@ -38,11 +38,11 @@ class Accessor:
         partitioner = allow_unplaced(partitioner)
         return ids_as_series(partitioner.assign(*self._keys(by), types=types), partitioner, self._data.index)
 
-    def split(self, partitioner: Partitioner, by: Any = None, **options: Any) -> Parts:
+    def split(self, partitioner: Partitioner | int, by: Any = None, **options: Any) -> Parts:
         """Return each partition's rows with their index, as `fastpart.split` does."""
         return fp.split(self._data, partitioner, self._keys(by), **options)
 
-    def skew(self, partitioner: Partitioner, by: Any = None, **options: Any) -> "SkewReport":
+    def skew(self, partitioner: Partitioner | int, by: Any = None, **options: Any) -> "SkewReport":
         """Report how evenly the rows spread, as `fastpart.skew` does.
 
         Its bytes are those of whole rows if ``by`` names columns, and otherwise of the keys.
@@ -61,7 +61,7 @@ class Accessor:
         for given in by if isinstance(by, list | tuple) else [by]:
             if isinstance(given, pd.Series | pd.DataFrame) and not given.index.equals(self._data.index):
                 raise ValueError("a key in `by` has another index than the data; reindex it first")
-        keys = key_columns(as_frame(self._data), by)
+        keys = as_frame(self._data).keys(by)
         if len(keys[0]) != len(self._data):
             raise ValueError(f"the key has {len(keys[0])} rows, but the data has {len(self._data)}")
         return keys

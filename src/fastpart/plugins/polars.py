@@ -15,11 +15,11 @@ from fastpart._checks import require
 from fastpart.keys import RefusedKeyError, Types
 from fastpart.keys.errors import describe_column
 from fastpart.partitioners import Partitioner
-from fastpart.plugins._ids import arrow_ids
+from fastpart.plugins._ids import allow_unplaced, arrow_ids
 
 if TYPE_CHECKING:
-    from fastpart.shuffle.parts import Parts
-    from fastpart.skewness import SkewReport
+    from fastpart.shuffle.splitting import Parts
+    from fastpart.skewness.report import SkewReport
 
 pl = require("polars", "polars")
 
@@ -36,11 +36,12 @@ class ExprNamespace:
     def __init__(self, expr: Any) -> None:
         self._expr = expr
 
-    def assign(self, partitioner: Partitioner, *more_keys: Any, types: Types = None) -> Any:
+    def assign(self, partitioner: Partitioner | int, *more_keys: Any, types: Types = None) -> Any:
         """Return an Int32 expression named "partition".
 
         The key is every column of this expression, then those of ``more_keys``: names or expressions.
         """
+        partitioner = allow_unplaced(partitioner)
         ids = arrow_ids(partitioner, types)
         keys = [self._expr, *(pl.col(key) if isinstance(key, str) else key for key in more_keys)]
         if strays := [key for key in keys if not isinstance(key, pl.Expr)]:
@@ -74,13 +75,13 @@ class FrameNamespace:
     def __init__(self, frame: Any) -> None:
         self._frame = frame
 
-    def split(self, partitioner: Partitioner, by: Any, **options: Any) -> "Parts":
+    def split(self, partitioner: Partitioner | int, by: Any, **options: Any) -> "Parts":
         """Return each partition's rows, as `fastpart.split` does. ``by`` may hold expressions too."""
         keys: list[Any] = []
         for key in by if isinstance(by, list | tuple) else [by]:
             keys += self._frame.select(key).get_columns() if isinstance(key, pl.Expr) else [key]
         return fp.split(self._frame, partitioner, keys, **options)
 
-    def skew(self, partitioner: Partitioner, by: Any, **options: Any) -> "SkewReport":
+    def skew(self, partitioner: Partitioner | int, by: Any, **options: Any) -> "SkewReport":
         """Report how evenly the rows spread over the named key columns, as `fastpart.skew` does."""
         return fp.skew(self._frame, partitioner, by, **options)

@@ -14,7 +14,7 @@ if not hasattr(functions, "arrow_udf"):
     raise ImportError('this needs the Arrow functions of PySpark 4.1; run `pip install "pyspark>=4.1"`')
 
 
-def partition_udf(partitioner: Partitioner, *, types: Types = None) -> Any:
+def partition_udf(partitioner: Partitioner | int, *, types: Types = None) -> Any:
     """Return an Arrow UDF from key columns to an int id. The executors need fastpart installed.
 
     Call it on columns or their names, or pass it to ``spark.udf.register``. ``types`` gives the keys' types

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fastpart._checks import is_a
+from fastpart.io.take import joined
 from fastpart.keys.names import find_column
 from fastpart.shuffle.routing import Routing
-from fastpart.shuffle.take import joined
 
 Slicer = Callable[[int, int], Any]
 
@@ -32,6 +33,21 @@ class Frame(ABC):
     @abstractmethod
     def move(self, routing: Routing) -> Slicer:
         """Move the rows, and return a function from a start and a stop to those of the moved rows."""
+
+    def keys(self, by: Any) -> list[Any]:
+        """Return what ``by`` stands for, as arguments for ``assign``."""
+        if by is None:
+            return [self.own_key()]
+        items = list(by) if isinstance(by, list | tuple) else [by]
+        if not items:
+            raise ValueError("by names no key column")
+        if all(isinstance(item, str) for item in items):
+            return self.select(items)
+        if all(map(np.isscalar, items)) and not self.has_labels(items):
+            raise TypeError(
+                "by takes column names or whole columns; to pass a list of values, write by=[values]"
+            )
+        return [column for item in items for column in (self.select([item]) if np.isscalar(item) else [item])]
 
     def has_labels(self, labels: list[Any]) -> bool:
         """Tell whether these values, which are not all strings, name columns."""
@@ -181,26 +197,21 @@ class _Column(Frame):
         return lambda start, stop: rows[start:stop]
 
 
-def is_kind(data: object, library: str, kind: str) -> bool:
-    module = sys.modules.get(library)  # Whoever holds such a frame has imported its library.
-    return module is not None and isinstance(data, getattr(module, kind))
-
-
 def as_frame(data: Any) -> Frame:
     if isinstance(data, pa.Table | pa.RecordBatch):
         return _Arrow(data)
     if isinstance(data, np.ndarray) and data.ndim:
         return _NumPy(data)
-    if is_kind(data, "pandas", "DataFrame"):
+    if is_a(data, "pandas", "DataFrame"):
         return _Pandas(data)
-    if is_kind(data, "polars", "DataFrame"):
+    if is_a(data, "polars", "DataFrame"):
         return _Polars(data)
     if isinstance(data, pa.Array | pa.ChunkedArray):
         table = pa.RecordBatch if isinstance(data, pa.Array) else pa.Table
         return _Column(data, _Arrow(table.from_arrays([data], names=[""])), lambda moved: moved.column(0))
-    if is_kind(data, "pandas", "Series"):
+    if is_a(data, "pandas", "Series"):
         return _Column(data, _Pandas(data.to_frame()), lambda moved: moved.iloc[:, 0].rename(data.name))
-    if is_kind(data, "polars", "Series"):
+    if is_a(data, "polars", "Series"):
         return _Column(data, _Polars(data.to_frame()), lambda moved: moved.to_series())
     if isinstance(data, pa.RecordBatchReader):
         return _Arrow(data.read_all())

@@ -1,4 +1,4 @@
-"""What ``sort_by`` means, and the keys that put rows in Spark SQL's order."""
+"""The keys that put rows in Spark SQL's order."""
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -7,19 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fastpart._checks import check_choice
 from fastpart._kernels.sort import sort_parts
+from fastpart.io.take import Rows, one_array
 from fastpart.keys import order_keys
-from fastpart.shuffle.take import Rows, one_array
+from fastpart.keys.names import SortColumn
 
-DIRECTIONS = ("ascending", "descending")
 _TEXT = (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
-SortBy = str | Sequence[str | tuple[str, str]]
-
-
-class SortColumn(NamedTuple):
-    name: Any
-    descending: bool
 
 
 class SortKey(NamedTuple):
@@ -27,20 +20,6 @@ class SortKey(NamedTuple):
 
     values: Any
     descending: bool
-
-
-def parse_sort_by(sort_by: SortBy | None) -> list[SortColumn]:
-    if sort_by is None:
-        return []
-    alone = not isinstance(sort_by, list | tuple) or (
-        isinstance(sort_by, tuple) and len(sort_by) == 2 and sort_by[1] in DIRECTIONS
-    )
-    columns = []
-    for item in [sort_by] if alone else sort_by:
-        name, direction = item if isinstance(item, tuple | list) and len(item) == 2 else (item, "ascending")
-        check_choice(direction, f"the direction of sort column {name!r}", DIRECTIONS)
-        columns.append(SortColumn(name, direction == "descending"))
-    return columns
 
 
 def comparable(*columns: Any) -> Any:
@@ -58,10 +37,13 @@ def comparable(*columns: Any) -> Any:
 
 def sort_keys(columns: Sequence[SortColumn], select: Callable[[list[Any]], list[Any]]) -> list[SortKey]:
     """Return the keys of ``columns``; ``select`` turns names into arguments for `order_keys`."""
-    return [
-        SortKey(comparable(*select([column.name for column in group])), descending)
-        for descending, group in groupby(columns, lambda column: column.descending)
-    ]
+    keys = []
+    for (descending, flipped), group in groupby(columns, lambda by: (by.descending, by.flips_nulls and by)):
+        selected = select([column.name for column in group])
+        if flipped:
+            keys.append(SortKey(order_keys(selected[0].column(0).is_null()), descending))
+        keys.append(SortKey(comparable(*selected), descending))
+    return keys
 
 
 def table_keys(table: pa.Table, columns: Sequence[SortColumn]) -> list[SortKey]:

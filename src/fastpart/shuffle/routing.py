@@ -10,10 +10,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastpart._kernels import sources
-from fastpart._kernels.scatter import Dealer
+from fastpart._kernels.scatter import Scatterer
 from fastpart._kernels.threads import row_ranges, run_each
+from fastpart.io.take import Rows, joined, take_array, take_chunks
+from fastpart.keys.types import is_view
 from fastpart.shuffle.ordering import SortKey, sort_rows
-from fastpart.shuffle.take import Rows, is_view, joined, take_array, take_chunks
 
 Ids = NDArray[np.int32]
 Column = TypeVar("Column")
@@ -35,8 +36,6 @@ _OFFSET_WIDTHS = {
 
 def count_parts(partitioner: Any) -> int:
     """Return how many parts a partitioner makes: its partitions, and one more for rows that have no place."""
-    if not hasattr(partitioner, "assign"):
-        raise TypeError(f"expected a partitioner, such as fp.SqlHashPartitioner(200), got {partitioner!r}")
     if partitioner.num_partitions > MAX_PARTS:
         raise ValueError(
             f"rows can be moved to at most {MAX_PARTS} partitions, not {partitioner.num_partitions}"
@@ -80,14 +79,14 @@ class Routing:
         counts = np.empty((len(ranges), num_parts), np.int64)
         block_rows = _block_rows(num_parts)
 
-        def count(task: int) -> Dealer:
+        def count(task: int) -> Scatterer:
             start, stop = ranges[task]
-            return Dealer(ids[start:stop], start, block_rows, counts[task])
+            return Scatterer(ids[start:stop], start, block_rows, counts[task])
 
-        self._dealers = run_each(count, range(len(ranges)))
-        for dealer in self._dealers:
-            if dealer.lowest < -1 or dealer.highest >= num_parts:
-                wrong = dealer.lowest if dealer.lowest < -1 else dealer.highest
+        self._scatterers = run_each(count, range(len(ranges)))
+        for scatterer in self._scatterers:
+            if scatterer.lowest < -1 or scatterer.highest >= num_parts:
+                wrong = scatterer.lowest if scatterer.lowest < -1 else scatterer.highest
                 raise ValueError(f"partition id {wrong} is outside 0..{num_parts - 1}")
         self._places = _spans(counts)
         self.bounds: Rows = np.concatenate((self._places[0], self._places[-1, -1:]))
@@ -122,7 +121,7 @@ class Routing:
 
     def each(self, move: Callable[[Column], Moved], columns: Sequence[Column]) -> list[Moved]:
         """Call ``move`` on each column; side by side if the columns are too short to be shared out."""
-        if len(self._dealers) == 1 and self.num_rows * len(columns) >= 4 * MIN_TASK_ROWS:
+        if len(self._scatterers) == 1 and self.num_rows * len(columns) >= 4 * MIN_TASK_ROWS:
             return run_each(move, columns)
         return [move(column) for column in columns]
 
@@ -153,8 +152,8 @@ class Routing:
             moved = take_chunks(chunks, self.order)
         return pa.chunked_array(moved, column.type)
 
-    def _run(self, work: Callable[[int, Dealer], None]) -> None:
-        run_each(lambda task: work(*task), enumerate(self._dealers))
+    def _run(self, work: Callable[[int, Scatterer], None]) -> None:
+        run_each(lambda task: work(*task), enumerate(self._scatterers))
 
     def _take(self, array: pa.Array, rows: Rows) -> list[pa.Array]:
         tasks = self._sort_tasks or self.whole_parts()
@@ -176,9 +175,9 @@ class Routing:
         run_each(lambda span: scattered.take(rows[span], axis=0, out=out[span], mode="clip"), spans)
         return out
 
-    def _scatter(self, source: sources.Source) -> NDArray[np.uint8]:
+    def _scatter(self, source: sources.ColumnChunks) -> NDArray[np.uint8]:
         out = _allocate(self.num_rows * source.width)
-        self._run(lambda task, dealer: dealer.move_items(source, self._places[task], out))
+        self._run(lambda task, scatterer: scatterer.move_items(source, self._places[task], out))
         return out
 
     def _scatter_bits(self, chunks: list[pa.Array], which: int) -> pa.Buffer:
@@ -229,7 +228,7 @@ class Routing:
     def _scatter_text(self, chunks: list[pa.Array], width: int) -> list[pa.Buffer] | None:
         source, places = sources.text_source(chunks, width == 8), self._places
         sizes = np.zeros_like(places[1:])
-        self._run(lambda task, dealer: dealer.count_text(source, sizes[task]))
+        self._run(lambda task, scatterer: scatterer.count_text(source, sizes[task]))
         spans = _spans(sizes)
         total = int(spans[-1, -1])
         if width == 4 and total > _MAX_NARROW_OFFSET:
@@ -237,8 +236,24 @@ class Routing:
         offsets, text = _allocate((self.num_rows + 1) * width), _allocate(total)
         offsets.view(f"i{width}")[-1] = total
         self._run(
-            lambda task, dealer: dealer.move_text(
+            lambda task, scatterer: scatterer.move_text(
                 source, places[task], offsets, spans[task], spans[task + 1], text
             )
         )
         return [pa.py_buffer(offsets), pa.py_buffer(text)]
+
+
+def checked_ids(ids: Any, num_rows: int, num_parts: int, unplaced: bool) -> Ids:
+    """Return an id for each row, from one id or an array of them, as a copy without -1."""
+    given = np.asarray(ids)
+    if given.size and given.dtype.kind not in "iu":
+        raise TypeError(f"ids must be integers without nulls, got {given.dtype}")
+    if given.shape not in ((), (num_rows,)):
+        raise ValueError(f"there are {given.size} ids for {num_rows} rows")
+    for extreme in (int(given.min()), int(given.max())) if given.size else ():
+        if not -unplaced <= extreme < num_parts:
+            raise ValueError(f"partition id {extreme} is outside 0..{num_parts - 1}")
+    own = np.broadcast_to(given, num_rows).astype(np.int32)
+    if unplaced:
+        own[own < 0] = num_parts - 1
+    return own

@@ -6,7 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 import pyarrow as pa
 
 from fastpart._checks import check_choice
-from fastpart.shuffle.memory import trimmed
+from fastpart.io.batches import trimmed
 
 CODECS = {"arrow": None, "lz4": "lz4", "zstd": "zstd"}
 
@@ -56,3 +56,13 @@ def as_serializer(serializer: str | Serializer) -> Serializer:
             f"loads(data, schema); got {serializer!r}"
         )
     return serializer
+
+
+def realigned(data: Any) -> pa.Buffer:
+    """Return received bytes at an address that Arrow's functions accept, which takes a copy if they are not there."""
+    buffer = pa.py_buffer(data)
+    if buffer.address % 16 == 0:
+        return buffer
+    aligned = pa.allocate_buffer(buffer.size)
+    memoryview(aligned).cast("B")[:] = memoryview(buffer).cast("B")
+    return aligned

@@ -1,49 +1,61 @@
 """`Shuffle`: a stream of batches in, partitions out, within a memory limit."""
 
-import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import pyarrow as pa
 
-from fastpart._checks import check_choice, check_count
-from fastpart._kernels.threads import get_num_threads, run_each
-from fastpart._sizes import default_memory_limit, parse_size
-from fastpart.shuffle.combiner import Aggregations
-from fastpart.shuffle.disk import CLOSED, Disk
-from fastpart.shuffle.inputs import checked_ids, conformed, is_table, tables_of
-from fastpart.shuffle.memory import Budget, copied, cut, drain, overhead, weigh
-from fastpart.shuffle.ordering import DIRECTIONS, SortBy, parse_sort_by
-from fastpart.shuffle.partitions import HeldPartitions, SpilledPartitions
-from fastpart.shuffle.routing import Ids, count_parts
-from fastpart.shuffle.runs import RunReader
-from fastpart.shuffle.serializers import Serializer, as_serializer
-from fastpart.shuffle.sides import Rules, Sides
-from fastpart.shuffle.store import Stats, Store
-from fastpart.shuffle.take import Rows
-
-if TYPE_CHECKING:
-    from fastpart.partitioners import Partitioner
+from fastpart._checks import check_count
+from fastpart._kernels.threads import run_each
+from fastpart.io.base import InMemory
+from fastpart.io.batches import as_table, conformed, copied, cut, drain, gather, weigh
+from fastpart.io.budget import Budget, SpillDir
+from fastpart.io.doubts import check_keys
+from fastpart.io.sources import each_source, is_sequence
+from fastpart.io.take import Rows
+from fastpart.keys import Types
+from fastpart.keys.names import Names, SortBy, resolve_names
+from fastpart.partitioners import Partitioner
+from fastpart.shuffle.aggregate.combiner import Aggregations
+from fastpart.shuffle.routing import Ids, checked_ids, count_parts
+from fastpart.shuffle.serializers import Serializer
+from fastpart.shuffle.sides import Sides
+from fastpart.shuffle.spec import ShuffleSpec
+from fastpart.shuffle.spill.disk import CLOSED, Disk
+from fastpart.shuffle.spill.partitions import HeldPartitions, SpilledPartitions
+from fastpart.shuffle.spill.runs import RunReader
+from fastpart.shuffle.spill.store import Stats, Store
 
 # Unless they are to be combined, rows gain nothing from blocks larger than this.
 _PLAIN_BLOCK_BYTES = 4 << 20
-_FEW_CHUNKS = 8
 
 
 class Shuffle:
     """Takes rows in any number of writes, and gives them back by partition; past ``memory_limit`` it spills.
 
-    Within a partition, rows come by ``source`` and then as they were written, unless ``key_ordering`` ("ascending" or
-    "descending") or ``sort_by`` (as in `split`) sorts them. ``aggregator``, such as ``{"amount": "sum"}``, leaves one
-    row for each key; ``map_side_combine`` applies it before rows are stored as well. ``serializer`` is "arrow", "lz4",
-    "zstd" or an object with ``dumps(batch)`` and ``loads(data, schema)``. ``schema`` defaults to the first batch's.
+    Within a partition, rows come by ``source`` and then as they were written, unless they are sorted. Any number of
+    threads may write, and then read. A failure closes the shuffle. A pickle or a copy holds the settings and the
+    schema, and no rows.
 
-    Any number of threads may write, and then read. A failure closes the shuffle. A pickle or a copy holds the settings
-    and the schema, and no rows.
+    Args:
+        partitioner: A partitioner, or a count for a `SqlHashPartitioner`.
+        by: The key columns. Without them, each write gives its own ids.
+        schema: The input's schema; by default the first batch's.
+        types: As in ``assign``. It decides only the placement.
+        key_ordering: "ascending" or "descending", to sort each partition by the key.
+        sort_by: Any columns of the output to sort by instead, as in `split`.
+        aggregator: Such as ``{"amount": "sum"}``. It leaves one row for each key.
+        map_side_combine: Whether to aggregate before rows are stored as well.
+        serializer: "arrow", "lz4", "zstd", or a `Serializer`.
+        memory_limit: Bytes, or a size such as "512MB"; by default half of the memory.
+        spill_dir: Where rows past the limit go; by default the temporary folder.
+
+    Raises:
+        ValueError: Options contradict each other, or name a column that ``schema`` lacks.
 
     >>> sales = pa.table({"shop": [1, 2, 3, 1], "amount": [5, 6, 7, 8]})
     >>> with fp.Shuffle(fp.HashPartitioner(2), "shop", aggregator={"amount": "sum"}) as shuffle:
@@ -53,52 +65,48 @@ class Shuffle:
 
     def __init__(
         self,
-        partitioner: "Partitioner",
-        by: str | Sequence[str] | None = None,
+        partitioner: Partitioner | int,
+        by: Names | None = None,
         *,
         schema: pa.Schema | None = None,
-        types: Any = None,
+        types: Types = None,
         key_ordering: str | None = None,
         sort_by: SortBy | None = None,
         aggregator: Aggregations | None = None,
         map_side_combine: bool = False,
         serializer: str | Serializer = "arrow",
         memory_limit: int | str | None = None,
-        spill_dir: str | os.PathLike[str] | None = None,
+        spill_dir: SpillDir = None,
     ) -> None:
-        self._num_parts = count_parts(partitioner)
-        keys = () if by is None else (by,) if isinstance(by, str) else tuple(by)
-        check_choice(key_ordering, "key_ordering", (None, *DIRECTIONS))
-        if map_side_combine and aggregator is None:
-            raise ValueError("map_side_combine needs an aggregator")
-        if not keys and (key_ordering or aggregator is not None):
-            raise ValueError("key_ordering and aggregator need key columns, as in by=['id']")
-        if key_ordering and sort_by:
-            raise ValueError("give key_ordering or sort_by, not both")
-        if spill_dir is not None and not os.path.isdir(spill_dir):
-            raise ValueError(f"spill_dir {os.fspath(spill_dir)!r} is not a folder")
-        order = tuple(parse_sort_by(sort_by))
-        self._rules = Rules(partitioner, keys, types, key_ordering, order, aggregator, bool(map_side_combine))
-        self._options = {
-            "types": types,
-            "key_ordering": key_ordering,
-            "sort_by": sort_by,
-            "aggregator": aggregator,
-            "map_side_combine": map_side_combine,
-            "serializer": serializer,
-            "memory_limit": memory_limit,
-            "spill_dir": spill_dir,
-        }
-        self.serializer = as_serializer(serializer)
-        self.memory_limit = (
-            default_memory_limit() if memory_limit is None else parse_size(memory_limit, "memory_limit")
+        spec = ShuffleSpec.of(
+            partitioner,
+            by,
+            types=types,
+            key_ordering=key_ordering,
+            sort_by=sort_by,
+            aggregator=aggregator,
+            map_side_combine=map_side_combine,
+            serializer=serializer,
         )
-        self._threads = get_num_threads()
-        self._budget = Budget.of(self.memory_limit, self._threads)
-        folder = None if spill_dir is None else os.path.abspath(spill_dir)
-        self._disk = Disk(folder, self.serializer, self._budget.segment)
-        self._store = Store(self._num_parts, self._budget, self._disk)
-        self._sides = None if schema is None else Sides(self._rules, pa.schema(schema))
+        self._start(
+            spec,
+            None if schema is None else Sides(spec, pa.schema(schema)),
+            Budget.of(memory_limit, spill_dir),
+        )
+
+    @classmethod
+    def of(cls, sides: Sides, budget: Budget) -> Self:
+        """Open a shuffle whose settings have been checked."""
+        shuffle = cls.__new__(cls)
+        shuffle._start(sides.spec, sides, budget)
+        return shuffle
+
+    def _start(self, spec: ShuffleSpec, sides: Sides | None, budget: Budget) -> None:
+        self._spec, self._sides, self._budget = spec, sides, budget
+        self.serializer, self.memory_limit = spec.serializer, budget.limit
+        self._num_parts = count_parts(spec.partitioner)
+        self._disk = Disk(budget.spill_dir, spec.serializer, budget.segment)
+        self._store = Store(self._num_parts, budget, self._disk)
         self._partitions: HeldPartitions | SpilledPartitions | None = None
         self._finished = self._closed = False
         self._failure: BaseException | None = None
@@ -126,25 +134,28 @@ class Shuffle:
         return self.finish()._store.sizes.copy()
 
     def write(self, data: Any, *, source: int = 0, ids: Any = None) -> Self:
-        """Add a batch, a table, a frame, a stream or an iterable of those. The rows are copied.
+        """Copy rows in, and return the shuffle.
 
-        Threads that write at once should each give their own ``source``. ``ids`` overrides the partitioner: one
-        partition for all rows or, for a single table, one for each row.
+        Args:
+            data: A table, batch, frame, dict or stream, an iterable of those, a Polars LazyFrame or a pyarrow dataset.
+            source: The writer's number. Threads that write at once should each give their own.
+            ids: Overrides the partitioner: one partition for all rows or, for a single table, one for each row.
+
+        Raises:
+            TypeError, ValueError: The columns differ from earlier ones, or a key is refused.
+            OSError: Rows cannot be spilled.
         """
         with self._writing(source):
-            if hasattr(ids, "__len__") and not is_table(data):
-                raise TypeError("an array of ids goes with one table or batch, not with a stream")
             rows_before = 0
-            for table, owned in self._gathered(self._tables(data), whole=is_table(data)):
+            for table in self._tables(data, hasattr(ids, "__len__")):
                 sides = self._bind(table.schema)
-                self._add(table, self._checked(ids, table), source, sides.map, owned, rows_before)
+                self._add(table, self._checked(ids, table), source, sides.map, rows_before)
                 rows_before += table.num_rows
         return self
 
     def map_side(self, data: Any, ids: Any = None) -> tuple[pa.Table, Ids]:
         """Return the block that `write` would store for a table, and each of its rows' partition. Nothing is kept."""
-        tables = list(self._tables(data))
-        if not tables:
+        if not (tables := list(self._tables(data))):
             raise ValueError("map_side needs a table")
         table = drain(tables)
         return self._bind(table.schema).map(table, self._checked(ids, table))
@@ -154,10 +165,10 @@ class Shuffle:
         with self._writing(source):
             if self._sides is None:
                 raise ValueError("write_block needs the schema of the input; pass it to Shuffle as schema=")
-            for table in tables_of(block):
-                table = conformed(table, self._sides.block_schema)
-                ready = checked_ids(ids, table.num_rows, self._num_parts, self._has_unplaced)
-                self._add(table, ready, source, None, False, 0)
+            table = conformed(as_table(block), self._sides.block_schema)
+            self._add(
+                table, checked_ids(ids, table.num_rows, self._num_parts, self._has_unplaced), source, None, 0
+            )
         return self
 
     def finish(self) -> Self:
@@ -170,8 +181,7 @@ class Shuffle:
                 with self._closing_on_failure():
                     rows = self._store.seal(self._sides.reduce_row_bytes)
                     if isinstance(rows, RunReader):
-                        shelves = self._budget.shelf, self._threads
-                        self._partitions = SpilledPartitions(rows, self._sides, self._disk, *shelves)
+                        self._partitions = SpilledPartitions(rows, self._sides, self._disk, self._budget)
                     elif rows is not None:
                         self._partitions = HeldPartitions(*self._sides.reduce(*rows))
             self._finished = True
@@ -207,14 +217,17 @@ class Shuffle:
 
     def __reduce__(self) -> tuple[Any, ...]:
         schema = self._sides and self._sides.input_schema
-        return partial(Shuffle, schema=schema, **self._options), (self._rules.partitioner, self._rules.by)
+        limit = self._budget.limit if self._budget.is_stated else None
+        return partial(
+            Shuffle, schema=schema, memory_limit=limit, spill_dir=self._budget.spill_dir, **vars(self._spec)
+        ), ()
 
     def __repr__(self) -> str:
-        return f"<Shuffle by {self._rules.partitioner!r}: {self.stats.rows_in} rows in>"
+        return f"<Shuffle by {self._spec.partitioner!r}: {self.stats.rows_in} rows in>"
 
     @property
     def _has_unplaced(self) -> bool:
-        return self._rules.partitioner.unplaced is not None
+        return self._spec.partitioner.unplaced is not None
 
     def _checked(self, ids: Any, table: pa.Table) -> Ids | None:
         return None if ids is None else checked_ids(ids, table.num_rows, self._num_parts, self._has_unplaced)
@@ -222,41 +235,31 @@ class Shuffle:
     def _bind(self, schema: pa.Schema) -> Sides:
         if self._sides is None:
             with self._lock:
-                self._sides = self._sides or Sides(self._rules, schema)
+                self._sides = self._sides or Sides(self._spec, schema)
         return self._sides
 
-    def _tables(self, data: Any) -> Iterator[pa.Table]:
-        for table in tables_of(data, self._rules.by, self._rules.types, self._rules.partitioner):
-            self._check_open()
-            yield conformed(table, self._bind(table.schema).input_schema)
+    def _tables(self, data: Any, must_be_one: bool = False) -> Iterator[pa.Table]:
+        """Yield one table as it is, and a stream in tables of a fair size."""
+        spec = self._spec
 
-    def _gathered(self, tables: Iterable[pa.Table], whole: bool) -> Iterator[tuple[pa.Table, bool]]:
-        """Join a stream's small tables. Yield each table, and whether it is our own copy."""
-        enough = (
-            self._budget.block
-            if self._rules.map_side_combine
-            else min(self._budget.block, _PLAIN_BLOCK_BYTES)
-        )
-        waiting: list[pa.Table] = []
-        total = 0
+        def parts() -> Iterator[pa.Table]:
+            for source in each_source(data, spec.by):
+                if must_be_one and (is_sequence(data) or not isinstance(source, InMemory)):
+                    raise TypeError("an array of ids goes with one table or batch, not with a stream")
+                sides = self._bind(source.schema)
+                if source.doubts and spec.by:
+                    check_keys(
+                        source, resolve_names(source.schema.names, spec.by), spec.types, spec.partitioner
+                    )
+                for table in source.tables():
+                    self._check_open()
+                    table = conformed(table, sides.input_schema)
+                    # A stream may fill the same memory again while a small table waits for others.
+                    is_whole = isinstance(source, InMemory) and not is_sequence(data)
+                    yield table if is_whole or weigh(table) > enough // 2 else copied(table)
 
-        def flush() -> Iterator[tuple[pa.Table, bool]]:
-            if waiting:
-                many = len(waiting) > _FEW_CHUNKS
-                yield drain(waiting), not many
-
-        for table in tables:
-            weight = weigh(table) + overhead(table) + table.num_rows * self._bind(table.schema).map_row_bytes
-            if total + weight > enough:
-                yield from flush()
-                total = 0
-            if whole or weight > enough // 2:
-                yield from flush()
-                yield table, False
-            elif table.num_rows:
-                waiting.append(copied(table))  # The stream may fill the same memory again.
-                total += weight
-        yield from flush()
+        enough = self._budget.block if spec.map_side_combine else min(self._budget.block, _PLAIN_BLOCK_BYTES)
+        return gather(parts(), enough)
 
     def _add(
         self,
@@ -264,15 +267,14 @@ class Shuffle:
         ids: Ids | None,
         source: int,
         map_side: Callable[[pa.Table, Ids | None, int], tuple[pa.Table, Ids]] | None,
-        owned: bool,
         rows_before: int,
     ) -> None:
         """Store a table in blocks, of which the threads prepare one each at a time."""
-        combining = map_side is not None and self._rules.map_side_combine
+        combining = map_side is not None and self._spec.map_side_combine
         row_bytes = self._bind(table.schema).map_row_bytes if combining else 0
         # Combined blocks should be large, but not so large that one thread gets all the work.
-        share = (weigh(table) + table.num_rows * row_bytes) * 5 // (4 * self._threads)
-        limit = self._budget.block if owned else min(self._budget.block, max(share, _PLAIN_BLOCK_BYTES))
+        share = (weigh(table) + table.num_rows * row_bytes) * 5 // (4 * self._budget.threads)
+        limit = min(self._budget.block, max(share, _PLAIN_BLOCK_BYTES))
 
         def slices() -> Iterator[slice]:
             start = 0
@@ -281,14 +283,14 @@ class Shuffle:
 
         def prepare(rows: slice) -> tuple[pa.Table, Any]:
             block, own_ids = table[rows], None if ids is None else ids[rows]
-            if not owned and not combining:
+            if not combining:
                 block = copied(block)
             if map_side is not None:
                 block, own_ids = map_side(block, own_ids, rows_before + rows.start)
             return copied(block) if combining else block, own_ids
 
         pending = slices()
-        while wave := list(islice(pending, self._threads)):
+        while wave := list(islice(pending, self._budget.threads)):
             for rows, (block, own_ids) in zip(wave, run_each(prepare, wave), strict=True):
                 self._store.add(block, own_ids, source, rows.stop - rows.start)
 

@@ -1,25 +1,22 @@
-"""A shuffle's rules, bound to a schema: what its map side and its reduce side do to rows, wherever they are kept."""
+"""A shuffle's spec, bound to a schema: what its map side and its reduce side do to rows, wherever they are kept."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from fastpart._kernels.threads import run_each
+from fastpart.io.batches import drain, gather, weigh
+from fastpart.io.take import Rows, take_table
 from fastpart.keys import RefusedKeyError
-from fastpart.keys.names import find_column, resolve_names
-from fastpart.shuffle.combiner import Aggregations, Combiner
-from fastpart.shuffle.disk import Disk
-from fastpart.shuffle.memory import drain, gather, weigh
-from fastpart.shuffle.merge import sort_stream
-from fastpart.shuffle.ordering import SortColumn, sort_rows, table_keys
+from fastpart.keys.names import SortColumn, parse_sort_by, resolve_names
+from fastpart.shuffle.aggregate.combiner import Combiner
+from fastpart.shuffle.ordering import sort_rows, table_keys
 from fastpart.shuffle.routing import Ids, Routing, count_parts
-from fastpart.shuffle.take import Rows, take_table
-
-if TYPE_CHECKING:
-    from fastpart.partitioners import Partitioner
+from fastpart.shuffle.spec import ShuffleSpec
+from fastpart.shuffle.spill.disk import Disk
+from fastpart.shuffle.spill.merge import sort_stream
 
 _SORTING_BYTES = 64  # For each row: its key twice, its number, and two entries in the radix sort.
 _WORTHWHILE_ROWS_PER_KEY = 1.75
@@ -29,39 +26,35 @@ _CACHED_KEYS = 1 << 15  # More keys are grouped faster part by part, in hash tab
 _COPIES = 3
 
 
-@dataclass(frozen=True)
-class Rules:
-    partitioner: "Partitioner"
-    by: tuple[str, ...]
-    types: Any
-    key_ordering: str | None
-    sort_by: tuple[SortColumn, ...]
-    aggregator: Aggregations | None
-    map_side_combine: bool
-
-
 class Sides:
-    def __init__(self, rules: Rules, schema: pa.Schema) -> None:
-        self._rules, self._num_parts = rules, count_parts(rules.partitioner)
+    """It pickles, and holds no rows. Making one checks every setting against the schema."""
+
+    def __init__(self, spec: ShuffleSpec, schema: pa.Schema) -> None:
+        self.spec, self.num_parts = spec, count_parts(spec.partitioner)
         self.input_schema = self.block_schema = self.schema = schema
-        self.keys = resolve_names(schema.names, rules.by)
-        self._combiner = None
-        if rules.aggregator is not None:
-            self._combiner = combiner = Combiner(schema, self.keys, rules.aggregator)
+        self.keys = resolve_names(schema.names, spec.by)
+        self.combiner = None
+        if spec.aggregator is not None:
+            self.combiner = combiner = Combiner(schema, self.keys, spec.aggregator)
             self.schema = combiner.schema
             inputs = pa.schema([schema.field(name) for name in combiner.input_names])
-            self.block_schema = combiner.state_schema if rules.map_side_combine else inputs
-        names = self.schema.names
-        self._key_order = [SortColumn(key, rules.key_ordering == "descending") for key in self.keys]
-        self._chosen_order = [
-            SortColumn(names[find_column(names, name)], down) for name, down in rules.sort_by
-        ]
+            self.block_schema = combiner.state_schema if spec.map_side_combine else inputs
+        self._key_order = [SortColumn(key, spec.key_ordering == "descending") for key in self.keys]
+        self._chosen_order = parse_sort_by(spec.sort_by, self.schema.names)
         # Groups are always sorted, since the order in which they appear would depend on what was spilled.
-        self._order = self._chosen_order + (self._key_order if rules.key_ordering or self._combiner else [])
-        working = self._combiner.row_bytes if self._combiner else _SORTING_BYTES * bool(self._order)
+        self._order = self._chosen_order + (self._key_order if spec.key_ordering or self.combiner else [])
+        working = self.combiner.row_bytes if self.combiner else _SORTING_BYTES * bool(self._order)
         self.reduce_row_bytes = working // _COPIES
-        self.map_row_bytes = self.reduce_row_bytes if rules.map_side_combine else 0
+        self.map_row_bytes = self.reduce_row_bytes if spec.map_side_combine else 0
         table_keys(pa.Table.from_batches([], self.schema), self._order)  # Refuses a type that has no order.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sides, (self.spec, self.input_schema)
+
+    @property
+    def has_order(self) -> bool:
+        """Whether the reduce side has more to do than to pass rows on."""
+        return bool(self._order)
 
     def map(self, table: pa.Table, ids: Ids | None, rows_before: int = 0) -> tuple[pa.Table, Ids]:
         """Return a table's block and its ids. ``rows_before`` is for error messages."""
@@ -69,22 +62,22 @@ class Sides:
             return pa.Table.from_batches([], self.block_schema), np.empty(0, np.int32)
         firsts = None
         try:
-            if self._combiner:
-                table = self._combiner.made_alike(table)
-            if self._combiner and self._rules.map_side_combine:
+            if self.combiner:
+                table = self.combiner.made_alike(table)
+            if self.combiner and self.spec.map_side_combine:
                 by_part = (
                     ids is not None and ids.min() != ids.max()
                 )  # They may send one key to several parts.
-                num_keys = 0 if by_part else self._combiner.guess_keys(table)
+                num_keys = 0 if by_part else self.combiner.guess_keys(table)
                 if num_keys * _WORTHWHILE_ROWS_PER_KEY > table.num_rows:
-                    table = self._combiner.uncombined(table)
-                elif by_part or (ids is None and 1 < self._num_parts < _CACHED_KEYS < num_keys):
+                    table = self.combiner.uncombined(table)
+                elif by_part or (ids is None and 1 < self.num_parts < _CACHED_KEYS < num_keys):
                     ids = self._assign(table) if ids is None else ids
-                    routing = Routing(ids, self._num_parts)
-                    table, moved = self._combiner.combine(routing.move_table(table), False, routing.bounds)
+                    routing = Routing(ids, self.num_parts)
+                    table, moved = self.combiner.combine(routing.move_table(table), False, routing.bounds)
                     ids = routing.move_numpy(ids)[moved]
                 else:
-                    table, firsts = self._combiner.combine(table, merging=False)
+                    table, firsts = self.combiner.combine(table, merging=False)
                     ids = None if ids is None else ids[firsts]
             return table, self._assign(table) if ids is None else ids
         except RefusedKeyError as error:
@@ -94,15 +87,15 @@ class Sides:
     def _assign(self, table: pa.Table) -> Ids:
         if not self.keys:
             raise TypeError("a shuffle needs either key columns, as in by=['id'], or ready ids")
-        partitioner = self._rules.partitioner
-        ids = partitioner.assign(table.select(self.keys), types=self._rules.types)
+        partitioner = self.spec.partitioner
+        ids = partitioner.assign(table.select(self.keys), types=self.spec.types)
         if partitioner.unplaced is not None:
             ids[ids < 0] = partitioner.num_partitions
         return ids
 
     def reduce(self, table: pa.Table, routing: Routing) -> tuple[pa.Table, Rows]:
         """Return the finished rows of the partitions that ``routing`` makes of a table, and their bounds."""
-        if (combiner := self._combiner) is None:
+        if (combiner := self.combiner) is None:
             routing.sort(table_keys(table, self._order))
             return routing.move_table(table), routing.bounds
         table = routing.move_table(table)
@@ -111,7 +104,7 @@ class Sides:
             if bounds[0] == bounds[-1]:
                 return pa.Table.from_batches([], self.schema), np.diff(bounds)
             piece, bounds = table[bounds[0] : bounds[-1]], bounds - bounds[0]
-            states, firsts = combiner.combine(piece, self._rules.map_side_combine, bounds)
+            states, firsts = combiner.combine(piece, self.spec.map_side_combine, bounds)
             results, bounds, rows = (
                 combiner.finish(states),
                 firsts.searchsorted(bounds),
@@ -128,7 +121,7 @@ class Sides:
         if not self._order:
             return iter(tables)
         chunks = gather(tables, limit, self.reduce_row_bytes)
-        if (combiner := self._combiner) is None:
+        if (combiner := self.combiner) is None:
             return sort_stream(chunks, self._order, disk)
         states = sort_stream(self._combined(combiner, chunks, limit), self._key_order, disk)
         results = map(combiner.finish, combiner.merge_sorted(states))
@@ -144,7 +137,7 @@ class Sides:
             return sum(weigh(table) + table.num_rows * self.reduce_row_bytes for table in waiting) > size
 
         for chunk in chunks:
-            waiting.append(combiner.combine(chunk, self._rules.map_side_combine)[0])
+            waiting.append(combiner.combine(chunk, self.spec.map_side_combine)[0])
             if len(waiting) > 1 and (len(waiting) > 16 or is_over(limit // 2)):
                 waiting.append(combiner.combine(drain(waiting), merging=True)[0])
             if len(waiting) == 1 and is_over(limit // 4):

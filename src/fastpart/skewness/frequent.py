@@ -23,30 +23,30 @@ class Tally:
     """One batch's summary: at most `CAPACITY` of its keys, and how often each comes."""
 
     keys: pa.Table
-    rows: NDArray[np.int64]  # Where in ``keys`` each print's key is.
-    prints: NDArray[np.int64]
+    rows: NDArray[np.int64]  # Where in ``keys`` each fingerprint's key is.
+    fingerprints: NDArray[np.int64]
     counts: NDArray[np.int64]
-    toll: int  # The greatest count among the keys that were left out, or 0.
-    smallest: NDArray[np.int64]  # The lowest prints of all its keys.
+    cutoff: int  # The greatest count among the keys that were left out, or 0.
+    smallest: NDArray[np.int64]  # The lowest fingerprints of all its keys.
 
     @classmethod
     def of(cls, keys: pa.Table) -> "Tally":
         # Hashing several values themselves would confuse (1, null) with (null, 1).
         is_one_value = keys.num_columns == 1 and logical_type(keys.schema.types[0]) in _HASHED_AS_THEY_ARE
-        prints = spark_xxhash64(keys if is_one_value else order_keys(*keys.columns, binary=True))
-        # By their top byte, so that each hash table fits the cache and the lowest prints come first.
-        routing = Routing((prints >> 56).astype(np.int32) + 128, 256)
-        prints = routing.move_numpy(prints)
-        groups, firsts = group_rows(prints.view(np.uint64), routing.bounds)
-        prints, counts = prints[firsts], count_ids(groups, len(firsts))
+        fingerprints = spark_xxhash64(keys if is_one_value else order_keys(*keys.columns, binary=True))
+        # By their top byte, so that each hash table fits the cache and the lowest fingerprints come first.
+        routing = Routing((fingerprints >> 56).astype(np.int32) + 128, 256)
+        fingerprints = routing.move_numpy(fingerprints)
+        groups, firsts = group_rows(fingerprints.view(np.uint64), routing.bounds)
+        fingerprints, counts = fingerprints[firsts], count_ids(groups, len(firsts))
         ends = firsts.searchsorted(routing.bounds)
-        smallest = prints[: ends[ends.searchsorted(min(_SMALLEST_KEPT, len(prints)))]]
-        toll = _toll(counts)
-        kept = np.flatnonzero(counts > toll)
-        return cls(keys, routing.order[firsts[kept]], prints[kept], counts[kept], toll, smallest)
+        smallest = fingerprints[: ends[ends.searchsorted(min(_SMALLEST_KEPT, len(fingerprints)))]]
+        cutoff = _cutoff(counts)
+        kept = np.flatnonzero(counts > cutoff)
+        return cls(keys, routing.order[firsts[kept]], fingerprints[kept], counts[kept], cutoff, smallest)
 
 
-def _toll(counts: NDArray[np.int64]) -> int:
+def _cutoff(counts: NDArray[np.int64]) -> int:
     """Return the least count that no more than `CAPACITY` of these exceed."""
     return int(np.partition(counts, -CAPACITY - 1)[-CAPACITY - 1]) if len(counts) > CAPACITY else 0
 
@@ -58,7 +58,7 @@ class FrequentKeys:
         self.keys = schema.empty_table()
         self.counts = np.empty(0, np.int64)  # Rows seen since each key was taken in.
         self.is_exact = True
-        self._prints = np.empty(0, np.int64)
+        self._fingerprints = np.empty(0, np.int64)
         self._credits = np.empty(0, np.int64)  # The counts, less what each eviction took from all keys.
         self._smallest = np.empty(0, np.int64)
 
@@ -74,16 +74,23 @@ class FrequentKeys:
         lower = tally.smallest[tally.smallest < self._smallest[-1]] if is_full else tally.smallest
         low = np.sort(np.concatenate([self._smallest, lower]))
         self._smallest = low[np.concatenate([[True], low[1:] != low[:-1]])][:_SMALLEST_KEPT]
-        known, prints = len(self._prints), np.concatenate([self._prints, tally.prints])
-        groups, firsts = group_rows(prints.view(np.uint64), [0, len(prints)])
+        known, fingerprints = (
+            len(self._fingerprints),
+            np.concatenate([self._fingerprints, tally.fingerprints]),
+        )
+        groups, firsts = group_rows(fingerprints.view(np.uint64), [0, len(fingerprints)])
         counts, credits = np.zeros((2, len(firsts)), np.int64)
         counts[:known], credits[:known] = self.counts, self._credits
         counts[groups[known:]] += tally.counts
-        credits[groups[known:]] += tally.counts - tally.toll
-        toll = _toll(credits)
-        self.is_exact &= not toll and not tally.toll
-        kept = np.flatnonzero(credits > toll)
-        self._prints, self.counts, self._credits = prints[firsts[kept]], counts[kept], credits[kept] - toll
+        credits[groups[known:]] += tally.counts - tally.cutoff
+        cutoff = _cutoff(credits)
+        self.is_exact &= not cutoff and not tally.cutoff
+        kept = np.flatnonzero(credits > cutoff)
+        self._fingerprints, self.counts, self._credits = (
+            fingerprints[firsts[kept]],
+            counts[kept],
+            credits[kept] - cutoff,
+        )
         old, new = kept[kept < known], firsts[kept[kept >= known]] - known
         if len(old) < known:
             self.keys = self.keys.take(old)

@@ -1,80 +1,91 @@
 """Counts rows, bytes and keys in one pass."""
 
-import threading
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, islice
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fastpart._kernels.threads import get_num_threads, run_each
-from fastpart.io import CsvOptions, Meter, Progress, Source
-from fastpart.io.paths import PATH_TYPES
-from fastpart.io.streams import consume_ahead
-from fastpart.io.tables import cast_batches, is_dataset, open_rows, plain_keys
-from fastpart.keys import RefusedKeyError, key_table
+from fastpart._kernels.threads import get_num_threads, run_each, work_and_fetch
+from fastpart.io.batches import cast_exactly, gather, recast
+from fastpart.io.budget import Budget, SpillDir
+from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
+from fastpart.io.progress import Meter, Progress
+from fastpart.io.sources import is_path, key_tables, open_source
+from fastpart.io.take import one_array
+from fastpart.keys import RefusedKeyError, Types
+from fastpart.keys.buffers import from_numbers, to_numbers
+from fastpart.keys.errors import map_numbered
+from fastpart.keys.names import Names, as_names
 from fastpart.keys.types import plain_type
-from fastpart.partitioners import Partitioner
+from fastpart.partitioners import Partitioner, as_partitioner
 from fastpart.skewness import advice
 from fastpart.skewness.advice import Sizes, count_ids
 from fastpart.skewness.frequent import FrequentKeys, Tally
 from fastpart.skewness.report import HotKey, SkewReport
 
 MAX_PARTITIONS = 1 << 24
-_STEP_ROWS, _STEP_BYTES = 1 << 19, 16 << 20
+_STEP_ROWS, _STEP_BYTES = 1 << 19, 20 << 20
 _MAX_STEPS_HELD = 4
 
 
 def skew(
     source: Any,
-    partitioner: Partitioner,
-    by: str | Iterable[str] | None = None,
+    partitioner: Partitioner | int,
+    by: Names | None = None,
     *,
-    types: Any = None,
+    types: Types = None,
     format: str | None = None,
     filesystem: Any = None,
     csv: CsvOptions | None = None,
+    memory_limit: int | str | None = None,
+    spill_dir: SpillDir = None,
     progress: Progress | None = None,
+    **csv_options: Unpack[CsvKeywords],
 ) -> SkewReport:
     """Report how evenly ``partitioner`` spreads the rows of ``source``, the cause if it does not, and a cure.
 
-    ``source`` is a path, a table, a frame, a stream of batches or a Dataset, and is read once in bounded memory.
-    Without ``by`` it is the key itself: a column, or a table of key columns. ``types`` gives key types, one for
-    each key or by name.
+    Args:
+        source: Paths, a Dataset, or whatever `Dataset.from_table` takes. It is read once, in bounded memory.
+        partitioner: A partitioner, or a count for a `SqlHashPartitioner`.
+        by: The key columns. Without it, the source is the key itself: a column, or a table of key columns.
+        types: Casts columns first: by name, or one for each key.
+        format, filesystem, csv, csv_options: As in `Dataset.read`.
+        memory_limit, spill_dir, progress: As in `Dataset.partitions`.
+
+    Raises:
+        AmbiguousKeyError, RefusedKeyError: A key has no certain partition.
+        TypeError: The partitioner cannot take the key's type.
 
     >>> report = fp.skew([7] * 90 + list(range(10, 20)), fp.SqlHashPartitioner(4))
     >>> report.cause, report.hot_keys[0].key, report.hot_keys[0].share
     ('hot key', 7, 0.9)
     """
-    if not isinstance(partitioner, Partitioner):
-        raise TypeError(f"partitioner must be one such as fp.SqlHashPartitioner(200), got {partitioner!r}")
+    partitioner, budget = as_partitioner(partitioner), Budget.of(memory_limit, spill_dir)
     if partitioner.num_partitions > MAX_PARTITIONS:
         raise ValueError(
             f"skew lists at most {MAX_PARTITIONS:,} partitions, got {partitioner.num_partitions:,}"
         )
+    if is_path(source) and by is None and not isinstance(source, list | tuple):
+        raise TypeError("by must name the key columns")
+    if hasattr(source, "__fastpart_source__"):
+        source = source.__fastpart_source__(budget)
     if by is None:
-        if isinstance(source, (*PATH_TYPES, Source, Mapping)) or is_dataset(source):
-            raise TypeError("by must name the key columns")
-        source, types = key_table([source], types), None
-        by = source.schema.names
-    rows = open_rows(source, by, types, only_measured=True, format=format, filesystem=filesystem, csv=csv)
-    key_schema = pa.schema((key, plain_type(rows.schema.field(key).type)) for key in rows.keys)
-    partitioner.assign(key_schema.empty_table())
-    census = _Census(partitioner, key_schema)
-    if is_dataset(source):
-        from fastpart.lineage import run_partitions
-
-        meter = Meter(progress, "Counting", source.num_partitions)
-        run_partitions(
-            source,
-            lambda _, batches: census.take(cast_batches(batches, source.schema, rows.schema)),
-            on_done=lambda *_: meter.add(1),
-        )
+        rows = open_source(key_tables(source, None, types))
+        rows = rows.with_keys(rows.schema.names)
+    elif not as_names(by):
+        raise ValueError("by must name at least one key column")
     else:
-        census.take(rows.batches(meter=Meter(progress, "Counting", rows.size)))
+        reading = ReadOptions.of(format, csv, csv_options, False, filesystem)
+        rows = open_source(source, by, types, reading, partitioner=partitioner, only_measured=True)
+    key_schema = pa.schema((key, plain_type(rows.schema.field(key).type)) for key in rows.keys)
+    partitioner.assign(pa.Table.from_batches([], key_schema))
+    census, meter = _Census(partitioner, key_schema), Meter(progress, "Counting", rows.size)
+    census.take(rows.batches(meter=meter))
+    meter.finish()
     return census.report()
 
 
@@ -84,18 +95,20 @@ class _Step(NamedTuple):
     row_bytes: NDArray[np.float64]
 
 
-def _steps(batches: Iterable[pa.RecordBatch], keys: list[str]) -> Iterator[_Step]:
-    """Keep only the keys and the size of each row, gathered into sizeable steps."""
-    held, widths = [], []
-    rows_before = rows = size = 0
-    for batch in chain(batches, [None]):
-        if batch is not None and batch.num_rows:
-            held.append(plain_keys(batch, keys))
-            widths.append(_row_bytes(batch))
-            rows, size = rows + batch.num_rows, size + held[-1].nbytes
-        if held and (batch is None or rows >= _STEP_ROWS or size >= _STEP_BYTES):
-            yield _Step(rows_before, pa.Table.from_batches(held), np.concatenate(widths))
-            held, widths, rows_before, rows, size = [], [], rows_before + rows, 0, 0
+def _steps(batches: Iterable[pa.RecordBatch], keys: pa.Schema) -> Iterator[_Step]:
+    """Keep only the keys, in their plain form, and the size of each row, gathered into sizeable steps."""
+
+    def measured(batch: pa.RecordBatch) -> pa.RecordBatch:
+        return recast(batch.select(keys.names), keys, cast_exactly).append_column(
+            "", from_numbers(_row_bytes(batch))
+        )
+
+    rows_before = 0
+    for table in gather(map_numbered(measured, filter(len, batches)), _STEP_BYTES, max_rows=_STEP_ROWS):
+        yield _Step(
+            rows_before, table.remove_column(len(keys)), to_numbers(one_array(table.column(len(keys))))
+        )
+        rows_before += table.num_rows
 
 
 def _row_bytes(batch: pa.RecordBatch) -> NDArray[np.float64]:
@@ -126,18 +139,18 @@ class _Census:
         self._bytes = np.zeros(partitioner.num_partitions, np.int64)
         self._frequent = FrequentKeys(key_schema)
         self._rows = 0
-        self._adding = threading.Lock()
 
     def take(self, batches: Iterable[pa.RecordBatch]) -> None:
         """Count a few steps side by side while the next are read. They are added in order, whatever the threads."""
-        steps = _steps(batches, self._frequent.keys.schema.names)
+        steps = _steps(batches, self._frequent.keys.schema)
         waves = iter(lambda: list(islice(steps, min(get_num_threads(), _MAX_STEPS_HELD))), [])
-        consume_ahead(self._take_wave, waves)
+        held = list(islice(waves, 1))
+        while held:
+            work_and_fetch(self._take_wave, held, waves)
 
     def _take_wave(self, steps: list[_Step]) -> None:
         for counted in run_each(self._count, steps):
-            with self._adding:
-                self._add(*counted)
+            self._add(*counted)
 
     def _count(self, step: _Step) -> tuple[list[Sizes], Sizes, Tally]:
         try:

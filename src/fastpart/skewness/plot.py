@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastpart._checks import require
-from fastpart.io import PathLike, locate, whole_file
-from fastpart.skewness.report import SkewReport
+from fastpart.io.commit import whole_file
+from fastpart.io.paths import PathLike, locate
 
 _MAX_BARS = 1000
 _LABELLED_KEYS = 5
@@ -15,7 +15,8 @@ _UNITS = ["bytes", "KiB", "MiB", "GiB", "TiB", "PiB"]
 _PLAIN, _HOT = "#4878a8", "#d1495b"
 
 
-def plot_skew(report: SkewReport, path: PathLike | None) -> Any:
+def plot_skew(report: Any, path: PathLike | None) -> Any:
+    """Draw a `SkewReport`."""
     figure = require("matplotlib.figure", "plot").Figure(figsize=(10, 6), layout="constrained")
     rows, stored = figure.subplots(2, sharex=True, height_ratios=[2, 1])
     count = len(report.sizes)

@@ -1,0 +1,84 @@
+"""What every source of rows offers, whether it is files, a table in memory or a stream."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import pyarrow as pa
+
+from fastpart.io.batches import Batches, as_table, cast_batches, cut
+from fastpart.io.budget import BATCH_BYTES
+from fastpart.io.doubts import Doubts
+from fastpart.io.progress import Meter
+from fastpart.keys import Types, parse_type
+from fastpart.keys.columns import types_in_order
+from fastpart.keys.names import Names, resolve_names
+from fastpart.keys.types import plain_type
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Source:
+    """A schema, and rows to come."""
+
+    schema: pa.Schema
+    keys: tuple[str, ...] = ()  # The columns that were named as keys, in the source's spelling.
+    doubts: Doubts = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        """What `batches` adds to its meter in all, or 0 if that is not known."""
+        return 0
+
+    def batches(self, *, batch_bytes: int = BATCH_BYTES, meter: Meter | None = None) -> Batches:
+        raise NotImplementedError
+
+    def tables(self) -> Iterator[pa.Table]:
+        """Yield the rows in whatever parts they come in."""
+        return map(as_table, self.batches())
+
+    def with_keys(self, names: Names | None) -> Self:
+        return replace(self, keys=tuple(resolve_names(self.schema.names, names))) if names else self
+
+    def with_types(self, types: Types) -> Self:
+        """Return a source that casts these columns, without loss or not at all, and has no doubt about them."""
+        if types is None:
+            return self
+        schema, doubts = self.schema, dict(self.doubts)
+        for at, kind in enumerate(types_in_order(types, schema.names, self.keys)):
+            if kind is not None:
+                doubts.pop(schema.field(at).name, None)
+                if schema.field(at).type != (kind := plain_type(parse_type(kind))):
+                    schema = schema.set(at, schema.field(at).with_type(kind)).remove_metadata()
+        return replace(self, schema=schema, doubts=doubts)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class InMemory(Source):
+    table: pa.Table
+
+    @property
+    def size(self) -> int:
+        return self.table.num_rows
+
+    def batches(self, *, batch_bytes: int = BATCH_BYTES, meter: Meter | None = None) -> Batches:
+        for batch in _sized(self.table.to_batches(), self.schema, batch_bytes):
+            yield batch
+            if meter:
+                meter.add(batch.num_rows)
+
+    def tables(self) -> Iterator[pa.Table]:
+        return cast_batches([self.table], self.schema)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Stream(Source):
+    """Rows on their way from elsewhere. They may be read only once."""
+
+    start: Callable[[], Iterable[pa.RecordBatch]]
+
+    def batches(self, *, batch_bytes: int = BATCH_BYTES, meter: Meter | None = None) -> Batches:
+        return _sized(self.start(), self.schema, batch_bytes)
+
+
+def _sized(batches: Iterable[Any], schema: pa.Schema, batch_bytes: int) -> Batches:
+    return cast_batches((part for batch in batches for part, _ in cut(batch, batch_bytes)), schema)

@@ -1,0 +1,222 @@
+"""What rows weigh, batches of a given size and schema, and copies that hold no more than their rows."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastpart.io.take import VIEW_WIDTH, joined, take_array
+from fastpart.keys.buffers import to_numbers
+from fastpart.keys.casts import cast_key, change_form
+from fastpart.keys.errors import map_numbered
+from fastpart.keys.types import holds, is_list_view, is_view, plain_type
+
+Batches = Iterator[pa.RecordBatch]
+Cast = Callable[[Any, pa.DataType, str], Any]
+
+_PLAIN = {kind.id for kind in (pa.int32(), pa.int64(), pa.float64(), pa.string(), pa.large_string())}
+_SMALL_DICTIONARY = 4 << 10
+_DICTIONARY_BYTES_PER_ROW = 16
+
+
+class UnlikeSchemaError(TypeError, ValueError):
+    """Parts of one source have unlike columns or types."""
+
+
+def describe(schema: pa.Schema) -> str:
+    return f"({', '.join(f'{field.name}: {field.type}' for field in schema)})"
+
+
+def recast(rows: Any, schema: pa.Schema, cast: Cast = change_form) -> Any:
+    """Return a batch or a table under ``schema``, whose columns it has in the same order."""
+    if rows.schema.equals(schema):
+        return rows
+    columns = []
+    for column, field in zip(rows.columns, schema, strict=True):
+        columns.append(column if column.type == field.type else cast(column, field.type, field.name))
+        if column.null_count and not field.nullable:
+            raise ValueError(f"column {field.name!r} has nulls, but is not nullable in the schema")
+    return type(rows).from_arrays(columns, schema=schema)
+
+
+def cast_exactly(column: Any, kind: pa.DataType, name: str) -> Any:
+    """Cast without loss or not at all, and to the very form of ``kind``."""
+    return change_form(cast_key(column, kind, name), kind, name)
+
+
+def cast_batches(batches: Iterable[Any], schema: pa.Schema, cast: Cast = cast_exactly) -> Batches:
+    return map_numbered(lambda batch: recast(batch, schema, cast), batches)
+
+
+def conformed(rows: Any, schema: pa.Schema) -> Any:
+    """Return later rows of a stream under its schema, from which they may differ only in physical form."""
+    if rows.schema.equals(schema):
+        return rows
+    if rows.schema.names != schema.names:
+        raise UnlikeSchemaError(
+            f"the batches have unlike schemas: the columns are {schema.names}, but one has {rows.schema.names}"
+        )
+    for field, kind in zip(schema, rows.schema.types, strict=True):
+        if plain_type(kind) not in (plain_type(field.type), pa.null()):
+            raise UnlikeSchemaError(
+                f"the batches have unlike schemas: column {field.name!r} is {field.type} at first, but {kind} "
+                "later; cast them all to one schema, since a key's type decides its partition"
+            )
+    return recast(rows, schema)
+
+
+def _shares_memory(kind: pa.DataType) -> bool:
+    """A few rows of these types can keep a whole column alive, and would write all of it to disk."""
+    return kind.id not in _PLAIN and holds(kind, _is_sharing)
+
+
+def _is_sharing(kind: pa.DataType) -> bool:
+    return is_view(kind) or is_list_view(kind) or pa.types.is_dictionary(kind) or pa.types.is_union(kind)
+
+
+def weigh(table: pa.Table | pa.RecordBatch) -> int:
+    """Return about how many bytes a `trimmed` copy of the rows takes."""
+    if isinstance(table, pa.RecordBatch):
+        return sum(map(_weigh, table.columns))
+    return sum(_weigh(chunk) for column in table.columns for chunk in column.chunks)
+
+
+def _weigh(array: pa.Array) -> int:
+    kind = array.type
+    if not len(array):
+        return 0
+    if pa.types.is_primitive(kind) and not pa.types.is_null(kind):
+        return len(array) * kind.bit_width // 8  # Many times quicker than nbytes.
+    if not _shares_memory(kind):
+        return array.nbytes
+    if isinstance(kind, pa.BaseExtensionType):
+        return _weigh(array.storage)
+    if is_view(kind):
+        sizes = to_numbers(array, f"V{VIEW_WIDTH}").view(np.uint32)[::4]
+        if array.null_count:  # A null's view may hold anything.
+            sizes = sizes[to_numbers(array.is_valid().cast(pa.uint8()), np.bool_)]
+        return VIEW_WIDTH * len(array) + int(sizes.sum(dtype=np.int64))
+    if pa.types.is_dictionary(kind):
+        entries = array.dictionary.get_total_buffer_size()
+        per_row = max(entries // max(len(array.dictionary), 1), _DICTIONARY_BYTES_PER_ROW)
+        return _weigh(array.indices) + min(entries, per_row * len(array))
+    if pa.types.is_struct(kind):
+        return sum(_weigh(array.field(at)) for at in range(kind.num_fields))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_map(kind):
+        offsets = array.offsets
+        return offsets.nbytes + _weigh(array.values[offsets[0].as_py() : offsets[-1].as_py()])
+    return _trim(array).get_total_buffer_size()
+
+
+def cut(table: Any, limit: int, row_bytes: int = 0) -> Iterator[tuple[Any, int]]:
+    """Yield slices and their weights, none over ``limit`` with ``row_bytes`` more a row, unless it is one row."""
+    weight, rows = weigh(table), table.num_rows
+    if rows == 1 or weight + rows * row_bytes <= limit:
+        if rows:
+            yield table, weight
+        return
+    # Aiming a little low spares most slices a second cut.
+    step = max(rows // max(-(-(weight + rows * row_bytes) * 9 // (8 * limit)), 2), 1) + (rows > 3)
+    for start in range(0, rows, step):
+        yield from cut(table.slice(start, step), limit, row_bytes)
+
+
+def gather(
+    parts: Iterable[pa.Table | pa.RecordBatch],
+    limit: int,
+    row_bytes: int = 0,
+    *,
+    max_rows: int = 1 << 62,
+    join: Callable[[list[pa.Table]], pa.Table] = pa.concat_tables,
+) -> Iterator[pa.Table]:
+    """Join small parts, without a copy, into tables of up to ``limit`` bytes, and cut them at ``max_rows``.
+
+    A part of over half the limit is passed on before the next is asked for.
+    """
+    waiting: list[pa.Table] = []
+    total = rows = 0
+
+    def flush() -> pa.Table:
+        nonlocal waiting, total, rows
+        tables, waiting, total, rows = waiting, [], 0, 0
+        return join(tables)
+
+    for part in parts:
+        rest = [as_table(part)]
+        del part
+        while rest:
+            table = rest.pop()
+            if rows + len(table) > max_rows:
+                rest, table = [table.slice(max_rows - rows)], table.slice(0, max_rows - rows)
+            weight = weigh(table) + len(table) * row_bytes + overhead(table)
+            if waiting and total + weight > limit:
+                yield flush()
+            waiting.append(table)
+            total, rows = total + weight, rows + len(table)
+            del table
+            if weight > limit // 2 or rows == max_rows:
+                yield flush()
+    if waiting:
+        yield flush()
+
+
+def as_table(rows: pa.Table | pa.RecordBatch) -> pa.Table:
+    return rows if isinstance(rows, pa.Table) else pa.Table.from_batches([rows])
+
+
+def drain(tables: list[pa.Table]) -> pa.Table:
+    """Empty a list into one table, so that the table alone keeps the rows alive."""
+    table = pa.concat_tables(tables)
+    tables.clear()
+    return table
+
+
+def overhead(table: pa.Table) -> int:
+    """Return about how many bytes describe a table, however few its rows."""
+    return 512 * (1 + table.num_columns)
+
+
+def copied(table: pa.Table) -> pa.Table:
+    """Return a copy in few chunks, which keeps no larger table alive and which the caller cannot overwrite."""
+    if not any(map(_shares_memory, table.schema.types)) and len(batches := table.to_batches()) == 1:
+        return pa.Table.from_batches([pa.concat_batches(batches)])  # The common case, in one call.
+    columns = []
+    for column in table.columns:
+        sharing = _shares_memory(column.type)
+        chunks = [_trim(chunk) for chunk in column.chunks] if sharing else column.chunks
+        if len(chunks) > 1 and (whole := joined(chunks)) is not None:
+            chunks = [whole]
+        elif not sharing:
+            chunks = [pa.concat_arrays([chunk]) for chunk in chunks]
+        columns.append(pa.chunked_array(chunks, column.type))
+    return pa.Table.from_arrays(columns, schema=table.schema)
+
+
+def trimmed(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Return the batch without the data of rows that were sliced off, in the types that would write that too."""
+    if not any(sharing := [_shares_memory(kind) for kind in batch.schema.types]):
+        return batch
+    columns = [_trim(each) if shares else each for each, shares in zip(batch.columns, sharing, strict=True)]
+    return pa.RecordBatch.from_arrays(columns, schema=batch.schema)
+
+
+def _trim(array: pa.Array) -> pa.Array:
+    return take_array(array, np.arange(len(array)), _trim_leaf)
+
+
+def _trim_leaf(array: pa.Array) -> pa.Array:
+    kind = array.type
+    if is_view(kind):
+        plain = array.view(pa.binary_view()).cast(pa.large_binary())
+        return plain.cast(pa.binary_view()).view(kind)
+    # An ordered dictionary stays whole: joining parts of it would lose its order.
+    if not pa.types.is_dictionary(kind) or kind.ordered:
+        return array
+    if array.dictionary.get_total_buffer_size() <= _SMALL_DICTIONARY + _DICTIONARY_BYTES_PER_ROW * len(array):
+        return array
+    recoded = array.indices.dictionary_encode()
+    entries = take_array(
+        array.dictionary, to_numbers(recoded.dictionary.cast(pa.int64()), np.int64), _trim_leaf
+    )
+    return pa.DictionaryArray.from_arrays(recoded.indices.cast(kind.index_type), entries, safe=False)

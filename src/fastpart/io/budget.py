@@ -1,0 +1,83 @@
+"""How a memory limit is shared out. No other module divides one."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Self
+
+from fastpart._kernels.threads import get_num_threads
+from fastpart._sizes import default_memory_limit, parse_size
+
+SpillDir = str | os.PathLike[str] | None
+
+_KIB, _MIB = 1 << 10, 1 << 20
+BATCH_BYTES = 8 * _MIB
+ROW_GROUP_BYTES = 64 * _MIB
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The bytes that some work may hold, and where it spills. Floors keep a tiny limit from making each row a task."""
+
+    limit: int
+    threads: int
+    spill_dir: SpillDir = None
+    is_stated: bool = True  # Or else the limit is this machine's default.
+
+    @classmethod
+    def of(cls, memory_limit: int | str | None, spill_dir: SpillDir = None, *, is_here: bool = True) -> Self:
+        """Check a caller's options. Unless the work ``is_here``, only its workers can see the folder."""
+        if is_here and spill_dir is not None and not os.path.isdir(spill_dir):
+            raise ValueError(f"spill_dir {os.fspath(spill_dir)!r} is not a folder")
+        limit = default_memory_limit() if memory_limit is None else parse_size(memory_limit, "memory_limit")
+        return cls(limit, get_num_threads(), spill_dir, memory_limit is not None)
+
+    def share(self, holders: int) -> Self:
+        """Return what each gets of so many that hold rows at one time."""
+        return replace(self, limit=max(self.limit // max(holders, 1), 1))
+
+    def on_worker(self, own_limit: int | None, own_folder: str) -> Self:
+        """Return the budget of a whole worker, which by default is a quarter of the worker's own limit."""
+        limit = self.limit if self.is_stated else (own_limit or default_memory_limit()) // 4
+        return replace(self, limit=limit, threads=get_num_threads(), spill_dir=self.spill_dir or own_folder)
+
+    @property
+    def beside_sinks(self) -> Self:
+        """What is left while each thread also fills a `row_group`."""
+        return replace(self, limit=self.limit - self.limit // 4)
+
+    @property
+    def row_group(self) -> int:
+        return self._per_thread(4, 64 * _KIB, ROW_GROUP_BYTES)
+
+    @property
+    def batch(self) -> int:
+        """What one thread reads at a time."""
+        return self._per_thread(16, 64 * _KIB, BATCH_BYTES)
+
+    @property
+    def held(self) -> int:
+        """Rows wait in memory up to this. A spill moves them into as much again, while more arrive."""
+        return max(self.limit // 4, 1)
+
+    @property
+    def block(self) -> int:
+        """One thread's unit on a shuffle's map side."""
+        return self._per_thread(16, 64 * _KIB, 128 * _MIB)
+
+    @property
+    def group(self) -> int:
+        """One thread's unit on the reduce side, which it needs several times over."""
+        return self._per_thread(8, 64 * _KIB, 1 << 62)
+
+    @property
+    def segment(self) -> int:
+        """The unit of a spill file."""
+        return self._per_thread(256, 8 * _KIB, _MIB)
+
+    @property
+    def window(self) -> int:
+        """What a join holds of each side."""
+        return min(max(self.limit // 4, 256 * _KIB), BATCH_BYTES)
+
+    def _per_thread(self, parts: int, least: int, most: int) -> int:
+        return min(max(self.limit // (parts * self.threads), least), most)

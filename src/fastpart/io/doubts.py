@@ -1,0 +1,65 @@
+"""Columns whose type is a guess, and the one check that keeps such a guess from placing a key.
+
+Text in CSV files and folder names, and pandas' floats and objects, do not say what they are in the other system.
+Each such column carries its doubts through every step, whatever it is renamed to, until a type is stated for it.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from fastpart.keys import RefusedKeyError, Types, key_table
+from fastpart.keys.columns import types_in_order
+from fastpart.keys.types import holds
+
+# Looks at the values as they came, and raises or returns the type that ``assign`` would see. It is told whether the
+# key's ids must be another system's, or only equal keys must meet and sort rightly.
+Doubt = Callable[[pa.Field, bool], pa.DataType]
+Doubts = Mapping[str, tuple[Doubt, ...]]
+
+
+class Doubtful(Protocol):
+    @property
+    def schema(self) -> pa.Schema: ...
+    @property
+    def doubts(self) -> Doubts: ...
+
+
+def may_be_a_guess(column: Any) -> bool:
+    """Tell whether a column can hide what its values are: Python objects, and floats that were once integers."""
+    return isinstance(column, list | tuple) or getattr(getattr(column, "dtype", None), "kind", "-") in "fO"
+
+
+def doubt_values(values: Any, field: pa.Field, is_placed: bool) -> pa.DataType:
+    """The doubt about a pandas or Python column, which pyarrow converts more freely than ``assign`` does."""
+    try:
+        found = key_table([values]).field(0).type
+    except RefusedKeyError as error:
+        raise RefusedKeyError(field.name, error.row, error.problem) from None
+    if is_placed and holds(found, pa.types.is_struct) and not holds(field.type, pa.types.is_struct):
+        raise TypeError(
+            f"key column {field.name!r} holds tuples, which become lists in Arrow and may then land "
+            "elsewhere; give each part a column of its own"
+        )
+    return found if is_placed else field.type
+
+
+def merge_doubts(each: Iterable[Doubts]) -> Doubts:
+    merged: dict[str, tuple[Doubt, ...]] = {}
+    for doubts in each:
+        merged |= {name: tuple(dict.fromkeys(merged.get(name, ()) + own)) for name, own in doubts.items()}
+    return merged
+
+
+def check_keys(rows: Doubtful, keys: Sequence[str], types: Types = None, partitioner: Any = None) -> None:
+    """Refuse keys whose type is a guess or that ``partitioner`` cannot take. Without one, they are only compared."""
+    stated, fields = types_in_order(types, keys), []
+    for key, kind in zip(keys, stated, strict=True):
+        field = rows.schema.field(key)
+        seen = [doubt(field, partitioner is not None) for doubt in rows.doubts.get(key, ()) if kind is None]
+        fields.append(
+            field.with_type(next((each for each in seen if each not in (field.type, pa.null())), field.type))
+        )
+    if partitioner is not None:
+        partitioner.assign(pa.Table.from_batches([], pa.schema(fields)), types=stated)

@@ -1,0 +1,138 @@
+"""Picks rows from Arrow columns of any type and size.
+
+pyarrow's own take has no kernel for views or run-end encoding at any depth, and it joins a column's chunks first,
+which fails past 2 GiB of strings or past the range of a dictionary's indices.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fastpart.keys.buffers import from_numbers, to_numbers
+from fastpart.keys.types import holds, is_list_view, is_view
+
+Rows = NDArray[np.int64]
+Mend = Callable[[pa.Array], pa.Array]
+
+VIEW_WIDTH = 16
+_CANNOT_JOIN = (pa.ArrowInvalid, pa.ArrowCapacityError, pa.ArrowNotImplementedError)
+
+
+def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if isinstance(column, pa.Array):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def joined(chunks: list[pa.Array]) -> pa.Array | None:
+    """Return the chunks as one array, or None if one array of their type cannot hold them."""
+    try:
+        return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
+    except _CANNOT_JOIN:
+        return None
+
+
+def take_chunks(chunks: list[pa.Array], rows: Rows) -> list[pa.Array]:
+    """Return the given rows of a column, in as many chunks as they need."""
+    if (whole := joined(chunks)) is not None:
+        return [take_array(whole, rows)]
+    starts = np.cumsum([0, *map(len, chunks)])
+    owners = np.searchsorted(starts, rows, side="right") - 1
+    return _take_apart(chunks, owners, rows - starts[owners])
+
+
+def _take_apart(chunks: list[pa.Array], owners: Rows, rows: Rows) -> list[pa.Array]:
+    """Pick from each chunk by itself, and halve the rows until what was picked can be joined."""
+    if not len(rows):
+        return []
+    by_owner = np.argsort(owners, kind="stable")
+    groups = np.split(by_owner, np.flatnonzero(np.diff(owners[by_owner])) + 1)
+    picked = joined([take_array(chunks[owners[group[0]]], rows[group]) for group in groups])
+    if picked is not None:
+        return [take_array(picked, np.argsort(by_owner))]
+    half = len(rows) // 2
+    return _take_apart(chunks, owners[:half], rows[:half]) + _take_apart(chunks, owners[half:], rows[half:])
+
+
+def take_table(table: pa.Table, rows: Rows) -> pa.Table:
+    if not len(rows):
+        return table.slice(0, 0)
+    columns = [pa.chunked_array(take_chunks(column.chunks, rows), column.type) for column in table.columns]
+    return pa.Table.from_arrays(columns, schema=table.schema)
+
+
+def take_array(array: pa.Array, rows: Rows, mend: Mend | None = None) -> pa.Array:
+    """Return the given rows, which must be in range. ``mend`` then replaces each array that has no children."""
+    kind = array.type
+    if isinstance(kind, pa.BaseExtensionType):
+        return pa.ExtensionArray.from_storage(kind, take_array(array.storage, rows, mend))
+    if kind.num_fields and (mend or holds(kind, _needs_own_take)):
+        if pa.types.is_run_end_encoded(kind):
+            return _take_runs(array, rows, mend)
+        by_field = pa.types.is_struct(kind) or pa.types.is_union(kind)
+        return _take_fields(array, rows, mend) if by_field else _take_lists(array, rows, mend)
+    if is_view(kind):
+        views = pa.py_buffer(to_numbers(array, f"V{VIEW_WIDTH}").take(rows))
+        taken = pa.Array.from_buffers(kind, len(rows), [_validity(array, rows), views, *array.buffers()[2:]])
+    else:
+        taken = pc.take(array, from_numbers(rows), boundscheck=False)
+    return mend(taken) if mend else taken
+
+
+def _needs_own_take(kind: pa.DataType) -> bool:
+    return is_view(kind) or pa.types.is_run_end_encoded(kind)
+
+
+def _validity(array: pa.Array, rows: Rows) -> pa.Buffer | None:
+    return take_array(array.is_valid(), rows).buffers()[1] if array.null_count else None
+
+
+def _integers(array: pa.Array) -> NDArray[Any]:
+    return to_numbers(array, f"i{array.type.byte_width}")
+
+
+def _take_runs(array: pa.RunEndEncodedArray, rows: Rows, mend: Mend | None) -> pa.Array:
+    old_ends = _integers(array.run_ends)
+    runs = np.searchsorted(old_ends, rows + array.offset, side="right")
+    ends = np.flatnonzero(np.diff(runs, append=-1))
+    children = [from_numbers((ends + 1).astype(old_ends.dtype)), take_array(array.values, runs[ends], mend)]
+    return pa.Array.from_buffers(array.type, len(rows), [None], 0, 0, children)
+
+
+def _take_fields(array: pa.Array, rows: Rows, mend: Mend | None) -> pa.Array:
+    kind = array.type
+    picks = [rows] * kind.num_fields
+    if pa.types.is_struct(kind):
+        buffers = [_validity(array, rows)]
+    else:
+        codes = to_numbers(array, np.int8)[rows]
+        buffers = [None, pa.py_buffer(codes)]
+        if kind.mode == "dense":
+            places = np.frombuffer(array.buffers()[2], np.int32)[array.offset + rows]
+            picks = [places[codes == code].astype(np.int64) for code in kind.type_codes]
+            for code, picked in zip(kind.type_codes, picks, strict=True):
+                places[codes == code] = np.arange(len(picked))
+            buffers.append(pa.py_buffer(places))
+    children = [take_array(array.field(at), picked, mend) for at, picked in enumerate(picks)]
+    return pa.Array.from_buffers(kind, len(rows), buffers, children=children)
+
+
+def _take_lists(array: pa.Array, rows: Rows, mend: Mend | None) -> pa.Array:
+    kind, buffers = array.type, [_validity(array, rows)]
+    if pa.types.is_fixed_size_list(kind):
+        items = ((rows + array.offset)[:, None] * kind.list_size + np.arange(kind.list_size)).ravel()
+    else:
+        old = _integers(array.offsets)
+        sizes = _integers(array.sizes)[rows] if is_list_view(kind) else old[rows + 1] - old[rows]
+        offsets = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+        if offsets[-1] > np.iinfo(old.dtype).max:
+            raise ValueError(f"these rows have too many items for one {kind}; use its large form")
+        items = np.repeat(old[rows] - offsets[:-1], sizes) + np.arange(offsets[-1])
+        buffers.append(pa.py_buffer(offsets.astype(old.dtype)))
+        if is_list_view(kind):
+            buffers.append(pa.py_buffer(sizes))
+    return pa.Array.from_buffers(kind, len(rows), buffers, children=[take_array(array.values, items, mend)])

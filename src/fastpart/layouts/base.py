@@ -1,0 +1,156 @@
+"""What every layout of a bucketed table states, and what each system's module adds to it."""
+
+import json
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Self
+
+import pyarrow as pa
+
+from fastpart._checks import check_count
+from fastpart.io.manifest import MANIFEST_VERSION
+from fastpart.keys.names import Names, SortBy, parse_sort_by, resolve_names
+from fastpart.keys.types import plain_type
+from fastpart.partitioners import SCHEMES, Partitioner
+
+MAX_BUCKETS = 100_000  # The default of spark.sql.sources.bucketing.maxBuckets.
+
+
+@dataclass(frozen=True)
+class Layout(ABC):
+    """All that a reader must be told of a table, and that two writes must share.
+
+    Attributes:
+        columns: Each column's type by its name, with the partition columns last.
+        by, num_buckets, scheme: The key, the count and the rule that place rows in buckets.
+        sort_by: The columns that order each file: ascending, nulls first.
+        partition_by: The columns of its ``column=value`` folders.
+    """
+
+    columns: dict[str, str]
+    by: list[str]
+    num_buckets: int
+    sort_by: list[str]
+    partition_by: list[str]
+    scheme: str
+
+    @staticmethod
+    @abstractmethod
+    def bucket_of(file_name: str) -> int | None:
+        """Return the bucket that the system reads from a file's name."""
+
+    @staticmethod
+    @abstractmethod
+    def file_name(job: str, bucket: int | None, number: int, codec: str) -> str:
+        """Return the name of a bucket's ``number``-th file in one write, or of a file of no bucket."""
+
+    @staticmethod
+    @abstractmethod
+    def stored_type(kind: pa.DataType) -> pa.DataType | None:
+        """Return what one plain type is hashed and written as, or None if the system could not read it back."""
+
+    @staticmethod
+    @abstractmethod
+    def type_name(kind: pa.DataType) -> str:
+        """Return a stored type's name in the manifest."""
+
+    @staticmethod
+    @abstractmethod
+    def folder_texts(column: pa.Field, values: pa.Array) -> list[str | None]:
+        """Return a partition column's values as the system spells them in folder names, or raise."""
+
+    @abstractmethod
+    def ddl(self, name: str | Sequence[str], location: str) -> list[str]:
+        """Return the statements that make the table known to the system."""
+
+    def __post_init__(self) -> None:
+        check_count(self.num_buckets, "the number of buckets", high=MAX_BUCKETS)
+        if not all(isinstance(kind, str) for kind in self.columns.values()) or not self.by:
+            raise ValueError("a layout needs typed columns and at least one key")
+        for role in ("by", "sort_by", "partition_by"):
+            names = getattr(self, role)
+            if not isinstance(names, list) or len(set(names) & set(self.columns)) != len(names):
+                raise ValueError(f"{role} must name columns of the table, each once; got {names}")
+        for name in self.partition_by:
+            if name in self.by or name in self.sort_by:
+                raise ValueError(
+                    f"Spark does not let partition column {name!r} be a bucket or sort column too"
+                )
+
+    @classmethod
+    def plan(
+        cls,
+        schema: pa.Schema,
+        by: Names,
+        num_buckets: int,
+        sort_by: SortBy | None,
+        partition_by: Names | None,
+        scheme: str,
+    ) -> Self:
+        """Lay out rows of a `stored_schema`, and refuse now what would fail only after the work."""
+        order, folders = parse_sort_by(sort_by, schema.names), resolve_names(schema.names, partition_by)
+        if any(column.descending for column in order):
+            raise ValueError("a bucketed table is sorted in ascending order only")
+        names = [name for name in schema.names if name not in folders] + folders
+        columns = {name: cls.type_name(schema.field(name).type) for name in names}
+        layout = cls(
+            columns, resolve_names(names, by), num_buckets, [each.name for each in order], folders, scheme
+        )
+        layout.ddl("t", "")
+        for name in folders:
+            cls.folder_texts(schema.field(name), pa.nulls(0, schema.field(name).type))
+        return layout
+
+    @classmethod
+    def stored_schema(cls, schema: pa.Schema) -> pa.Schema:
+        """Return the schema as it is hashed and written, or refuse what could not be read back."""
+        names = [
+            name or f"_c{at}" for at, name in enumerate(schema.names)
+        ]  # As Spark's CSV reader names them.
+        for name, count in Counter(map(str.lower, names)).items():
+            if count > 1:
+                raise ValueError(
+                    f"Spark needs a name of its own for each column, whatever the letter case; {name!r} is not one"
+                )
+        return pa.schema(
+            (name, cls._stored(kind, name)) for name, kind in zip(names, schema.types, strict=True)
+        )
+
+    @classmethod
+    def _stored(cls, kind: pa.DataType, name: str) -> pa.DataType:
+        def change(plain: pa.DataType) -> pa.DataType:
+            if isinstance(plain, pa.BaseExtensionType):
+                return (
+                    pa.bool_() if isinstance(plain, pa.Bool8Type) else cls._stored(plain.storage_type, name)
+                )
+            if (stored := cls.stored_type(plain)) is None:
+                raise TypeError(
+                    f"Spark cannot read column {name!r} of type {plain} from Parquet; give it another type"
+                )
+            return stored
+
+        # Parquet stores large offsets as it does small ones.
+        return kind if kind in (pa.large_string(), pa.large_binary()) else plain_type(kind, change)
+
+    @property
+    def partitioner(self) -> Partitioner:
+        return SCHEMES[self.scheme](self.num_buckets)
+
+    @property
+    def manifest(self) -> bytes:
+        return json.dumps({"version": MANIFEST_VERSION, **asdict(self)}, indent=1).encode() + b"\n"
+
+    def differences(self, new: "Layout") -> list[str]:
+        """Say what keeps the rows of ``new`` from joining this table. The order of columns is free."""
+        found = [
+            f"{part.name} is {getattr(self, part.name)!r} there but {getattr(new, part.name)!r} here"
+            for part in fields(self)
+            if part.name != "columns" and getattr(self, part.name) != getattr(new, part.name)
+        ]
+        return found + [
+            f"column {name!r} is {self.columns.get(name, 'missing')} there but {new.columns.get(name, 'missing')} here"
+            for name in self.columns | new.columns
+            if self.columns.get(name) != new.columns.get(name)
+        ]

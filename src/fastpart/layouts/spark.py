@@ -1,0 +1,122 @@
+"""Spark's bucketed tables: their file names, stored types, folder names and DDL."""
+
+import re
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from fastpart.keys import spark_type_name
+from fastpart.keys.types import MAX_PRECISION, as_spark_holds
+from fastpart.layouts.base import Layout
+
+# Spark's BucketingUtils takes the last such number.
+_BUCKET = re.compile(r".*_([0-9]+)(?:\..*)?")
+
+
+class SparkLayout(Layout):
+    @staticmethod
+    def bucket_of(file_name: str) -> int | None:
+        """Return the bucket that Spark reads from a file's name.
+
+        >>> SparkLayout.bucket_of("part-00000-x_00003.c000.snappy.parquet"), SparkLayout.bucket_of("part-3.parquet")
+        (3, None)
+        """
+        match = _BUCKET.fullmatch(file_name)
+        return int(match[1]) if match else None
+
+    @staticmethod
+    def file_name(job: str, bucket: int | None, number: int, codec: str) -> str:
+        """Return the name that Spark would give to a bucket's ``number``-th file, or to a file of no bucket."""
+        ending = f"c{number:03d}{ {'none': '', 'gzip': '.gz'}.get(codec, '.' + codec) }.parquet"
+        return (
+            f"part-00000-{job}-{ending}"
+            if bucket is None
+            else f"part-{bucket:05d}-{job}_{bucket:05d}.{ending}"
+        )
+
+    @staticmethod
+    def stored_type(kind: pa.DataType) -> pa.DataType | None:
+        types = pa.types
+        is_wide = types.is_decimal(kind) and not 0 <= kind.scale <= kind.precision <= MAX_PRECISION
+        if (
+            is_wide
+            or types.is_union(kind)
+            or types.is_time(kind)
+            or types.is_interval(kind)
+            or kind == pa.struct([])
+        ):
+            return None
+        if types.is_duration(kind):
+            return pa.duration("us")
+        return (
+            pa.int32()
+            if types.is_null(kind)
+            else pa.float32()
+            if types.is_float16(kind)
+            else as_spark_holds(kind)
+        )
+
+    @classmethod
+    def type_name(cls, kind: pa.DataType) -> str:
+        """Return a stored type's name. Unlike keys, other columns may hold maps."""
+        if pa.types.is_map(kind):
+            return f"map<{cls.type_name(kind.key_type)},{cls.type_name(kind.item_type)}>"
+        if pa.types.is_list(kind):
+            return f"array<{cls.type_name(kind.value_type)}>"
+        if pa.types.is_struct(kind):
+            return (
+                f"struct<{','.join(f'{quote_name(part.name)}:{cls.type_name(part.type)}' for part in kind)}>"
+            )
+        return spark_type_name(kind)
+
+    @staticmethod
+    def folder_texts(column: pa.Field, values: pa.Array) -> list[str | None]:
+        kind = column.type
+        if pa.types.is_nested(kind) or spark_type_name(kind).lower().startswith(("binary", "interval")):
+            raise TypeError(f"column {column.name!r} of type {kind} cannot be written in a folder's name")
+        if pa.types.is_timestamp(kind):
+            # Without the Z, each Spark session would read an instant in its own time zone.
+            clock = values.cast(pa.timestamp("us")).cast(pa.string()).to_pylist()
+            return [
+                text and re.sub(r"\.?0*$", "", text, count=1) + ("Z" if kind.tz else "") for text in clock
+            ]
+        if pa.types.is_floating(kind):
+            java = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity", "-0.0": "0.0"}
+            plain = values.cast(pa.string()).to_pylist()
+            return [text and java.get(repr(float(text)), repr(float(text))) for text in plain]
+        if pa.types.is_decimal(kind):
+            return [None if value is None else f"{value:f}" for value in values.to_pylist()]
+        return values.cast(pa.string()).to_pylist()
+
+    def ddl(self, name: str | Sequence[str], location: str) -> list[str]:
+        table = quote_table(name)
+
+        def listed(clause: str, names: list[str]) -> str:
+            return f"{clause} ({', '.join(map(quote_name, names))}) " if names else ""
+
+        columns = ",\n".join(f"  {quote_name(column)} {kind}" for column, kind in self.columns.items())
+        create = (
+            f"CREATE TABLE {table} (\n{columns}\n) USING parquet\n"
+            f"{listed('PARTITIONED BY', self.partition_by)}{listed('CLUSTERED BY', self.by)}"
+            f"{listed('SORTED BY', self.sort_by)}INTO {self.num_buckets} BUCKETS\n"
+            f"LOCATION {_quote_text(location)}"
+        )
+        return [create, f"MSCK REPAIR TABLE {table}"] if self.partition_by else [create]
+
+
+def quote_table(name: str | Sequence[str]) -> str:
+    parts = name.split(".") if isinstance(name, str) else list(name)
+    if not parts or not all(parts):
+        raise ValueError(f"{name!r} is not a table name")
+    return ".".join(map(quote_name, parts))
+
+
+def quote_name(name: str) -> str:
+    if "${" in name:  # Spark fills in ${env:X} before it parses, and names have no escape for it.
+        raise ValueError(f"Spark would read the '${{' in {name!r} as a variable; rename it")
+    return "`" + name.replace("`", "``") + "`"
+
+
+def _quote_text(text: str) -> str:
+    escaped = text.replace("\\", "\\\\").replace("'", "\\'")
+    return "'" + re.sub(r"[\x00-\x1f]|\$(?=\{)", lambda char: f"\\u{ord(char[0]):04X}", escaped) + "'"

@@ -1,0 +1,1 @@
+"""What runs stages: this process's threads, or a Dask cluster."""

@@ -1,0 +1,171 @@
+"""The engine that runs stages on this process's threads."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastpart._kernels.threads import run_each
+from fastpart.io.batches import Batches, weigh
+from fastpart.io.budget import Budget
+from fastpart.io.progress import Meter, Progress
+from fastpart.io.take import Rows
+from fastpart.lineage.dependencies import ShuffleDependency
+from fastpart.lineage.engines.base import Task, sorts_per_task
+from fastpart.lineage.engines.program import Context, Program, Stopped, compile_stage, mark
+from fastpart.lineage.operators.exchange import map_side, reduce_side
+from fastpart.lineage.stages import Stage, last_readers
+from fastpart.partitioners import PartitionIdPassthrough
+from fastpart.shuffle.shuffler import Shuffle
+from fastpart.shuffle.sides import Sides
+from fastpart.shuffle.spec import ShuffleSpec
+
+_MOST_BLOCK_BYTES = 16 << 20
+
+
+class Threads:
+    """Holds each shuffle in a `Shuffle`. The limit is shared evenly by all that can hold rows at one time."""
+
+    def __init__(self, stages: list[Stage], budget: Budget, progress: Progress | None = None) -> None:
+        endings = [0] * len(stages)
+        for last in last_readers(stages).values():
+            endings[last] += 1
+        held = most = 0
+        for stage in stages:
+            held += stage.kind == "shuffle"
+            most = max(most, held + bool(sorts_per_task(stage)))
+            held -= endings[stage.id]
+        self._budget = budget.share(most)
+        self._shuffles: dict[
+            ShuffleDependency, tuple[Shuffle, Sides | None]
+        ] = {}  # With what is left to reduce.
+        scans = [node.scan for stage in stages for node in stage.members if node.scan is not None]
+        self._reading = progress and Meter(progress, "Reading", sum(int(scan.sizes.sum()) for scan in scans))
+
+    def shuffle(self, stage: Stage, dependency: ShuffleDependency) -> None:
+        sides = stored = dependency.sides
+        # A Shuffle reduces many partitions in one go, so a failure of the user's function could not name one.
+        reduces_later = sides.combiner is not None and sides.combiner.calls_user_functions
+        if reduces_later:
+            spec = ShuffleSpec.of(PartitionIdPassthrough(sides.num_parts), serializer=sides.spec.serializer)
+            stored = Sides(spec, sides.block_schema)
+        shuffle = Shuffle.of(stored, self._budget)
+        self._shuffles[dependency] = shuffle, sides if reduces_later else None
+
+        def write(partition: int, batches: Batches) -> None:
+            if stored.keys:
+                shuffle.write(batches, source=partition)
+            else:
+                for block, ids in map_side(
+                    sides, partition, batches, min(self._budget.block, _MOST_BLOCK_BYTES)
+                ):
+                    shuffle.write_block(block, ids, source=partition)
+
+        self._run(stage, write, range(stage.num_tasks))
+        try:
+            shuffle.finish()
+        except Exception as error:
+            mark(error, f"the shuffle after stage {stage.id}")
+            raise
+
+    def run(self, stage: Stage, task: Task, partitions: Rows, meter: Meter | None = None) -> list[Any]:
+        def run_one(partition: int, batches: Batches) -> Any:
+            result = task(partition, pa.RecordBatchReader.from_batches(stage.node.schema, batches))
+            if meter:
+                meter.add(1)
+            return result
+
+        results = self._run(stage, run_one, partitions.tolist())
+        if self._reading and stage.kind == "result":
+            self._reading.finish()
+        return results
+
+    def stream(self, stage: Stage, meter: Meter | None) -> Batches:
+        """Yield a stage's rows in order. Each thread reads a partition, and keeps about a batch of it ahead."""
+        program, context = self._compile(stage, stage.num_tasks)
+
+        def rows(partition: int) -> Any:
+            with program.task(partition, context) as batches:
+                yield from batches
+
+        def read_ahead(reader: tuple[Any, list[pa.RecordBatch]]) -> None:
+            batches, ready = reader
+            room = context.budget.batch - sum(map(weigh, ready))
+            while room > 0 and (batch := next(batches, None)) is not None:
+                ready.append(batch)
+                room -= weigh(batch) + 1
+
+        waiting = iter(range(stage.num_tasks))
+        readers: deque[tuple[Any, list[pa.RecordBatch]]] = deque()
+        try:
+            while True:
+                readers += [(rows(at), []) for at in islice(waiting, self._budget.threads - len(readers))]
+                if not readers:
+                    return
+                run_each(read_ahead, readers)
+                batches, ready = readers[0]
+                while ready:
+                    yield ready.pop(0)
+                if batches.gi_frame is None:
+                    readers.popleft()
+                    if meter:
+                        meter.add(1)
+        finally:
+            for batches, _ in readers:
+                batches.close()
+
+    def filled(self, stage: Stage) -> Rows:
+        links = stage.node.dependencies
+        if stage.node.step is None and len(links) == 1 and isinstance(links[0], ShuffleDependency):
+            return self._shuffles[links[0]][0].sizes.nonzero()[0]
+        return np.arange(stage.num_tasks)
+
+    def release(self, dependency: ShuffleDependency) -> None:
+        self._shuffles.pop(dependency)[0].close()
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for shuffle, _ in self._shuffles.values():
+                stack.callback(shuffle.close)
+
+    def _compile(self, stage: Stage, num_tasks: int) -> tuple[Program, Context]:
+        program, inputs = compile_stage(stage)
+        budget = self._budget.share(max(sorts_per_task(stage), 1) * min(self._budget.threads, num_tasks))
+
+        def read(at: int, partition: int) -> Batches:
+            if not isinstance(item := inputs[at], ShuffleDependency):
+                return item[partition].batches(batch_bytes=self._budget.batch, meter=self._reading)
+            shuffle, sides = self._shuffles[item]
+            rows = shuffle.read(partition)
+            return (batch for batch in rows) if sides is None else reduce_side(sides, rows, budget)
+
+        return program, Context(read, budget, threading.Event())
+
+    def _run(self, stage: Stage, work: Callable[[int, Batches], Any], partitions: Any) -> list[Any]:
+        program, context = self._compile(stage, len(partitions))
+        failures: list[BaseException] = []
+
+        def run_one(partition: int) -> Any:
+            try:
+                with program.task(partition, context) as batches:
+                    return work(partition, batches)
+            except BaseException as error:
+                failures.append(error)
+                context.stop.set()
+                raise
+
+        try:
+            return run_each(run_one, partitions)
+        except Exception:
+            # Those after the first only follow from it.
+            first = next((each for each in failures if not isinstance(each, Stopped)), None)
+            if first is None:
+                raise
+        finally:
+            context.stop.set()
+        raise first

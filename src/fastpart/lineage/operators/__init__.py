@@ -1,0 +1,1 @@
+"""What tasks do to streams of batches. Operators pickle, and know nothing of the plan or the engine."""

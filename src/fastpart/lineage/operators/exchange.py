@@ -1,0 +1,63 @@
+"""A shuffle's two sides as functions of a stream, for tasks that sort and engines that hold the blocks themselves."""
+
+from collections.abc import Iterable, Iterator
+from types import GeneratorType
+from typing import Any
+
+import pyarrow as pa
+
+from fastpart.grouping import round_robin
+from fastpart.io.batches import Batches, gather
+from fastpart.io.budget import Budget
+from fastpart.keys.errors import map_numbered
+from fastpart.keys.names import Names
+from fastpart.partitioners import PartitionIdPassthrough
+from fastpart.shuffle.routing import Ids
+from fastpart.shuffle.shuffler import Shuffle
+from fastpart.shuffle.sides import Sides
+from fastpart.shuffle.spec import ShuffleSpec
+
+_UNMOVED = PartitionIdPassthrough(1)
+
+
+def map_side(
+    sides: Sides, partition: int, batches: Batches, block_bytes: int
+) -> Iterator[tuple[pa.Table, Ids]]:
+    """Yield one of the parent's partitions as blocks, with the partition of each of their rows."""
+    tables, done = gather(batches, block_bytes), 0
+    if sides.keys:
+        yield from map_numbered(lambda table: sides.map(table, None), tables)
+        return
+    for table in tables:
+        yield table, round_robin(table.num_rows, sides.num_parts, partition, first_row=done)
+        done += table.num_rows
+
+
+def reduce_side(sides: Sides, blocks: Iterable[pa.RecordBatch], budget: Budget) -> Batches:
+    """Yield one finished partition, given its blocks in the order of their sources."""
+    if not sides.has_order:
+        yield from blocks
+        return
+    with Shuffle.of(sides, budget) as shuffle:
+        for block in blocks:
+            shuffle.write_block(block, 0)
+        yield from shuffle.read(0)
+
+
+def in_place(schema: pa.Schema, by: Names | None = None, **options: Any) -> Sides:
+    """Return settings for `within`, under which no row changes its partition."""
+    return Sides(ShuffleSpec.of(_UNMOVED, by, **options), schema)
+
+
+def within(sides: Sides, batches: Batches, budget: Budget) -> Batches:
+    """Sort or aggregate a stream as one partition."""
+    with Shuffle.of(sides, budget) as shuffle:
+        yield from shuffle.write(batches, ids=0).read(0)
+
+
+def close_all(streams: Iterable[Batches]) -> None:
+    """Close streams now: a traceback would keep them, and their spill files, for as long as the error is held."""
+    for stream in streams:
+        # One that the user's function left running in another thread closes when that lets go of it.
+        if isinstance(stream, GeneratorType) and not stream.gi_running:
+            stream.close()

@@ -1,0 +1,1 @@
+"""Combines rows by key, with named functions or the user's own."""

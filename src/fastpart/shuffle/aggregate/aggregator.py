@@ -1,0 +1,222 @@
+"""The user's own aggregation, compiled by numba."""
+
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fastpart._checks import require
+from fastpart._jit import UserFunction, compile_errors, compile_function
+from fastpart.io.take import one_array
+from fastpart.keys.buffers import from_numbers, from_parts, null_mask, to_numbers
+from fastpart.shuffle.aggregate.functions import Deferred, Function, Groups
+
+_Fields = tuple[NDArray[Any], ...]
+
+# numba cannot store a tuple in an array, so each field has an array, and the loops are written out for their number.
+_LOOPS = """
+def fold_values(groups, skipped, items, empty, out):
+    for row in range(len(groups)):
+        if not skipped[row]:
+            at = groups[row]
+            if empty[at]:
+                empty[at] = False
+                {combiner} = create_combiner(items[0][row])
+            else:
+                {combiner} = merge_value({combiner}, items[0][row])
+
+def fold_combiners(groups, skipped, items, empty, out):
+    for row in range(len(groups)):
+        if not skipped[row]:
+            at = groups[row]
+            if empty[at]:
+                empty[at] = False
+                {combiner} = {item}
+            else:
+                {combiner} = merge_combiners({combiner}, {item})
+
+def finish_all(skipped, items, out):
+    for row in range(len(skipped)):
+        if not skipped[row]:
+            {result} = finish({item})
+"""
+_WIDENING_ROUNDS = 8
+_compiling = threading.Lock()
+
+
+class Aggregator:
+    """Combines each key's values with three functions, as Spark's ``combineByKey`` does.
+
+    ``create_combiner(value)`` starts a key's combiner, ``merge_value(combiner, value)`` adds a later value, and
+    ``merge_combiners(earlier, later)`` joins two. ``finish(combiner)``, if given, makes the result. A value is an
+    int64, uint64, float64 or bool, and nulls are skipped. A combiner or a result is a number or a tuple of numbers.
+
+    Values arrive in the order of their rows, so the functions need not commute, but they must be associative.
+
+    >>> spread = fp.Aggregator(
+    ...     lambda v: (v, v),
+    ...     lambda c, v: (min(c[0], v), max(c[1], v)),
+    ...     lambda a, b: (min(a[0], b[0]), max(a[1], b[1])),
+    ...     finish=lambda c: c[1] - c[0],
+    ... )
+    >>> with fp.Shuffle(fp.HashPartitioner(1), "k", aggregator={"v": spread}) as shuffle:
+    ...     shuffle.write(pa.table({"k": [1, 2, 1], "v": [10, 5, 17]}))[0].to_pydict()
+    {'k': [1, 2], 'v': [7, 0]}
+    """
+
+    def __init__(
+        self,
+        create_combiner: Callable[[Any], Any],
+        merge_value: Callable[[Any, Any], Any],
+        merge_combiners: Callable[[Any, Any], Any],
+        finish: Callable[[Any], Any] | None = None,
+    ) -> None:
+        given: dict[str, Callable[..., Any]] = {
+            "create_combiner": create_combiner,
+            "merge_value": merge_value,
+            "merge_combiners": merge_combiners,
+        }
+        if finish is not None:
+            given["finish"] = finish
+        self._functions = tuple((name, UserFunction(function)) for name, function in given.items())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Aggregator) and self._functions == other._functions
+
+    def __hash__(self) -> int:
+        return hash(self._functions)
+
+    def __repr__(self) -> str:
+        names = (getattr(function.func, "__name__", "...") for _, function in self._functions)
+        return f"Aggregator({', '.join(names)})"
+
+
+def user_function(aggregator: Aggregator, column: str, kind: pa.DataType) -> Function:
+    if pa.types.is_boolean(kind) or kind == pa.uint64():
+        value = "bool" if pa.types.is_boolean(kind) else "uint64"
+    elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        value = "int64" if pa.types.is_integer(kind) else "float64"
+    else:
+        raise TypeError(f"an Aggregator takes integers, floats or booleans, but column {column!r} is {kind}")
+    with _compiling:
+        compiled = _compile(aggregator, value)
+    return Function([compiled], compiled.result.type, compiled.finish)
+
+
+class _Shape:
+    """A number or a tuple of numbers: as numba's type, as NumPy fields and as an Arrow column."""
+
+    def __init__(self, numba_type: Any, role: str) -> None:
+        types = require("numba", "jit").types
+        self._is_tuple = isinstance(numba_type, types.Tuple | types.UniTuple)
+        fields = [types.unliteral(field) for field in (numba_type if self._is_tuple else [numba_type])]
+        if not fields or not all(
+            isinstance(each, types.Integer | types.Float | types.Boolean) for each in fields
+        ):
+            raise TypeError(
+                f"an Aggregator's {role} must be a number or a tuple of numbers, not {numba_type}"
+            )
+        self._dtypes = [np.dtype(str(field)) for field in fields]
+        kinds = [pa.from_numpy_dtype(dtype) for dtype in self._dtypes]
+        self.type = (
+            pa.struct([(f"_{at + 1}", kind) for at, kind in enumerate(kinds)]) if self._is_tuple else kinds[0]
+        )
+
+    def spelled(self, arrays: str, index: str) -> str:
+        fields = [f"{arrays}[{at}][{index}]" for at in range(len(self._dtypes))]
+        return f"({', '.join(fields)},)" if self._is_tuple else fields[0]
+
+    def zeros(self, rows: int) -> _Fields:
+        return tuple(np.zeros(rows, dtype) for dtype in self._dtypes)
+
+    def read(self, column: pa.ChunkedArray) -> tuple[NDArray[np.bool_], _Fields]:
+        """Return which rows are null, and the fields. All are read-only, so that numba compiles for one kind."""
+        array = one_array(column.cast(self.type))
+        nulls = null_mask(array)
+        fields = [array.field(at) for at in range(len(self._dtypes))] if self._is_tuple else [array]
+        arrays = [np.zeros(len(array), np.bool_) if nulls is None else nulls] + [
+            to_numbers(field.cast(pa.uint8()) if dtype.kind == "b" else field, dtype)
+            for field, dtype in zip(fields, self._dtypes, strict=True)
+        ]
+        for each in arrays:
+            each.flags.writeable = False
+        return arrays[0], tuple(arrays[1:])
+
+    def write(self, nulls: NDArray[np.bool_], fields: _Fields) -> pa.Array:
+        if self._is_tuple:
+            return from_parts(self.type, len(nulls), nulls, children=list(map(from_numbers, fields)))
+        return from_numbers(fields[0], nulls)
+
+
+class _Compiled:
+    """An aggregator's loops for one type of value."""
+
+    def __init__(self, aggregator: Aggregator, dtype: str) -> None:
+        numba = require("numba", "jit")
+        self._names: dict[str, Any] = {name: function.compiled() for name, function in aggregator._functions}
+        value = numba.from_dtype(np.dtype(dtype))
+        # A combiner may start as an integer and become a float, so its type is widened until it stays the same.
+        combiner = self._returns("create_combiner", value)
+        for _ in range(_WIDENING_ROUNDS):
+            _Shape(combiner, "combiner")
+            merged = (
+                self._returns("merge_value", combiner, value),
+                self._returns("merge_combiners", combiner, combiner),
+            )
+            wider = self._names["merge_value"].typingctx.unify_types(combiner, *merged)
+            if wider is None:
+                raise TypeError(
+                    f"an Aggregator's functions must return one kind of combiner, but create_combiner gives "
+                    f"{combiner}, merge_value {merged[0]} and merge_combiners {merged[1]}"
+                )
+            if wider == combiner:
+                break
+            combiner = wider
+        self._value, self._combiner = _Shape(value, "value"), _Shape(combiner, "combiner")
+        self._finishes = "finish" in self._names
+        self.result = (
+            _Shape(self._returns("finish", combiner), "result") if self._finishes else self._combiner
+        )
+        self.type = self._combiner.type
+        source = _LOOPS.format(
+            combiner=self._combiner.spelled("out", "at"),
+            item=self._combiner.spelled("items", "row"),
+            result=self.result.spelled("out", "row"),
+        )
+        exec(source, self._names)
+        self._fold_values, self._fold_combiners, self._finish_all = (
+            compile_function(self._names[name]) for name in ("fold_values", "fold_combiners", "finish_all")
+        )
+
+    def _returns(self, name: str, *arguments: Any) -> Any:
+        function = self._names[name]
+        refusals: tuple[type[BaseException], ...] = (*compile_errors(), TypeError)
+        try:
+            function.compile(arguments)
+        except refusals as error:
+            raise TypeError(
+                f"numba cannot compile the Aggregator's {name} for ({', '.join(map(str, arguments))}); "
+                "it may use numbers, tuples, math, NumPy and other numba functions"
+            ) from error
+        return function.overloads[arguments].signature.return_type
+
+    def fold(self, groups: Groups, column: pa.ChunkedArray, merging: bool) -> Deferred:
+        shape, loop = (self._combiner, self._fold_combiners) if merging else (self._value, self._fold_values)
+        empty, out = np.ones(groups.count, np.bool_), self._combiner.zeros(groups.count)
+        loop(groups.ids, *shape.read(column), empty, out)
+        return lambda: self._combiner.write(empty, out)
+
+    def finish(self, column: pa.ChunkedArray) -> Any:
+        if not self._finishes:
+            return column
+        nulls, items = self._combiner.read(column)
+        out = self.result.zeros(len(nulls))
+        self._finish_all(nulls, items, out)
+        return self.result.write(nulls, out)
+
+
+_compile = lru_cache(maxsize=64)(_Compiled)

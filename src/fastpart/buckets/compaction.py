@@ -16,7 +16,7 @@ from fastpart._kernels.threads import run_each
 from fastpart._sizes import format_count, format_size, parse_size
 from fastpart.grouping import balance
 from fastpart.io.budget import Budget, SpillDir
-from fastpart.io.commit import StagedFolder, spilling_in
+from fastpart.io.commit import StagedFolder
 from fastpart.io.files import Piece, open_files
 from fastpart.io.manifest import MANIFEST
 from fastpart.io.options import ReadOptions
@@ -148,7 +148,8 @@ def compact(
         return Compaction(
             [_merge_of([part.origins[0] for part in group]) for group in groups], bucketed, True
         )
-    with StagedFolder(target) as staged, spilling_in(staged, budget) as budget:
+    with StagedFolder(target) as staged:
+        budget = budget.spilling_in(staged.path if staged.is_local else None)
         merger = _Merger(staged, kind, bucketed, declared, compression, budget, str(uuid.uuid4()))
         parts = merger.settle(list(mergeable.values()), target_bytes, Meter(progress, "Merging", source.size))
         if layout:

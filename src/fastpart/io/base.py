@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from fastpart.io.batches import Batches, as_table, cast_batches, cut
+from fastpart.io.batches import Batches, as_table, cast_batches, cast_exactly, cut, recast
 from fastpart.io.budget import BATCH_BYTES
 from fastpart.io.doubts import Doubts
 from fastpart.io.progress import Meter
@@ -67,7 +67,7 @@ class InMemory(Source):
                 meter.add(batch.num_rows)
 
     def tables(self) -> Iterator[pa.Table]:
-        return cast_batches([self.table], self.schema)
+        return iter([recast(self.table, self.schema, cast_exactly)])
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -78,6 +78,9 @@ class Stream(Source):
 
     def batches(self, *, batch_bytes: int = BATCH_BYTES, meter: Meter | None = None) -> Batches:
         return _sized(self.start(), self.schema, batch_bytes)
+
+    def tables(self) -> Iterator[pa.Table]:
+        return cast_batches(map(as_table, self.start()), self.schema)
 
 
 def _sized(batches: Iterable[Any], schema: pa.Schema, batch_bytes: int) -> Batches:

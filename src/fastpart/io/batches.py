@@ -128,11 +128,13 @@ def gather(
     row_bytes: int = 0,
     *,
     max_rows: int = 1 << 62,
+    keep: Callable[[pa.Table], pa.Table] | None = None,
     join: Callable[[list[pa.Table]], pa.Table] = pa.concat_tables,
 ) -> Iterator[pa.Table]:
     """Join small parts, without a copy, into tables of up to ``limit`` bytes, and cut them at ``max_rows``.
 
-    A part of over half the limit is passed on before the next is asked for.
+    A part of over half the limit is passed on before the next is asked for. The others pass through ``keep``, if it
+    is given, and are then joined only with each other.
     """
     waiting: list[pa.Table] = []
     total = rows = 0
@@ -140,22 +142,22 @@ def gather(
     def flush() -> pa.Table:
         nonlocal waiting, total, rows
         tables, waiting, total, rows = waiting, [], 0, 0
-        return join(tables)
+        return tables[0] if len(tables) == 1 else join(tables)
 
-    for part in parts:
-        rest = [as_table(part)]
-        del part
+    for table in map(as_table, parts):
+        rest = [table]
         while rest:
             table = rest.pop()
             if rows + len(table) > max_rows:
                 rest, table = [table.slice(max_rows - rows)], table.slice(0, max_rows - rows)
             weight = weigh(table) + len(table) * row_bytes + overhead(table)
-            if waiting and total + weight > limit:
+            is_large = weight > limit // 2
+            if waiting and (total + weight > limit or (is_large and keep)):
                 yield flush()
-            waiting.append(table)
+            waiting.append(keep(table) if keep and not is_large else table)
             total, rows = total + weight, rows + len(table)
             del table
-            if weight > limit // 2 or rows == max_rows:
+            if is_large or rows == max_rows:
                 yield flush()
     if waiting:
         yield flush()

@@ -31,14 +31,18 @@ class Budget:
         limit = default_memory_limit() if memory_limit is None else parse_size(memory_limit, "memory_limit")
         return cls(limit, get_num_threads(), spill_dir, memory_limit is not None)
 
-    def share(self, holders: int) -> Self:
+    def share(self, holders: int) -> "Budget":
         """Return what each gets of so many that hold rows at one time."""
-        return replace(self, limit=max(self.limit // max(holders, 1), 1))
+        return Budget(max(self.limit // max(holders, 1), 1), self.threads, self.spill_dir)
 
     def on_worker(self, own_limit: int | None, own_folder: str) -> Self:
         """Return the budget of a whole worker, which by default is a quarter of the worker's own limit."""
         limit = self.limit if self.is_stated else (own_limit or default_memory_limit()) // 4
         return replace(self, limit=limit, threads=get_num_threads(), spill_dir=self.spill_dir or own_folder)
+
+    def spilling_in(self, folder: str | None) -> Self:
+        """Give a default folder. One that is staged is swept after a kill."""
+        return replace(self, spill_dir=self.spill_dir or folder)
 
     @property
     def beside_sinks(self) -> Self:

@@ -11,10 +11,8 @@ import os
 import re
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
@@ -22,7 +20,6 @@ import pyarrow as pa
 
 from fastpart._checks import check_choice
 from fastpart._kernels.threads import run_each
-from fastpart.io.budget import Budget
 from fastpart.io.paths import Location, PathLike, locate
 
 MODES = ("error", "append", "overwrite")
@@ -200,16 +197,6 @@ class StagedFolder:
             run_each(lambda name: _move(self._staged / name, self.target / name), sorted(new - old))
         finally:
             _recover(self.target)
-
-
-@contextmanager
-def spilling_in(staged: Location, budget: Budget) -> Iterator[Budget]:
-    """By default spill inside a local staged folder, so that it is swept with it after a kill."""
-    if budget.spill_dir is not None or not staged.is_local:
-        yield budget
-        return
-    with tempfile.TemporaryDirectory(prefix=".spill-", dir=staged.path) as folder:
-        yield replace(budget, spill_dir=folder)
 
 
 def _can_rename(folder: Location) -> bool:

@@ -85,7 +85,8 @@ class Location:
 
     def create(self) -> NativeFile:
         """Open a new file, and make the folders above it."""
-        self.filesystem.create_dir(self.parent.path)
+        if not (self.is_local and os.path.isdir(self.parent.path)):
+            self.filesystem.create_dir(self.parent.path)
         return self.filesystem.open_output_stream(self.path, compression=None)
 
     def write_bytes(self, data: bytes) -> None:

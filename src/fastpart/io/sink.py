@@ -32,7 +32,8 @@ CODECS = {
     **dict.fromkeys(["csv", "text"], ("none", *COMPRESSIONS.values())),
 }
 _ROW_GROUP_ROWS = 1 << 20
-_SAMPLE_ROWS = 4096
+_FEW_ROWS, _SAMPLE_ROWS = 32, 4096
+_SHARED_BYTES = 1 << 18  # Less is written sooner than another thread wakes.
 # Under a cap, a row group is this share of it, so that files end close to it.
 _GROUPS_PER_CAP = 4
 _FOOTER_BYTES_PER_CHUNK = 400
@@ -81,15 +82,20 @@ class Sink:
                 rows = footer = 0
                 with self._encoder(stream, schema, held[0].slice(0, _SAMPLE_ROWS)) as write:
                     while held:
+                        size = weigh(held[0])
                         footer += _FOOTER_BYTES_PER_CHUNK * len(schema)
                         if (
                             rows
                             and self.max_file_bytes
-                            and stream.tell() + weigh(held[0]) + footer > self.max_file_bytes
+                            and stream.tell() + size + footer > self.max_file_bytes
                         ):
                             break
                         rows += held[0].num_rows
-                        work_and_fetch(write, held, rest)
+                        if size > _SHARED_BYTES:
+                            work_and_fetch(write, held, rest)
+                        else:
+                            write(held.pop())
+                            held.extend(islice(rest, 1))
                 written.append((rows, stream.tell()))
         return written
 
@@ -194,6 +200,6 @@ def _without_null_entries(table: pa.Table) -> pa.Table:
 
 def _repeats(column: pa.ChunkedArray) -> bool:
     try:
-        return len(pc.unique(column)) < 0.9 * (len(column) - column.null_count)
+        return len(column) > _FEW_ROWS and len(pc.unique(column)) < 0.9 * (len(column) - column.null_count)
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
         return True

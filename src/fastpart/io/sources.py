@@ -105,6 +105,8 @@ def each_source(
     """
     if isinstance(data, pa.Table | pa.RecordBatch):
         yield InMemory(schema=data.schema, table=as_table(data))
+    elif isinstance(data, pa.RecordBatchReader):
+        yield Stream(schema=data.schema, start=lambda: data)
     elif isinstance(data, Source):
         yield data
     elif is_sequence(data):
@@ -132,8 +134,7 @@ def each_source(
     elif hasattr(data, "__arrow_c_array__"):
         yield from each_source(pa.record_batch(data))
     elif hasattr(data, "__arrow_c_stream__"):
-        reader = data if isinstance(data, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(data)
-        yield Stream(schema=reader.schema, start=lambda: reader)
+        yield from each_source(pa.RecordBatchReader.from_stream(data))
     else:
         raise TypeError(
             "expected a pyarrow table, batch, stream or dataset, a pandas or Polars frame, a dict of columns or a "

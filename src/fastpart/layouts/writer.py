@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
 
@@ -168,7 +169,7 @@ class BucketWriter(Writer):
         ]
         return run_each(lambda place: self._write_files(staged, *place, self._file_schema, [])[0], missing)
 
-    @property
+    @cached_property
     def _file_schema(self) -> pa.Schema:
         return pa.schema(column for column in self.schema if column.name not in self.layout.partition_by)
 

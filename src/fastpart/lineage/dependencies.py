@@ -227,7 +227,7 @@ class ShuffleDependency(Dependency):
         keys = () if by is None else resolve_names(parent.schema.names, by, as_key=True)
         is_pending = isinstance(partitioner, PendingRanges)
         rule: Any = RangePartitioner([], order="sql") if is_pending else partitioner
-        spec = ShuffleSpec.of(rule, keys, sort_by=sort_by, types=types, **shown)
+        spec = ShuffleSpec(rule, keys, sort_by=sort_by, types=types, **shown)
         vars(self).update(
             by=spec.by, trial=Sides(spec, parent.schema), rule=partitioner if is_pending else spec.partitioner
         )

@@ -1,10 +1,10 @@
 """`Shuffle`: a stream of batches in, partitions out, within a memory limit."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, Self
 
 import pyarrow as pa
@@ -32,6 +32,7 @@ from fastpart.shuffle.spill.store import Stats, Store
 
 # Unless they are to be combined, rows gain nothing from blocks larger than this.
 _PLAIN_BLOCK_BYTES = 4 << 20
+_FEW_CHUNKS = 8
 
 
 class Shuffle:
@@ -78,15 +79,8 @@ class Shuffle:
         memory_limit: int | str | None = None,
         spill_dir: SpillDir = None,
     ) -> None:
-        spec = ShuffleSpec.of(
-            partitioner,
-            by,
-            types=types,
-            key_ordering=key_ordering,
-            sort_by=sort_by,
-            aggregator=aggregator,
-            map_side_combine=map_side_combine,
-            serializer=serializer,
+        spec = ShuffleSpec(
+            partitioner, by, types, key_ordering, sort_by, aggregator, map_side_combine, serializer
         )
         self._start(
             spec,
@@ -147,15 +141,18 @@ class Shuffle:
         """
         with self._writing(source):
             rows_before = 0
-            for table in self._tables(data, hasattr(ids, "__len__")):
+            tables = self._tables(data, hasattr(ids, "__len__"))
+            for table, owned in (
+                zip(tables, repeat(False)) if isinstance(data, pa.Table) else self._gathered(tables)
+            ):
                 sides = self._bind(table.schema)
-                self._add(table, self._checked(ids, table), source, sides.map, rows_before)
+                self._add(table, self._checked(ids, table), source, sides.map, owned, rows_before)
                 rows_before += table.num_rows
         return self
 
     def map_side(self, data: Any, ids: Any = None) -> tuple[pa.Table, Ids]:
         """Return the block that `write` would store for a table, and each of its rows' partition. Nothing is kept."""
-        if not (tables := list(self._tables(data))):
+        if not (tables := list(self._tables(data, False))):
             raise ValueError("map_side needs a table")
         table = drain(tables)
         return self._bind(table.schema).map(table, self._checked(ids, table))
@@ -167,7 +164,12 @@ class Shuffle:
                 raise ValueError("write_block needs the schema of the input; pass it to Shuffle as schema=")
             table = conformed(as_table(block), self._sides.block_schema)
             self._add(
-                table, checked_ids(ids, table.num_rows, self._num_parts, self._has_unplaced), source, None, 0
+                table,
+                checked_ids(ids, table.num_rows, self._num_parts, self._has_unplaced),
+                source,
+                None,
+                False,
+                0,
             )
         return self
 
@@ -238,28 +240,33 @@ class Shuffle:
                 self._sides = self._sides or Sides(self._spec, schema)
         return self._sides
 
-    def _tables(self, data: Any, must_be_one: bool = False) -> Iterator[pa.Table]:
-        """Yield one table as it is, and a stream in tables of a fair size."""
+    def _tables(self, data: Any, is_one: bool) -> Iterator[pa.Table]:
         spec = self._spec
+        for source in each_source(data, spec.by):
+            if is_one and (is_sequence(data) or not isinstance(source, InMemory)):
+                raise TypeError("an array of ids goes with one table or batch, not with a stream")
+            sides = self._bind(source.schema)
+            if source.doubts and spec.by:
+                check_keys(source, resolve_names(source.schema.names, spec.by), spec.types, spec.partitioner)
+            for table in source.tables():
+                self._check_open()
+                yield conformed(table, sides.input_schema)
 
-        def parts() -> Iterator[pa.Table]:
-            for source in each_source(data, spec.by):
-                if must_be_one and (is_sequence(data) or not isinstance(source, InMemory)):
-                    raise TypeError("an array of ids goes with one table or batch, not with a stream")
-                sides = self._bind(source.schema)
-                if source.doubts and spec.by:
-                    check_keys(
-                        source, resolve_names(source.schema.names, spec.by), spec.types, spec.partitioner
-                    )
-                for table in source.tables():
-                    self._check_open()
-                    table = conformed(table, sides.input_schema)
-                    # A stream may fill the same memory again while a small table waits for others.
-                    is_whole = isinstance(source, InMemory) and not is_sequence(data)
-                    yield table if is_whole or weigh(table) > enough // 2 else copied(table)
+    def _gathered(self, tables: Iterable[pa.Table]) -> Iterator[tuple[pa.Table, bool]]:
+        """Join small tables, as copies, since a stream may fill the same memory again. Say which are such copies."""
+        most = (
+            self._budget.block if self._spec.map_side_combine else min(self._budget.block, _PLAIN_BLOCK_BYTES)
+        )
+        kept = 0  # The rows of copies that are yet to be passed on.
 
-        enough = self._budget.block if spec.map_side_combine else min(self._budget.block, _PLAIN_BLOCK_BYTES)
-        return gather(parts(), enough)
+        def keep(part: pa.Table) -> pa.Table:
+            nonlocal kept
+            kept += len(part)
+            return copied(part)
+
+        for table in gather(tables, most, keep=keep):
+            owned, kept = kept > 0 and all(each.num_chunks <= _FEW_CHUNKS for each in table.columns[:1]), 0
+            yield table, owned
 
     def _add(
         self,
@@ -267,6 +274,7 @@ class Shuffle:
         ids: Ids | None,
         source: int,
         map_side: Callable[[pa.Table, Ids | None, int], tuple[pa.Table, Ids]] | None,
+        owned: bool,
         rows_before: int,
     ) -> None:
         """Store a table in blocks, of which the threads prepare one each at a time."""
@@ -274,7 +282,7 @@ class Shuffle:
         row_bytes = self._bind(table.schema).map_row_bytes if combining else 0
         # Combined blocks should be large, but not so large that one thread gets all the work.
         share = (weigh(table) + table.num_rows * row_bytes) * 5 // (4 * self._budget.threads)
-        limit = min(self._budget.block, max(share, _PLAIN_BLOCK_BYTES))
+        limit = self._budget.block if owned else min(self._budget.block, max(share, _PLAIN_BLOCK_BYTES))
 
         def slices() -> Iterator[slice]:
             start = 0
@@ -283,7 +291,7 @@ class Shuffle:
 
         def prepare(rows: slice) -> tuple[pa.Table, Any]:
             block, own_ids = table[rows], None if ids is None else ids[rows]
-            if not combining:
+            if not owned and not combining:
                 block = copied(block)
             if map_side is not None:
                 block, own_ids = map_side(block, own_ids, rows_before + rows.start)

@@ -52,7 +52,7 @@ class Threads:
         # A Shuffle reduces many partitions in one go, so a failure of the user's function could not name one.
         reduces_later = sides.combiner is not None and sides.combiner.calls_user_functions
         if reduces_later:
-            spec = ShuffleSpec.of(PartitionIdPassthrough(sides.num_parts), serializer=sides.spec.serializer)
+            spec = ShuffleSpec(PartitionIdPassthrough(sides.num_parts), serializer=sides.spec.serializer)
             stored = Sides(spec, sides.block_schema)
         shuffle = Shuffle.of(stored, self._budget)
         self._shuffles[dependency] = shuffle, sides if reduces_later else None
@@ -137,9 +137,11 @@ class Threads:
         program, inputs = compile_stage(stage)
         budget = self._budget.share(max(sorts_per_task(stage), 1) * min(self._budget.threads, num_tasks))
 
+        batch_bytes = self._budget.batch
+
         def read(at: int, partition: int) -> Batches:
             if not isinstance(item := inputs[at], ShuffleDependency):
-                return item[partition].batches(batch_bytes=self._budget.batch, meter=self._reading)
+                return item[partition].batches(batch_bytes=batch_bytes, meter=self._reading)
             shuffle, sides = self._shuffles[item]
             rows = shuffle.read(partition)
             return (batch for batch in rows) if sides is None else reduce_side(sides, rows, budget)

@@ -46,7 +46,7 @@ def reduce_side(sides: Sides, blocks: Iterable[pa.RecordBatch], budget: Budget) 
 
 def in_place(schema: pa.Schema, by: Names | None = None, **options: Any) -> Sides:
     """Return settings for `within`, under which no row changes its partition."""
-    return Sides(ShuffleSpec.of(_UNMOVED, by, **options), schema)
+    return Sides(ShuffleSpec(_UNMOVED, by, **options), schema)
 
 
 def within(sides: Sides, batches: Batches, budget: Budget) -> Batches:

@@ -41,3 +41,17 @@ def spark():
 def set_threads():
     yield fp.set_num_threads
     fp.set_num_threads(None)
+
+
+@pytest.fixture(scope="session")
+def s3_for_all():
+    from tests.io.stores import s3_server
+
+    with s3_server() as store:
+        yield store
+
+
+@pytest.fixture
+def s3(s3_for_all):
+    yield s3_for_all
+    s3_for_all.gate = None

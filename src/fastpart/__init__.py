@@ -12,6 +12,7 @@ _LAYERS = {
     "buckets.verify": ["Problem", "Verification", "verify_buckets"],
     "buckets.write": ["BucketedTable", "write_buckets"],
     "grouping": ["Plan", "balance", "coalesce", "coalesce_adaptive", "round_robin"],
+    "io.commit": ["CommitUnknownError", "CommitWarning"],
     "io.options": ["CsvOptions"],
     "io.text_types": ["AmbiguousKeyError"],
     "keys": ["RefusedKeyError"],
@@ -70,6 +71,8 @@ if TYPE_CHECKING:
     from fastpart.grouping import coalesce as coalesce
     from fastpart.grouping import coalesce_adaptive as coalesce_adaptive
     from fastpart.grouping import round_robin as round_robin
+    from fastpart.io.commit import CommitUnknownError as CommitUnknownError
+    from fastpart.io.commit import CommitWarning as CommitWarning
     from fastpart.io.options import CsvOptions as CsvOptions
     from fastpart.io.text_types import AmbiguousKeyError as AmbiguousKeyError
     from fastpart.keys import RefusedKeyError as RefusedKeyError

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import fastpart as fp
-from tests.io.stores import Store
+from tests.io.stores import memory_store
 
 
 def save(tables, name="data_{}.parquet", **options):
@@ -82,7 +82,7 @@ def test_the_caller_can_say_whether_names_give_buckets():
 
 
 def test_on_a_store():
-    filesystem = Store().filesystem
+    filesystem = memory_store()
     for _ in range(2):
         fp.write_buckets(pa.table({"id": range(50)}), "/b/t", "id", 2, mode="append", filesystem=filesystem)
     assert fp.compact("/b/t", "/b/u", filesystem=filesystem).files_after == 2

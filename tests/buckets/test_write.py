@@ -14,12 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastpart as fp
+from fastpart.io.manifest import Manifest
 from fastpart.io.paths import locate
 from fastpart.io.sink import CODECS
-from fastpart.layouts import read_layout
+from fastpart.layouts import layout_in
 from fastpart.layouts.spark import SparkLayout
 from tests.io.files import count_rows, opened, read_all
-from tests.io.stores import Store
+from tests.io.stores import memory_store
 
 bucket_of, file_name = SparkLayout.bucket_of, SparkLayout.file_name
 ORDERS = pa.table(
@@ -137,17 +138,17 @@ def test_types_are_stored_as_spark_reads_them():
 
 def test_ddl_quotes_names_and_paths(tmp_path):
     done = fp.write_buckets(
-        pa.table({"a`b": [1], "p q": ["x"]}), "it's\\${x}", "a`b", 2, "a`b", partition_by="p q"
+        pa.table({"a`b": [1], "p q": ["x"]}), "it's$\n", "a`b", 2, "a`b", partition_by="p q"
     )
     assert done.ddl("db.my`t") == [
         "CREATE TABLE `db`.`my``t` (\n  `a``b` bigint,\n  `p q` string\n) USING parquet\n"
         "PARTITIONED BY (`p q`) CLUSTERED BY (`a``b`) SORTED BY (`a``b`) INTO 2 BUCKETS\n"
-        f"LOCATION 'file:{tmp_path}/it\\'s\\\\\\u0024{{x}}'",
+        f"LOCATION 'file:{tmp_path}/it\\'s$\\u000A'",
         "MSCK REPAIR TABLE `db`.`my``t`",
     ]
 
 
-@pytest.mark.parametrize("filesystem", [None, Store().filesystem], ids=["disk", "store"])
+@pytest.mark.parametrize("filesystem", [None, memory_store()], ids=["disk", "store"])
 def test_modes(filesystem, tmp_path):
     def write(table, count=4, **options):
         fp.write_buckets(table, tmp_path / "t", "id", count, filesystem=filesystem, **options)
@@ -161,12 +162,12 @@ def test_modes(filesystem, tmp_path):
     for options in [{"count": 8}, {"types": "int"}, {"sort_by": "id"}, {"partition_by": "shop"}]:
         with pytest.raises(ValueError, match="layout differs"):
             write(ORDERS, mode="append", **options)
-    assert write(ORDERS[:10], 8, mode="overwrite") == 10
+    assert write(ORDERS[:10], mode="overwrite") == 10
 
 
 def test_overwrite_spares_other_folders_and_its_own_source():
     os.mkdir("notes")
-    Path("notes/.secret").write_text("keep")
+    Path("notes/secret").write_text("keep")
     fp.write_buckets(ORDERS, "t", "id", 4)
     fp.write_buckets(ORDERS, "u", "id", 4)
     Path("u/notes.txt").write_text("keep")
@@ -179,7 +180,7 @@ def test_overwrite_spares_other_folders_and_its_own_source():
         (fp.Dataset.read("t").coalesce(1), "t", "the input"),
     ]:
         with pytest.raises((ValueError, FileExistsError), match=cause):
-            fp.write_buckets(source, path, "id", 2, mode="overwrite")
+            fp.write_buckets(source, path, "id", 4, mode="overwrite")
     assert snapshot() == before
 
 
@@ -193,7 +194,7 @@ def test_a_fault_leaves_the_old_table(fault, step):
     fp.write_buckets(ORDERS, "t", "id", 4)
     before = snapshot()
     with pytest.raises(fault):
-        fp.write_buckets(ORDERS, "t", "id", 8, mode="overwrite", progress=fail)
+        fp.write_buckets(ORDERS, "t", "id", 8, mode="replace", progress=fail)
     assert snapshot() == before
 
 
@@ -206,7 +207,7 @@ def test_a_fault_leaves_the_old_table(fault, step):
         (ORDERS, {"by": ["id", "ID"]}, "each once"),
         (ORDERS, {"partition_by": "id"}, "partition column"),
         (ORDERS, {"sort_by": "nope"}, "no column"),
-        (ORDERS, {"mode": "replace"}, "mode"),
+        (ORDERS, {"mode": "upsert"}, "mode"),
         (ORDERS, {"scheme": "kafka"}, "spark-sql"),
         (ORDERS, {"types": {"row": "tinyint"}}, "'row'"),
         (pa.table({"id": [1], "ID": [1]}), {}, "letter case"),
@@ -253,7 +254,7 @@ JSON = st.recursive(
 def test_a_manifest_reads_or_is_refused(changes):
     Path("_fastpart.json").write_text(json.dumps(MANIFEST_1 | changes))
     try:
-        assert read_layout(locate(".")).by == ["id"]
+        assert layout_in(Manifest.read(locate("."))).by == ["id"]
     except ValueError as error:
         assert changes and "cannot read the manifest" in str(error)
 
@@ -331,6 +332,6 @@ def test_a_manifest_with_damaged_bytes_reads_or_is_refused(at, cut, junk):
     text = json.dumps(MANIFEST_1).encode()
     Path("_fastpart.json").write_bytes(text[:at] + junk + text[at + cut :])
     try:
-        assert read_layout(locate(".")).by == ["id"]
+        assert layout_in(Manifest.read(locate("."))).by == ["id"]
     except ValueError as error:
         assert "cannot read the manifest" in str(error)

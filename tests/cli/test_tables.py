@@ -22,7 +22,7 @@ def test_bucket_prints_ddl_and_other_csv_columns_stay_text(run):
         "REPAIR TABLE `my_t`;\n"
     )
     assert "`amount` decimal(7,2)" in result.stdout and "`date` string" in result.stdout
-    assert "`date` date" in run(f"{BUCKET} --infer-types --mode overwrite").stdout
+    assert "`date` date" in run(f"{BUCKET} --infer-types --mode replace").stdout
     assert pq.read_table("my-t").num_rows == 200
 
 

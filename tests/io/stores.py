@@ -1,32 +1,112 @@
-"""A filesystem that, like an object store, moves only single files, and that can die part way."""
+"""Stores on this machine: one in memory, moto's S3 and Azurite."""
+
+import base64
+import logging
+import os
+import shutil
+import socket
+import subprocess
+import threading
+import time
+from contextlib import contextmanager
 
 from fsspec.implementations.memory import MemoryFileSystem
 from pyarrow import fs
 
 
-class Store(fs.FSSpecHandler):
+def memory_store():
+    memory = MemoryFileSystem(skip_instance_cache=True)
+    memory.store, memory.pseudo_dirs = {}, [""]
+    return memory
+
+
+def s3_client(port, user="tester"):
+    return fs.S3FileSystem(
+        access_key=user,
+        secret_key="hunter2",
+        region="us-east-1",
+        endpoint_override=f"http://127.0.0.1:{port}",
+        allow_bucket_creation=True,
+        retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=1),
+    )
+
+
+class S3:
+    """moto behind ``gate(request, carry_out)``, which may delay a request, and returns False to fail it."""
+
     def __init__(self):
-        memory = MemoryFileSystem(skip_instance_cache=True)
-        memory.store, memory.pseudo_dirs = {}, [""]
-        super().__init__(memory)
-        self.changes_left = float("inf")
-        self.filesystem = fs.PyFileSystem(self)
+        from moto.moto_server.werkzeug_app import create_backend_app
+        from werkzeug.serving import make_server
 
-    def _change(self):
-        self.changes_left -= 1
-        if self.changes_left < 0:
-            raise OSError("the store is gone")
+        logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
+        self._moto, self._lock = create_backend_app("s3"), threading.Lock()
+        self.server = make_server("127.0.0.1", 0, self._answer, threaded=True)
+        self.port, self.requests, self.gate = self.server.port, [], None
+        threading.Thread(target=self.server.serve_forever, daemon=True).start()
+        self.filesystem = s3_client(self.port)
+        self.filesystem.create_dir("bucket")
 
-    def move(self, src, dest):
-        assert self.fs.isfile(src)
-        self._change()
-        self.fs.copy(src, dest)
-        self.delete_file(src)
+    def new_folder(self):
+        return f"bucket/{os.urandom(4).hex()}"
 
-    def delete_file(self, path):
-        self._change()
-        super().delete_file(path)
+    def uri(self, path, scheme="s3"):
+        return f"{scheme}://tester:hunter2@{path}?scheme=http&region=us-east-1&endpoint_override=127.0.0.1:{self.port}"
 
-    def delete_dir(self, path):
-        self._change()
-        super().delete_dir(path)
+    def _answer(self, environ, start_response):
+        from werkzeug import Request, Response
+
+        request, answers = Request(environ, shallow=True), []
+        self.requests.append((request.method, request.path))
+
+        def carry_out():
+            with self._lock:  # moto is not safe from several threads.
+                answers.append(Response.from_app(self._moto, environ, buffered=True))
+            return True
+
+        if not (self.gate(request, carry_out) if self.gate else carry_out()):
+            answers.append(Response("<Error><Code>AccessDenied</Code></Error>", 403))
+        return answers[-1](environ, start_response)
+
+
+@contextmanager
+def s3_server():
+    store = S3()
+    try:
+        yield store
+    finally:
+        store.server.shutdown()
+
+
+@contextmanager
+def azurite(folder):
+    """Yield a filesystem on Azurite, which ``npm install azurite`` provides."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    key = base64.b64encode(os.urandom(32)).decode()
+    options = ["--blobHost", "127.0.0.1", "--blobPort", str(port), "--location", str(folder), "--silent"]
+    command = [
+        shutil.which("azurite-blob") or "azurite-blob",
+        *options,
+        "--skipApiVersionCheck",
+        "--disableTelemetry",
+    ]
+    with subprocess.Popen(
+        command, env=os.environ | {"AZURITE_ACCOUNTS": f"shop:{key}"}, stdout=subprocess.DEVNULL
+    ) as server:
+        try:
+            for _ in range(600):
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.1)
+            address = f"127.0.0.1:{port}"
+            yield fs.AzureFileSystem(
+                "shop",
+                account_key=key,
+                blob_storage_authority=address,
+                dfs_storage_authority=address,
+                blob_storage_scheme="http",
+                dfs_storage_scheme="http",
+            )
+        finally:
+            server.terminate()

@@ -1,113 +1,376 @@
-import itertools
+import errno
+import fcntl
+import json
 import os
 import signal
 import subprocess
 import sys
+import threading
+import time
+import warnings
+from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from pyarrow import fs
 
-from fastpart.io import commit
-from fastpart.io.commit import StagedFolder, whole_file
-from fastpart.io.paths import locate
-from tests.io.files import opened
-from tests.io.stores import Store
-
-OLD = {"_about": b"old", "p=1/a": b"1", "p=2/b": b"2"}
-NEW = {"_about": b"new", "p=1/c": b"3", "p=3/d": b"4"}
+import fastpart as fp
+from fastpart.io import locks, staging
+from fastpart.io.single import whole_file
+from tests.io.faulty import rows, write
+from tests.io.stores import memory_store
 
 
-def put(target, files, mode="error"):
-    with StagedFolder(target, mode) as folder:
-        for name, data in files.items():
-            folder.filesystem.create_dir((folder / name).parent.path)
-            (folder / name).write_bytes(data)
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
-def held(target):
-    return {name: (target / name).read_bytes() for name in target.files()}
+def ids(path, **options):
+    return sorted(fp.Dataset.read(path, **options).collect()["id"].to_pylist())
 
 
-@pytest.fixture(params=["disk", "disk without swaps", "working folder", "store"])
-def target(request, tmp_path, monkeypatch):
-    if request.param == "store":
-        return locate("/bucket/t", Store().filesystem)
-    if request.param == "disk without swaps":
-        monkeypatch.setattr(commit, "_exchange", lambda *_: False)
-    if request.param == "working folder":
-        (tmp_path / "t").mkdir()
-        monkeypatch.chdir(tmp_path / "t")
-    return locate(tmp_path / "t")
+def touch(*names):
+    for name in names:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch()
 
 
-def test_modes(target):
-    put(target, OLD)
-    with pytest.raises(FileExistsError):
-        put(target, NEW)
-    put(target, NEW, "append")
-    assert held(target) == OLD | NEW
-    put(target, NEW, "overwrite")
-    assert held(target) == NEW
-    assert list(target.entries()) == ["_about", "p=1", "p=3"]
-    assert list(target.parent.entries()) == ["t"]
+def once_written(action):
+    """Return a progress function that acts just before the commit."""
+    waiting = [action]
+    return lambda step, share: step == "Writing" and share == 1 and waiting and waiting.pop()()
 
 
-@pytest.mark.parametrize("mode", ["append", "overwrite"])
-def test_an_interrupt_leaves_the_old_files_and_nothing_else(target, mode):
-    put(target, OLD)
-    with pytest.raises(KeyboardInterrupt), StagedFolder(target, mode) as folder:
-        (folder / "x").write_bytes(b"half")
-        assert list(target.data_files()) == ["p=1/a", "p=2/b"]
-        raise KeyboardInterrupt
-    assert held(target) == OLD and list(target.parent.entries()) == ["t"]
+def test_overwrite_deletes_only_data_files_and_their_checksums():
+    old = write(rows(0, 4), "t", "error").files[0].name
+    others = ["t/.git/config", "t/_archive/a_00000.parquet", "t/day=0/_SUCCESS", "t/day=0/.other.crc"]
+    touch(*others, checksum := f"t/{old.replace('/', '/.')}.crc")
+    os.chmod("t/day=0", 0o700)
+    os.rename("t/day=1", "cold")
+    os.symlink(os.path.abspath("cold"), "t/day=1")
+    before = os.stat("t").st_ino
+    write(rows(10, 14), "t", "overwrite")
+    assert ids("t") == [10, 11, 12, 13] and all(map(os.path.exists, others)) and not os.path.exists(checksum)
+    assert os.stat("t/day=0").st_mode & 0o777 == 0o700 and os.stat("t").st_ino == before
+    assert os.path.islink("t/day=1") and len(os.listdir("cold")) == 1
+    touch("out/.git/config")
+    fp.Dataset.from_table(rows(0, 2)).write("out", mode="overwrite")
+    assert os.path.exists("out/.git/config") and ids("out") == [0, 1]
 
 
-def test_two_local_writers_both_append_or_the_later_is_refused(tmp_path):
-    target = locate(tmp_path / "t")
-    with pytest.raises(FileExistsError), StagedFolder(target):
-        put(target, OLD)
-    with StagedFolder(target, "append") as folder:
-        (folder / "x").write_bytes(b"5")
-        put(target, NEW, "append")
-    assert held(target) == OLD | NEW | {"x": b"5"}
+def test_a_partition_folder_on_another_disk(monkeypatch):
+    write(rows(0, 4), "t", "error")
+    rename = os.rename
+
+    def across(source, target):
+        if "/table/" in source:
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", across)
+    write(rows(10, 14), "t", "append")
+    assert ids("t") == [0, 1, 2, 3, 10, 11, 12, 13] and not list(Path().rglob(".*"))
 
 
-@pytest.mark.parametrize("mode", ["append", "overwrite"])
-def test_a_store_that_dies_at_any_step_recovers_to_the_old_or_the_new_files(mode):
-    outcomes = []
-    for changes in itertools.count():
-        store = Store()
-        target = locate("/bucket/t", store.filesystem)
-        put(target, OLD)
-        store.changes_left = changes
-        try:
-            put(target, NEW, mode)
-            break
-        except OSError:
-            store.changes_left = float("inf")
-        if commit.is_mid_commit(target):
-            with pytest.raises(ValueError, match="cut short"):
-                opened(target.path, filesystem=target.filesystem)
-        put(target, {}, "append")
-        outcomes.append(held(target))
-    done = NEW if mode == "overwrite" else OLD | NEW
-    assert [outcome for outcome, _ in itertools.groupby(outcomes)] == [OLD, done]
+def test_only_replace_changes_the_layout_and_says_so():
+    write(rows(0, 4), "t", "error")
+    with pytest.raises(ValueError, match=r"num_buckets is 1 there but 2 here.*mode='replace'"):
+        write(rows(4, 8), "t", "overwrite", count=2)
+    assert not write(rows(4, 8), "t", "replace").needs_registering
+    with pytest.warns(fp.CommitWarning, match="register the table again"):
+        done = fp.write_buckets(rows(8, 12), "t", "day", 3, mode="replace")
+    assert done.needs_registering and ids("t") == [8, 9, 10, 11] and fp.verify_buckets("t").num_buckets == 3
 
 
-def test_what_a_killed_writer_leaves_is_hidden_and_then_swept(tmp_path):
-    target = locate(tmp_path / "t")
-    put(target, OLD)
-    script = (
-        "import os; from fastpart.io.commit import *\n"
-        "with StagedFolder('t', 'overwrite') as folder, whole_file('f') as file:\n"
-        "    (folder / 'x').write_bytes(b'half'); file.write(b'half'); os.kill(os.getpid(), 9)"
+def test_a_write_into_a_partition_folder_is_held_to_its_table():
+    write(rows(0, 4), "t", "error")
+    day = pa.table({"id": [7, 8]})
+    for mode in ("error", "append", "overwrite", "replace"):
+        with pytest.raises(ValueError, match="layout differs"):
+            fp.write_buckets(day, "t/day=9", "id", 2, mode=mode)
+        with pytest.raises((FileExistsError, ValueError), match=r"bucketed table|mode must"):
+            fp.Dataset.from_table(day).write("t/day=9", mode=mode)
+    for path in ("t/month=1", "t/extra", "t/day=x", "t/day=1/hour=1"):
+        with pytest.raises(ValueError, match=r"partition folders|'x' cannot be read"):
+            fp.write_buckets(day, path, "id", 1)
+    done = fp.write_buckets(day, "t/day=1", "id", 1, mode="overwrite")
+    assert done.layout.partition_by == ["day"] and done.path.endswith("/t")
+    assert ids("t") == [0, 2, 7, 8] and len(list(Path().rglob("*.json"))) == 1
+    assert fp.verify_buckets("t").ok and fp.verify_buckets("t/day=1").num_rows == 2
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda file: os.truncate(file, 9)])
+def test_a_file_that_is_not_as_its_task_reported_stops_the_commit(harm):
+    write(rows(0, 4), "t", "error")
+    with pytest.raises(OSError, match="a task wrote"):
+        write(
+            rows(4, 8), "t", "overwrite", progress=once_written(lambda: harm(next(Path("t").glob(".*/*-0"))))
+        )
+    assert ids("t") == [0, 1, 2, 3] and not list(Path().rglob(".*"))
+
+
+def test_a_file_that_no_task_reported_is_left_out():
+    write(
+        rows(0, 4),
+        "t",
+        "error",
+        progress=once_written(lambda: touch(next(Path().glob(".t.*")) / "x_00000.parquet")),
     )
-    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == -signal.SIGKILL
-    assert held(target) == OLD and len(os.listdir(tmp_path)) == 3
-    assert list(locate(tmp_path).data_files()) == ["t/p=1/a", "t/p=2/b"]
-    put(target, NEW, "overwrite")
-    with whole_file(tmp_path / "f") as file:
+    assert len(list(Path().rglob("*.parquet"))) == 2
+
+
+class Folding(fs.FSSpecHandler):
+    """Takes ``c=us`` for ``c=US``, as some disks do."""
+
+    def move(self, source, target):
+        super().move(source, target.replace("c=us", "c=US"))
+
+    def create_dir(self, path, recursive):
+        super().create_dir(path.replace("c=us", "c=US"), recursive)
+
+    def delete_file(self, path):
+        super().delete_file(path.replace("c=us", "c=US"))
+
+
+@pytest.mark.parametrize("values", [["us"], ["US", "us"]])
+def test_a_disk_that_folds_letter_case_loses_nothing(values):
+    filesystem = fs.PyFileSystem(Folding(memory_store()))
+    options = {"by": "id", "num_buckets": 1, "partition_by": "c", "mode": "append", "filesystem": filesystem}
+    fp.write_buckets({"id": [1], "c": ["US"]}, "/b/t", **options)
+    with pytest.raises(OSError, match="letter case"):
+        fp.write_buckets({"id": [2] * len(values), "c": values}, "/b/t", **options)
+    assert fp.Dataset.read("/b/t", filesystem=filesystem).collect().to_pylist() == [{"id": 1, "c": "US"}]
+
+
+@pytest.mark.parametrize("place", ["disk", "disk without locks", "s3"])
+def test_appenders_that_overlap_all_succeed(place, request, monkeypatch):
+    s3 = place == "s3" and request.getfixturevalue("s3")
+    path, filesystem = (s3.new_folder(), s3.filesystem) if s3 else (os.path.abspath("t"), None)
+    if place == "disk without locks":
+        monkeypatch.setattr(
+            fcntl, "flock", lambda *_: (_ for _ in ()).throw(OSError(errno.ENOLCK, "No locks"))
+        )
+    ready = threading.Barrier(4)
+    writers = [
+        threading.Thread(
+            target=write,
+            args=(rows(at, at + 2), path, "append", filesystem),
+            kwargs={"progress": once_written(ready.wait)},
+        )
+        for at in range(0, 8, 2)
+    ]
+    for each in writers:
+        each.start()
+    for each in writers:
+        each.join()
+    assert ids(path, filesystem=filesystem) == list(range(8))
+
+
+def test_a_refused_writer_harms_no_other(s3):
+    path = s3.new_folder()
+    write(rows(0, 4), path, "error", s3.filesystem)
+
+    def refused():
+        with pytest.raises(FileExistsError):
+            write(rows(8, 9), path, "error", s3.filesystem)
+
+    write(rows(4, 8), path, "overwrite", s3.filesystem, progress=once_written(refused))
+    assert ids(path, filesystem=s3.filesystem) == [4, 5, 6, 7]
+
+
+def test_a_holder_that_goes_silent_loses_the_lock_and_commits_nothing(s3, monkeypatch):
+    path, paused = s3.new_folder(), []
+    write(rows(0, 4), path, "error", s3.filesystem)
+    monkeypatch.setattr(locks, "SILENCE_SECONDS", 2.0)
+
+    def pause_the_commit_point(request, carry_out):
+        if request.headers.get("x-amz-copy-source", "").endswith("committed") and not paused:
+            paused.append(write)
+            write(rows(20, 22), path, "append", s3.filesystem)
+        return carry_out()
+
+    monkeypatch.setattr(locks, "RENEW_SECONDS", 0.3)
+    monkeypatch.setattr(locks._Marker, "_keep", lambda *_: None)
+    s3.gate = pause_the_commit_point
+    with pytest.raises(OSError):
+        write(rows(10, 14), path, "overwrite", s3.filesystem)
+    assert paused and ids(path, filesystem=s3.filesystem) == [0, 1, 2, 3, 20, 21]
+
+
+def test_a_silent_store_gives_a_distinct_error(s3):
+    path, silent = s3.new_folder(), []
+    write(rows(0, 4), path, "error", s3.filesystem)
+
+    def go_silent(request, carry_out):
+        if not silent and carry_out() and request.headers.get("x-amz-copy-source", "").endswith("committed"):
+            silent.append(True)
+        return not silent
+
+    s3.gate = go_silent
+    with pytest.raises(fp.CommitUnknownError, match="count the table's rows"):
+        write(rows(10, 14), path, "overwrite", s3.filesystem)
+    s3.gate = None
+    assert ids(path, filesystem=s3.filesystem) == [10, 11, 12, 13]
+    assert fp.verify_buckets(path, filesystem=s3.filesystem).problems[0].kind == "commit"
+
+
+def test_a_failed_clean_up_is_a_warning_even_where_warnings_are_errors(s3, capsys):
+    path = s3.new_folder()
+    write(rows(0, 4), path, "error", s3.filesystem)
+    s3.gate = lambda request, carry_out: (
+        not (request.method == "DELETE" and ".parquet" in request.path) and carry_out()
+    )
+    with warnings.catch_warnings(action="error"):
+        write(rows(10, 14), path, "overwrite", s3.filesystem)
+    assert "has committed, but could not clean up" in capsys.readouterr().err
+    assert ids(path, filesystem=s3.filesystem) == [10, 11, 12, 13]
+    with pytest.raises(OSError, match="until an earlier write is cleared away"):
+        write(rows(20, 22), path, "append", s3.filesystem)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("mode", ["error", "overwrite"])
+def test_all_is_synced_before_it_counts_and_before_an_old_file_goes(mode, monkeypatch):
+    if mode != "error":
+        write(rows(0, 4), "a/t", "error")
+    synced, seen, real = set(), [], {name: getattr(os, name) for name in ("fsync", "rename", "unlink")}
+
+    def is_synced(folder):
+        return {
+            each.stat().st_ino
+            for each in [Path(folder), *Path(folder).rglob("day=*"), *Path(folder).rglob("*.parquet")]
+            if not any(".fastpart" in part for part in each.relative_to(folder).parts)
+        } <= synced
+
+    def rename(source, target):
+        if source.endswith(("/committed", "/table")):
+            seen.append(is_synced(source if mode == "error" else "a/t"))
+        real["rename"](source, target)
+        synced.discard(os.stat(os.path.dirname(target)).st_ino)
+
+    def unlink(path, **options):
+        if path.endswith(".parquet"):
+            seen.append(os.stat("a/t").st_ino in synced)
+        real["unlink"](path, **options)
+
+    synced.update(each.stat().st_ino for each in Path().rglob("*"))
+    monkeypatch.setattr(os, "fsync", lambda handle: synced.add(os.fstat(handle).st_ino))
+    monkeypatch.setattr(os, "rename", rename)
+    monkeypatch.setattr(os, "unlink", unlink)
+    write(rows(10, 14), "a/t", mode)
+    assert seen == [True] * (1 if mode == "error" else 3) and os.stat("a").st_ino in synced
+
+
+@pytest.mark.parametrize("beside", [False, True])
+@pytest.mark.parametrize("has_arrived", [False, True])
+def test_a_journal_of_version_1_is_read_through_and_recovered(has_arrived, beside):
+    old, new = (
+        write(rows(*span), name, "error", count=count)
+        for span, name, count in [((0, 4), "t", 1), ((10, 14), "new", 2)]
+    )
+    staged = Path(".t.fastpart-staged-0123456789abcdef" if beside else "t/.fastpart-staged-0123456789abcdef")
+    os.rename("new", staged)
+    for file in new.files if has_arrived else new.files[:1]:
+        os.renames(staged / file.name, f"t/{file.name}")
+    journal = {
+        "version": 1,
+        "staged": staged.name,
+        "beside": beside,
+        "add": [file.name for file in new.files],
+        "replace": ["_fastpart.json"],
+        "remove": [file.name for file in old.files],
+    }
+    Path("t/.fastpart-commit.json").write_text(json.dumps(journal))
+    expected = [10, 11, 12, 13] if has_arrived else [0, 1, 2, 3]
+    assert ids("t") == ids("t/day=*") == expected and set(ids("t/day=1")) < set(expected)
+    write(rows(30, 31), "t", "append", count=2 if has_arrived else 1)
+    assert sorted(pq.read_table("t")["id"].to_pylist()) == [*expected, 30] and not list(Path().rglob(".*"))
+
+
+@pytest.mark.parametrize("change", [{"version": 3}, {"remove": ["../x"]}, {"staged": "day=0"}, {"add": 1}])
+def test_a_journal_that_is_not_ours_deletes_nothing(change):
+    write(rows(0, 4), "t", "error")
+    journal = {
+        "version": 2,
+        "staged": ".fastpart-staged-0",
+        "beside": False,
+        "add": [],
+        "replace": [],
+        "remove": [],
+    }
+    Path("t/.fastpart-commit.json").write_text(json.dumps(journal | change))
+    with pytest.raises(ValueError, match="not a commit journal"):
+        write(rows(4, 8), "t", "append")
+    assert pq.read_table("t").num_rows == 4
+
+
+def test_staged_files_are_swept_only_when_their_writer_is_gone_or_long_silent():
+    write(rows(0, 4), "t", "error")
+    touch(f"t/.fastpart-staged-{'a' * 32}/x", f"t/.fastpart-staged-{'b' * 32}/x")
+    for path in Path("t").glob(".*bb/**/"), Path("t").glob(".*bb/x"):
+        os.utime(next(path), (long_ago := time.time() - staging.ABANDONED_SECONDS - 9, long_ago))
+    script = (
+        "import os, fastpart as fp; from fastpart.io.single import whole_file\n"
+        "with whole_file('f'):\n"
+        "    fp.write_buckets({'id': [1]}, 'u', 'id', 1, progress=lambda *_: os.kill(os.getpid(), 9))"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+        and len(os.listdir()) == 3
+    )
+    write(rows(4, 8), "t", "append")
+    write(rows(4, 8), "u", "append")
+    with whole_file("f") as file:
         file.write(b"whole")
-    assert sorted(os.listdir(tmp_path)) == ["f", "t"]
+    assert sorted(os.listdir()) == ["f", "t", "u"]
+    assert [each.name[-1] for each in Path("t").glob(".*")] == ["a"]
+
+
+def test_readers_beside_a_busy_writer_see_whole_tables():
+    write(rows(0, 40), "t", "error", count=4)
+    writer = threading.Thread(
+        target=lambda: [write(rows(at, at + 40), "t", "overwrite", count=4) for at in range(40)]
+    )
+    writer.start()
+    while writer.is_alive():
+        for path in ("t", "t/**/*.parquet"):
+            try:
+                found = ids(path)
+            except OSError:
+                continue
+            assert found == list(range(found[0], found[0] + 40))
+    assert ids("t") == list(range(39, 79))
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.csv"])
+@pytest.mark.parametrize("place", ["disk", "s3"])
+def test_a_dataset_whose_file_has_changed_stops(place, name, request):
+    s3 = place == "s3" and request.getfixturevalue("s3")
+    path, filesystem = (
+        (f"{s3.new_folder()}/{name}", s3.filesystem) if s3 else (os.path.abspath(name), fs.LocalFileSystem())
+    )
+
+    def save(value):
+        with filesystem.open_output_stream(path) as stream:
+            pq.write_table(pa.table({"id": [value]}), stream) if name == "a.parquet" else stream.write(
+                b"id\n%d\n" % value
+            )
+
+    save(1)
+    dataset = fp.Dataset.read(path, filesystem=filesystem)
+    time.sleep(0.02)
+    for change in (lambda: save(2), lambda: filesystem.delete_file(path)):
+        change()
+        with pytest.raises(OSError, match="has changed or gone"):
+            dataset.collect()
+
+
+def test_a_failed_write_leaves_no_folder():
+    with pytest.raises(ZeroDivisionError):
+        write(rows(0, 4), "a/b/t", "error", progress=once_written(lambda: 1 / 0))
+    assert os.listdir() == []
 
 
 def test_a_file_is_replaced_only_when_whole_and_keeps_its_link_and_mode(tmp_path):

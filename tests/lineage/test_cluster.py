@@ -102,7 +102,7 @@ def test_hosts_are_loose_hints(client):
 
     def note_hints(step, share):
         for key, task in list(client.cluster.scheduler.tasks.items()):
-            if key[0].startswith("fastpart-result"):
+            if share and key[0].startswith("fastpart-result"):
                 seen.setdefault(key[1], (task.worker_restrictions, task.loose_restrictions))
 
     names = run_partitions(dataset, lambda *_: get_worker().name, engine=client, progress=note_hints)

@@ -1,4 +1,4 @@
-"""The one thread pool. Kernels release the GIL, so plain Python threads run them side by side."""
+"""The thread pools: one to compute, and one to wait for disks and stores. Kernels release the GIL."""
 
 import os
 import threading
@@ -14,6 +14,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MAX_THREADS = 1024
+WAITING_THREADS = 32  # Requests under way at once, whatever the number of cores.
 # A few ranges for each thread, so that one that is held up does not hold up the call.
 _RANGES_PER_THREAD = 4
 
@@ -54,10 +55,10 @@ class _Pool:
         self._growing = threading.Lock()
         self._size = 0
 
-    def lend(self, work: Callable[[], None], helpers: int) -> None:
+    def lend(self, work: Callable[[], None], helpers: int, grow_to: int = 0) -> None:
         # Where no thread can start, the caller does all the work itself.
         with self._growing, suppress(RuntimeError):
-            while self._size < helpers:
+            while self._size < max(helpers, grow_to):
                 threading.Thread(target=self._serve, name=f"fastpart-{self._size}", daemon=True).start()
                 self._size += 1
         for _ in range(min(helpers, self._size)):
@@ -68,9 +69,10 @@ class _Pool:
             self._requests.get()()
 
 
-_pool = _Pool()
+_pool, _waiting_pool = _Pool(), _Pool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.renew)
+    os.register_at_fork(after_in_child=_waiting_pool.renew)
 
 
 class _Batch:
@@ -123,23 +125,43 @@ class _Batch:
         return results
 
 
-def run_each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def run_each(work: Callable[[Item], Result], items: Iterable[Item], *, waits: bool = False) -> list[Result]:
     """Return ``[work(item) for item in items]``, computed on the pool.
 
     The caller works too and waits only for items under way, so nested calls cannot deadlock. After a failure
-    no new item starts, and the earliest item's error is raised once the running ones have ended.
+    no new item starts, and the earliest item's error is raised once the running ones have ended. Work that
+    mostly ``waits`` runs on the other pool.
     """
     items = list(items)
-    helpers = min(get_num_threads(), len(items)) - 1 if len(items) > 1 else 0
+    helpers = min(WAITING_THREADS if waits else get_num_threads(), len(items)) - 1 if len(items) > 1 else 0
     if not helpers:
         return [work(item) for item in items]
     batch = _Batch(work, items)
     try:
-        _pool.lend(batch.help, helpers)
+        (_waiting_pool if waits else _pool).lend(batch.help, helpers)
         batch.drain()
     finally:
         results = batch.finish()
     return results
+
+
+def run_together(*steps: Callable[[], Any], waits: bool = True) -> list[Any]:
+    return run_each(lambda step: step(), steps, waits=waits)
+
+
+def start(work: Callable[[], Result], under_way: int) -> Callable[[], Result]:
+    """Begin work that mostly waits, beside so many others. Return what to call, once, for its result."""
+    batch = _Batch(lambda step: step(), [work])
+    _waiting_pool.lend(batch.help, 1, min(under_way + 1, WAITING_THREADS))
+
+    def result() -> Result:
+        try:
+            batch.drain()
+        finally:
+            (value,) = batch.finish()
+        return value
+
+    return result
 
 
 def row_ranges(num_rows: int, min_rows: int) -> list[tuple[int, int]]:
@@ -163,5 +185,4 @@ def work_and_fetch(work: Callable[[Item], object], held: list[Item], rest: Itera
     No variable keeps an item alive after its turn.
     """
     given = [held.pop()]
-    steps: list[Callable[[], object]] = [lambda: work(given.pop()), lambda: held.extend(islice(rest, 1))]
-    run_each(lambda step: step(), steps)
+    run_together(lambda: work(given.pop()), lambda: held.extend(islice(rest, 1)), waits=False)

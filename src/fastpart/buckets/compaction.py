@@ -5,7 +5,7 @@ import shutil
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, count, takewhile
 from typing import Any
 
@@ -16,15 +16,21 @@ from fastpart._kernels.threads import run_each
 from fastpart._sizes import format_count, format_size, parse_size
 from fastpart.grouping import balance
 from fastpart.io.budget import Budget, SpillDir
-from fastpart.io.commit import StagedFolder
-from fastpart.io.files import Piece, open_files
-from fastpart.io.manifest import MANIFEST
+from fastpart.io.commit import Change, Commit
+from fastpart.io.fetch import unchanged
+from fastpart.io.files import open_snapshots
+from fastpart.io.listing import Snapshot, take_snapshot
 from fastpart.io.options import ReadOptions
 from fastpart.io.paths import Location, PathLike, locate
+from fastpart.io.pieces import Piece, reading_ahead
 from fastpart.io.progress import Meter, Progress
 from fastpart.io.sink import Sink
+from fastpart.io.staging import Stage, StagedFile
+from fastpart.io.stores import MOST_OBJECT_BYTES
 from fastpart.keys.names import SortBy, SortColumn, parse_sort_by
-from fastpart.layouts import LAYOUTS, SPARK, Layout, read_layout
+from fastpart.layouts import LAYOUTS, SPARK, Layout, layout_in
+from fastpart.layouts.targets import Target
+from fastpart.layouts.writer import stage_files
 from fastpart.lineage.operators.exchange import in_place, within
 
 _SPARK_NAME = re.compile(r".*_[0-9]{5,}(\..*)?")
@@ -119,11 +125,15 @@ def compact(
     budget = Budget.of(memory_limit, spill_dir)
     Sink.of("parquet", compression)
     folder, target = locate(path, filesystem), locate(out, filesystem)
-    source = open_files(folder, ReadOptions())
+    snapshot = take_snapshot(folder)
+    source = open_snapshots([snapshot], ReadOptions())
     if source.format != "parquet":
         raise ValueError(f"compact merges Parquet files, and {folder} holds {source.format}")
     source.check_apart_from(target)
-    layout = read_layout(folder)
+    if target.is_on_store:
+        target_bytes = min(target_bytes, MOST_OBJECT_BYTES // 2)  # Merged files may grow.
+    layout = layout_in(snapshot.manifest) if snapshot.is_folder else None
+    layout = layout and layout.under(snapshot.prefix)
     kind = type(layout) if layout else LAYOUTS[SPARK]
     names = [file.file.name for file in source.files]
     if bucketed is None:
@@ -148,12 +158,21 @@ def compact(
         return Compaction(
             [_merge_of([part.origins[0] for part in group]) for group in groups], bucketed, True
         )
-    with StagedFolder(target) as staged:
-        budget = budget.spilling_in(staged.path if staged.is_local else None)
-        merger = _Merger(staged, kind, bucketed, declared, compression, budget, str(uuid.uuid4()))
-        parts = merger.settle(list(mergeable.values()), target_bytes, Meter(progress, "Merging", source.size))
-        if layout:
-            (staged / MANIFEST).write_bytes(layout.manifest)
+    new = Target.find(target)
+    if new.prefix:
+        raise ValueError(f"{target} lies in the bucketed table {new.table}; write elsewhere")
+
+    def decide() -> Change:
+        new.refuse_any_files()
+        return Change(manifest=layout.manifest if layout else None)
+
+    with Commit(new.table, decide, budget.in_transit) as commit:
+        stage, meter = commit.stage, Meter(progress, "Merging", source.size)
+        budget = budget.spilling_in(stage.folder.path if stage.folder.is_local else None)
+        merger = _Merger(stage, kind, bucketed, declared, compression, budget, str(uuid.uuid4()))
+        parts = merger.settle(list(mergeable.values()), target_bytes, meter)
+        meter.finish()
+        commit.commit([StagedFile(part.name, part.size, part.file.name) for part in parts])
     return Compaction([_merge_of(part.origins, part.name) for part in parts], bucketed, False)
 
 
@@ -170,7 +189,7 @@ def _plan(parts: list[_Candidate], target_bytes: int) -> list[list[_Candidate]]:
 
 @dataclass(frozen=True)
 class _Merger:
-    folder: Location
+    stage: Stage
     layout: type[Layout]
     bucketed: bool
     order: list[SortColumn]
@@ -192,23 +211,28 @@ class _Merger:
             merged = run_each(
                 lambda job: job[1][0] if len(job[1]) == 1 else self._merge(*job[1:], meter), groups
             )
+            self.stage.wait()
             mergeable = [[] for _ in mergeable]
             for (at, _, _), part in zip(groups, merged, strict=True):
                 mergeable[at].append(part)
 
     def _copy(self, part: _Candidate, meter: Meter) -> _Candidate:
-        if len(part.origins) == 1:
-            with (
-                part.file.filesystem.open_input_file(part.file.path) as old,
-                (self.folder / part.name).create() as new,
-            ):
-                shutil.copyfileobj(old, new, 1 << 20)
-            meter.add(part.size)
-        return part
+        if len(part.origins) > 1:
+            return part
+        if self.stage.folder.is_on_store and part.size > MOST_OBJECT_BYTES:
+            raise ValueError(f"{part.file} is too large for its store to copy; rewrite it with Dataset.write")
+        name = self.stage.new_name()
+        with unchanged(part.file, part.origins[0].contents.stamp) as old, self.stage.create(name) as new:
+            shutil.copyfileobj(old, new, self.budget.batch)
+        meter.add(part.size)
+        return replace(part, file=self.stage.folder / name)
 
     def _merge(self, parts: list[_Candidate], number: int, meter: Meter) -> _Candidate:
-        source = open_files([part.file for part in parts], ReadOptions("parquet"))
-        footers = [_read_footer(part.file) for part in parts]
+        source = open_snapshots(
+            [Snapshot(part.file.parent, {part.file.name: part.size}) for part in parts],
+            ReadOptions("parquet"),
+        )
+        footers = parts[0].file.each(_read_footer, [part.file for part in parts])
         order = self.order or _footer_order(footers, source.schema)
         # Write as the inputs were written, since merged files will lie beside copied ones.
         codec = self.compression or next((footer.codec for footer in footers if footer.codec), "snappy")
@@ -219,18 +243,20 @@ class _Merger:
         name = folder + slash + self.layout.file_name(self.job, bucket, number, codec)
         batches: Iterator[pa.RecordBatch] = chain.from_iterable(
             file.batches(batch_bytes=self.budget.batch, meter=meter if len(part.origins) == 1 else None)
-            for file, part in zip(source.files, parts, strict=True)
+            for file, part in zip(
+                reading_ahead(source.files, None, self.budget.share(self.budget.threads).in_transit),
+                parts,
+                strict=True,
+            )
         )
         if order:
             sorting = self.budget.beside_sinks.share(self.budget.threads)
             batches = within(in_place(source.schema, sort_by=order), batches, sorting)
-        ((_, size),) = sink.write(lambda _: (self.folder / name).create(), source.schema, batches)
-        for part in parts:
-            if len(part.origins) > 1:
-                part.file.filesystem.delete_file(part.file.path)
-        return _Candidate(
-            self.folder / name, name, size, [origin for part in parts for origin in part.origins]
-        )
+        (written,) = stage_files(self.stage, sink, lambda _: name, 0, source.schema, batches)
+        origins = [origin for part in parts for origin in part.origins]
+        if len(origins) > len(parts):
+            self.stage.folder.each(Location.delete, [part.file for part in parts if len(part.origins) > 1])
+        return _Candidate(self.stage.folder / written.staged, name, written.size, origins)
 
 
 @dataclass(frozen=True)
@@ -241,7 +267,7 @@ class _Footer:
 
 
 def _read_footer(file: Location) -> _Footer:
-    with file.filesystem.open_input_file(file.path) as stream:
+    with file.open() as stream:
         about = pq.read_metadata(stream)
     columns = [about.schema.column(at) for at in range(about.num_columns)]
     groups = [group for group in map(about.row_group, range(about.num_row_groups)) if group.num_rows]

@@ -12,19 +12,20 @@ from fastpart._checks import check_count
 from fastpart._kernels.threads import run_each
 from fastpart._sizes import format_count
 from fastpart.buckets.explain import Sample, explain
-from fastpart.io.batches import as_table
+from fastpart.io.batches import Batches, as_table
 from fastpart.io.budget import Budget
-from fastpart.io.commit import is_mid_commit
-from fastpart.io.files import Files, open_files
+from fastpart.io.files import Files, open_snapshots
+from fastpart.io.listing import Snapshot, take_snapshot
 from fastpart.io.manifest import MANIFEST
 from fastpart.io.options import ReadOptions
-from fastpart.io.paths import Location, PathLike, find_files, folder_values, locate
+from fastpart.io.paths import Location, PathLike, folder_values, locate
+from fastpart.io.pieces import reading_ahead
 from fastpart.io.progress import Meter, Progress
 from fastpart.io.take import take_table
 from fastpart.keys import Types, order_keys, parse_type, spark_type_name
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import Names, as_names, resolve_names
-from fastpart.layouts import LAYOUTS, SPARK, Layout, read_layout
+from fastpart.layouts import LAYOUTS, SPARK, Layout, layout_in
 from fastpart.partitioners import SqlHashPartitioner
 
 Kind = Literal["misplaced", "name", "bucket", "type", "order", "folder", "unreadable", "commit"]
@@ -140,9 +141,14 @@ def verify_buckets(
     (True, ['They would be in place with 4 buckets.'])
     """
     folder = locate(path, filesystem)
-    layout = read_layout(folder)
-    is_bare = layout is not None and not folder.data_files()
-    root, sizes = (folder, {}) if is_bare else find_files(folder)
+    snapshot = take_snapshot(folder)
+    layout, root, sizes = (
+        layout_in(snapshot.manifest) if snapshot.is_folder else None,
+        snapshot.root,
+        snapshot.files,
+    )
+    if layout:
+        layout = layout.under(snapshot.prefix)
     if layout is None and (not by or num_buckets is None):
         raise ValueError(f"{folder} has no {MANIFEST}, so give its key columns and its number of buckets")
     keys, sorted_on = as_names(by), as_names(sort_by)
@@ -152,24 +158,47 @@ def verify_buckets(
     count = check_count(num_buckets, "the number of buckets")
     kind, budget = type(layout) if layout else LAYOUTS[SPARK], Budget.of(memory_limit)
     files = [_File(name, kind.bucket_of(name.rpartition("/")[2])) for name in sizes]
-    run_each(lambda file: _open(file, root, keys, sorted_on), files)
+    run_each(
+        lambda file: _open(file, root, sizes[file.name], keys, sorted_on), files, waits=not root.is_local
+    )
     if files and all(file.source is None and file.problems[0].kind == "type" for file in files):
         raise ValueError(files[0].problems[0].message)  # The fault is in the names that were given.
     declared = _declared_types(files, keys, types, layout)
     meter = Meter(progress, "Checking", sum(sizes.values()))
 
+    opened = [file for file in files if file.source]
+    pieces = [file.source.files[0] for file in opened if file.source]
+    columns = list(dict.fromkeys([*keys, *sorted_on]))
+    ahead = dict(
+        zip((file.name for file in opened), reading_ahead(pieces, columns, budget.in_transit), strict=True)
+    )
+
     def check(file: _File) -> None:
         _check_name(file, count, layout)
         try:
             if file.source:
-                _check_rows(file, file.source, declared, count, sorted_on, meter, budget)
+                _check_rows(
+                    file,
+                    file.source,
+                    declared,
+                    count,
+                    sorted_on,
+                    ahead[file.name].batches(columns, batch_bytes=budget.batch, meter=meter),
+                )
         except ValueError as error:
             file.report("unreadable", str(error))
 
     run_each(check, files)
     problems = [problem for file in files for problem in file.problems]
-    if is_mid_commit(folder):
-        problems.insert(0, Problem(".", "commit", "a write is under way or was cut short; run it again"))
+    if snapshot.is_mid_commit:
+        problems.insert(
+            0,
+            Problem(
+                ".",
+                "commit",
+                "a write is under way or was cut short, so Spark may see part of it; the next write clears it away",
+            ),
+        )
     suspects = [file for file in files if any(problem.rows for problem in file.problems)][:_SAMPLED_FILES]
     return Verification(
         keys,
@@ -183,9 +212,11 @@ def verify_buckets(
     )
 
 
-def _open(file: _File, root: Location, keys: list[str], sort_by: list[str]) -> None:
+def _open(file: _File, root: Location, size: int, keys: list[str], sort_by: list[str]) -> None:
     try:
-        source = open_files(root / file.name, ReadOptions("parquet"))
+        source = open_snapshots(
+            [Snapshot((place := root / file.name).parent, {place.name: size})], ReadOptions("parquet")
+        )
     except ValueError as error:
         file.report("unreadable", str(error))
         return
@@ -231,8 +262,7 @@ def _check_rows(
     declared: list[str],
     count: int,
     sort_by: list[str],
-    meter: Meter,
-    budget: Budget,
+    batches: Batches,
 ) -> None:
     partitioner, keys = SqlHashPartitioner(count), source.keys
     types = None
@@ -245,9 +275,7 @@ def _check_rows(
     sort_by = resolve_names(source.schema.names, sort_by)
     misplaced, example, disorder = 0, "", None
     last: list[pa.RecordBatch] = []
-    for batch in source.batches(
-        list(dict.fromkeys([*keys, *sort_by])), batch_bytes=budget.batch, meter=meter
-    ):
+    for batch in batches:
         if file.bucket is not None:
             try:
                 ids = partitioner.assign(batch.select(keys), types=types)

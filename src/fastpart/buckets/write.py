@@ -2,21 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Unpack
 
 import pyarrow as pa
 
+from fastpart._checks import check_choice
 from fastpart._sizes import parse_size
 from fastpart.io.base import Stream
 from fastpart.io.budget import SpillDir
+from fastpart.io.commit import warn
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
 from fastpart.io.paths import PathLike, locate
 from fastpart.io.progress import Progress
 from fastpart.io.sink import Sink
 from fastpart.io.sources import load_source, open_source
+from fastpart.io.stores import without_secrets
 from fastpart.keys import Types, parse_type
 from fastpart.keys.names import Names, SortBy, SortColumn, as_names
-from fastpart.layouts import SPARK, Layout, layout_class, read_layout
+from fastpart.layouts import SPARK, Layout, layout_class
+from fastpart.layouts.targets import Target
 from fastpart.layouts.writer import BucketWriter, WrittenFile
 from fastpart.lineage.building import partitioned
 from fastpart.lineage.jobs import Job, plan_of
@@ -25,6 +30,7 @@ from fastpart.lineage.output import write_plan
 from fastpart.lineage.plan import narrow
 from fastpart.partitioners import SqlHashPartitioner
 
+MODES = ("error", "append", "overwrite", "replace")
 _MIN_FILE_BYTES = 16 << 10
 
 
@@ -34,11 +40,15 @@ class BucketedTable:
 
     Attributes:
         path, layout: The table's folder, and what a reader must be told of it.
+        location: The folder as Spark names it.
+        needs_registering: Whether "replace" changed the layout, so that the table's old DDL is wrong.
         files, num_rows, size: The files that this write added, and their rows and bytes.
     """
 
     path: str
     layout: Layout
+    location: str
+    needs_registering: bool
     files: list[WrittenFile] = field(repr=False)
 
     @property
@@ -53,9 +63,12 @@ class BucketedTable:
         """Return the statements that make the table known to Spark.
 
         Dots in ``name`` part a catalog, a database and a table; a list gives the parts as they are.
-        ``location`` is the folder as Spark sees it, if that differs from `path`.
+        ``location`` is the folder as Spark sees it, if that differs from `location`.
+
+        Raises:
+            ValueError: The name is empty, or Spark would read the location as a pattern.
         """
-        return self.layout.ddl(name, location or self.path)
+        return self.layout.ddl(name, without_secrets(location or self.location))
 
 
 def write_buckets(
@@ -93,7 +106,7 @@ def write_buckets(
         by, num_buckets, scheme: The key, the count and the rule.
         sort_by: The columns that order each file.
         partition_by: The columns of ``column=value`` folders, each with its own buckets.
-        mode: "error", "append" (to an equal layout) or "overwrite" (of a table that fastpart wrote).
+        mode: "error", "append" or "overwrite", which need an equal layout; or "replace", which may change it.
         types: Casts columns first: by name, or one for each key.
         max_file_size: Starts another file for a bucket before this size.
         write_empty: Whether empty buckets get a file.
@@ -106,16 +119,15 @@ def write_buckets(
         TypeError: Spark could not read a column back.
         FileExistsError: The folder holds files that ``mode`` may not touch.
         ValueError: The table has another layout, or is the source.
+        CommitUnknownError: A store went silent at the commit. After any other error, nothing has changed.
 
     >>> table = fp.write_buckets(pa.table({"id": [1, 2, 3]}), "ids", by="id", num_buckets=4)
     >>> table.num_rows, sorted(file.bucket for file in table.files)
     (3, [0, 1, 3])
     """
-    target, kind, job = (
-        locate(path, filesystem),
-        layout_class(scheme),
-        Job.of(engine, memory_limit, spill_dir, progress),
-    )
+    check_choice(mode, "mode", MODES)
+    kind, job = layout_class(scheme), Job.of(engine, memory_limit, spill_dir, progress)
+    target = Target.find(locate(path, filesystem))
     cap = None if max_file_size is None else parse_size(max_file_size, "max_file_size", low=_MIN_FILE_BYTES)
     if not as_names(by):
         raise ValueError("by must name at least one key column")
@@ -128,9 +140,7 @@ def write_buckets(
     )
     if isinstance(rows, Stream) and engine is not None:
         rows = load_source(rows).with_keys(by)
-    schema = kind.stored_schema(
-        _with_known_types(rows.schema, read_layout(target) if mode == "append" else None)
-    )
+    schema = kind.stored_schema(_with_known_types(rows.schema, None if mode == "replace" else target.layout))
     layout = kind.plan(schema, rows.keys, num_buckets, sort_by, partition_by, scheme)
     order = tuple(map(SortColumn, layout.sort_by))
     sink = Sink.of(
@@ -141,13 +151,27 @@ def write_buckets(
         sorted_by=order,
         keeps_arrow_types=False,
     )
-    writer = BucketWriter(schema, sink, layout, write_empty)
+    writer = BucketWriter(target, mode, schema, sink, layout, write_empty)
     stored = narrow(plan_of(rows, job.budget), "store", Transform(writer.store), schema, doubts={})
     buckets = partitioned(
         stored, layout.partitioner, layout.by, [*layout.partition_by, *layout.sort_by], None
     )
-    files = write_plan(buckets, writer, target, mode, job)
-    return BucketedTable(f"file:{target.path}" if target.is_local else str(target), layout, files)
+    table = target.table if target.prefix else target.named
+    shown = f"file:{table.path}" if table.is_local else str(table)
+    is_new = (
+        mode == "replace"
+        and target.layout is not None
+        and bool(target.layout.under(target.prefix).differences(layout))
+    )
+    done = partial(
+        BucketedTable, shown, layout if is_new else target.layout or layout, table.for_spark, is_new
+    )
+    files = write_plan(buckets, writer, job)
+    if is_new:
+        warn(
+            f"{table} has a new layout, so register the table again with its new DDL; under the old one, joins lose rows"
+        )
+    return done(files)
 
 
 def _with_known_types(schema: pa.Schema, table: Layout | None) -> pa.Schema:

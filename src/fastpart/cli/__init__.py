@@ -5,6 +5,7 @@ Each command imports its layer when it runs, so that ``--help`` and usage errors
 
 import signal
 import sys
+import warnings
 
 import click
 
@@ -12,7 +13,7 @@ from fastpart import __version__
 from fastpart.cli.assign import assign
 from fastpart.cli.skew import skew
 from fastpart.cli.tables import bucket, compact, verify
-from fastpart.cli.terminal import Commands
+from fastpart.cli.terminal import Commands, printable
 
 
 @click.group(
@@ -41,4 +42,5 @@ class _WithoutPandas:
 def main() -> None:
     sys.meta_path.insert(0, _WithoutPandas())
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(str(message))}\n"
     cli(prog_name="fastpart")

@@ -46,10 +46,10 @@ def assign(
     import pyarrow as pa
 
     from fastpart.io.budget import Budget
-    from fastpart.io.commit import whole_file
     from fastpart.io.formats import format_from_name
     from fastpart.io.paths import locate
     from fastpart.io.progress import Meter
+    from fastpart.io.single import whole_file
     from fastpart.io.sink import Sink, borrowed, write_file
     from fastpart.keys import cast_key
     from fastpart.keys.buffers import from_numbers
@@ -60,14 +60,14 @@ def assign(
     typed = options.open_keyed(source, by, settings)
     if has_column(typed.schema.names, column):
         raise ValueError(
-            f"{source} already has a column {column!r}; give the new one another name with --column"
+            f"{locate(source)} already has a column {column!r}; give the new one another name with --column"
         )
     output = None if output == "-" else output
     written = [locate(path) for path in (output, save_partitioner) if path]
     for place in written:
         typed.check_apart_from(place)
     if len(written) == 2 and written[0].holds(written[1]):
-        raise ValueError(f"-o and --save-partitioner both name {output}; give each a file of its own")
+        raise ValueError(f"-o and --save-partitioner both name {written[0]}; give each a file of its own")
     format = format_from_name(written[0].name) if output else "csv"
     # Columns pass through as they were, but CSV keys keep the type that was given where the output has types.
     rows = typed if typed.format == "csv" and format != "csv" else typed.as_stored()

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from fastpart.cli import options
-from fastpart.cli.terminal import progress_bar, show
+from fastpart.cli.terminal import has_committed, progress_bar, show
 
 
 @click.command(short_help="Write a bucketed table that Spark joins without a shuffle.")
@@ -23,10 +23,10 @@ from fastpart.cli.terminal import progress_bar, show
 )
 @click.option(
     "--mode",
-    type=click.Choice(["error", "append", "overwrite"]),
+    type=click.Choice(["error", "append", "overwrite", "replace"]),
     default="error",
     show_default=True,
-    help="What to do if OUT holds a table.",
+    help="What to do if OUT holds a table. Only replace may change its layout.",
 )
 @click.option("--table", metavar="NAME", help="The table's name in the DDL.  [default: OUT's name]")
 @click.option("--scheme", metavar="NAME", help="Only spark-sql has a layout that Spark reads.")
@@ -67,7 +67,7 @@ def bucket(
     from fastpart._sizes import format_count, format_size
     from fastpart.buckets.write import write_buckets
     from fastpart.io.paths import locate
-    from fastpart.layouts.spark import quote_table
+    from fastpart.layouts.spark import check_location, quote_table
     from fastpart.partitioners import SqlHashPartitioner
 
     if saved is not None:
@@ -77,12 +77,14 @@ def bucket(
     count = options.require_count(count)
     # Spark allows only letters, digits and underscores in a table's name.
     name = table or re.sub(r"\W", "_", locate(out).name, flags=re.ASCII)
-    quote_table(name)  # Refuse a bad name before the work.
+    quote_table(name)  # Refuse what the DDL cannot say before the work.
+    check_location(locate(out).for_spark)
     rows = options.open_keyed(source, by, rest)
     with progress_bar() as progress:
         done = write_buckets(
             rows, out, rows.keys, count, scheme=scheme or "spark-sql", progress=progress, **rest
         )
+    has_committed()
     options.announce(rows, done.layout.scheme, count, "buckets")
     written = f"{format_count(done.num_rows, 'row')} in {format_count(len(done.files), 'file')}"
     show(f"wrote {written} ({format_size(done.size)})", err=True)
@@ -145,6 +147,7 @@ def compact(path: str, out: str, **settings: Any) -> None:
 
     with progress_bar() as progress:
         done = compaction.compact(path, out, progress=progress, **settings)
+    has_committed()
     for merge in done.merges if done.dry_run else ():
         if len(merge.inputs) > 1:
             show(f"merge {merge.inputs[0]} and {len(merge.inputs) - 1:,} more: {format_size(merge.size)}")

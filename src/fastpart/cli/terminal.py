@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,11 +16,21 @@ _KEYWORD = re.compile(r"(?<= )([a-z_]+)=('[^']*'|\w+)?(?=[ ,;:.]|$)")
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda char: ascii(char[0])[1:-1], text)
+
+
+def has_committed() -> None:
+    """Let the command end as the success that it now is, whatever signal comes."""
+    if signal.getsignal(signal.SIGTERM) is signal.default_int_handler:  # It runs as a program of its own.
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, signal.SIG_IGN)
+
+
 def show(text: str, *, err: bool = False) -> None:
     """Print text as text, whatever control codes a name holds and whatever the terminal can encode."""
     encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
-    plain = _CONTROL.sub(lambda char: ascii(char[0])[1:-1], text)
-    click.echo(plain.encode(encoding, "backslashreplace").decode(encoding), err=err)
+    click.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding), err=err)
 
 
 class Commands(click.Group):

@@ -59,6 +59,11 @@ class Budget:
         return self._per_thread(16, 64 * _KIB, BATCH_BYTES)
 
     @property
+    def in_transit(self) -> int:
+        """What may be on its way from a store, or to one."""
+        return min(max(self.limit // 8, _MIB), 256 * _MIB)
+
+    @property
     def held(self) -> int:
         """Rows wait in memory up to this. A spill moves them into as much again, while more arrive."""
         return max(self.limit // 4, 1)

@@ -5,6 +5,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import reduce
 from itertools import chain, islice
@@ -15,10 +16,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fastpart.io.options import CsvOptions
-from fastpart.io.paths import Location
 from fastpart.io.text_types import empty_as_null
 from fastpart.keys import cast_key
 from fastpart.keys.casts import decode
+
+Reopen = Callable[[], AbstractContextManager[pa.NativeFile]]
 
 LINE_COLUMN = "value"  # As in Spark's text source.
 HEADER_HINT = "If a title stands above the header, give skip_rows=N; for another separator, give delimiter="
@@ -36,18 +38,18 @@ class Header:
     is_spaced: bool = False  # Whether a space follows each separator, as in "a, b".
 
 
-def _open_text(file: Location, encoding: str) -> io.TextIOWrapper:
+def _open_text(stream: pa.NativeFile, encoding: str) -> io.TextIOWrapper:
     codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    return io.TextIOWrapper(file.filesystem.open_input_stream(file.path), codec, newline="")
+    return io.TextIOWrapper(stream, codec, newline="")
 
 
 def _is_blank(line: str) -> bool:
     return not line.strip(_SEPARATORS + " \r\n")
 
 
-def read_header(file: Location, options: CsvOptions) -> Header:
+def read_header(stream: pa.NativeFile, options: CsvOptions) -> Header:
     """Read the first row that is not blank. A file without one has no names."""
-    with _open_text(file, options.encoding) as text:
+    with _open_text(stream, options.encoding) as text:
         lines = islice(enumerate(text), options.skip_rows, None)
         above, first = next(((at, line) for at, line in lines if not _is_blank(line)), (0, ""))
         if not first:
@@ -78,14 +80,15 @@ def read_header(file: Location, options: CsvOptions) -> Header:
     return Header(names, delimiter, above + rows.line_num, spare, is_spaced)
 
 
-def read_csv(file: Location, options: CsvOptions, columns: Sequence[int]) -> Iterator[pa.RecordBatch]:
+def read_csv(
+    stream: pa.NativeFile, reopen: Reopen, header: Header, options: CsvOptions, columns: Sequence[int]
+) -> Iterator[pa.RecordBatch]:
     """Yield the columns at these positions as text. An empty field is null, and a row of nothing else is skipped."""
-    header = read_header(file, options)
     if not header.names:
         return
     positions = [str(at) for at in range(len(header.names) + header.spare)]  # Real names may repeat.
     last_field = ""
-    with file.filesystem.open_input_stream(file.path) as stream:
+    with stream:
         try:
             for batch in pa.csv.open_csv(
                 stream,
@@ -117,12 +120,12 @@ def read_csv(file: Location, options: CsvOptions, columns: Sequence[int]) -> Ite
                 raise ValueError(
                     f"a quote is never closed, or a row is over {_BLOCK_BYTES >> 20} MiB"
                 ) from error
-            if not _has_rows(file, options, header):  # pyarrow refuses a header that stands alone.
+            if not _has_rows(reopen, options, header):  # pyarrow refuses a header that stands alone.
                 return
             raise ValueError(f"{error}. {HEADER_HINT}") from error
     # pyarrow ends an open quote at the end of the file, which would fold all later rows into one field.
     if "\n" in last_field or "\r" in last_field:
-        with _open_text(file, options.encoding) as text:
+        with reopen() as again, _open_text(again, options.encoding) as text:
             if sum(line.count('"') for line in text) % 2:
                 raise ValueError(f"the quote before {last_field[:40]!r} is never closed")
 
@@ -151,14 +154,14 @@ def _skip_blank(row: Any) -> str:
     return "skip" if _is_blank(row.text) else "error"
 
 
-def _has_rows(file: Location, options: CsvOptions, header: Header) -> bool:
-    with _open_text(file, options.encoding) as text:
+def _has_rows(reopen: Reopen, options: CsvOptions, header: Header) -> bool:
+    with reopen() as stream, _open_text(stream, options.encoding) as text:
         return not all(map(_is_blank, islice(text, header.lines, None)))
 
 
-def read_lines(file: Location, options: CsvOptions) -> Iterator[pa.RecordBatch]:
+def read_lines(stream: pa.NativeFile, options: CsvOptions) -> Iterator[pa.RecordBatch]:
     """Yield each line, empty ones too, without its line end."""
-    with _open_text(file, options.encoding) as text:
+    with _open_text(stream, options.encoding) as text:
         for _ in islice(text, options.skip_rows):
             pass
         while lines := text.readlines(_BLOCK_BYTES):

@@ -1,7 +1,8 @@
 """A file, folder or glob as one table, cut into pieces that can each be read alone."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -12,98 +13,17 @@ from fastpart.io import text_types
 from fastpart.io.base import Source
 from fastpart.io.batches import Batches
 from fastpart.io.budget import BATCH_BYTES
-from fastpart.io.commit import is_mid_commit
 from fastpart.io.delimited import HEADER_HINT, LINE_COLUMN
-from fastpart.io.formats import Contents, detect_format, inspect_file, read_file
-from fastpart.io.manifest import folder_types
-from fastpart.io.options import CsvOptions, ReadOptions
-from fastpart.io.paths import Location, PathLike, find_files, folder_values, is_hidden, locate
+from fastpart.io.formats import detect_format, inspect_file
+from fastpart.io.listing import Snapshot, take_snapshot
+from fastpart.io.options import ReadOptions
+from fastpart.io.paths import Location, PathLike, folder_values, is_hidden, locate
+from fastpart.io.pieces import Piece, reading_ahead
 from fastpart.io.progress import Meter
-from fastpart.keys import RefusedKeyError, Types, cast_key
+from fastpart.keys import Types
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import Names, find_column, has_column, resolve_names
 from fastpart.keys.types import as_spark_holds, plain_type
-
-_TABLE_LOGS = ("_delta_log", ".hoodie")
-
-
-@dataclass(frozen=True)
-class Piece:
-    """One file, or some row groups of one. It pickles, and holds nothing open."""
-
-    file: Location
-    name: str  # The path under the source's folder.
-    format: str
-    size: int  # Stored bytes.
-    contents: Contents = field(repr=False)
-    schema: pa.Schema = field(repr=False)  # Of the whole source.
-    csv: CsvOptions = field(repr=False)
-    row_groups: range | None = None
-    keys: tuple[str, ...] = field(default=(), repr=False)
-    typed: frozenset[str] = field(default=frozenset(), repr=False)  # Columns that were given a type.
-
-    @property
-    def num_rows(self) -> int | None:
-        """The number of rows, where the format records it."""
-        groups = self.contents.row_groups
-        return None if groups is None else sum(groups[at][0] for at in self.row_groups or range(len(groups)))
-
-    def batches(
-        self,
-        columns: Sequence[str] | None = None,
-        *,
-        batch_bytes: int = BATCH_BYTES,
-        meter: Meter | None = None,
-    ) -> Batches:
-        """Yield the rows in order, with the source's schema or only ``columns`` of it.
-
-        ``meter`` gains `size` in all.
-        """
-        schema = select(self.schema, columns)
-        own, folders = self.contents.schema.names, folder_values(self.name)
-        if not own:
-            return
-        if columns is None and schema.names[: len(own)] == own:  # Holds for repeated names too.
-            positions = list(range(len(own)))
-        else:
-            positions = [find_column(own, name) for name in schema.names if has_column(own, name)]
-        is_stored = [has_column(own, name) for name in schema.names]
-        rows_before, num_rows, unread = 0, self.num_rows, float(self.size)
-        for batch in read_file(
-            self.file, self.format, self.csv, positions or [0], self.row_groups, batch_bytes
-        ):
-            stored = iter(batch.columns)
-            arrays = [
-                self._conform(next(stored), wanted, rows_before)
-                if in_file
-                else pa.repeat(
-                    self._conform(pa.array([folders[wanted.name]], pa.string()), wanted, 0)[0], len(batch)
-                )
-                for wanted, in_file in zip(schema, is_stored, strict=True)
-            ]
-            rows_before += batch.num_rows
-            yield pa.RecordBatch.from_arrays(arrays, schema=schema) if arrays else batch.select([])
-            if meter:
-                share = self.size * len(batch) / num_rows if num_rows else min(batch.nbytes, unread / 2)
-                meter.add(share)
-                unread -= share
-        if meter:
-            meter.add(unread)
-
-    def _conform(self, column: pa.Array, wanted: pa.Field, rows_before: int) -> pa.Array:
-        if self.format == "csv" and (wanted.name in self.keys or column.type != wanted.type):
-            column = text_types.empty_as_null(column)
-        if column.type == wanted.type:
-            return column
-        try:
-            if wanted.name not in self.typed:
-                return column.cast(wanted.type)
-            try:
-                return cast_key(column, wanted.type, wanted.name)
-            except RefusedKeyError as error:
-                raise error.shifted(rows_before) from None
-        except (ValueError, pa.ArrowNotImplementedError) as error:
-            raise ValueError(f"in {self.file}, {error}") from error
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -142,7 +62,7 @@ class Files(Source):
         batch_bytes: int = BATCH_BYTES,
         meter: Meter | None = None,
     ) -> Batches:
-        for file in self.files:
+        for file in reading_ahead(self.files, columns, 8 * batch_bytes):
             yield from file.batches(columns, batch_bytes=batch_bytes, meter=meter)
 
     def with_types(self, types: Types) -> Self:
@@ -178,18 +98,12 @@ class Files(Source):
     def check_apart_from(self, output: Location) -> None:
         """Refuse an output that is or holds one of these files, or that would be read with them next time."""
         # Only a file that exists can be at risk, and following every input's links is slow.
-        for file in self.files if output.is_file() or output.is_folder() else ():
+        for file in self.files if not output.is_local or os.path.lexists(output.path) else ():
             if output.holds(file.file):
                 raise ValueError(f"the output {output} is, or holds, the input {file.file}; write elsewhere")
         for folder in self.folders:
             if folder.holds(output) and not is_hidden(output.name):
                 raise ValueError(f"the output {output} lies in the input folder {folder}; write elsewhere")
-
-
-def select(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
-    if columns is None:
-        return schema
-    return pa.schema([schema.field(find_column(schema.names, name)) for name in columns])
 
 
 def open_files(
@@ -205,15 +119,27 @@ def open_files(
     """
     paths = path if isinstance(path, Iterable) and not isinstance(path, str) else [path]
     places = [locate(one, reading.filesystem) for one in paths]
-    roots, found = _list_files(places)
+    if not places:
+        raise ValueError("no paths were given")
+    return open_snapshots(places[0].each(take_snapshot, places), reading, keys, types)
+
+
+def open_snapshots(
+    snapshots: list[Snapshot], reading: ReadOptions, keys: Sequence[str] = (), types: Types = None
+) -> Files:
+    listed = ((each.root / name, name, size) for each in snapshots for name, size in each.files.items())
+    if not (found := list({str(entry[0]): entry for entry in listed}.values())):
+        raise FileNotFoundError(f"{snapshots[0].root} holds no data files")
     format = reading.format or _common_format([file for file, _, _ in found], keys)
-    contents = run_each(lambda entry: inspect_file(entry[0], format, reading.csv), found)
+    contents = run_each(
+        lambda entry: inspect_file(entry[0], format, reading.csv), found, waits=not found[0][0].is_local
+    )
     described = [
         (file, about.schema) for (file, _, _), about in zip(found, contents, strict=True) if about.schema
     ]
     schema = _common_schema(described) if described else pa.schema(dict.fromkeys(keys, pa.string()))
     folders = _folder_columns([name for _, name, _ in found], schema.names)
-    declared = _declared_types(roots, folders)
+    declared = _declared_types(snapshots, folders)
     added = [pa.field(name, declared.get(name, pa.string())) for name in folders]
     schema = pa.schema([*schema, *added], schema.metadata)
     try:
@@ -225,7 +151,7 @@ def open_files(
         Piece(file, name, format, size, about, schema, reading.csv, keys=keys, typed=frozenset(declared))
         for (file, name, size), about in zip(found, contents, strict=True)
     )
-    named = tuple(filter(Location.is_folder, places))
+    named = tuple(each.root for each in snapshots if each.is_folder)
     text = Files(schema=schema, keys=keys, format=format, files=files, stored_schema=schema, folders=named)
     stated = zip(schema.names, types_in_order(types, schema.names, keys), strict=True)
     guessed = [
@@ -251,33 +177,15 @@ def _doubt_text(
     return column.type
 
 
-def _list_files(places: list[Location]) -> tuple[list[Location], list[tuple[Location, str, int]]]:
-    """Return each place's root folder, and each file with its path under its root and its size."""
-    roots, found = [], {}
-    for place in places:
-        if is_mid_commit(place):
-            raise ValueError(f"a write to {place} is under way or was cut short; let it end, or run it again")
-        if log := next((name for name in _TABLE_LOGS if (place / name).is_folder()), None):
-            raise ValueError(
-                f"{place} has a {log} folder, which alone says which of its files are current; export the table first"
-            )
-        root, sizes = find_files(place)
-        roots.append(root)
-        found.update({str(root / name): (root / name, name, size) for name, size in sizes.items()})
-    if not found:
-        raise ValueError("no paths were given")
-    return roots, list(found.values())
-
-
-def _declared_types(roots: list[Location], columns: Mapping[str, pa.Array]) -> dict[str, pa.DataType]:
+def _declared_types(snapshots: list[Snapshot], columns: Mapping[str, pa.Array]) -> dict[str, pa.DataType]:
     """Return the types of those folder columns on which the manifests of all the roots agree."""
-    tables = list(map(folder_types, roots)) if columns else []
+    tables = [each.manifest.folder_types if each.manifest else {} for each in snapshots] if columns else []
     stated = {name: {types.get(name) for types in tables} for name in columns}
     return {name: kinds.pop() for name, kinds in stated.items() if len(kinds) == 1 and None not in kinds}
 
 
 def _common_format(files: list[Location], keys: Sequence[str]) -> str:
-    examples = dict(zip(run_each(detect_format, files), files, strict=True))
+    examples = dict(zip(files[0].each(detect_format, files), files, strict=True))
     if "text" in examples and not all(has_column([LINE_COLUMN], key) for key in keys):
         examples["csv"] = examples.pop("text")  # Spreadsheets save tab-separated tables as .txt.
     if len(examples) > 1:

@@ -1,19 +1,20 @@
 """Tells a file's format, and reads its schema and its batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
-from fastpart._kernels.threads import get_num_threads
 from fastpart.io import delimited
 from fastpart.io.batches import cut
+from fastpart.io.fetch import FileChangedError, Span, stamp_of, unchanged
 from fastpart.io.options import CsvOptions
+from fastpart.io.parquet import column_spans, open_parquet, parquet_schema, read_parquet
 from fastpart.io.paths import Location
-from fastpart.keys.types import map_type
 
 _SUFFIXES = {
     **dict.fromkeys(["parquet", "parq", "pq"], "parquet"),
@@ -26,9 +27,7 @@ _IPC_FILE_MAGIC = b"ARROW1"
 _MAGIC = {b"PAR1": "parquet", _IPC_FILE_MAGIC: "arrow", b"\xff\xff\xff\xff": "arrow"}
 _UNREAD_SUFFIXES = {"avro", "json", "jsonl", "ndjson", "ods", "orc", "xls", "xlsx", "xz", "zip"}
 
-_MAX_BATCH_ROWS = 1 << 18
-_PROBED_ROWS = 512
-_READ_BUFFER_BYTES = 1 << 18
+_TAIL_BYTES = 64 << 10  # What pyarrow first reads of a Parquet file.
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,12 @@ class Contents:
     """What a file says of itself without being read through."""
 
     schema: pa.Schema
+    stamp: Hashable
+    header: delimited.Header | None = None
     row_groups: tuple[tuple[int, int], ...] | None = None  # Rows and stored bytes of each; Parquet only.
+    # For fetching a remote Parquet file: its `column_spans`, and where its footer lies.
+    spans: NDArray[np.int64] | None = None
+    tail: Span = (0, 0)
 
 
 def suffix_of(name: str) -> str:
@@ -56,7 +60,7 @@ def detect_format(file: Location) -> str:
         return named
     if suffix_of(file.name) in _UNREAD_SUFFIXES:
         raise ValueError(f"cannot read {file}: the formats are Parquet, Arrow IPC, CSV and lines of text")
-    with file.filesystem.open_input_file(file.path) as stream:
+    with file.open() as stream:
         start = stream.read(8)
     return next((format for magic, format in _MAGIC.items() if start.startswith(magic)), "csv")
 
@@ -67,7 +71,7 @@ def reading(file: Location, format: str, csv: CsvOptions) -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError, pa.ArrowException) as error:
-        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+        if isinstance(error, MemoryError | FileChangedError) or getattr(error, "errno", None):
             raise
         if isinstance(error, UnicodeError) and format in ("csv", "text"):
             cause = f"it is not {csv.encoding} text. Give its encoding=, such as cp1252 or utf-16"
@@ -78,46 +82,65 @@ def reading(file: Location, format: str, csv: CsvOptions) -> Iterator[None]:
 
 
 def inspect_file(file: Location, format: str, csv: CsvOptions) -> Contents:
-    with reading(file, format, csv):
+    with reading(file, format, csv), file.open() as stream:
+        stamp = stamp_of(file, stream)
         if format == "text":
-            return Contents(pa.schema({delimited.LINE_COLUMN: pa.string()}))
+            return Contents(pa.schema({delimited.LINE_COLUMN: pa.string()}), stamp)
         if format == "csv":
-            return Contents(pa.schema((name, pa.string()) for name in delimited.read_header(file, csv).names))
-        with file.filesystem.open_input_file(file.path) as stream:
-            if format == "arrow":
-                return Contents(_open_ipc(stream).schema)
-            parquet = _open_parquet(stream)
-            groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-            sizes = tuple(
-                (
-                    group.num_rows,
-                    sum(group.column(at).total_compressed_size for at in range(group.num_columns)),
-                )
-                for group in groups
-            )
-            return Contents(_parquet_schema(parquet), sizes)
+            header = delimited.read_header(_decompressed(file, stream, _TAIL_BYTES), csv)
+            return Contents(pa.schema((name, pa.string()) for name in header.names), stamp, header)
+        if format == "arrow":
+            return Contents(_open_ipc(stream).schema, stamp)
+        parquet = open_parquet(stream)
+        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+        sizes = tuple(
+            (group.num_rows, sum(group.column(at).total_compressed_size for at in range(group.num_columns)))
+            for group in groups
+        )
+        if file.is_local or not parquet.metadata.num_columns:
+            return Contents(parquet_schema(parquet), stamp, None, sizes)
+        tail = max(stream.size() - max(parquet.metadata.serialized_size + 8, _TAIL_BYTES), 0), stream.size()
+        return Contents(parquet_schema(parquet), stamp, None, sizes, column_spans(parquet), tail)
 
 
 def read_file(
     file: Location,
+    contents: Contents,
     format: str,
     csv: CsvOptions,
     columns: Sequence[int],
     row_groups: Sequence[int] | None,
     batch_bytes: int,
+    fetched: pa.NativeFile | None,
 ) -> Iterator[pa.RecordBatch]:
     """Yield the columns at these positions, in this order, in batches of roughly ``batch_bytes``."""
-    with reading(file, format, csv):
-        if format == "csv":
-            yield from delimited.read_csv(file, csv, columns)
+    buffer_bytes = 0 if file.is_local or fetched else batch_bytes  # Each read of a store is a request.
+
+    @contextmanager
+    def reopen() -> Iterator[pa.NativeFile]:
+        with unchanged(file, contents.stamp) as stream:
+            yield _decompressed(file, stream, buffer_bytes)
+
+    with reading(file, format, csv), fetched or unchanged(file, contents.stamp) as stream:
+        if contents.header:
+            yield from delimited.read_csv(
+                _decompressed(file, stream, buffer_bytes), reopen, contents.header, csv, columns
+            )
         elif format == "text":
-            yield from (batch.select(columns) for batch in delimited.read_lines(file, csv))
+            yield from (
+                batch.select(columns)
+                for batch in delimited.read_lines(_decompressed(file, stream, buffer_bytes), csv)
+            )
+        elif format == "arrow":
+            yield from _read_ipc(stream, columns, batch_bytes)
         else:
-            with file.filesystem.open_input_file(file.path) as stream:
-                if format == "arrow":
-                    yield from _read_ipc(stream, columns, batch_bytes)
-                else:
-                    yield from _read_parquet(_open_parquet(stream), columns, row_groups, batch_bytes)
+            yield from read_parquet(
+                open_parquet(stream, 4 * buffer_bytes // len(columns)), columns, row_groups, batch_bytes
+            )
+
+
+def _decompressed(file: Location, stream: pa.NativeFile, buffer_bytes: int) -> pa.NativeFile:
+    return pa.input_stream(stream, COMPRESSIONS.get(file.name.rpartition(".")[2].lower()), buffer_bytes)
 
 
 def _open_ipc(stream: pa.NativeFile, options: Any = None) -> Any:
@@ -135,69 +158,3 @@ def _read_ipc(stream: pa.NativeFile, columns: Sequence[int], batch_bytes: int) -
             full=True
         )  # The reader trusts offsets and dictionary indices, and so does all that follows.
         yield from (part for part, _ in cut(batch.select([stored.index(at) for at in columns]), batch_bytes))
-
-
-def _open_parquet(stream: pa.NativeFile) -> pq.ParquetFile:
-    return pq.ParquetFile(
-        stream,
-        pre_buffer=False,  # Else all that has been read stays in memory.
-        buffer_size=_READ_BUFFER_BYTES,
-        coerce_int96_timestamp_unit="us",  # Nanoseconds wrap round outside the years 1677 to 2262.
-        page_checksum_verification=True,
-    )
-
-
-def _parquet_schema(parquet: pq.ParquetFile) -> pa.Schema:
-    """Return the schema with INT96 columns as the instants that Spark means by them."""
-    is_int96 = [column.physical_type == "INT96" for column in parquet.schema]
-    schema = parquet.schema_arrow
-    if not any(is_int96):
-        return schema
-    leaves = iter(is_int96)
-
-    def zoned(kind: pa.DataType) -> pa.DataType:
-        is_leaf = not kind.num_fields and not pa.types.is_dictionary(kind)
-        return pa.timestamp("us", "UTC") if is_leaf and next(leaves, False) else kind
-
-    return pa.schema([field.with_type(map_type(field.type, zoned)) for field in schema], schema.metadata)
-
-
-def _read_parquet(
-    parquet: pq.ParquetFile, columns: Sequence[int], row_groups: Sequence[int] | None, batch_bytes: int
-) -> Iterator[pa.RecordBatch]:
-    names = parquet.schema_arrow.names
-    stored = sorted(set(columns))
-    wanted = {names[at] for at in stored}
-    if len(set(names)) < len(names):
-        stored, wanted = list(range(len(names))), set(names)
-    # By leaf, because pyarrow takes a dot in a name for a path into a struct.
-    leaves = [at for at, path in enumerate(parquet.reader.column_paths) if path[0] in wanted]
-    order = [stored.index(at) for at in columns]
-
-    def read(group: int, rows: int) -> Iterator[pa.RecordBatch]:
-        is_large = min(rows, parquet.metadata.row_group(group).num_rows) > _PROBED_ROWS
-        return parquet.reader.iter_batches(
-            rows, [group], leaves, use_threads=is_large and get_num_threads() > 1
-        )
-
-    decoded_row_bytes = 0.0
-    for group in range(parquet.num_row_groups) if row_groups is None else row_groups:
-        about = parquet.metadata.row_group(group)
-        if not about.num_rows:
-            continue
-        if (
-            not decoded_row_bytes and about.num_rows > _PROBED_ROWS
-        ):  # Stored sizes say little of long values that repeat.
-            first = next(read(group, _PROBED_ROWS), None)
-            decoded_row_bytes = first.nbytes / first.num_rows if first else 0
-        row_bytes = sum(about.column(at).total_uncompressed_size for at in leaves) / about.num_rows
-        rows = int(min(max(batch_bytes / max(row_bytes, decoded_row_bytes, 1), 1), _MAX_BATCH_ROWS))
-        missing = about.num_rows
-        for batch in read(group, rows):
-            missing -= batch.num_rows
-            decoded_row_bytes = batch.get_total_buffer_size() / max(batch.num_rows, 1)
-            yield batch.select(order)
-        if missing:
-            raise ValueError(
-                f"row group {group} holds {about.num_rows - missing} of its {about.num_rows} rows"
-            )

@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
+from fastpart.io.journal import Journal
 from fastpart.io.paths import Location
 from fastpart.keys import parse_type
 
@@ -16,27 +18,38 @@ _MAX_BYTES = 16 << 20
 Read = TypeVar("Read")
 
 
-def read_manifest(folder: Location, interpret: Callable[[dict[str, Any]], Read]) -> Read | None:
-    """Return what ``interpret`` makes of the members of a folder's manifest, or None if it has none."""
-    file = folder / MANIFEST
-    info = file.filesystem.get_file_info(file.path)
-    if not info.is_file:
+@dataclass(frozen=True)
+class Manifest:
+    folder: Location
+    data: bytes
+
+    @classmethod
+    def read(cls, folder: Location, journal: Journal | None = None) -> Self | None:
+        """Return a folder's manifest, if it has one, as it is before or after the commit that ``journal`` tells of."""
+        if journal and not journal.committed and MANIFEST in journal.add:
+            return None
+        is_moving = journal and journal.committed and MANIFEST in journal.replace
+        for home in [journal.staged_folder(folder), folder] if journal and is_moving else [folder]:
+            try:
+                if (data := (home / MANIFEST).read_bytes(_MAX_BYTES)) is not None:
+                    return cls(folder, data)
+            except ValueError as error:
+                raise ValueError(f"cannot read the manifest {folder / MANIFEST}: {error}") from error
         return None
-    try:
-        if info.size > _MAX_BYTES:
-            raise ValueError("it is too large")
-        members = json.loads(file.read_bytes())
-        if (version := members.pop("version")) != MANIFEST_VERSION:
-            raise ValueError(f"it has version {version!r}, and this fastpart reads {MANIFEST_VERSION}")
-        return interpret(members)
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise ValueError(f"cannot read the manifest {file}: {error}") from error
 
+    def interpreted(self, interpret: Callable[[dict[str, Any]], Read]) -> Read:
+        """Return what ``interpret`` makes of its members."""
+        try:
+            members = json.loads(self.data)
+            if (version := members.pop("version")) != MANIFEST_VERSION:
+                raise ValueError(f"it has version {version!r}, and this fastpart reads {MANIFEST_VERSION}")
+            return interpret(members)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise ValueError(f"cannot read the manifest {self.folder / MANIFEST}: {error}") from error
 
-def folder_types(folder: Location) -> dict[str, pa.DataType]:
-    """Return the types that a table's manifest gives its ``column=value`` folders."""
-
-    def interpret(members: dict[str, Any]) -> dict[str, pa.DataType]:
-        return {name: parse_type(members["columns"][name]) for name in members["partition_by"]}
-
-    return read_manifest(folder, interpret) or {}
+    @property
+    def folder_types(self) -> dict[str, pa.DataType]:
+        """The types that it gives the table's ``column=value`` folders."""
+        return self.interpreted(
+            lambda members: {name: parse_type(members["columns"][name]) for name in members["partition_by"]}
+        )

@@ -1,20 +1,22 @@
-"""Paths, URIs, folders and globs, and the data files that they stand for."""
+"""Places on any filesystem, and what Spark reads from the names of files and folders."""
 
+import errno
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 from urllib.parse import unquote
 
-from pyarrow import NativeFile, fs
+from pyarrow import NativeFile, OSFile, fs
+
+from fastpart._kernels.threads import run_each
+from fastpart.io.stores import OBJECT_STORES, Uri, kind_of, spark_uri, unwrapped
 
 PathLike = str | os.PathLike[str]
 
 NULL_FOLDER = "__HIVE_DEFAULT_PARTITION__"
-_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-_WILDCARD = re.compile(r"[*?\[]")
 # The characters that Spark's ExternalCatalogUtils.escapePathName escapes. It leaves non-ASCII text alone.
 _ESCAPED = re.compile(r"""[\x00-\x1f\x7f"#%'*/:=?\[\\\]^{]""")
 
@@ -64,6 +66,25 @@ class Location:
         alike = self.filesystem.type_name == other.filesystem.type_name
         return alike and f"{other.real().path}/".startswith(self.real().path.rstrip("/") + "/")
 
+    @property
+    def is_on_store(self) -> bool:
+        """Whether it is on an object store, which has no real folders and no rename."""
+        return kind_of(self.filesystem) in OBJECT_STORES
+
+    @property
+    def parents(self) -> Iterator["Location"]:
+        place = self
+        while (parent := place.parent).path not in ("", place.path):
+            yield (place := parent)
+
+    @property
+    def for_spark(self) -> str:
+        return f"file:{self.path}" if self.is_local else spark_uri(self.filesystem, self.path)
+
+    def each(self, request: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        """Make a small request of this filesystem for each item: all at once, unless it is local."""
+        return list(map(request, items)) if self.is_local else run_each(request, items, waits=True)
+
     def entries(self, *, recursive: bool = False) -> dict[str, fs.FileInfo]:
         """List a folder by relative path, in order, hidden names included. A missing folder is empty."""
         found = self.filesystem.get_file_info(fs.FileSelector(self.path, True, recursive))
@@ -71,27 +92,70 @@ class Location:
         named = {info.path.strip("/")[start:].lstrip("/"): info for info in found}
         return {name: named[name] for name in sorted(named) if name}
 
-    def files(self) -> dict[str, int]:
-        """Return the size of every file under a folder, by relative path."""
-        return {name: info.size for name, info in self.entries(recursive=True).items() if info.is_file}
+    def names(self) -> list[str]:
+        """Return the names in a folder, if there is one. Unlike `entries`, it takes no look at each local file."""
+        try:
+            return os.listdir(self.path) if self.is_local else list(self.entries())
+        except (FileNotFoundError, NotADirectoryError):
+            return []
 
-    def data_files(self) -> dict[str, int]:
-        """Return those of `files` that Spark would read."""
-        return {name: size for name, size in self.files().items() if not any(map(is_hidden, name.split("/")))}
+    def read_bytes(self, most: int) -> bytes | None:
+        """Return a small file's contents, or None if there is no such file."""
+        try:
+            with self.open() as stream:
+                if stream.size() > most:
+                    raise ValueError("it is too large")
+                return stream.read()
+        except OSError:
+            if self.is_file():
+                raise
+            return None
 
-    def read_bytes(self) -> bytes:
-        with self.filesystem.open_input_stream(self.path, compression=None) as stream:
-            return stream.read()
+    def open(self) -> NativeFile:
+        return (
+            OSFile(self.path) if self.is_local else self.filesystem.open_input_file(self.path)
+        )  # OSFile has a fileno.
 
     def create(self) -> NativeFile:
-        """Open a new file, and make the folders above it."""
-        if not (self.is_local and os.path.isdir(self.parent.path)):
-            self.filesystem.create_dir(self.parent.path)
-        return self.filesystem.open_output_stream(self.path, compression=None)
+        return (
+            OSFile(self.path, "w")
+            if self.is_local
+            else self.filesystem.open_output_stream(self.path, compression=None)
+        )
 
-    def write_bytes(self, data: bytes) -> None:
-        with self.filesystem.open_output_stream(self.path, compression=None) as stream:
-            stream.write(data)
+    def make_folder(self) -> None:
+        if not self.is_on_store:
+            self.filesystem.create_dir(self.path)
+
+    def place_at(self, target: "Location") -> None:
+        """Make this file appear at ``target`` in one step. On a store it is a copy, and this one stays."""
+        if self.is_local:
+            os.rename(self.path, target.path)
+        else:
+            (self.filesystem.copy_file if self.is_on_store else self.filesystem.move)(self.path, target.path)
+
+    def delete(self) -> None:
+        """Delete a file, if there is one."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            (os.unlink if self.is_local else self.filesystem.delete_file)(self.path)
+
+    def sync(self) -> None:
+        """See that a local file or folder, if there is one, is on its disk."""
+        if self.is_local:
+            with suppress(FileNotFoundError), ExitStack() as stack:
+                stack.callback(os.close, handle := os.open(self.path, os.O_RDONLY))
+                sync_handle(handle)
+
+
+def sync_handle(handle: int) -> None:
+    try:
+        os.fsync(handle)
+    except OSError as error:
+        if error.errno not in (
+            errno.EINVAL,
+            errno.ENOTSUP,
+        ):  # Some filesystems cannot sync a folder, or at all.
+            raise
 
 
 def locate(path: PathLike | Location, filesystem: Any = None) -> Location:
@@ -107,27 +171,20 @@ def locate(path: PathLike | Location, filesystem: Any = None) -> Location:
         "file://"
     ):  # As Spark prints it, with nothing escaped.
         text = text.removeprefix("file:")
-    if uri := _SCHEME.match(text):
-        scheme = uri.group()
-        filesystem, text = (
-            fs.FileSystem.from_uri(text) if filesystem is None else (filesystem, text[uri.end() :])
-        )
-    if filesystem is None:
-        filesystem = fs.LocalFileSystem()
-    elif not isinstance(filesystem, fs.FileSystem):
-        if not hasattr(filesystem, "protocol"):
-            raise TypeError(f"filesystem must be a pyarrow or fsspec filesystem, got {filesystem!r}")
-        is_local = "file" in filesystem.protocol
-        filesystem = fs.LocalFileSystem() if is_local else fs.PyFileSystem(fs.FSSpecHandler(filesystem))
-    if isinstance(filesystem, fs.SubTreeFileSystem):
-        # Unwrapped, two routes to one place compare equal, and a local folder can be renamed.
-        return locate(filesystem.base_path + text.lstrip("/"), filesystem.base_fs)
+    if uri := Uri.parse(text):
+        scheme = f"{uri.scheme}://"
+        filesystem, text = uri.open() if filesystem is None else (filesystem, uri.bare_path)
+    filesystem, text = (fs.LocalFileSystem(), text) if filesystem is None else unwrapped(filesystem, text)
     if isinstance(filesystem, fs.LocalFileSystem):
         text = os.path.expanduser(text)
         # Dropping "link/.." from the text would name another folder than the system means.
         absolute = os.path.realpath(text) if ".." in text.split("/") else os.path.abspath(text)
         return Location(filesystem, absolute.replace(os.sep, "/"))
     return Location(filesystem, text.rstrip("/"), scheme)
+
+
+def is_partition_folder(name: str) -> bool:
+    return "=" in name[1:]
 
 
 def is_hidden(name: str) -> bool:
@@ -155,41 +212,3 @@ def folder_values(relative_path: str) -> dict[str, str | None]:
         for column, equals, value in pairs
         if column and equals
     }
-
-
-def find_files(location: Location) -> tuple[Location, dict[str, int]]:
-    """Return a root folder and, by path under it, the sizes of the files of a file, folder or glob."""
-    info = location.filesystem.get_file_info(location.path)
-    if info.is_file:
-        return location.parent, {location.name: info.size}
-    if info.type == fs.FileType.Unknown:
-        raise ValueError(f"{location} is a pipe or a device, which cannot be read twice; save it to a file")
-    root = location
-    while _WILDCARD.search(root.path) and not root.is_folder():
-        root = root.parent
-    if not root.is_folder():
-        raise FileNotFoundError(f"there is no file or folder {location}")
-    pattern = location.path[len(root.path) :].strip("/")
-    files = dict(sorted(_matches(root, pattern.split("/")))) if pattern else root.data_files()
-    if not files:
-        raise FileNotFoundError(
-            f"no file matches {location}" if pattern else f"{location} holds no data files"
-        )
-    return root, files
-
-
-def _matches(folder: Location, pattern: list[str]) -> Iterator[tuple[str, int]]:
-    if not pattern:
-        yield from folder.data_files().items()
-        return
-    first, *rest = pattern
-    if first == "**":
-        yield from _matches(folder, rest)
-    for name, info in folder.entries().items():
-        if name != first and (is_hidden(name) or not fnmatchcase(name, first)):
-            continue
-        if info.type == fs.FileType.Directory:
-            for below, size in _matches(folder / name, pattern if first == "**" else rest):
-                yield f"{name}/{below}", size
-        elif info.is_file and not rest:
-            yield name, info.size

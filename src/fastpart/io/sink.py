@@ -1,8 +1,8 @@
 """The one way out: batches become Parquet, Arrow IPC, CSV or text files, of bounded size if need be."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 from types import SimpleNamespace
 from typing import Any, Self
@@ -13,13 +13,15 @@ import pyarrow.parquet as pq
 
 from fastpart._checks import check_choice
 from fastpart._kernels.threads import work_and_fetch
+from fastpart._sizes import format_size
 from fastpart.io import delimited
 from fastpart.io.batches import as_table, cut, gather, recast, weigh
 from fastpart.io.budget import ROW_GROUP_BYTES
-from fastpart.io.commit import whole_file
 from fastpart.io.formats import COMPRESSIONS, format_from_name, suffix_of
 from fastpart.io.options import EXTENSIONS, FORMATS
 from fastpart.io.paths import Location
+from fastpart.io.single import whole_file
+from fastpart.io.stores import MOST_OBJECT_BYTES
 from fastpart.keys.names import SortColumn
 from fastpart.keys.types import decoded_form, map_type
 
@@ -61,6 +63,11 @@ class Sink:
         compression = CODECS[format][0] if compression is None else compression
         check_choice(compression, f"the compression of {format} files", CODECS[format])
         return cls(format, compression, **settings)
+
+    def fitting(self, target: Location) -> Self:
+        """Keep files to what the target's store can copy."""
+        cap = min(self.max_file_bytes or MOST_OBJECT_BYTES, MOST_OBJECT_BYTES)
+        return replace(self, max_file_bytes=cap) if target.is_on_store else self
 
     @property
     def extension(self) -> str:
@@ -179,7 +186,16 @@ def write_file(
             )
         compression = named
     sink = Sink.of(format, compression, delimiter="\t" if suffix_of(file.name) == "tsv" else ",", **settings)
-    sink.write(lambda _: whole_file(file), schema, batches)
+
+    def create(number: int) -> pa.NativeFile:
+        if number:
+            raise ValueError(
+                f"{file} would pass {format_size(MOST_OBJECT_BYTES)}, the most for one file on a store"
+            )
+        return stack.enter_context(whole_file(file))
+
+    with ExitStack() as stack:
+        sink.fitting(file).write(lambda number: nullcontext(create(number)), schema, batches)
 
 
 def _without_null_entries(table: pa.Table) -> pa.Table:

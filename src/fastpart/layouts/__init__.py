@@ -1,16 +1,13 @@
 """What a table's files mean. Each system's module subclasses `Layout`, and is listed here by its schemes."""
 
-from typing import Any
-
-from fastpart.io.manifest import read_manifest
-from fastpart.io.paths import Location
+from fastpart.io.manifest import Manifest
 from fastpart.layouts.base import Layout
 from fastpart.layouts.spark import SparkLayout
 
 SPARK = "spark-sql"
 LAYOUTS: dict[str, type[Layout]] = {SPARK: SparkLayout}
 
-__all__ = ["LAYOUTS", "SPARK", "Layout", "layout_class", "read_layout"]
+__all__ = ["LAYOUTS", "SPARK", "Layout", "layout_class", "layout_in"]
 
 
 def layout_class(scheme: str) -> type[Layout]:
@@ -22,10 +19,9 @@ def layout_class(scheme: str) -> type[Layout]:
     return LAYOUTS[scheme]
 
 
-def read_layout(folder: Location) -> Layout | None:
-    """Return the layout in a folder's manifest, or None if it has none."""
-
-    def interpret(members: dict[str, Any]) -> Layout:
-        return layout_class(members["scheme"])(**members)
-
-    return read_manifest(folder, interpret)
+def layout_in(manifest: Manifest | None) -> Layout | None:
+    return (
+        None
+        if manifest is None
+        else manifest.interpreted(lambda members: layout_class(members["scheme"])(**members))
+    )

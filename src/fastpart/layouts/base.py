@@ -4,13 +4,15 @@ import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Self
 
 import pyarrow as pa
 
 from fastpart._checks import check_count
 from fastpart.io.manifest import MANIFEST_VERSION
+from fastpart.io.paths import folder_values, is_partition_folder
+from fastpart.keys import cast_key
 from fastpart.keys.names import Names, SortBy, parse_sort_by, resolve_names
 from fastpart.keys.types import plain_type
 from fastpart.partitioners import SCHEMES, Partitioner
@@ -141,6 +143,25 @@ class Layout(ABC):
     @property
     def manifest(self) -> bytes:
         return json.dumps({"version": MANIFEST_VERSION, **asdict(self)}, indent=1).encode() + b"\n"
+
+    def owns(self, path: str) -> bool:
+        """Tell whether a path under the table could be one of its data files."""
+        folder, _, name = path.rpartition("/")
+        is_placed = not folder or all(map(is_partition_folder, folder.split("/")))
+        return is_placed and name.endswith(".parquet") and self.bucket_of(name) is not None
+
+    def under(self, folders: str) -> Self:
+        """Return the layout of the rows in some of the table's partition folders, such as ``day=1/``."""
+        values = folder_values(folders)
+        if list(values) != self.partition_by[: folders.count("/")] or len(values) != folders.count("/"):
+            wanted = "".join(f"{name}=.../" for name in self.partition_by) or "none"
+            raise ValueError(
+                f"{folders} lies in a bucketed table, but is not one of its partition folders ({wanted})"
+            )
+        for name, value in values.items():
+            cast_key(pa.array([value], pa.string()), self.columns[name], name)
+        columns = {name: kind for name, kind in self.columns.items() if name not in values}
+        return replace(self, columns=columns, partition_by=self.partition_by[len(values) :])
 
     def differences(self, new: "Layout") -> list[str]:
         """Say what keeps the rows of ``new`` from joining this table. The order of columns is free."""

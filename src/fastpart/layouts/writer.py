@@ -1,9 +1,9 @@
-"""Writes a folder's files, bucketed or plain: what each task does, and the one guard of what is there already."""
+"""Writes a folder's files, bucketed or plain: what each task does, and what each mode changes."""
 
 import re
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,23 +15,26 @@ import pyarrow as pa
 
 from fastpart._kernels.threads import run_each
 from fastpart.io.batches import Batches, cast_batches, describe
+from fastpart.io.commit import Change
 from fastpart.io.files import open_files
 from fastpart.io.formats import format_from_name
 from fastpart.io.manifest import MANIFEST
 from fastpart.io.options import ReadOptions
-from fastpart.io.paths import NULL_FOLDER, Location, folder_name, is_hidden
+from fastpart.io.paths import NULL_FOLDER, folder_name, is_hidden
 from fastpart.io.sink import Sink
+from fastpart.io.staging import Stage, StagedFile
 from fastpart.io.text_types import empty_as_null
 from fastpart.keys import cast_key, logical_type, order_keys
 from fastpart.keys.order import ascending_rows
-from fastpart.layouts import Layout, read_layout
+from fastpart.layouts import Layout
+from fastpart.layouts.targets import Target, with_checksums
 
 # The middle part keeps an append from replacing the files that are there.
-_PLAIN_NAME = re.compile(r"part-[0-9]{5,}-[0-9a-f]{12}(-[0-9]+)?(\.[a-z0-9]+)+")
+_PLAIN_NAME = re.compile(r"part-[0-9]{5,}-[0-9a-f]{12}(x[0-9]+)?(\.[a-z0-9]+)+")
 
 
 @dataclass(frozen=True)
-class WrittenFile:
+class WrittenFile(StagedFile):
     """A file that a write added.
 
     Attributes:
@@ -40,97 +43,99 @@ class WrittenFile:
         num_rows, size: Its rows, and its bytes.
     """
 
-    name: str
     bucket: int
     num_rows: int
-    size: int
+
+
+def stage_files(
+    stage: Stage,
+    sink: Sink,
+    name_of: Callable[[int], str],
+    bucket: int,
+    schema: pa.Schema,
+    batches: Iterable[pa.RecordBatch],
+) -> list[WrittenFile]:
+    staged = stage.new_name()
+    written = sink.fitting(stage.folder).write(
+        lambda number: stage.create(f"{staged}-{number}"), schema, batches
+    )
+    return [
+        WrittenFile(name_of(number), size, f"{staged}-{number}", bucket, rows)
+        for number, (rows, size) in enumerate(written)
+    ]
 
 
 @dataclass(frozen=True)
 class Writer(ABC):
-    """It pickles, and a retry of a partition writes the same names again."""
+    """It pickles, and holds nothing open."""
 
+    target: Target
+    mode: str
     schema: pa.Schema
     sink: Sink
     job: str = field(default_factory=lambda: str(uuid.uuid4()), kw_only=True)
 
     @abstractmethod
-    def write(self, staged: Location, partition: int, batches: Iterable[pa.RecordBatch]) -> list[WrittenFile]:
+    def write(self, stage: Stage, partition: int, batches: Iterable[pa.RecordBatch]) -> list[WrittenFile]:
         """Write one partition."""
 
     @abstractmethod
-    def finish(self, staged: Location, files: list[WrittenFile], mode: str) -> list[WrittenFile]:
-        """Add what no task wrote, and return any data files among it."""
+    def fill(self, stage: Stage, files: list[WrittenFile]) -> list[WrittenFile]:
+        """Write the files of no rows that are needed beside these."""
 
     @abstractmethod
-    def _name(self, partition: int, number: int) -> str: ...
-
-    @abstractmethod
-    def _owns(self, name: str) -> bool: ...
-
-    @abstractmethod
-    def _check_fit(self, target: Location, mode: str, present: list[str]) -> None: ...
-
-    def check(self, target: Location, mode: str) -> None:
-        """Refuse a folder that ``mode`` may not touch, or whose rows these could not join."""
-        present = [name for name in target.files() if ".fastpart-" not in name] if mode != "error" else []
-        if present:
-            self._check_fit(target, mode, present)
-        for name in present:
-            if not any(map(is_hidden, name.split("/"))) and not self._owns(name):
-                raise FileExistsError(f"cannot {mode} {target}: {name!r} in it is no part of the table")
-
-    def _write_files(
-        self,
-        staged: Location,
-        folder: str,
-        partition: int,
-        schema: pa.Schema,
-        batches: Iterable[pa.RecordBatch],
-    ) -> list[WrittenFile]:
-        def name(number: int) -> str:
-            return f"{folder}/" * bool(folder) + self._name(partition, number)
-
-        written = self.sink.write(lambda number: (staged / name(number)).create(), schema, batches)
-        return [WrittenFile(name(number), partition, *sizes) for number, sizes in enumerate(written)]
+    def decide(self) -> Change:
+        """Refuse a folder that the mode may not touch, or whose rows these could not join; or say what changes."""
 
 
 @dataclass(frozen=True)
 class PlainWriter(Writer):
-    """One file for each partition."""
+    """One file for each partition, or several where a store limits their size."""
 
     num_partitions: int
 
-    def write(self, staged: Location, partition: int, batches: Iterable[pa.RecordBatch]) -> list[WrittenFile]:
-        return self._write_files(staged, "", partition, self.schema, batches)
+    def write(self, stage: Stage, partition: int, batches: Iterable[pa.RecordBatch]) -> list[WrittenFile]:
+        def name(number: int) -> str:
+            # Names of one width sort in the order of their rows.
+            digits, more = max(len(str(self.num_partitions - 1)), 5), f"x{number:04}" * bool(number)
+            return f"part-{partition:0{digits}}-{self.job[-12:]}{more}{self.sink.extension}"
 
-    def finish(self, staged: Location, files: list[WrittenFile], mode: str) -> list[WrittenFile]:
-        return [] if files else self.write(staged, 0, [])  # The folder must still tell its schema.
+        return stage_files(stage, self.sink, name, partition, self.schema, batches)
 
-    def _name(self, partition: int, number: int) -> str:
-        # Names of one width sort in the order of their partitions.
-        digits = max(len(str(self.num_partitions - 1)), 5)
-        return f"part-{partition:0{digits}}-{self.job[-12:]}{self.sink.extension}"
+    def fill(self, stage: Stage, files: list[WrittenFile]) -> list[WrittenFile]:
+        return [] if files else self.write(stage, 0, [])  # The folder must still tell its schema.
 
-    def _owns(self, name: str) -> bool:
-        return bool(_PLAIN_NAME.fullmatch(name))
-
-    def _check_fit(self, target: Location, mode: str, present: list[str]) -> None:
-        format, names = self.sink.format, list(filter(self._owns, present)) if mode == "append" else []
-        if odd := [name for name in names if format_from_name(name) != format]:
-            raise ValueError(f"cannot append {format} files to {target}, which holds {odd[0]!r}")
-        if names and format != "text":
-            stored = open_files(target / names[0], ReadOptions()).schema
+    def decide(self) -> Change:
+        target, format = self.target, self.sink.format
+        refusal = FileExistsError(
+            f"{target.table} is a bucketed table, which only write_buckets may add files to"
+        )
+        if target.layout:
+            raise refusal
+        if self.mode == "error":
+            target.refuse_any_files()
+            return Change()
+        listing = target.own_files(self.mode, lambda name: bool(_PLAIN_NAME.fullmatch(name)))
+        if MANIFEST in listing.hidden:
+            raise refusal
+        if self.mode == "overwrite":
+            return Change(with_checksums(list(listing.data), listing))
+        examples = {name.partition(".")[2]: name for name in listing.data}.values()
+        if odd := [name for name in examples if format_from_name(name) != format]:
+            raise ValueError(f"cannot append {format} files to {target.named}, which holds {odd[0]!r}")
+        if examples and format != "text":
+            stored = open_files(target.table / min(examples), ReadOptions()).schema
             types = [list(map(logical_type, each.types)) for each in (stored, self.schema) if format != "csv"]
             if stored.names != self.schema.names or types[:1] != types[1:]:
                 raise ValueError(
-                    f"cannot append {describe(self.schema)} to {target}, which holds {describe(stored)}"
+                    f"cannot append {describe(self.schema)} to {target.named}, which holds {describe(stored)}"
                 )
+        return Change()
 
 
 @dataclass(frozen=True)
 class BucketWriter(Writer):
-    layout: Layout
+    layout: Layout  # Of these rows, which lack the partition columns that the target's own folders give.
     fills_buckets: bool  # Whether empty ones get a file too.
 
     def store(self, batches: Iterable[pa.RecordBatch]) -> Batches:
@@ -145,47 +150,66 @@ class BucketWriter(Writer):
                     )
             yield batch
 
-    def write(self, staged: Location, partition: int, batches: Iterable[pa.RecordBatch]) -> list[WrittenFile]:
+    def write(self, stage: Stage, partition: int, batches: Iterable[pa.RecordBatch]) -> list[WrittenFile]:
         """Write a bucket whose rows are sorted by the partition columns, then by the sort columns."""
         runs = (run for batch in batches if batch.num_rows for run in self._folder_runs(batch))
         return [
             file
             for folder, run in groupby(runs, itemgetter(0))
             for file in self._write_files(
-                staged, folder, partition, self._file_schema, map(itemgetter(1), run)
+                stage, self.target.prefix + folder, partition, map(itemgetter(1), run)
             )
         ]
 
-    def finish(self, staged: Location, files: list[WrittenFile], mode: str) -> list[WrittenFile]:
-        """Write the empty files that were asked for. A new table of no rows gets one anyway, to carry its schema."""
-        (staged / MANIFEST).write_bytes(self.layout.manifest)
-        present = {(file.name.rpartition("/")[0], file.bucket) for file in files}
-        folders = sorted({folder for folder, _ in present}) if self.layout.partition_by else [""]
-        buckets = range(
-            self.layout.num_buckets if self.fills_buckets else int(mode != "append" and not files)
+    def fill(self, stage: Stage, files: list[WrittenFile]) -> list[WrittenFile]:
+        """A new table of no rows gets a file whether or not empty ones were asked for, to carry its schema."""
+        present = {(file.name[: file.name.rfind("/") + 1], file.bucket) for file in files}
+        folders = (
+            sorted({folder for folder, _ in present}) if self.layout.partition_by else [self.target.prefix]
         )
+        is_bare = not files and (self.mode != "append" or self.target.layout is None)
+        buckets = range(self.layout.num_buckets if self.fills_buckets else int(is_bare))
         missing = [
             (folder, bucket) for folder in folders for bucket in buckets if (folder, bucket) not in present
         ]
-        return run_each(lambda place: self._write_files(staged, *place, self._file_schema, [])[0], missing)
+        return run_each(lambda place: self._write_files(stage, *place, [])[0], missing)
+
+    def decide(self) -> Change:
+        target, mode = self.target, self.mode
+        if mode == "error":
+            target.refuse_any_files()
+        old = target.current_layout() if mode != "error" or target.prefix else None
+        if old is None and target.prefix:
+            raise ValueError(f"{target.table} has lost its {MANIFEST} since the write began")
+        if old is None and mode != "error" and (present := target.listing().data):
+            raise FileExistsError(
+                f"cannot {mode} {target.named}: it holds files, such as {min(present)!r}, and no {MANIFEST} to show that it is a bucketed table"
+            )
+        differences = old.under(target.prefix).differences(self.layout) if old else []
+        if differences and (mode != "replace" or target.prefix):
+            remedy = (
+                "" if target.prefix else ". To change it, give mode='replace' and register the table again"
+            )
+            raise ValueError(
+                f"cannot write to {target.named}, whose layout differs: {'; '.join(differences)}{remedy * (mode == 'overwrite')}"
+            )
+        manifest = self.layout.manifest if old is None or differences else None
+        if mode in ("error", "append"):
+            return Change((), manifest, old is not None)
+        listing = target.own_files(mode, (old or self.layout).owns)
+        return Change(with_checksums(list(listing.data), listing), manifest, old is not None)
 
     @cached_property
     def _file_schema(self) -> pa.Schema:
         return pa.schema(column for column in self.schema if column.name not in self.layout.partition_by)
 
-    def _name(self, partition: int, number: int) -> str:
-        return self.layout.file_name(self.job, partition, number, self.sink.compression)
+    def _write_files(
+        self, stage: Stage, folder: str, bucket: int, batches: Iterable[pa.RecordBatch]
+    ) -> list[WrittenFile]:
+        def name(number: int) -> str:
+            return folder + self.layout.file_name(self.job, bucket, number, self.sink.compression)
 
-    def _owns(self, name: str) -> bool:
-        return name.endswith(".parquet") and self.layout.bucket_of(name.rpartition("/")[2]) is not None
-
-    def _check_fit(self, target: Location, mode: str, present: list[str]) -> None:
-        if (old := read_layout(target)) is None:
-            raise FileExistsError(
-                f"cannot {mode} {target}: it holds files, such as {present[0]!r}, and no {MANIFEST} to show that it is a bucketed table"
-            )
-        if mode == "append" and (differences := old.differences(self.layout)):
-            raise ValueError(f"cannot append to {target}, whose layout differs: {'; '.join(differences)}")
+        return stage_files(stage, self.sink, name, bucket, self._file_schema, batches)
 
     def _folder_runs(self, batch: pa.RecordBatch) -> Iterator[tuple[str, pa.RecordBatch]]:
         """Cut sorted rows into runs, each with its folder and without the partition columns."""
@@ -196,7 +220,7 @@ class BucketWriter(Writer):
         names = [self._folder_names(batch.schema.field(name), batch[name].take(starts)) for name in columns]
         rest = batch.drop_columns(columns)
         for start, stop, *folders in zip(starts, [*starts[1:], batch.num_rows], *names, strict=True):
-            yield "/".join(folders), rest.slice(start, stop - start)
+            yield "/".join(folders) + "/", rest.slice(start, stop - start)
 
     def _folder_names(self, column: pa.Field, values: pa.Array) -> Iterator[str]:
         for text in self.layout.folder_texts(column, values):

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fastpart._checks import check_count
+from fastpart._checks import check_choice, check_count
 from fastpart._sizes import format_count
 from fastpart.grouping import Plan, coalesce
 from fastpart.io.batches import describe
@@ -23,6 +23,7 @@ from fastpart.io.sink import Sink
 from fastpart.io.sources import load_source
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy
+from fastpart.layouts.targets import Target
 from fastpart.layouts.writer import PlainWriter
 from fastpart.lineage import building
 from fastpart.lineage.dependencies import Dependency, ShuffleDependency
@@ -362,6 +363,7 @@ class Dataset:
         Raises:
             FileExistsError: The folder holds files that ``mode`` may not touch.
             ValueError: It holds other columns, or this dataset's source.
+            CommitUnknownError: A store went silent at the commit. After any other error, nothing has changed.
         """
         target, job = locate(path, filesystem), Job.of(engine, memory_limit, spill_dir, progress)
         sink = Sink.of(
@@ -369,8 +371,9 @@ class Dataset:
             compression,
             row_group_bytes=job.budget.row_group,
         )
-        writer = PlainWriter(self.schema, sink, self._node.most_partitions)
-        return sum(file.num_rows for file in write_plan(self._node, writer, target, mode, job))
+        check_choice(mode, "mode", ("error", "append", "overwrite"))
+        writer = PlainWriter(Target.find(target), mode, self.schema, sink, self._node.most_partitions)
+        return sum(file.num_rows for file in write_plan(self._node, writer, job))
 
     def __fastpart_source__(self, budget: Budget | None = None) -> PlanSource:
         return PlanSource(

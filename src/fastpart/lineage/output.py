@@ -3,21 +3,31 @@
 from dataclasses import replace
 from functools import partial
 
-from fastpart.io.commit import StagedFolder
-from fastpart.io.paths import Location
+import pyarrow as pa
+
+from fastpart.io.commit import Commit
+from fastpart.io.staging import Stage
 from fastpart.layouts.writer import BucketWriter, Writer, WrittenFile
 from fastpart.lineage.jobs import Job
 from fastpart.lineage.plan import Node
 
 
-def write_plan(node: Node, writer: Writer, target: Location, mode: str, job: Job) -> list[WrittenFile]:
-    for files in node.inputs:
-        files.check_apart_from(target)
-    with StagedFolder(target, mode, check=partial(writer.check, mode=mode)) as staged:
-        folder = staged.path if staged.is_local and job.client is None else None
+def write_plan(node: Node, writer: Writer, job: Job) -> list[WrittenFile]:
+    for source in node.inputs:
+        source.check_apart_from(writer.target.named)
+    with Commit(writer.target.table, writer.decide, job.budget.in_transit) as commit:
+        stage = commit.stage
+        folder = stage.folder.path if stage.folder.is_local and job.client is None else None
         job = replace(job, budget=job.budget.spilling_in(folder).beside_sinks)
         written = job.run(
-            node, partial(writer.write, staged), "Writing", skips_empty=isinstance(writer, BucketWriter)
+            node, partial(_write, writer, stage), "Writing", skips_empty=isinstance(writer, BucketWriter)
         )
-        added = [file for files in written for file in files]
-        return added + writer.finish(staged, added, mode)
+        files = [file for own in written for file in own]
+        files += writer.fill(stage, files)
+        commit.commit(files)
+    return files
+
+
+def _write(writer: Writer, stage: Stage, partition: int, batches: pa.RecordBatchReader) -> list[WrittenFile]:
+    with stage.task() as own:
+        return writer.write(own, partition, batches)

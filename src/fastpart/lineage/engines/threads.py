@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from typing import Any
@@ -19,6 +19,7 @@ from fastpart.lineage.dependencies import ShuffleDependency
 from fastpart.lineage.engines.base import Task, sorts_per_task
 from fastpart.lineage.engines.program import Context, Program, Stopped, compile_stage, mark
 from fastpart.lineage.operators.exchange import map_side, reduce_side
+from fastpart.lineage.operators.scans import FileScan
 from fastpart.lineage.stages import Stage, last_readers
 from fastpart.partitioners import PartitionIdPassthrough
 from fastpart.shuffle.shuffler import Shuffle
@@ -87,7 +88,7 @@ class Threads:
 
     def stream(self, stage: Stage, meter: Meter | None) -> Batches:
         """Yield a stage's rows in order. Each thread reads a partition, and keeps about a batch of it ahead."""
-        program, context = self._compile(stage, stage.num_tasks)
+        program, context = self._compile(stage, range(stage.num_tasks))
 
         def rows(partition: int) -> Any:
             with program.task(partition, context) as batches:
@@ -133,9 +134,17 @@ class Threads:
             for shuffle, _ in self._shuffles.values():
                 stack.callback(shuffle.close)
 
-    def _compile(self, stage: Stage, num_tasks: int) -> tuple[Program, Context]:
+    def _compile(self, stage: Stage, partitions: Sequence[int]) -> tuple[Program, Context]:
         program, inputs = compile_stage(stage)
-        budget = self._budget.share(max(sorts_per_task(stage), 1) * min(self._budget.threads, num_tasks))
+        budget = self._budget.share(
+            max(sorts_per_task(stage), 1) * min(self._budget.threads, len(partitions))
+        )
+        remote = {at: scan for at, scan in inputs.items() if isinstance(scan, FileScan) and scan.is_remote}
+        reads = [pair for partition in partitions for pair in program.inputs_of(partition)] if remote else []
+        for at, scan in remote.items():
+            inputs[at] = scan.reading_ahead(
+                (own for input, own in reads if input == at), self._budget.share(len(remote)).in_transit
+            )
 
         batch_bytes = self._budget.batch
 
@@ -149,7 +158,7 @@ class Threads:
         return program, Context(read, budget, threading.Event())
 
     def _run(self, stage: Stage, work: Callable[[int, Batches], Any], partitions: Any) -> list[Any]:
-        program, context = self._compile(stage, len(partitions))
+        program, context = self._compile(stage, partitions)
         failures: list[BaseException] = []
 
         def run_one(partition: int) -> Any:

@@ -1,8 +1,8 @@
 """Where a lineage starts: slices of a table, pieces of files, or a stream."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate, groupby
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, groupby, islice
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -13,7 +13,8 @@ from fastpart._checks import check_count
 from fastpart.grouping import balance
 from fastpart.io.base import Source
 from fastpart.io.batches import Batches
-from fastpart.io.files import Files, Piece
+from fastpart.io.files import Files
+from fastpart.io.pieces import Piece, reading_ahead
 from fastpart.io.progress import Meter
 from fastpart.shuffle.serializers import ArrowSerializer, realigned
 
@@ -92,7 +93,8 @@ class Pieces:
     columns: list[str] | None
 
     def batches(self, *, batch_bytes: int, meter: Meter | None) -> Batches:
-        for piece in self.pieces:
+        is_planned = any(piece.ahead for piece in self.pieces)
+        for piece in self.pieces if is_planned else reading_ahead(self.pieces, self.columns, 4 * batch_bytes):
             yield from piece.batches(self.columns, batch_bytes=batch_bytes, meter=meter)
 
 
@@ -123,6 +125,17 @@ class FileScan:
     @property
     def sizes(self) -> NDArray[Any]:
         return np.array([sum(piece.size for piece in group) for group in self.groups], np.int64)
+
+    @property
+    def is_remote(self) -> bool:
+        return not all(piece.file.is_local for group in self.groups for piece in group)
+
+    def reading_ahead(self, partitions: Iterable[int], room: int) -> Self:
+        """Return a scan for one job in this process, which reads these partitions in this order."""
+        order = list(dict.fromkeys(partitions))
+        ready = iter(reading_ahead([piece for at in order for piece in self.groups[at]], self.columns, room))
+        groups = {at: list(islice(ready, len(self.groups[at]))) for at in order}
+        return replace(self, groups=[groups.get(at, group) for at, group in enumerate(self.groups)])
 
     def __getitem__(self, partition: int) -> Pieces:
         return Pieces(self.groups[partition], self.columns)

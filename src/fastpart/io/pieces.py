@@ -1,0 +1,167 @@
+"""A file, or some row groups of one, read under the schema of the source that it belongs to."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from fastpart.io import text_types
+from fastpart.io.batches import Batches
+from fastpart.io.budget import BATCH_BYTES
+from fastpart.io.fetch import Fetch, ReadAhead, coalesced
+from fastpart.io.formats import Contents, read_file
+from fastpart.io.options import CsvOptions
+from fastpart.io.paths import Location, folder_values
+from fastpart.io.progress import Meter
+from fastpart.keys import RefusedKeyError, cast_key
+from fastpart.keys.names import find_column, has_column, resolve_names
+
+_FETCHES_AHEAD = 4  # The largest fetch is this share of the room for all.
+
+
+class _Visit(NamedTuple):
+    """Row groups that are read in one go: from a fetch, or else from the file."""
+
+    row_groups: Sequence[int] | None
+    fetch: Fetch | None
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One file, or some row groups of one. It pickles, and holds nothing open."""
+
+    file: Location
+    name: str  # The path under the source's folder.
+    format: str
+    size: int  # Stored bytes.
+    contents: Contents = field(repr=False)
+    schema: pa.Schema = field(repr=False)  # Of the whole source.
+    csv: CsvOptions = field(repr=False)
+    row_groups: range | None = None
+    keys: tuple[str, ...] = field(default=(), repr=False)
+    typed: frozenset[str] = field(default=frozenset(), repr=False)  # Columns that were given a type.
+    ahead: tuple[ReadAhead, list[_Visit]] | None = field(default=None, repr=False)  # Only within one process.
+
+    @property
+    def num_rows(self) -> int | None:
+        """The number of rows, where the format records it."""
+        groups = self.contents.row_groups
+        return None if groups is None else sum(groups[at][0] for at in self.row_groups or range(len(groups)))
+
+    def batches(
+        self,
+        columns: Sequence[str] | None = None,
+        *,
+        batch_bytes: int = BATCH_BYTES,
+        meter: Meter | None = None,
+    ) -> Batches:
+        """Yield the rows in order, with the source's schema or only ``columns`` of it.
+
+        ``meter`` gains `size` in all.
+        """
+        schema = select(self.schema, columns)
+        own, folders = self.contents.schema.names, folder_values(self.name)
+        if not own:
+            return
+        is_stored = [has_column(own, name) for name in schema.names]
+        rows_before, num_rows, unread = 0, self.num_rows, float(self.size)
+        for batch in self._read(columns, batch_bytes):
+            stored = iter(batch.columns)
+            arrays = [
+                self._conform(next(stored), wanted, rows_before)
+                if in_file
+                else pa.repeat(
+                    self._conform(pa.array([folders[wanted.name]], pa.string()), wanted, 0)[0], len(batch)
+                )
+                for wanted, in_file in zip(schema, is_stored, strict=True)
+            ]
+            rows_before += batch.num_rows
+            yield pa.RecordBatch.from_arrays(arrays, schema=schema) if arrays else batch.select([])
+            if meter:
+                share = self.size * len(batch) / num_rows if num_rows else min(batch.nbytes, unread / 2)
+                meter.add(share)
+                unread -= share
+        if meter:
+            meter.add(unread)
+
+    def plan_visits(self, columns: Sequence[str] | None, most: int) -> Iterator[_Visit]:
+        """Cut the reading into fetches of up to ``most`` bytes. What is larger by itself is streamed."""
+        about = self.contents
+        if self.file.is_local or not about.schema or about.spans is None:
+            is_fetched = not self.file.is_local and about.row_groups is None and self.size <= most
+            yield _Visit(
+                self.row_groups, Fetch(self.file, about.stamp, ((0, self.size),)) if is_fetched else None
+            )
+            return
+        spans, total = about.spans[:, self._positions(columns)], 0
+        runs: list[list[int]] = []
+        sizes = (spans[..., 1] - spans[..., 0]).sum(1).tolist()
+        for group in range(len(sizes)) if self.row_groups is None else self.row_groups:
+            if not runs or (total := total + sizes[group]) > most:
+                runs.append([])
+                total = sizes[group]
+            runs[-1].append(group)
+        for run in runs:
+            fetch = Fetch(
+                self.file,
+                about.stamp,
+                coalesced([about.tail, *spans[run].reshape(-1, 2).tolist()]),
+            )
+            yield _Visit(run, fetch if sizes[run[0]] <= most else None)
+
+    def _positions(self, columns: Sequence[str] | None) -> list[int]:
+        """Return where in the file the wanted columns are; one at least, since its rows must be counted."""
+        own, wanted = self.contents.schema.names, select(self.schema, columns).names
+        if columns is None and wanted[: len(own)] == own:  # Holds for repeated names too.
+            return list(range(len(own)))
+        return [find_column(own, name) for name in wanted if has_column(own, name)] or [0]
+
+    def _read(self, columns: Sequence[str] | None, batch_bytes: int) -> Batches:
+        ahead, visits = (
+            self.ahead
+            or reading_ahead([self], columns, 4 * batch_bytes)[0].ahead
+            or (None, [_Visit(self.row_groups, None)])
+        )
+        for groups, fetch in visits:
+            fetched = ahead.take(fetch) if ahead and fetch else None
+            yield from read_file(
+                self.file,
+                self.contents,
+                self.format,
+                self.csv,
+                self._positions(columns),
+                groups,
+                batch_bytes,
+                fetched,
+            )
+
+    def _conform(self, column: pa.Array, wanted: pa.Field, rows_before: int) -> pa.Array:
+        if self.format == "csv" and (wanted.name in self.keys or column.type != wanted.type):
+            column = text_types.empty_as_null(column)
+        if column.type == wanted.type:
+            return column
+        try:
+            if wanted.name not in self.typed:
+                return column.cast(wanted.type)
+            try:
+                return cast_key(column, wanted.type, wanted.name)
+            except RefusedKeyError as error:
+                raise error.shifted(rows_before) from None
+        except (ValueError, pa.ArrowNotImplementedError) as error:
+            raise ValueError(f"in {self.file}, {error}") from error
+
+
+def select(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
+    if columns is None:
+        return schema
+    return pa.schema([schema.field(name) for name in dict.fromkeys(resolve_names(schema.names, columns))])
+
+
+def reading_ahead(pieces: Sequence[Piece], columns: Sequence[str] | None, room: int) -> list[Piece]:
+    """Return pieces that, when these columns are read in this order, fetch up to ``room`` bytes ahead from a store."""
+    if all(piece.file.is_local for piece in pieces):
+        return list(pieces)
+    visits = [list(piece.plan_visits(columns, room // _FETCHES_AHEAD)) for piece in pieces]
+    ahead = ReadAhead([fetch for own in visits for _, fetch in own if fetch], room)
+    return [replace(piece, ahead=(ahead, own)) for piece, own in zip(pieces, visits, strict=True)]

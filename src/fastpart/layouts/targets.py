@@ -1,0 +1,81 @@
+"""The folder that a write names, the table that it belongs to, and the one guard of what is there already."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+from fastpart.io.journal import Journal
+from fastpart.io.listing import Listing, tables_above, walk
+from fastpart.io.logs import refuse_logs_above, refuse_logs_below
+from fastpart.io.manifest import Manifest
+from fastpart.io.paths import Location, is_hidden
+from fastpart.layouts import Layout, layout_in
+
+
+@dataclass(frozen=True)
+class Target:
+    named: Location  # As the caller spelled it.
+    table: Location  # Whose lock and journal the commit uses.
+    prefix: str  # The path from the table to the folder, with a last slash: empty, or partition folders.
+    layout: Layout | None  # As the table had it when the write began.
+
+    @classmethod
+    def find(cls, named: Location) -> Self:
+        folder = named.real()
+        # A partition folder may be a link to elsewhere, and a link may lead into a table.
+        routes = [(place, table) for place in (named, folder) for table in reversed(tables_above(place))]
+        routes += [(folder, folder)] + [(folder, folder.parent)] * (
+            not is_hidden(folder.name) and bool(folder.parent.path)
+        )
+
+        def look(at: int) -> Layout | None:
+            if at == len(routes):
+                refuse_logs_above(folder)
+                return None
+            table = routes[at][1]
+            with suppress(
+                *() if table is folder else (OSError,)
+            ):  # The caller need not be allowed to see above it.
+                manifest, journal = table.each(lambda read: read(table), [Manifest.read, Journal.read])
+                return layout_in(Manifest.read(table, journal) if journal else manifest)
+            return None
+
+        for (place, table), layout in zip(routes, folder.each(look, range(len(routes) + 1)), strict=False):
+            if layout:
+                prefix = place.path[len(table.path) :].strip("/")
+                return cls(named, table.real(), f"{prefix}/" * bool(prefix), layout)
+        return cls(named, folder, "", None)
+
+    @property
+    def folder(self) -> Location:
+        return self.table / self.prefix.rstrip("/") if self.prefix else self.table
+
+    def current_layout(self) -> Layout | None:
+        return layout_in(Manifest.read(self.table))
+
+    def listing(self) -> Listing:
+        """List the folder, by paths under the table."""
+        found = Listing()
+        found.add(self.prefix, walk(self.folder, sizes=False))
+        refuse_logs_below(self.table, found.hidden)
+        return found
+
+    def refuse_any_files(self) -> None:
+        listing = self.listing()
+        others = (self.table / name for name in listing.hidden if ".fastpart-" not in name)
+        if listing.data or any(each.is_file() or each.names() for each in others):
+            raise FileExistsError(f"{self.named} already holds files; choose another folder or another mode")
+
+    def own_files(self, mode: str, owns: Callable[[str], bool]) -> Listing:
+        """List the folder, and refuse it if a file that readers would see is not one of the table's."""
+        listing = self.listing()
+        if odd := [name for name in listing.data if not owns(name)]:
+            raise FileExistsError(f"cannot {mode} {self.named}: {min(odd)!r} in it is no part of the table")
+        return listing
+
+
+def with_checksums(names: list[str], listing: Listing) -> list[str]:
+    """Add the files in which Hadoop keeps these files' checksums."""
+    checksums = ("{}{}.{}.crc".format(*name.rpartition("/")) for name in names)
+    return names + [name for name in checksums if name in listing.hidden]

@@ -1,0 +1,100 @@
+"""Each mode's commit fails, or is killed, at each of its steps. The table is always the old one or the new."""
+
+import itertools
+import random
+import threading
+from contextlib import suppress
+
+import pyarrow.parquet as pq
+import pytest
+
+import fastpart as fp
+from fastpart.io.paths import locate
+from tests.io.faulty import KILLED, RAISED, RETURNED, UNKNOWN, faulty_writer, rows, write
+
+OLD, NEW, RIVALS, LAST = [0, 1, 2, 3], [10, 11, 12, 13], [20, 21], [30]
+BYSTANDERS = ["_notes", ".git/config", "day=0/_SUCCESS"]
+MODES = ["error", "append", "overwrite", "replace"]
+
+
+def ids(path, filesystem):
+    try:
+        return sorted(fp.Dataset.read(path, filesystem=filesystem).collect()["id"].to_pylist())
+    except FileNotFoundError:
+        return []
+
+
+def outcomes(mode, has_committed, has_rival):
+    """Return the rows after each order in which the writers that committed could have come."""
+    old, rivals = OLD * (mode != "error"), RIVALS * has_rival
+    if not has_committed:
+        return [old + rivals]
+    return {"overwrite": [NEW, NEW + rivals], "replace": [NEW]}.get(mode, [old + NEW + rivals])
+
+
+def try_step(folder, s3, mode, fault, step, with_rival):
+    """Return whether the commit had such a step."""
+    filesystem = s3 and s3.filesystem
+    table, rival_committed = locate(folder, filesystem), []
+    if mode != "error":
+        write(rows(0, 4), folder, "error", filesystem)
+        for name in BYSTANDERS:
+            (table / name).parent.make_folder()
+            (table / name).create().close()
+
+    def rival():
+        def wait(name, share):
+            while name == "Writing" and share == 1 and process.is_alive() and not reached.wait(0.01):
+                pass
+
+        with suppress(ValueError, FileExistsError, OSError):
+            rival_committed.append(write(rows(20, 22), folder, "append", filesystem, progress=wait))
+
+    with faulty_writer(folder, mode, s3, fault, step) as (process, reached):
+        second = threading.Thread(target=rival if with_rival else None)
+        second.start()
+        second.join()
+        process.join(60)
+        status = process.exitcode
+    assert status in ({RETURNED, RAISED, UNKNOWN} if fault == "silence" else {RETURNED, RAISED, KILLED})
+    assert status == RETURNED or reached.is_set() or rival_committed
+    assert rival_committed or not with_rival or mode == "replace"
+    verdicts = {RETURNED: [True], RAISED: [False]}.get(status, [True, False])
+    found = ids(folder, filesystem)
+    assert found in [each for verdict in verdicts for each in outcomes(mode, verdict, bool(rival_committed))]
+    assert ids(f"{folder}/*/*.parquet", filesystem) == found
+
+    write(rows(30, 31), folder, "append", filesystem, 2 if mode == "replace" and found == NEW else 1)
+    assert sorted(pq.read_table(folder, filesystem=filesystem)["id"].to_pylist()) == found + LAST
+    assert fp.verify_buckets(folder, filesystem=filesystem).ok
+    present = [name for name, info in table.entries(recursive=True).items() if info.is_file]
+    assert {name for name in present if not name.endswith(".parquet")} == {
+        "_fastpart.json",
+        *BYSTANDERS * (mode != "error"),
+    }
+    assert s3 or table.parent.names() == [table.name]
+    return reached.is_set()
+
+
+@pytest.mark.parametrize("with_rival", [False, True])
+@pytest.mark.parametrize("fault", ["denial", "lost answer", "outage", "interrupt", "kill"])
+@pytest.mark.parametrize("mode", MODES)
+def test_on_a_disk(mode, fault, with_rival, tmp_path):
+    steps = (
+        try_step(f"{tmp_path}/{step}/t", None, mode, fault, step, with_rival) for step in itertools.count()
+    )
+    assert len(list(itertools.takewhile(bool, steps))) > 8
+
+
+@pytest.mark.parametrize("with_rival", [False, True])
+@pytest.mark.parametrize("is_killed", [False, pytest.param(True, marks=pytest.mark.live)])
+@pytest.mark.parametrize("mode", MODES)
+def test_on_s3(mode, is_killed, with_rival, s3):
+    faults = random.Random(f"{mode} {with_rival}").choices(
+        ["denial", "lost answer", "outage", "silence"], k=99
+    )
+    steps = (
+        try_step(s3.new_folder(), s3, mode, "kill" if is_killed else fault, step, with_rival)
+        for step, fault in enumerate(faults)
+    )
+    assert 8 < len(list(itertools.takewhile(bool, steps))) < 99

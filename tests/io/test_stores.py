@@ -1,0 +1,170 @@
+import threading
+import traceback
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from click.testing import CliRunner
+from fsspec.implementations.cached import SimpleCacheFileSystem, WholeFileCacheFileSystem
+from fsspec.implementations.dirfs import DirFileSystem
+
+import fastpart as fp
+from fastpart.cli import cli
+from fastpart.io import sink
+from tests.io.faulty import rows, write
+from tests.io.stores import azurite, memory_store
+
+
+def live_through(path, filesystem):
+    """Take a table through each kind of write, and return the last."""
+    write(rows(0, 40), f"{path}/t", "error", filesystem, 2)
+    write(rows(40, 80), f"{path}/t", "overwrite", filesystem, 2)
+    done = write(rows(80, 90), f"{path}/t", "append", filesystem, 2)
+    fp.compact(f"{path}/t", f"{path}/u", filesystem=filesystem)
+    assert fp.verify_buckets(f"{path}/u", filesystem=filesystem).num_rows == 50
+    fp.Dataset.read(f"{path}/u", filesystem=filesystem).write(f"{path}/v.csv", filesystem=filesystem)
+    again = fp.Dataset.read(f"{path}/v.csv", filesystem=filesystem, types={"id": "bigint"})
+    assert sorted(again.collect()["id"].to_pylist()) == list(range(40, 90))
+    return done
+
+
+def test_s3(s3):
+    path = s3.new_folder()
+    assert f"LOCATION 's3a://{path}/t'" in live_through(path, s3.filesystem).ddl("t")[0]
+
+
+@pytest.mark.live
+def test_s3fs_with_a_name_that_looks_like_a_pattern(s3):
+    import s3fs
+
+    filesystem = s3fs.S3FileSystem(
+        key="tester",
+        secret="hunter2",
+        endpoint_url=f"http://127.0.0.1:{s3.port}",
+        client_kwargs={"region_name": "us-east-1"},
+    )
+    path = s3.new_folder()
+    live_through(f"{path}/run[1]", filesystem)
+    write(
+        rows(90, 91), f"{path}/run[1]/t", "append", s3.filesystem, 2
+    )  # Behind the back of its listing cache.
+    assert fp.verify_buckets(f"{path}/run[1]/t", filesystem=filesystem).num_rows == 51
+    assert not [name for name in filesystem.find(path) if "/." in name]
+
+
+@pytest.mark.live
+def test_azure(tmp_path):
+    with azurite(tmp_path) as filesystem:
+        done = live_through("box/lake", filesystem)
+        assert "LOCATION 'abfss://box@shop.dfs.core.windows.net/lake/t'" in done.ddl("t")[0]
+        assert pq.read_table("box/lake/t", filesystem=filesystem).num_rows == 50
+        assert not [
+            info
+            for info in filesystem.get_file_info(pa.fs.FileSelector("box", recursive=True))
+            if "/." in info.path
+        ]
+
+
+@pytest.mark.parametrize("cache", [SimpleCacheFileSystem, WholeFileCacheFileSystem])
+def test_fsspecs_caches_write_through(cache, tmp_path):
+    store = memory_store()
+    live_through("run[1]", DirFileSystem("/lake", cache(fs=store, cache_storage=str(tmp_path))))
+    assert fp.verify_buckets("/lake/run[1]/t", filesystem=store).num_rows == 50
+
+
+@pytest.mark.parametrize("scheme", ["s3", "s3a"])
+def test_a_uri_may_hold_spaces_and_patterns_and_its_secret_is_never_shown(s3, scheme):
+    path = f"{s3.new_folder()}/a b"
+    done = write(rows(0, 4), s3.uri(path, scheme), "error")
+    assert fp.Dataset.read(s3.uri(f"{path}/day=[01]/*", scheme)).collect().num_rows == 4
+    shown = [repr(done), *done.ddl("t"), *done.ddl("t", location=s3.uri(path))]
+    for command in ["verify {}/nothing", "assign {} --by id -n 2 --column day", "skew {} --by nothing -n 2"]:
+        words = [s3.uri(word.format(path), scheme) if "{}" in word else word for word in command.split()]
+        shown.append(CliRunner().invoke(cli, words).stderr)
+        assert shown[-1].startswith("Error: ")
+    assert f"'s3a://{path}'" in shown[1] and not [text for text in shown if "hunter2" in text]
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "nosuch://key:hunter2@b/t",
+        "nosuch://key:hun/ter2@b/[ t",
+        "nosuch://b/t?sig=hunter2",
+        "nosuch://k:a@hunter2@b/t",
+    ],
+)
+def test_a_uri_that_does_not_open_keeps_its_secret(uri):
+    with pytest.raises(ValueError, match="cannot open nosuch://b/") as caught:
+        fp.Dataset.read(uri)
+    assert "ter2" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("name", ["run[1]", "a*", "{a,b}", "a\\b"])
+def test_a_location_that_spark_would_read_as_a_pattern_is_refused(name, tmp_path):
+    done = write(rows(0, 4), tmp_path / name, "error")
+    with pytest.raises(ValueError, match="as a pattern"):
+        done.ddl("t")
+    result = CliRunner().invoke(
+        cli, ["bucket", str(tmp_path / name), f"{tmp_path}/b{name}", "--by", "id", "-n", "1"]
+    )
+    assert "as a pattern" in result.stderr and len(list(tmp_path.iterdir())) == 1
+
+
+def test_no_file_passes_what_the_store_can_copy(s3, monkeypatch):
+    monkeypatch.setattr(sink, "MOST_OBJECT_BYTES", 100_000)
+    table, path = pa.table({"id": np.random.default_rng(0).integers(0, 2**62, 50_000)}), s3.new_folder()
+    fp.write_buckets(table, f"{path}/t", "id", 1, filesystem=s3.filesystem)
+    fp.Dataset.from_table(table, 2).write(f"{path}/u", filesystem=s3.filesystem)
+    assert fp.Dataset.read(f"{path}/u", filesystem=s3.filesystem).collect() == table
+    result = CliRunner().invoke(
+        cli, ["assign", s3.uri(f"{path}/u"), "--by", "id", "-n", "2", "-o", s3.uri(f"{path}/a.parquet")]
+    )
+    assert "the most for one file" in result.stderr
+    files = [
+        info for info in s3.filesystem.get_file_info(pa.fs.FileSelector(path, recursive=True)) if info.is_file
+    ]
+    assert max(info.size for info in files) <= 100_000 and all(info.path.count("/") == 3 for info in files)
+
+
+@pytest.mark.parametrize("limit", [None, "1MB"])
+def test_neighbouring_ranges_are_fetched_together(s3, limit):
+    path, random = f"{s3.new_folder()}/wide.parquet", np.random.default_rng(0)
+    table = pa.table({f"c{at}": random.random(4000) for at in range(50)} | {"s": [{"a": 1, "b": [2]}] * 4000})
+    pq.write_table(table, path, 1000, filesystem=s3.filesystem)
+    s3.requests.clear()
+    dataset = fp.Dataset.read(path, filesystem=s3.filesystem)
+    assert dataset.collect(memory_limit=limit) == table
+    assert limit or len(s3.requests) <= 12
+    assert dataset.select(["s", "c3"]).collect(memory_limit=limit) == table.select(["s", "c3"])
+
+
+@pytest.mark.parametrize("job", ["write", "read", "verify"])
+def test_requests_overlap_on_one_core(s3, job, set_threads):
+    path, table = s3.new_folder(), pa.table({"id": range(999)})
+    fp.write_buckets(table, path, "id", 16, filesystem=s3.filesystem)
+    meeting, met = threading.Barrier(8), []
+
+    def meet(request, carry_out):
+        # Past the footers, which are read first.
+        is_data = "uploads" in request.args or (
+            request.method == "HEAD" and s3.requests.count(("HEAD", request.path)) == 2
+        )
+        if is_data and ".json" not in request.path and "token" not in request.path and not met:
+            try:
+                meeting.wait(1)
+                met.append(True)
+            except threading.BrokenBarrierError:
+                meeting.reset()
+        return carry_out()
+
+    set_threads(1)
+    s3.requests.clear()
+    s3.gate = meet
+    {
+        "write": lambda: fp.write_buckets(table, path, "id", 16, filesystem=s3.filesystem, mode="append"),
+        "read": lambda: fp.Dataset.read(path, filesystem=s3.filesystem).collect(),
+        "verify": lambda: fp.verify_buckets(path, filesystem=s3.filesystem),
+    }[job]()
+    assert met

@@ -2,6 +2,7 @@ import errno
 import fcntl
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from pyarrow import fs
 
 import fastpart as fp
 from fastpart.io import locks, staging
+from fastpart.io.paths import locate
 from fastpart.io.single import whole_file
 from tests.io.faulty import rows, write
 from tests.io.stores import memory_store
@@ -384,3 +386,9 @@ def test_a_file_is_replaced_only_when_whole_and_keeps_its_link_and_mode(tmp_path
     with whole_file(tmp_path / "link") as file:
         file.write(b"new")
     assert (tmp_path / "real").read_text() == "new" and (tmp_path / "real").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_worker_that_cannot_see_the_output_folder_says_so():
+    stage = pickle.loads(pickle.dumps(staging.Stage(locate("elsewhere/.staged"), 1 << 20)))
+    with pytest.raises(FileNotFoundError, match="every worker must reach"), stage.task():
+        pass

@@ -15,7 +15,7 @@ from functools import partial
 from types import TracebackType
 from typing import NamedTuple, Self
 
-from fastpart._kernels.threads import run_each, run_together
+from fastpart._kernels.threads import run_each, run_together, start
 from fastpart.io.journal import JOURNAL, Journal
 from fastpart.io.locks import locked, new_writer
 from fastpart.io.manifest import MANIFEST
@@ -72,6 +72,7 @@ class Commit:
                 if table.is_local
                 else []
             )
+            self._discarded: Callable[[], None] = partial(discard, self.stage.folder)
             cleanup.callback(self._discard)
             self._look()
             self._cleanup = cleanup.pop_all()
@@ -103,9 +104,8 @@ class Commit:
             if self._beside and self._rename_whole():
                 return
         with self._locked() as check_lock:
-            change, _ = table.each(
-                lambda step: step(),
-                [self._recover_and_decide, partial(self._check_staged, () if table.is_local else files)],
+            change, _ = table.together(
+                self._recover_and_decide, partial(self._check_staged, () if table.is_local else files)
             )
             added = {file.name: file.staged for file in files}
             replaced: list[str] = []
@@ -138,12 +138,16 @@ class Commit:
                 if not self._settle(journal, error, is_in_doubt):
                     raise
             try:
-                _complete(table, journal, check_lock)
+                _complete(table, journal)
             except (
                 KeyboardInterrupt
             ):  # It is too late to stop, and other programs should not see both sets of files.
-                _complete(table, journal, check_lock)
+                _complete(table, journal)
             self._keeps_stage = False
+            check_lock()
+            if table.is_on_store:
+                self._discarded = start(partial(discard, stage.folder), 1)
+            (table / JOURNAL).delete()
 
     def _look(self) -> None:
         """Make the staging folder, unless the table is refused, and clear away what earlier writers left."""
@@ -152,14 +156,16 @@ class Commit:
         def decide() -> Exception | None:
             try:
                 self._decide()
-            except (FileExistsError, ValueError) as error:
+            except (FileExistsError, NotADirectoryError, ValueError) as error:
                 return error
             return None
 
-        is_file, names, refusal = table.each(
-            lambda step: step(),
-            [table.is_file, table.names, lambda: None if table.is_local and table.is_file() else decide()],
-        )
+        def make_bucket() -> None:
+            with suppress(OSError):  # It may not be ours to make.
+                if table.is_on_store:
+                    table.filesystem.create_dir(table.path.partition("/")[0])
+
+        is_file, names, refusal, _ = table.together(table.is_file, table.names, decide, make_bucket)
         if is_file:
             raise FileExistsError(f"{table} is a file; name a folder")
         # Found before the journal is looked for, so that none is swept whose commit is yet to be completed.
@@ -169,9 +175,6 @@ class Commit:
         if refusal and not has_journal:
             self._decide()  # Another's commit may have been under way.
         stage.folder.make_folder()
-        if table.is_on_store and not names:
-            with suppress(OSError):  # It may be there, or not be ours to make.
-                table.filesystem.create_dir(table.path.partition("/")[0])
         if table.is_local:
             (stage.folder / _TOKEN).create().close()
         else:
@@ -200,11 +203,12 @@ class Commit:
                 _stop(journal.staged_folder(table))
                 if journal := Journal.read(table):
                     if journal.committed:
-                        _complete(table, journal, lambda: None)
+                        _complete(table, journal)
                     with suppress(OSError):
                         discard(journal.staged_folder(table))
                     if not journal.committed:
                         _undo(table, journal)
+                    (table / JOURNAL).delete()
             except OSError as error:
                 raise OSError(
                     f"cannot write to {table} until an earlier write is cleared away, which failed: {error}"
@@ -301,6 +305,8 @@ class Commit:
         if not self._has_committed and is_stopped:
             with suppress(OSError):
                 _undo(table, journal, is_ours)
+                if is_ours:
+                    (table / JOURNAL).delete()
                 self._keeps_stage = False
         return self._has_committed
 
@@ -308,7 +314,7 @@ class Commit:
         with suppress(OSError):
             self.stage.wait()
         if not self._keeps_stage:  # Or else the next writer needs it.
-            discard(self.stage.folder)
+            self._discarded()
         for folder in () if self._has_committed else self._made:
             with suppress(OSError):
                 os.rmdir(folder.path)
@@ -319,14 +325,12 @@ def _stop(staged: Location) -> None:
     staged.each(Location.delete, [staged / _PENDING, staged / _COMMITTED])
 
 
-def _complete(table: Location, journal: Journal, check_lock: Callable[[], None]) -> None:
+def _complete(table: Location, journal: Journal) -> None:
     table.sync()  # The commit must outlast a power cut before any old file goes.
     for name in journal.replace:
         if (staged := journal.staged_folder(table) / name).is_file():
             staged.place_at(table / name)
     _delete_all(table, journal.remove)
-    check_lock()
-    (table / JOURNAL).delete()
 
 
 def _undo(table: Location, journal: Journal, has_journal: bool = True) -> None:
@@ -338,8 +342,6 @@ def _undo(table: Location, journal: Journal, has_journal: bool = True) -> None:
                 os.rmdir((table / name).path)
             elif not (table / name).names():
                 table.filesystem.delete_dir((table / name).path)
-    if has_journal:
-        (table / JOURNAL).delete()
 
 
 def _delete_all(table: Location, names: Sequence[str]) -> None:

@@ -103,7 +103,7 @@ def take_snapshot(location: Location) -> Snapshot:
     for attempt in range(_TRIES):
         # No listing is atomic. If two agree, they are what was there when the journals were read between them.
         check = partial(refuse_logs_above, root, next(iter(before.data), ""))
-        snapshot, _ = root.each(lambda step: step(), [partial(_settled, root, before), check])
+        snapshot, _ = root.together(partial(_settled, root, before), check)
         after = _matches(root, pattern, False)
         if before.data.keys() == after.data.keys() and _journals(before) == _journals(after):
             break

@@ -85,6 +85,9 @@ class Location:
         """Make a small request of this filesystem for each item: all at once, unless it is local."""
         return list(map(request, items)) if self.is_local else run_each(request, items, waits=True)
 
+    def together(self, *requests: Callable[[], Any]) -> list[Any]:
+        return self.each(lambda request: request(), requests)
+
     def entries(self, *, recursive: bool = False) -> dict[str, fs.FileInfo]:
         """List a folder by relative path, in order, hidden names included. A missing folder is empty."""
         found = self.filesystem.get_file_info(fs.FileSelector(self.path, True, recursive))
@@ -106,6 +109,8 @@ class Location:
                 if stream.size() > most:
                     raise ValueError("it is too large")
                 return stream.read()
+        except FileNotFoundError:
+            return None
         except OSError:
             if self.is_file():
                 raise

@@ -2,14 +2,17 @@
 
 import os
 import pickle
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from fastpart._checks import require
 
 _FUNCTIONS_KEPT = 128
+_FIXED_MODULES = {"numpy", "numba", *sys.stdlib_module_names}
 
 
 class UserFunction:
@@ -23,10 +26,9 @@ class UserFunction:
             raise TypeError(f"expected a function, got {type(func).__name__}")
         self.func, self._frozen = func, frozen
         if frozen is None:
-            with suppress(
-                ImportError, TypeError, pickle.PicklingError
-            ):  # That matters only if it is sent away.
-                self._frozen = require("cloudpickle", "jit").dumps(getattr(func, "py_func", func))
+            # That matters only if it is sent away.
+            with suppress(ImportError, TypeError, ValueError, pickle.PicklingError):
+                self._frozen = require("cloudpickle", "jit").dumps(_detached(getattr(func, "py_func", func)))
         self._identity = self._frozen or os.urandom(16)
 
     def compiled(self) -> Any:
@@ -41,6 +43,44 @@ class UserFunction:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _thaw, (self._frozen or require("cloudpickle", "jit").dumps(self.func),)
+
+
+def _detached(func: Any) -> Any:
+    """Return a copy that pickles with its code and globals as they are now. An importable one would pickle as its name."""
+    if not isinstance(func, FunctionType):
+        return func
+    names = sorted(_names_in(func.__code__))
+
+    def noted(value: Any, path: tuple[ModuleType, ...] = ()) -> Any:
+        """numba takes a module's attributes for constants too."""
+        if (
+            not isinstance(value, ModuleType)
+            or value in path
+            or value.__name__.partition(".")[0] in _FIXED_MODULES
+        ):
+            return value
+        used = {name: noted(vars(value)[name], (*path, value)) for name in names if name in vars(value)}
+        if not used or hasattr(value, "__getattr__"):  # Such a module has more than it shows.
+            return value
+        copy = ModuleType(f"{value.__name__} as it was")
+        vars(copy).update(used)
+        return copy
+
+    scope = {
+        name: noted(value)
+        for name, value in func.__globals__.items()
+        if name in names or name in ("__name__", "__package__")
+    }
+    copy = FunctionType(func.__code__, scope, func.__name__, func.__defaults__, func.__closure__)
+    copy.__kwdefaults__ = func.__kwdefaults__
+    vars(copy).update(vars(func))
+    return copy
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(
+        *(_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    )
 
 
 def _thaw(frozen: bytes) -> UserFunction:

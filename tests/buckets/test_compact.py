@@ -101,3 +101,38 @@ def test_refusals_leave_nothing():
     with pytest.raises(ValueError, match=r"cannot read .*odd\.parquet"):
         fp.compact("t", "u")
     assert os.listdir() == ["t"] and len(os.listdir("t")) == 3
+
+
+def test_a_date_in_a_name_is_no_bucket_and_hives_names_are_not_guessed_at():
+    save([{"v": [1]}] * 3, "events_2024010{}.parquet")
+    assert fp.compact("t", "u").files_after == 1
+    save([{"v": [1]}] * 2, "00000{}_0")
+    with pytest.raises(ValueError, match="as Hive names a bucket"):
+        fp.compact("t/0*", "v")
+    assert fp.compact("t/0*", "v", bucketed=False).files_after == 1
+
+
+def test_buckets_whose_order_is_not_known_do_not_merge():
+    save([{"v": [0, 2]}, {"v": [1, 3]}], "part-{}-x_00000.c000.parquet")
+    with pytest.raises(ValueError, match=r"SORTED BY as sort_by=, or sort_by=\[\]"):
+        fp.compact("t", "u", dry_run=True)
+    assert fp.compact("t", "kept", 1).files_after == 2
+    for out, order, rows in [("u", "v", [0, 1, 2, 3]), ("v", [], [0, 2, 1, 3])]:
+        fp.compact("t", out, sort_by=order)
+        assert pq.read_table(out)["v"].to_pylist() == rows
+
+
+@pytest.mark.parametrize("codec", ["lz4", "brotli", "none"])
+def test_bloom_filters_and_page_indexes_are_kept(codec):
+    save(
+        [{"a": [1], "b": ["x"]}] * 2,
+        compression=codec,
+        write_page_index=True,
+        bloom_filter_options={"b": True},
+    )
+    old, new = (
+        pq.read_metadata(name).row_group(0)
+        for name in ("t/data_0.parquet", "u/" + fp.compact("t", "u").merges[0].output)
+    )
+    assert new.column(0).compression == old.column(0).compression and new.column(0).has_column_index
+    assert [bool(new.column(at).bloom_filter_offset) for at in (0, 1)] == [False, True]

@@ -315,7 +315,6 @@ def test_folders_read_back_with_the_types_that_were_written(values):
 @given(st.integers(0, 99_999), st.integers(0, 2000), st.sampled_from(CODECS["parquet"]), st.uuids().map(str))
 def test_a_file_name_gives_back_its_bucket(bucket, number, codec, job):
     assert bucket_of(file_name(job, bucket, number, codec)) == bucket
-    assert bucket_of(file_name(job, None, number, codec)) is None
 
 
 @given(st.lists(st.sampled_from(["_", ".", "_0", "12", "x", "-", "٣", " "]), max_size=8).map("".join))

@@ -129,3 +129,28 @@ def test_no_rows_give_no_rows_and_sparks_stale_schema_is_dropped(run, scheme):
     run(f"assign a.parquet --by k -n 4 --scheme {scheme} -o b.parquet")
     out = pq.read_table("b.parquet")
     assert out.to_pydict() == {"k": [], "partition": []} and out.schema.metadata == {b"owner": b"us"}
+
+
+def test_hive_1_hashes_a_varchar_unlike_a_string_by_every_route(run):
+    keys, expected, rule = ["abc", "Spark", "x"], [145, 44, 151], fp.HivePartitioner(200, 1)
+    Path("a.csv").write_text("k\n" + "\n".join(keys))
+    assert ids(run("assign a.csv --by 'k:varchar(9)' -n 200 --scheme hive-v1")) == expected
+    assert ids(run("assign a.csv --by k:string -n 200 --scheme hive-v1")) == [154, 93, 120]
+    assert [rule.get_partition(key, types="VARCHAR(9)") for key in keys] == expected
+    assert rule.assign([[key] for key in keys], types=["array<varchar(9)>"]).tolist() == expected
+    assert fp.skew("a.csv", rule, "k", types="varchar(9)").sizes.nonzero()[0].tolist() == sorted(expected)
+    parts = fp.Dataset.read("a.csv").partition_by(rule, "k", types={"k": "varchar(9)"}).partitions()
+    assert [parts[at]["k"][0].as_py() for at in expected] == keys
+    with pytest.raises(TypeError, match="varchar 'k' unlike a string"):
+        fp.Dataset.read("a.csv", types={"k": "varchar(9)"}).partition_by(rule, "k")
+
+
+def test_sparks_csv_options_are_named_as_the_shell_takes_them(run):
+    Path("a.csv").write_text('1,"say \\"hi\\""\n')
+    assert "--no-header" in run("assign a.csv --by _c1 -n 4", 1).stderr
+    remedy = (
+        run("assign a.csv --by _c1 -n 4 --no-header", 1)
+        .stderr.partition("Spark writes it, give ")[2]
+        .partition(";")[0]
+    )
+    assert run(f"assign a.csv --by _c1 -n 1 --no-header {remedy}").stdout.endswith('1,"say ""hi""",0\n')

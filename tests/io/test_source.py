@@ -77,11 +77,11 @@ def test_files_may_differ_in_form_but_not_in_type(tmp_path):
     save(tmp_path / "a.parquet", {"k": pa.array(["a"]).dictionary_encode(), "v": pa.nulls(1)})
     save(tmp_path / "b.parquet", {"V": [1], "k": pa.array(["b"], pa.large_string())})
     assert rows(tmp_path) == {"k": ["a", "b"], "v": [None, 1]}
-    save(tmp_path / "c.parquet", {"k": ["c"], "v": pa.array([1], pa.int32())})
-    with pytest.raises(ValueError, match=r"'v' is int64 .* int32 in .*c\.parquet"):
+    save(tmp_path / "c.parquet", {"k": ["c"], "v": [0.5]})
+    with pytest.raises(ValueError, match=r"'v' is int64 .* double in .*c\.parquet"):
         opened(tmp_path)
-    save(tmp_path / "c.parquet", {"k": ["c"]})
-    with pytest.raises(ValueError, match="unlike columns"):
+    save(tmp_path / "c.parquet", {"other": ["c"]})
+    with pytest.raises(ValueError, match="no column in common"):
         opened(tmp_path)
 
 

@@ -1,3 +1,4 @@
+import importlib
 import pickle
 import subprocess
 import sys
@@ -68,3 +69,28 @@ def test_a_missing_numba_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "numba", None)
     with pytest.raises(ImportError, match="pip install numba"):
         fp.CustomPartitioner(4, by_user_and_score)
+
+
+def test_an_importable_function_is_taken_as_it_is_now(tmp_path, monkeypatch):
+    (tmp_path / "settings_of_rules.py").write_text("STEP = 0\n")
+    source = "import settings_of_rules\nSHIFT = 0\ndef rule(key):\n    return key + SHIFT + settings_of_rules.STEP\n"
+    (tmp_path / "own_rules.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("own_rules")
+
+    def made():
+        total = fp.Aggregator(module.rule, lambda a, b: a + b, lambda a, b: a + b)
+        return fp.CustomPartitioner(16, module.rule), fp.Shuffle(1, "k", aggregator={"v": total})
+
+    versions = [made()]
+    for owner, name, value in [
+        (module, "SHIFT", 1),
+        (module.settings_of_rules, "STEP", 2),
+        (module.rule, "__code__", (lambda key: key + 9).__code__),
+    ]:
+        setattr(owner, name, value)
+        versions.append(made())
+    assert [rule.get_partition(0) for rule, _ in versions] == [0, 1, 3, 9]
+    assert [shuffle.write({"k": [0], "v": [0]})[0]["v"][0].as_py() for _, shuffle in versions] == [0, 1, 3, 9]
+    assert versions[0][0] != versions[1][0] and made()[0] == versions[-1][0]
+    assert pickle.loads(pickle.dumps(versions[1][0])).get_partition(0) == 1

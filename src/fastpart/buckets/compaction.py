@@ -1,42 +1,34 @@
 """Merges small Parquet files."""
 
 import re
-import shutil
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from itertools import chain, count, takewhile
+from dataclasses import dataclass, field
+from itertools import chain, count
 from typing import Any
-
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from fastpart._kernels.threads import run_each
 from fastpart._sizes import format_count, format_size, parse_size
+from fastpart.buckets.merging import Candidate, Manner, Merger, declared_order
 from fastpart.grouping import balance
 from fastpart.io.budget import Budget, SpillDir
 from fastpart.io.commit import Change, Commit
-from fastpart.io.fetch import unchanged
-from fastpart.io.files import open_snapshots
-from fastpart.io.listing import Snapshot, take_snapshot
+from fastpart.io.files import Files, open_snapshots
+from fastpart.io.listing import take_snapshot
 from fastpart.io.options import ReadOptions
 from fastpart.io.paths import Location, PathLike, locate
-from fastpart.io.pieces import Piece, reading_ahead
+from fastpart.io.pieces import Piece
 from fastpart.io.progress import Meter, Progress
 from fastpart.io.sink import Sink
-from fastpart.io.staging import Stage, StagedFile
+from fastpart.io.staging import StagedFile
 from fastpart.io.stores import MOST_OBJECT_BYTES
-from fastpart.keys.names import SortBy, SortColumn, parse_sort_by
+from fastpart.keys import logical_type
+from fastpart.keys.names import SortBy, parse_sort_by
 from fastpart.layouts import LAYOUTS, SPARK, Layout, layout_in
 from fastpart.layouts.targets import Target
-from fastpart.layouts.writer import stage_files
-from fastpart.lineage.operators.exchange import in_place, within
 
-_SPARK_NAME = re.compile(r".*_[0-9]{5,}(\..*)?")
-_CODECS = {"UNCOMPRESSED": "none", "ZSTD": "zstd", "GZIP": "gzip", "BROTLI": "brotli"}
-# Spark reads old dates by the calendar that these footer entries name, so unlike files must not merge.
-_CALENDAR_KEYS = [b"org.apache.spark.legacyDateTime", b"org.apache.spark.legacyINT96"]
+_SPARK_NAME = re.compile(r".*_[0-9]{5}(\..*)?")
+_HIVE_NAME = re.compile(r"[0-9]{5,6}_[0-9]+([_.].*)?")
 
 
 @dataclass(frozen=True)
@@ -74,16 +66,6 @@ class Compaction:
         return f"{files} ({size}) {verb} {self.files_after:,}{apart}"
 
 
-@dataclass(frozen=True)
-class _Candidate:
-    """A file of the source, or one merged from several."""
-
-    file: Location
-    name: str
-    size: int
-    origins: list[Piece]
-
-
 def compact(
     path: PathLike,
     out: PathLike,
@@ -106,14 +88,15 @@ def compact(
         path, out, filesystem: The two folders, and the pyarrow or fsspec filesystem that holds them.
         target_size: Bytes, or a size such as "128MB".
         dry_run: Whether only to plan.
-        sort_by: The order to keep, if no manifest or footer declares it.
+        sort_by: The order to keep, if no manifest or footer declares it. ``[]`` says that there is none.
         bucketed: Whether file names give buckets; by default if there is a manifest, or they look like Spark's.
         compression: The merged files' codec; by default their inputs'.
         memory_limit, spill_dir, progress: As in `Dataset.partitions`.
 
     Raises:
         FileExistsError: ``out`` holds files.
-        ValueError: The files are not Parquet, do not agree, or contradict the options.
+        ValueError: The files are not Parquet, do not agree, or contradict the options; or buckets would merge
+            whose order is not known.
 
     >>> for _ in range(3):
     ...     _ = fp.write_buckets(pa.table({"id": range(50)}), "small", by="id", num_buckets=2, mode="append")
@@ -121,174 +104,148 @@ def compact(
     >>> done.files_before, done.files_after
     (6, 2)
     """
-    target_bytes = parse_size(target_size, "target_size")
-    budget = Budget.of(memory_limit, spill_dir)
+    target_bytes, budget = parse_size(target_size, "target_size"), Budget.of(memory_limit, spill_dir)
     Sink.of("parquet", compression)
-    folder, target = locate(path, filesystem), locate(out, filesystem)
+    folder = locate(path, filesystem)
     snapshot = take_snapshot(folder)
     source = open_snapshots([snapshot], ReadOptions())
     if source.format != "parquet":
         raise ValueError(f"compact merges Parquet files, and {folder} holds {source.format}")
-    source.check_apart_from(target)
-    if target.is_on_store:
+    target = Target.find(locate(out, filesystem))
+    source.check_apart_from(target.named)
+    if target.prefix:
+        raise ValueError(f"{target.named} lies in the bucketed table {target.table}; write elsewhere")
+    if target.table.is_on_store:
         target_bytes = min(target_bytes, MOST_OBJECT_BYTES // 2)  # Merged files may grow.
-    layout = layout_in(snapshot.manifest) if snapshot.is_folder else None
+    layout = layout_in(snapshot.manifest)
     layout = layout and layout.under(snapshot.prefix)
-    kind = type(layout) if layout else LAYOUTS[SPARK]
-    names = [file.file.name for file in source.files]
-    if bucketed is None:
-        bucketed = bool(layout) or any(map(_SPARK_NAME.fullmatch, names))
-    if bucketed and (odd := [name for name in names if kind.bucket_of(name) is None]):
-        raise ValueError(
-            f"{odd[0]!r} names no bucket, though {folder} seems to have buckets. "
-            "If it has none, give bucketed=False"
-        )
-    declared = parse_sort_by(sort_by or (layout.sort_by if layout else []), source.schema.names)
-    if layout and (not bucketed or declared[: len(layout.sort_by)] != parse_sort_by(layout.sort_by)):
+    kind = _bucket_names(source, layout, bucketed, folder)
+    order = (
+        None
+        if sort_by is None and layout is None
+        else parse_sort_by(layout.sort_by if layout and sort_by is None else sort_by, source.schema.names)
+    )
+    if layout and (kind is None or (order or [])[: len(layout.sort_by)] != parse_sort_by(layout.sort_by)):
         raise ValueError(
             f"the manifest of {folder} declares buckets{' and an order' * bool(layout.sort_by)}, which must be kept"
         )
-    mergeable = defaultdict(list)
-    for file in source.files:
-        calendar = tuple(map((file.contents.schema.metadata or {}).get, _CALENDAR_KEYS))
-        place = file.name.rpartition("/")[0], kind.bucket_of(file.file.name) if bucketed else None, calendar
-        mergeable[place].append(_Candidate(file.file, file.name, file.size, [file]))
+    mergeable = _mergeable(source, kind)
+    groups = [group for parts in mergeable for group in _plan(parts, target_bytes)]
+    if kind and order is None and len(groups) < len(source.files):
+        _check_order_is_known(mergeable, source.schema.names, folder)
     if dry_run:
-        groups = [group for parts in mergeable.values() for group in _plan(parts, target_bytes)]
         return Compaction(
-            [_merge_of([part.origins[0] for part in group]) for group in groups], bucketed, True
+            [_merge_of([part.origins[0] for part in group]) for group in groups], bool(kind), True
         )
-    new = Target.find(target)
-    if new.prefix:
-        raise ValueError(f"{target} lies in the bucketed table {new.table}; write elsewhere")
+    job = str(uuid.uuid4())
+
+    def name_of(example: str, number: int, codec: str) -> str:
+        home, slash, own = example.rpartition("/")
+        bucket = kind.bucket_of(own) if kind else None
+        return (
+            home
+            + slash
+            + (
+                kind.file_name(job, bucket, number, codec)
+                if kind and bucket is not None
+                else f"part-{number:05}-{job[-12:]}.parquet"
+            )
+        )
 
     def decide() -> Change:
-        new.refuse_any_files()
+        target.refuse_any_files()
         return Change(manifest=layout.manifest if layout else None)
 
-    with Commit(new.table, decide, budget.in_transit) as commit:
+    with Commit(target.table, decide, budget.in_transit) as commit:
         stage, meter = commit.stage, Meter(progress, "Merging", source.size)
         budget = budget.spilling_in(stage.folder.path if stage.folder.is_local else None)
-        merger = _Merger(stage, kind, bucketed, declared, compression, budget, str(uuid.uuid4()))
-        parts = merger.settle(list(mergeable.values()), target_bytes, meter)
+        merger = Merger(stage, name_of, order, compression, budget, meter)
+        parts = _settle(mergeable, target_bytes, merger)
+        parts = run_each(lambda part: part if len(part.origins) > 1 else merger.copy(part), parts)
         meter.finish()
+        done = Compaction([_merge_of(part.origins, part.name) for part in parts], bool(kind), False)
         commit.commit([StagedFile(part.name, part.size, part.file.name) for part in parts])
-    return Compaction([_merge_of(part.origins, part.name) for part in parts], bucketed, False)
+    return done
+
+
+def _bucket_names(
+    source: Files, layout: Layout | None, bucketed: bool | None, folder: Location
+) -> type[Layout] | None:
+    """Return the layout by whose names the files are in buckets, if they are."""
+    names = [file.file.name for file in source.files]
+    if bucketed is False:
+        return None
+    if layout is None and (odd := next(filter(_HIVE_NAME.fullmatch, names), None)):
+        raise ValueError(
+            f"{odd!r} is named as Hive names a bucket, which must not be merged with others. If {folder} has no buckets, give bucketed=False"
+        )
+    kind = type(layout) if layout else LAYOUTS[SPARK]
+    if not (bucketed or layout or any(map(_SPARK_NAME.fullmatch, names))):
+        return None
+    if odd := next((name for name in names if kind.bucket_of(name) is None), None):
+        raise ValueError(
+            f"{odd!r} names no bucket, though {folder} seems to have buckets. If it has none, give bucketed=False"
+        )
+    return kind
+
+
+def _mergeable(source: Files, kind: type[Layout] | None) -> list[list[Candidate]]:
+    """Sort files into sets within which any may merge."""
+    sets = defaultdict(list)
+    widened = [
+        name for name in source.doubts if kind
+    ]  # Any of them could be the key, whose type decides its bucket.
+    for file in source.files:
+        schema, meaning = file.contents.schema, file.contents.meaning
+        kinds = tuple(str(logical_type(schema.field(name).type)) for name in widened if name in schema.names)
+        alike = (
+            file.name.rpartition("/")[0],
+            kind and kind.bucket_of(file.file.name),
+            kinds,
+            str(meaning.calendar),
+            bool(meaning.calendar and meaning.int96),
+        )
+        # A type that Arrow lacks would be lost, so such a file stays as it is.
+        sets[file.name if meaning.opaque else alike].append(
+            Candidate(file.file, file.name, file.size, [file])
+        )
+    return list(sets.values())
+
+
+def _check_order_is_known(mergeable: list[list[Candidate]], names: list[str], folder: Location) -> None:
+    for group in mergeable:
+        manners = folder.each(Manner.of, [part.file for part in group]) if len(group) > 1 else []
+        if sum(bool(each.codec) for each in manners) > 1 and not declared_order(manners, names):
+            raise ValueError(
+                f"the buckets of {folder} may be sorted, but their files do not say, and Spark would trust a merged one to be. "
+                "Give the columns that its DDL is SORTED BY as sort_by=, or sort_by=[] if it has none"
+            )
 
 
 def _merge_of(origins: list[Piece], output: str | None = None) -> Merge:
     return Merge([file.name for file in origins], sum(file.size for file in origins), output)
 
 
-def _plan(parts: list[_Candidate], target_bytes: int) -> list[list[_Candidate]]:
+def _plan(parts: list[Candidate], target_bytes: int) -> list[list[Candidate]]:
     """Group files by their sizes alone, so that new names cannot change the verdict of a later run."""
     parts = sorted(parts, key=lambda part: part.size)
     groups = balance([part.size for part in parts], target_size=target_bytes).groups
     return [sorted((parts[at] for at in group), key=lambda part: part.origins[0].name) for group in groups]
 
 
-@dataclass(frozen=True)
-class _Merger:
-    stage: Stage
-    layout: type[Layout]
-    bucketed: bool
-    order: list[SortColumn]
-    compression: str | None
-    budget: Budget
-    job: str
-
-    def settle(self, mergeable: list[list[_Candidate]], target_bytes: int, meter: Meter) -> list[_Candidate]:
-        """Merge within each set until a plan over the real sizes merges nothing, then copy what stood alone."""
-        numbers = count()
-        while True:
-            groups = [
-                (at, group, next(numbers))
-                for at, parts in enumerate(mergeable)
-                for group in _plan(parts, target_bytes)
-            ]
-            if all(len(group) == 1 for _, group, _ in groups):
-                return run_each(lambda part: self._copy(part, meter), chain.from_iterable(mergeable))
-            merged = run_each(
-                lambda job: job[1][0] if len(job[1]) == 1 else self._merge(*job[1:], meter), groups
-            )
-            self.stage.wait()
-            mergeable = [[] for _ in mergeable]
-            for (at, _, _), part in zip(groups, merged, strict=True):
-                mergeable[at].append(part)
-
-    def _copy(self, part: _Candidate, meter: Meter) -> _Candidate:
-        if len(part.origins) > 1:
-            return part
-        if self.stage.folder.is_on_store and part.size > MOST_OBJECT_BYTES:
-            raise ValueError(f"{part.file} is too large for its store to copy; rewrite it with Dataset.write")
-        name = self.stage.new_name()
-        with unchanged(part.file, part.origins[0].contents.stamp) as old, self.stage.create(name) as new:
-            shutil.copyfileobj(old, new, self.budget.batch)
-        meter.add(part.size)
-        return replace(part, file=self.stage.folder / name)
-
-    def _merge(self, parts: list[_Candidate], number: int, meter: Meter) -> _Candidate:
-        source = open_snapshots(
-            [Snapshot(part.file.parent, {part.file.name: part.size}) for part in parts],
-            ReadOptions("parquet"),
-        )
-        footers = parts[0].file.each(_read_footer, [part.file for part in parts])
-        order = self.order or _footer_order(footers, source.schema)
-        # Write as the inputs were written, since merged files will lie beside copied ones.
-        codec = self.compression or next((footer.codec for footer in footers if footer.codec), "snappy")
-        is_int96 = set().union(*(footer.time_forms for footer in footers)) == {"INT96"}
-        sink = Sink("parquet", codec, self.budget.row_group, sorted_by=tuple(order), as_int96=is_int96)
-        bucket = self.layout.bucket_of(parts[0].file.name) if self.bucketed else None
-        folder, slash, _ = parts[0].name.rpartition("/")
-        name = folder + slash + self.layout.file_name(self.job, bucket, number, codec)
-        batches: Iterator[pa.RecordBatch] = chain.from_iterable(
-            file.batches(batch_bytes=self.budget.batch, meter=meter if len(part.origins) == 1 else None)
-            for file, part in zip(
-                reading_ahead(source.files, None, self.budget.share(self.budget.threads).in_transit),
-                parts,
-                strict=True,
-            )
-        )
-        if order:
-            sorting = self.budget.beside_sinks.share(self.budget.threads)
-            batches = within(in_place(source.schema, sort_by=order), batches, sorting)
-        (written,) = stage_files(self.stage, sink, lambda _: name, 0, source.schema, batches)
-        origins = [origin for part in parts for origin in part.origins]
-        if len(origins) > len(parts):
-            self.stage.folder.each(Location.delete, [part.file for part in parts if len(part.origins) > 1])
-        return _Candidate(self.stage.folder / written.staged, name, written.size, origins)
-
-
-@dataclass(frozen=True)
-class _Footer:
-    codec: str | None
-    orders: set[tuple[SortColumn, ...]]  # One for each way in which its row groups are sorted.
-    time_forms: set[str]
-
-
-def _read_footer(file: Location) -> _Footer:
-    with file.open() as stream:
-        about = pq.read_metadata(stream)
-    columns = [about.schema.column(at) for at in range(about.num_columns)]
-    groups = [group for group in map(about.row_group, range(about.num_row_groups)) if group.num_rows]
-    return _Footer(
-        _CODECS.get(groups[0].column(0).compression, "snappy") if groups else None,
-        {
-            tuple(
-                SortColumn(columns[by.column_index].path, by.descending, by.descending == by.nulls_first)
-                for by in group.sorting_columns
-            )
-            for group in groups
-        },
-        {
-            column.physical_type
-            for column in columns
-            if column.physical_type == "INT96" or column.logical_type.type == "TIMESTAMP"
-        },
-    )
-
-
-def _footer_order(footers: list[_Footer], schema: pa.Schema) -> list[SortColumn]:
-    """Return the order that all the files declare, as far as it names whole columns."""
-    orders = set().union(*(footer.orders for footer in footers))
-    return list(takewhile(lambda by: by.name in schema.names, orders.pop())) if len(orders) == 1 else []
+def _settle(mergeable: list[list[Candidate]], target_bytes: int, merger: Merger) -> list[Candidate]:
+    """Merge within each set until a plan over the real sizes merges nothing."""
+    numbers = count()
+    while True:
+        jobs = [
+            (at, group, next(numbers))
+            for at, parts in enumerate(mergeable)
+            for group in _plan(parts, target_bytes)
+        ]
+        if all(len(group) == 1 for _, group, _ in jobs):
+            return list(chain.from_iterable(mergeable))
+        merged = run_each(lambda job: job[1][0] if len(job[1]) == 1 else merger.merge(*job[1:]), jobs)
+        merger.stage.wait()
+        mergeable = [[] for _ in mergeable]
+        for (at, _, _), part in zip(jobs, merged, strict=True):
+            mergeable[at].append(part)

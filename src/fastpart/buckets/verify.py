@@ -157,7 +157,7 @@ def verify_buckets(
         num_buckets = layout.num_buckets if num_buckets is None else num_buckets
     count = check_count(num_buckets, "the number of buckets")
     kind, budget = type(layout) if layout else LAYOUTS[SPARK], Budget.of(memory_limit)
-    files = [_File(name, kind.bucket_of(name.rpartition("/")[2])) for name in sizes]
+    files = [_File(name, kind.bucket_of(name.rpartition("/")[2])) for name in sizes if sizes[name]]
     run_each(
         lambda file: _open(file, root, sizes[file.name], keys, sorted_on), files, waits=not root.is_local
     )
@@ -223,7 +223,14 @@ def _open(file: _File, root: Location, size: int, keys: list[str], sort_by: list
     try:
         resolve_names(source.schema.names, sort_by)
         source = source.with_keys(keys)
-        file.key_types = [spark_type_name(source.schema.field(key).type) for key in source.keys]
+        # An interval hashes and sorts as the count that it is stored as.
+        opaque = source.files[0].contents.meaning.opaque
+        source = source.with_types(
+            {name: source.schema.field(name).type for name in opaque if "interval" in opaque[name]}
+        )
+        file.key_types = [
+            spark_type_name(source.schema.field(key).type).replace(_INTERVAL, "bigint") for key in source.keys
+        ]
         file.source = source
     except (ValueError, TypeError) as error:
         file.report("type", str(error))

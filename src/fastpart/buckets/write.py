@@ -9,29 +9,34 @@ import pyarrow as pa
 
 from fastpart._checks import check_choice
 from fastpart._sizes import parse_size
-from fastpart.io.base import Stream
+from fastpart.io.base import Source, Stream
 from fastpart.io.budget import SpillDir
 from fastpart.io.commit import warn
+from fastpart.io.doubts import check_order
+from fastpart.io.files import open_snapshots
+from fastpart.io.listing import Snapshot
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
+from fastpart.io.parquet_out import ParquetStyle
 from fastpart.io.paths import PathLike, locate
 from fastpart.io.progress import Progress
 from fastpart.io.sink import Sink
-from fastpart.io.sources import load_source, open_source
+from fastpart.io.sources import open_source
+from fastpart.io.staging import Stage
 from fastpart.io.stores import without_secrets
 from fastpart.keys import Types, parse_type
 from fastpart.keys.names import Names, SortBy, SortColumn, as_names
 from fastpart.layouts import SPARK, Layout, layout_class
 from fastpart.layouts.targets import Target
-from fastpart.layouts.writer import BucketWriter, WrittenFile
+from fastpart.layouts.writer import BucketWriter, WrittenFile, stage_files
 from fastpart.lineage.building import partitioned
 from fastpart.lineage.jobs import Job, plan_of
 from fastpart.lineage.operators.rows import Transform
 from fastpart.lineage.output import write_plan
-from fastpart.lineage.plan import narrow
+from fastpart.lineage.plan import Node, narrow
 from fastpart.partitioners import SqlHashPartitioner
 
 MODES = ("error", "append", "overwrite", "replace")
-_MIN_FILE_BYTES = 16 << 10
+_MIN_FILE_BYTES, _SPOOLED_BYTES = 16 << 10, 16 << 20
 
 
 @dataclass(frozen=True)
@@ -138,23 +143,26 @@ def write_buckets(
         ReadOptions.of(format, csv, csv_options, infer_types),
         partitioner=SqlHashPartitioner(1),
     )
-    if isinstance(rows, Stream) and engine is not None:
-        rows = load_source(rows).with_keys(by)
     schema = kind.stored_schema(_with_known_types(rows.schema, None if mode == "replace" else target.layout))
     layout = kind.plan(schema, rows.keys, num_buckets, sort_by, partition_by, scheme)
-    order = tuple(map(SortColumn, layout.sort_by))
+    check_order(rows, [name for name in layout.sort_by if name in rows.schema.names])
+    style = ParquetStyle(tuple(map(SortColumn, layout.sort_by)), keeps_arrow_types=False)
     sink = Sink.of(
-        "parquet",
-        compression,
-        row_group_bytes=job.budget.row_group,
-        max_file_bytes=cap,
-        sorted_by=order,
-        keeps_arrow_types=False,
+        "parquet", compression, row_group_bytes=job.budget.row_group, max_file_bytes=cap, parquet=style
     )
     writer = BucketWriter(target, mode, schema, sink, layout, write_empty)
-    stored = narrow(plan_of(rows, job.budget), "store", Transform(writer.store), schema, doubts={})
-    buckets = partitioned(
-        stored, layout.partitioner, layout.by, [*layout.partition_by, *layout.sort_by], None
+
+    def in_buckets(source: Source) -> Node:
+        stored = narrow(plan_of(source, job.budget), "store", Transform(writer.store), schema, doubts={})
+        return partitioned(
+            stored, layout.partitioner, layout.by, [*layout.partition_by, *layout.sort_by], None
+        )
+
+    buckets = in_buckets(rows)
+    staged = (
+        (lambda stage: in_buckets(_spooled(rows, stage, job)))
+        if isinstance(rows, Stream) and engine is not None
+        else None
     )
     table = target.table if target.prefix else target.named
     shown = f"file:{table.path}" if table.is_local else str(table)
@@ -166,7 +174,7 @@ def write_buckets(
     done = partial(
         BucketedTable, shown, layout if is_new else target.layout or layout, table.for_spark, is_new
     )
-    files = write_plan(buckets, writer, job)
+    files = write_plan(buckets, writer, job, staged)
     if is_new:
         warn(
             f"{table} has a new layout, so register the table again with its new DDL; under the old one, joins lose rows"
@@ -174,12 +182,22 @@ def write_buckets(
     return done(files)
 
 
+def _spooled(rows: Stream, stage: Stage, job: Job) -> Source:
+    """Save a stream in the staging folder, which is where workers can read it."""
+    sink = Sink("arrow", "none", job.budget.row_group, _SPOOLED_BYTES)
+    schema = pa.schema(column.with_name(str(at)) for at, column in enumerate(rows.schema))
+    batches = (batch.rename_columns(schema.names) for batch in rows.batches(batch_bytes=job.budget.batch))
+    files = stage_files(stage, sink, str, 0, schema, batches)
+    stage.wait()
+    return open_snapshots(
+        [Snapshot(stage.folder, {file.staged: file.size for file in files})], ReadOptions("arrow")
+    )
+
+
 def _with_known_types(schema: pa.Schema, table: Layout | None) -> pa.Schema:
     """Give a column of nothing but nulls the type that it has in the table it will join."""
     known = table.columns if table else {}
-    return pa.schema(
-        column.with_type(parse_type(known[column.name]))
-        if column.type == pa.null() and column.name in known
-        else column
-        for column in schema
-    )
+    for at, column in enumerate(schema):
+        if column.type == pa.null() and column.name in known:
+            schema = schema.set(at, column.with_type(parse_type(known[column.name])))
+    return schema

@@ -75,7 +75,7 @@ def assign(
 
     def with_ids(batch: pa.RecordBatch) -> pa.RecordBatch:
         keys = [cast_key(batch.column(key), typed.schema.field(key).type, key) for key in rows.keys]
-        ids = partitioner.assign(pa.RecordBatch.from_arrays(keys, rows.keys))
+        ids = partitioner.assign(pa.RecordBatch.from_arrays(keys, rows.keys), types=settings["key_types"])
         return pa.RecordBatch.from_arrays([*batch.columns, from_numbers(ids)], schema=schema)
 
     with progress_bar(wanted=bool(output) or not sys.stdout.isatty()) as progress, ExitStack() as stack:

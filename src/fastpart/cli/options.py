@@ -91,6 +91,16 @@ reading_options = _together(
     ),
     click.option("--encoding", metavar="NAME", default="utf-8", show_default=True, help="Of CSV and text."),
     click.option("--skip-rows", metavar="N", default=0, help="Lines above the CSV header."),
+    click.option(
+        "--header/--no-header",
+        default=True,
+        help="Without one, CSV columns are _c0, _c1 and so on, as in Spark.",
+    ),
+    click.option(
+        "--escape",
+        metavar="CHAR",
+        help="What stands before a quote within quotes: '\\' from Spark, else '\"'.",
+    ),
 )
 
 
@@ -105,7 +115,7 @@ def parse_columns(specs: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
         for at in (at for at, char in enumerate(spec) if char == ":"):
             try:
                 if spec[at + 1 :]:
-                    types[spec[:at]] = kind = parse_type(spec[at + 1 :])
+                    types[spec[:at]], kind = spec[at + 1 :], parse_type(spec[at + 1 :])
                 names.append(spec[:at])
                 break
             except (ValueError, TypeError) as error:
@@ -130,13 +140,14 @@ def open_keyed(path: str, by: Sequence[str], settings: dict[str, Any]) -> "Files
     from fastpart.io.doubts import check_keys
     from fastpart.io.files import open_files
 
-    keys, key_types = parse_columns(by)
+    keys, stated = parse_columns(by)
     names, types = parse_columns(settings.pop("typed", ()))
     if untyped := [name for name in names if name not in types]:
         raise click.UsageError(f"--type takes COL:TYPE, got {untyped[0]!r}")
     csv: Any = reading_keywords(settings)
     reading = ReadOptions.of(csv.pop("format"), None, csv, settings.pop("infer_types", False))
-    files = open_files(path, reading, keys, types | key_types)
+    files = open_files(path, reading, keys, types | stated)
+    settings["key_types"] = list(map(stated.get, keys))  # As spelled, which may say more than Arrow's.
     check_keys(files, files.keys)
     return replace(
         files, doubts={name: each for name, each in files.doubts.items() if name not in files.keys}
@@ -183,7 +194,7 @@ def choose_partitioner(
         build: Callable[..., Partitioner] = SCHEMES[scheme]
         keeps = settings["keep_unplaced"] and "unplaced" in signature(build).parameters
         partitioner = build(require_count(count), **{"unplaced": -1} if keeps else {})
-    check_keys(source, source.keys, None, partitioner)
+    check_keys(source, source.keys, settings["key_types"], partitioner)
     announce(source, scheme, partitioner.num_partitions)
     return partitioner
 

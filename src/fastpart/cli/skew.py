@@ -36,7 +36,12 @@ def skew(source: str, by: tuple[str, ...], as_json: bool, plot: str | None, **se
     with progress_bar() as progress:
         partitioner = options.choose_partitioner(rows, settings, progress)
         report = measure.skew(
-            rows, partitioner, rows.keys, memory_limit=settings["memory_limit"], progress=progress
+            rows,
+            partitioner,
+            rows.keys,
+            types=settings["key_types"],
+            memory_limit=settings["memory_limit"],
+            progress=progress,
         )
     if plot:
         report.plot(plot)

@@ -80,6 +80,7 @@ def bucket(
     quote_table(name)  # Refuse what the DDL cannot say before the work.
     check_location(locate(out).for_spark)
     rows = options.open_keyed(source, by, rest)
+    del rest["key_types"]
     with progress_bar() as progress:
         done = write_buckets(
             rows, out, rows.keys, count, scheme=scheme or "spark-sql", progress=progress, **rest
@@ -128,6 +129,7 @@ def verify(
 @click.option(
     "--sort-by", metavar="COL", multiple=True, help="The order to keep, if no manifest or footer declares it."
 )
+@click.option("--unsorted", is_flag=True, help="Say that the files have no order to keep.")
 @click.option(
     "--bucketed/--no-bucketed",
     default=None,
@@ -135,7 +137,7 @@ def verify(
 )
 @options.compression_option
 @options.memory_options
-def compact(path: str, out: str, **settings: Any) -> None:
+def compact(path: str, out: str, sort_by: tuple[str, ...], unsorted: bool, **settings: Any) -> None:
     """Merge the Parquet files under PATH into the new folder OUT, never across buckets or partition folders.
 
     \b
@@ -145,8 +147,12 @@ def compact(path: str, out: str, **settings: Any) -> None:
     from fastpart._sizes import format_size
     from fastpart.buckets import compaction
 
+    if sort_by and unsorted:
+        raise click.UsageError("give --sort-by or --unsorted, not both")
     with progress_bar() as progress:
-        done = compaction.compact(path, out, progress=progress, **settings)
+        done = compaction.compact(
+            path, out, sort_by=sort_by or ([] if unsorted else None), progress=progress, **settings
+        )
     has_committed()
     for merge in done.merges if done.dry_run else ():
         if len(merge.inputs) > 1:

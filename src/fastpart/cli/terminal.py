@@ -67,19 +67,24 @@ def _message(error: Exception, command: click.Command) -> str:
     from fastpart.io.text_types import AmbiguousKeyError
 
     if isinstance(error, AmbiguousKeyError):
-        choices = "".join(f"\n  --by {shlex.quote(f'{error.column}:{choice}')}" for choice in error.choices)
+        flag = "--by" if error.is_key else "--type"
+        choices = "".join(f"\n  {flag} {shlex.quote(f'{error.column}:{choice}')}" for choice in error.choices)
         return f"{error.finding}. Say which type it has in the other system:{choices}"
-    text = str(error).replace("build the partitioner with unplaced=-1", "use --keep-unplaced")
+    text = (
+        str(error)
+        .replace("build the partitioner with unplaced=-1", "use --keep-unplaced")
+        .replace("sort_by=[]", "--unsorted")
+    )
     options = {option.name: option for option in command.params if isinstance(option, click.Option)}
 
     def respell(match: re.Match[str]) -> str:
-        name, value = match[1], (match[2] or "").strip("'")
+        name, value = match[1], (match[2] or "").strip("'").replace("\\\\", "\\")
         if name == "types":
             return f"{'--type' if 'typed' in options else '--by'} COL:{value or 'TYPE'}"
         if (option := options.get(name)) is None:
             return match[0]
         flag = option.secondary_opts[0] if value == "False" else option.opts[-1]
-        return flag if option.is_flag else f"{flag} {value}".rstrip()
+        return flag if option.is_flag else f"{flag} {shlex.quote(value)}" if value else flag
 
     return _KEYWORD.sub(respell, text) or type(error).__name__
 

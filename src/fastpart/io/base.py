@@ -8,12 +8,13 @@ import pyarrow as pa
 
 from fastpart.io.batches import Batches, as_table, cast_batches, cast_exactly, cut, recast
 from fastpart.io.budget import BATCH_BYTES
-from fastpart.io.doubts import Doubts
+from fastpart.io.doubts import Doubts, doubt_varchar
+from fastpart.io.footers import true_of
 from fastpart.io.progress import Meter
 from fastpart.keys import Types, parse_type
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import Names, resolve_names
-from fastpart.keys.types import plain_type
+from fastpart.keys.types import VARCHAR, plain_type
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -46,9 +47,13 @@ class Source:
         schema, doubts = self.schema, dict(self.doubts)
         for at, kind in enumerate(types_in_order(types, schema.names, self.keys)):
             if kind is not None:
-                doubts.pop(schema.field(at).name, None)
-                if schema.field(at).type != (kind := plain_type(parse_type(kind))):
-                    schema = schema.set(at, schema.field(at).with_type(kind)).remove_metadata()
+                old, new = schema.field(at), plain_type(parse_type(kind))
+                doubts.pop(old.name, None)
+                if isinstance(kind, str) and VARCHAR.search(kind):
+                    doubts[old.name] = (doubt_varchar,)
+                if old.type != new:
+                    schema = schema.set(at, old.with_type(new).remove_metadata())
+                    schema = true_of(schema, [old.name])
         return replace(self, schema=schema, doubts=doubts)
 
 

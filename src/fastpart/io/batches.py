@@ -9,7 +9,7 @@ import pyarrow as pa
 from fastpart.io.take import VIEW_WIDTH, joined, take_array
 from fastpart.keys.buffers import to_numbers
 from fastpart.keys.casts import cast_key, change_form
-from fastpart.keys.errors import map_numbered
+from fastpart.keys.errors import AnyColumn, map_numbered
 from fastpart.keys.types import holds, is_list_view, is_view, plain_type
 
 Batches = Iterator[pa.RecordBatch]
@@ -42,7 +42,7 @@ def recast(rows: Any, schema: pa.Schema, cast: Cast = change_form) -> Any:
 
 def cast_exactly(column: Any, kind: pa.DataType, name: str) -> Any:
     """Cast without loss or not at all, and to the very form of ``kind``."""
-    return change_form(cast_key(column, kind, name), kind, name)
+    return change_form(cast_key(column, kind, AnyColumn(name)), kind, name)
 
 
 def cast_batches(batches: Iterable[Any], schema: pa.Schema, cast: Cast = cast_exactly) -> Batches:
@@ -51,13 +51,21 @@ def cast_batches(batches: Iterable[Any], schema: pa.Schema, cast: Cast = cast_ex
 
 def conformed(rows: Any, schema: pa.Schema) -> Any:
     """Return later rows of a stream under its schema, from which they may differ only in physical form."""
-    if rows.schema.equals(schema):
+    if rows.schema.equals(schema, check_metadata=True):
         return rows
     if rows.schema.names != schema.names:
         raise UnlikeSchemaError(
             f"the batches have unlike schemas: the columns are {schema.names}, but one has {rows.schema.names}"
         )
-    for field, kind in zip(schema, rows.schema.types, strict=True):
+    for field, own in zip(schema, rows.schema, strict=True):
+        if (
+            pa.types.is_dictionary(kind := own.type)
+            and field.metadata
+            and own.metadata not in (None, field.metadata)
+        ):
+            raise UnlikeSchemaError(
+                f"the batches have unlike schemas: column {field.name!r} has other members later"
+            )
         if plain_type(kind) not in (plain_type(field.type), pa.null()):
             raise UnlikeSchemaError(
                 f"the batches have unlike schemas: column {field.name!r} is {field.type} at first, but {kind} "

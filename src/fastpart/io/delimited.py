@@ -1,13 +1,13 @@
-"""CSV and lines of text. Every value is read as the text it is, and written back as that text."""
+"""Reads CSV and lines of text. Every value is read as the text it is."""
 
 import codecs
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from itertools import chain, islice
 from typing import Any
 
@@ -17,13 +17,18 @@ import pyarrow.csv
 
 from fastpart.io.options import CsvOptions
 from fastpart.io.text_types import empty_as_null
-from fastpart.keys import cast_key
-from fastpart.keys.casts import decode
 
 Reopen = Callable[[], AbstractContextManager[pa.NativeFile]]
 
 LINE_COLUMN = "value"  # As in Spark's text source.
-HEADER_HINT = "If a title stands above the header, give skip_rows=N; for another separator, give delimiter="
+HEADER_HINT = (
+    "If a title stands above the header, give skip_rows=N; if there is no header, header=False; "
+    "for another separator, give delimiter="
+)
+_ESCAPE_HINT = (
+    "a backslash stands before a quote. If it escapes the quote, as Spark writes it, give escape='\\\\'; "
+    "if it is part of the value, give escape='\"'"
+)
 _SEPARATORS = ",;\t|"
 # Also the longest row. pyarrow reads up to 32 blocks ahead.
 _BLOCK_BYTES = 2 << 20
@@ -49,6 +54,7 @@ def _is_blank(line: str) -> bool:
 
 def read_header(stream: pa.NativeFile, options: CsvOptions) -> Header:
     """Read the first row that is not blank. A file without one has no names."""
+    escape = None if options.escape == '"' else options.escape
     with _open_text(stream, options.encoding) as text:
         lines = islice(enumerate(text), options.skip_rows, None)
         above, first = next(((at, line) for at, line in lines if not _is_blank(line)), (0, ""))
@@ -59,75 +65,157 @@ def read_header(stream: pa.NativeFile, options: CsvOptions) -> Header:
         delimiter = options.delimiter
         if named := re.fullmatch(r"sep=([\t -~])[\r\n]+", first):  # A line that is meant for Excel.
             delimiter, above, first = delimiter or named[1], above + 1, next(text, "")
-        try:
-            delimiter = delimiter or csv.Sniffer().sniff(first[:4096], _SEPARATORS).delimiter
-        except csv.Error:  # One column has no separator.
-            delimiter = ","
-        rows = csv.reader(chain([first], text), delimiter=delimiter)
+        bare = _quoted(escape).sub("q", first).partition('"')[0].rstrip("\r\n")
+        # Of separators that are as frequent, the first is taken. Values, unlike names, often hold the others.
+        delimiter = delimiter or (
+            "," if "," in bare and not options.header else max(_SEPARATORS, key=bare.count)
+        )
+        rows = csv.reader(_escaping(chain([first], text), escape), delimiter=delimiter, escapechar=escape)
         try:
             names = next(rows)
         except csv.Error as error:
-            raise ValueError(f"its header is not CSV: {error}") from error
+            raise ValueError(f"its first row is not CSV: {error}") from error
+        if not options.header:
+            return Header([f"_c{at}" for at in range(len(names))], delimiter, above)
         below = next((line for line in text if not _is_blank(line)), first).rstrip("\r\n")
     spare = 0
-    while len(names) > 1 and not names[-1] and below.endswith(delimiter * (spare + 1)):
+    while len(names) > 1 and all(line.endswith(delimiter * (spare + 1)) for line in (bare, below)):
         names, spare = names[:-1], spare + 1
-    is_spaced = (
-        all(name.startswith(" ") for name in names[1:]) and below.count(f"{delimiter} ") >= len(names) - 1 > 0
-    )
+    is_spaced = all(line.count(f"{delimiter} ") >= len(names) - 1 > 0 for line in (bare, below))
     if is_spaced:
         names = [name.lstrip(" ") for name in names]
     return Header(names, delimiter, above + rows.line_num, spare, is_spaced)
+
+
+@cache
+def _quoted(escape: str | None) -> re.Pattern[str]:
+    mark = re.escape(escape or "")
+    return re.compile(f'"(?:[^"{mark}]++|{mark}.)*+"' if escape else '"[^"]*"', re.DOTALL)
+
+
+def _escaping(blocks: Iterable[str], escape: str | None) -> Iterator[str]:
+    """Double each escape that escapes nothing. Spark's counts only within quotes, where the parsers' counts anywhere."""
+    if escape is None:
+        yield from blocks
+        return
+    marks, is_open = re.compile(f'"|{re.escape(escape)}["{re.escape(escape)}]?'), False
+
+    def mended(mark: re.Match[str]) -> str:
+        nonlocal is_open
+        found = mark[0]
+        if is_open and len(found) == 2:
+            return found
+        is_open ^= found.endswith('"')
+        return found.replace(escape, 2 * escape)
+
+    for block in blocks:
+        if escape in block:
+            block = marks.sub(mended, block)
+        else:
+            is_open ^= bool(block.count('"') % 2)
+        yield block
+
+
+class _Encoded(io.RawIOBase):
+    def __init__(self, blocks: Iterator[str]) -> None:
+        self._blocks = blocks
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        """Return the next block, whatever its size: pyarrow's parser takes any."""
+        return next(self._blocks, "").encode()
 
 
 def read_csv(
     stream: pa.NativeFile, reopen: Reopen, header: Header, options: CsvOptions, columns: Sequence[int]
 ) -> Iterator[pa.RecordBatch]:
     """Yield the columns at these positions as text. An empty field is null, and a row of nothing else is skipped."""
-    if not header.names:
-        return
+    escape, encoding = None if options.escape == '"' else options.escape, options.encoding
     positions = [str(at) for at in range(len(header.names) + header.spare)]  # Real names may repeat.
-    last_field = ""
-    with stream:
-        try:
-            for batch in pa.csv.open_csv(
-                stream,
-                pa.csv.ReadOptions(
-                    use_threads=False,  # Errors then give the row's number.
-                    block_size=_BLOCK_BYTES,
-                    skip_rows=header.lines,
-                    column_names=positions,
-                    encoding=options.encoding,
-                ),
-                pa.csv.ParseOptions(
-                    delimiter=header.delimiter, newlines_in_values=True, invalid_row_handler=_skip_blank
-                ),
-                pa.csv.ConvertOptions(
-                    column_types=dict.fromkeys(positions, pa.string()),
-                    null_values=[""],
-                    strings_can_be_null=True,
-                    quoted_strings_can_be_null=False,
-                ),
+    last_field, odd_rows = "", []
+
+    def blocks(source: pa.NativeFile) -> Iterator[str]:
+        with _open_text(source, options.encoding) as text:
+            yield from iter(lambda: text.read(_BLOCK_BYTES // 8) + text.readline(), "")
+
+    @cache
+    def refuse_backslashes() -> None:
+        if options.escape is None:
+            with reopen() as again:
+                if any('\\"' in block for block in blocks(again)):
+                    raise ValueError(_ESCAPE_HINT)
+
+    def skip_blank(row: Any) -> str:
+        odd_rows.extend([row] * (not _is_blank(row.text)))
+        return "error" if odd_rows else "skip"
+
+    if any("\\" in name for name in header.names):
+        refuse_backslashes()
+    if escape:
+        stream, encoding = pa.PythonFile(_Encoded(_escaping(blocks(stream), escape)), "r"), "utf-8"
+    try:
+        for batch in pa.csv.open_csv(
+            stream,
+            # Without threads, errors give the row's number.
+            pa.csv.ReadOptions(
+                use_threads=False,
+                block_size=_BLOCK_BYTES,
+                skip_rows=header.lines,
+                column_names=positions,
+                encoding=encoding,
+            ),
+            pa.csv.ParseOptions(
+                delimiter=header.delimiter,
+                escape_char=escape or False,
+                newlines_in_values=True,
+                invalid_row_handler=skip_blank,
+            ),
+            pa.csv.ConvertOptions(
+                column_types=dict.fromkeys(positions, pa.binary()),
+                null_values=[""],
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=False,
+            ),
+        ):
+            if any(
+                b"\\" in column.buffers()[2].to_pybytes()
+                for column in batch.columns
+                if options.escape is None
             ):
-                batch = _tidied(batch, header)
-                if batch.num_rows:
-                    last_field = batch.columns[-1][-1].as_py() or ""
-                    yield batch.select(columns)
-        except pa.ArrowInvalid as error:
-            if "invalid UTF8" in str(error):
-                raise UnicodeError(str(error)) from error
-            if "straddl" in str(error):
-                raise ValueError(
-                    f"a quote is never closed, or a row is over {_BLOCK_BYTES >> 20} MiB"
-                ) from error
-            if not _has_rows(reopen, options, header):  # pyarrow refuses a header that stands alone.
-                return
-            raise ValueError(f"{error}. {HEADER_HINT}") from error
+                refuse_backslashes()
+            batch = _tidied(_decoded(batch), header)
+            if batch.num_rows:
+                last_field = batch.columns[-1][-1].as_py() or ""
+                yield batch.select(columns)
+    except pa.ArrowInvalid as error:
+        refuse_backslashes()
+        if odd_rows:
+            row = odd_rows[0]
+            raise ValueError(
+                f"row {row.number} has {row.actual_columns} columns, not {row.expected_columns}: {row.text[:80]!r}. {HEADER_HINT}"
+            ) from None
+        if _has_rows(reopen, options, header):  # pyarrow also refuses a header that stands alone.
+            raise ValueError(f"a quote is never closed, or a row is over {_BLOCK_BYTES >> 20} MiB") from error
     # pyarrow ends an open quote at the end of the file, which would fold all later rows into one field.
     if "\n" in last_field or "\r" in last_field:
-        with reopen() as again, _open_text(again, options.encoding) as text:
-            if sum(line.count('"') for line in text) % 2:
+        with reopen() as again:
+            unescaped = (
+                re.sub(f"{re.escape(escape)}.", "", block) if escape else block
+                for block in _escaping(blocks(again), escape)
+            )
+            if sum(block.count('"') for block in unescaped) % 2:
                 raise ValueError(f"the quote before {last_field[:40]!r} is never closed")
+
+
+def _decoded(batch: pa.RecordBatch) -> pa.RecordBatch:
+    try:
+        return pa.RecordBatch.from_arrays(
+            [column.cast(pa.string()) for column in batch.columns], batch.schema.names
+        )
+    except pa.ArrowInvalid as error:
+        raise UnicodeError from error
 
 
 def _tidied(batch: pa.RecordBatch, header: Header) -> pa.RecordBatch:
@@ -150,10 +238,6 @@ def _tidied(batch: pa.RecordBatch, header: Header) -> pa.RecordBatch:
     return batch
 
 
-def _skip_blank(row: Any) -> str:
-    return "skip" if _is_blank(row.text) else "error"
-
-
 def _has_rows(reopen: Reopen, options: CsvOptions, header: Header) -> bool:
     with reopen() as stream, _open_text(stream, options.encoding) as text:
         return not all(map(_is_blank, islice(text, header.lines, None)))
@@ -166,96 +250,3 @@ def read_lines(stream: pa.NativeFile, options: CsvOptions) -> Iterator[pa.Record
             pass
         while lines := text.readlines(_BLOCK_BYTES):
             yield pa.record_batch({LINE_COLUMN: pc.utf8_rtrim(pa.array(lines, pa.string()), "\r\n")})
-
-
-def text_writer(
-    stream: pa.NativeFile, schema: pa.Schema, delimiter: str | None
-) -> Callable[[pa.Table], None]:
-    """Return a function that writes tables as CSV or, without a ``delimiter``, as lines."""
-    if delimiter is None and len(schema) != 1:
-        raise ValueError(f"lines of text hold one column, not {len(schema)}; write CSV or Parquet")
-    unwritten = [] if delimiter is None else [_csv_header(schema, delimiter)]
-
-    def write(table: pa.Table) -> None:
-        # The header waits for the first rows, so that an early refusal leaves none.
-        unwritten.extend(
-            _text_lines(batch) if delimiter is None else _csv_rows(batch, delimiter)
-            for batch in table.to_batches()
-        )
-        while unwritten:
-            stream.write(unwritten.pop(0))
-
-    return write
-
-
-def _csv_header(schema: pa.Schema, delimiter: str) -> bytes:
-    for field in schema:
-        if pa.types.is_nested(field.type) and not pa.types.is_run_end_encoded(field.type):
-            raise TypeError(
-                f"CSV cannot hold column {field.name!r} of type {field.type}; write Parquet or Arrow"
-            )
-    line = io.StringIO()
-    csv.writer(line, delimiter=delimiter).writerow(schema.names)
-    return line.getvalue().removesuffix("\r\n").encode() + b"\n"
-
-
-def _csv_rows(batch: pa.RecordBatch, delimiter: str) -> pa.Buffer:
-    """Return rows as CSV, with quotes only where they are needed: pyarrow's writer quotes all text."""
-    fields = [
-        _quoted(_as_text(column, name), delimiter)
-        for name, column in zip(batch.schema.names, batch.columns, strict=True)
-    ]
-    if all(field.null_count for field in fields):  # A row of nulls must not read back as a blank one.
-        fields[0] = pc.if_else(reduce(pc.or_, map(pc.is_valid, fields)), fields[0], _text('""'))
-    fields[-1] = _joined(fields[-1], _text(""), between="\n")
-    return _characters(_joined(*fields, between=delimiter))
-
-
-def _text_lines(batch: pa.RecordBatch) -> pa.Buffer:
-    """Return one column as lines. A null is an empty line, as in Spark."""
-    lines = _as_text(batch.column(0), batch.schema.names[0])
-    if _holds_any(lines, "\r\n"):
-        raise ValueError(f"a value of {batch.schema.names[0]!r} holds a line break; write CSV or Parquet")
-    return _characters(_joined(lines, _text(""), between="\n"))
-
-
-def _text(value: str) -> pa.Scalar:
-    return pa.scalar(value, pa.large_string())
-
-
-def _joined(*parts: Any, between: str) -> pa.Array:
-    return pc.binary_join_element_wise(*parts, _text(between), null_handling="replace")
-
-
-def _as_text(column: pa.Array, name: str) -> pa.Array:
-    column = decode(column)
-    if column.type == pa.uuid():
-        column = cast_key(column, "string", name)
-    try:
-        return column.cast(pa.large_string())
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise TypeError(
-            f"column {name!r} of type {column.type} is not text; write Parquet or Arrow"
-        ) from error
-
-
-def _characters(text: pa.Array) -> pa.Buffer:
-    _, offsets, data = text.buffers()
-    if data is None or not len(text):
-        return pa.py_buffer(b"")
-    ends = memoryview(offsets)[: 8 * (text.offset + len(text) + 1)].cast("q")
-    return data[ends[text.offset] : ends[-1]]
-
-
-def _holds_any(text: pa.Array, marks: str) -> bool:
-    characters = _characters(text).to_pybytes()
-    return any(mark in characters for mark in marks.encode())
-
-
-def _quoted(text: pa.Array, delimiter: str) -> pa.Array:
-    """Quote values that hold a mark of CSV, and empty ones, which would read back as null."""
-    marks = f'"\r\n{delimiter}'
-    if not _holds_any(text, marks) and pc.min(pc.binary_length(text)).as_py() != 0:
-        return text
-    quoted = _joined(_text('"'), pc.replace_substring(text, '"', '""'), _text('"'), between="")
-    return pc.if_else(pc.match_substring_regex(text, f"^$|[{marks}]"), quoted, text)

@@ -9,13 +9,14 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from fastpart.keys import RefusedKeyError, Types, key_table
-from fastpart.keys.columns import types_in_order
+from fastpart.keys import Types
+from fastpart.keys.columns import read_column, types_in_order
 from fastpart.keys.types import holds
 
-# Looks at the values as they came, and raises or returns the type that ``assign`` would see. It is told whether the
-# key's ids must be another system's, or only equal keys must meet and sort rightly.
-Doubt = Callable[[pa.Field, bool], pa.DataType]
+# What a column is used for, unless a partitioner must give it another system's ids: that equal keys meet, or its order.
+COMPARED, ORDERED = "compared", "ordered"
+# Given a column and its use, it looks at the values as they came, and raises or returns the type that ``assign`` would see.
+Doubt = Callable[[pa.Field, Any], pa.DataType]
 Doubts = Mapping[str, tuple[Doubt, ...]]
 
 
@@ -31,18 +32,34 @@ def may_be_a_guess(column: Any) -> bool:
     return isinstance(column, list | tuple) or getattr(getattr(column, "dtype", None), "kind", "-") in "fO"
 
 
-def doubt_values(values: Any, field: pa.Field, is_placed: bool) -> pa.DataType:
+def doubt_values(values: Any, field: pa.Field, use: Any) -> pa.DataType:
     """The doubt about a pandas or Python column, which pyarrow converts more freely than ``assign`` does."""
-    try:
-        found = key_table([values]).field(0).type
-    except RefusedKeyError as error:
-        raise RefusedKeyError(field.name, error.row, error.problem) from None
+    if use == ORDERED:
+        return field.type
+    is_placed = use != COMPARED
+    found = read_column(values, None, field.name).type
     if is_placed and holds(found, pa.types.is_struct) and not holds(field.type, pa.types.is_struct):
         raise TypeError(
             f"key column {field.name!r} holds tuples, which become lists in Arrow and may then land "
             "elsewhere; give each part a column of its own"
         )
     return found if is_placed else field.type
+
+
+def doubt_varchar(field: pa.Field, use: Any) -> pa.DataType:
+    """The doubt about a column that was stated to be a varchar, which Arrow cannot tell from a string."""
+    if not isinstance(use, str) and use.own_types("varchar(1)") != "varchar(1)":
+        raise TypeError(
+            f"{use!r} hashes the varchar {field.name!r} unlike a string; say so again where it is placed, with types="
+        )
+    return field.type
+
+
+def check_order(rows: Doubtful, names: Iterable[str]) -> None:
+    """Refuse to order text that reads as numbers, in which "10" would come before "9"."""
+    for name in names:
+        for doubt in rows.doubts.get(name, ()):
+            doubt(rows.schema.field(name), ORDERED)
 
 
 def merge_doubts(each: Iterable[Doubts]) -> Doubts:
@@ -57,7 +74,7 @@ def check_keys(rows: Doubtful, keys: Sequence[str], types: Types = None, partiti
     stated, fields = types_in_order(types, keys), []
     for key, kind in zip(keys, stated, strict=True):
         field = rows.schema.field(key)
-        seen = [doubt(field, partitioner is not None) for doubt in rows.doubts.get(key, ()) if kind is None]
+        seen = [doubt(field, partitioner or COMPARED) for doubt in rows.doubts.get(key, ()) if kind is None]
         fields.append(
             field.with_type(next((each for each in seen if each not in (field.type, pa.null())), field.type))
         )

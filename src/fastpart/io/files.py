@@ -14,16 +14,19 @@ from fastpart.io.base import Source
 from fastpart.io.batches import Batches
 from fastpart.io.budget import BATCH_BYTES
 from fastpart.io.delimited import HEADER_HINT, LINE_COLUMN
-from fastpart.io.formats import detect_format, inspect_file
+from fastpart.io.doubts import COMPARED, ORDERED, Doubt
+from fastpart.io.footers import true_of
+from fastpart.io.formats import Contents, detect_format, format_from_name, inspect_file, members_of
 from fastpart.io.listing import Snapshot, take_snapshot
 from fastpart.io.options import ReadOptions
 from fastpart.io.paths import Location, PathLike, folder_values, is_hidden, locate
 from fastpart.io.pieces import Piece, reading_ahead
 from fastpart.io.progress import Meter
-from fastpart.keys import Types
+from fastpart.io.schemas import common_schema
+from fastpart.keys import Types, spark_type_name
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import Names, find_column, has_column, resolve_names
-from fastpart.keys.types import as_spark_holds, plain_type
+from fastpart.keys.types import plain_type
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -67,12 +70,32 @@ class Files(Source):
 
     def with_types(self, types: Types) -> Self:
         source = super().with_types(types)
-        retyped = {new.name for new, old in zip(source.schema, self.schema, strict=True) if new != old}
+        kinds = zip(self.schema.names, types_in_order(types, self.schema.names, self.keys), strict=True)
+        stated = {name for name, kind in kinds if kind is not None}
         return (
-            source._with_pieces(schema=source.schema, typed=self.files[0].typed | retyped)
-            if retyped
+            source._with_pieces(schema=source.schema, typed=self.files[0].typed | stated)
+            if stated
             else source
         )
+
+    def only_measured(self) -> Self:
+        """Return a source that reads other columns than the keys as they are stored, whatever they mean."""
+
+        def unchecked(file: Piece) -> Piece:
+            old, keys = (
+                file.contents.meaning,
+                [name for name in file.contents.schema.names if has_column(self.keys, name)],
+            )
+            meaning = replace(
+                old, old_dates=old.old_dates.intersection(keys), int96=old.int96.intersection(keys)
+            )
+            return replace(
+                file,
+                contents=replace(file.contents, meaning=meaning),
+                typed=file.typed | (old.opaque.keys() - keys),
+            )
+
+        return replace(self, files=tuple(map(unchecked, self.files))) if self.format == "parquet" else self
 
     def with_keys(self, names: Names | None) -> Self:
         source = super().with_keys(names)
@@ -88,9 +111,7 @@ class Files(Source):
         schema = pa.schema(
             [old if new.name in self.keys else new for new, old in stored], self.stored_schema.metadata
         )
-        return replace(self, schema=schema)._with_pieces(
-            schema=schema, typed=self.files[0].typed.difference(self.keys)
-        )
+        return replace(self, schema=schema)._with_pieces(schema=schema)
 
     def _with_pieces(self, **changes: Any) -> Self:
         return replace(self, files=tuple(replace(file, **changes) for file in self.files))
@@ -130,18 +151,33 @@ def open_snapshots(
     listed = ((each.root / name, name, size) for each in snapshots for name, size in each.files.items())
     if not (found := list({str(entry[0]): entry for entry in listed}.values())):
         raise FileNotFoundError(f"{snapshots[0].root} holds no data files")
-    format = reading.format or _common_format([file for file, _, _ in found], keys)
+    # Spark skips a file of no bytes. One that is named as text is an empty partition.
+    found = [each for each in found if each[2] or format_from_name(each[0].name) in ("csv", "text")] or found
+    filled = [each for each in found if each[2]] or found
+    format = reading.format or _common_format([file for file, _, _ in filled], keys)
+    found = found if format in ("csv", "text") else filled
     contents = run_each(
         lambda entry: inspect_file(entry[0], format, reading.csv), found, waits=not found[0][0].is_local
     )
+    described = [(file, about) for (file, _, _), about in zip(found, contents, strict=True) if about.schema]
     described = [
-        (file, about.schema) for (file, _, _), about in zip(found, contents, strict=True) if about.schema
-    ]
-    schema = _common_schema(described) if described else pa.schema(dict.fromkeys(keys, pa.string()))
-    folders = _folder_columns([name for _, name, _ in found], schema.names)
+        (file, about)
+        for file, about in described
+        if about.row_groups is None or any(rows for rows, _ in about.row_groups)
+    ] or described[:1]
+    schema, kinds = (
+        _common_schema(described, format) if described else (pa.schema(dict.fromkeys(keys, pa.string())), {})
+    )
+    folders = _folder_columns([name for _, name, _ in found])
     declared = _declared_types(snapshots, folders)
-    added = [pa.field(name, declared.get(name, pa.string())) for name in folders]
-    schema = pa.schema([*schema, *added], schema.metadata)
+    in_files = {}  # A column in both the files and the folders' names is the folders', as in Spark.
+    for name in folders:
+        added = pa.field(name, declared.get(name, pa.string()))
+        if has_column(schema.names, name):
+            in_files[name] = schema.types[at := find_column(schema.names, name)]
+            schema = true_of(schema.set(at, added), [name])
+        else:
+            schema = schema.append(added)
     try:
         keys = tuple(resolve_names(schema.names, keys))
         resolve_names(schema.names, types if isinstance(types, Mapping) else None)
@@ -160,20 +196,35 @@ def open_snapshots(
         if kind is None and name not in declared and (format == "csv" or name in folders)
     ]
     free = [name for name in guessed if name not in keys]
-    inferred = {name: text_types.folder_type(folders[name]) for name in free if name in folders}
+    inferred = {
+        name: text_types.folder_type(folders[name], in_files.get(name)) for name in free if name in folders
+    }
     if reading.infer_types and (free := [name for name in free if name not in folders]):
         inferred |= text_types.infer_types(text.batches(free), free)
-    doubts = {name: (partial(_doubt_text, text, name, folders.get(name)),) for name in guessed}
-    return replace(text.with_types(inferred).with_types(types), doubts=doubts)
+    doubts: dict[str, tuple[Doubt, ...]] = {
+        name: (partial(_doubt_width, name, each),)
+        for name, each in kinds.items()
+        if len(each) > 1 and name not in folders
+    }
+    doubts |= {name: (partial(_doubt_text, text, name, folders.get(name)),) for name in guessed}
+    return replace(text.with_types(inferred), doubts=doubts).with_types(types)
 
 
-def _doubt_text(
-    text: Files, name: str, values: pa.Array | None, column: pa.Field, is_placed: bool
-) -> pa.DataType:
+def _doubt_text(text: Files, name: str, values: pa.Array | None, column: pa.Field, use: Any) -> pa.DataType:
     # An inferred type groups and sorts its values rightly, and can only get a partitioner's ids wrong.
-    if is_placed or plain_type(column.type) == pa.string():
+    if use not in (COMPARED, ORDERED) or plain_type(column.type) == pa.string():
         chunks = [values] if values is not None else (batch.column(0) for batch in text.batches([name]))
-        text_types.check_plain_text(column.name, name, chunks)
+        text_types.check_plain_text(column.name, name, chunks, is_key=use != ORDERED)
+    return column.type
+
+
+def _doubt_width(name: str, kinds: list[pa.DataType], column: pa.Field, use: Any) -> pa.DataType:
+    choices = list(
+        dict.fromkeys(spark_type_name(kind) for kind in [column.type, *kinds] if kind != pa.null())
+    )
+    if use not in (COMPARED, ORDERED) and len(choices) > 1:
+        finding = f"key {column.name!r} is {' in some files and '.join(choices)} in others, and each type lands in different partitions"
+        raise text_types.AmbiguousKeyError(finding, name, choices)
     return column.type
 
 
@@ -196,43 +247,36 @@ def _common_format(files: list[Location], keys: Sequence[str]) -> str:
     return next(iter(examples))
 
 
-def _common_schema(files: list[tuple[Location, pa.Schema]]) -> pa.Schema:
-    """Merge schemas that differ only in column order, letter case, nullability or physical form."""
-    first, schema = files[0]
-    for file, other in files[1:]:
-        if other.equals(schema):
-            continue
-        odd = [name for name in schema.names if not has_column(other.names, name)]
-        odd += [name for name in other.names if not has_column(schema.names, name)]
-        if odd or len(other) != len(schema):
-            raise ValueError(f"{first} and {file} have unlike columns: {odd or other.names} are not in both")
-        fields = []
-        for ours in schema:
-            theirs = other.field(find_column(other.names, ours.name)).with_name(ours.name)
-            pair = [ours, theirs] if ours.type == theirs.type else [_plain(ours), _plain(theirs)]
-            try:
-                fields.append(pa.unify_schemas([pa.schema([one]) for one in pair]).field(0))
-            except (pa.ArrowInvalid, pa.ArrowTypeError):
+def _common_schema(
+    files: list[tuple[Location, Contents]], format: str
+) -> tuple[pa.Schema, dict[str, list[pa.DataType]]]:
+    if format == "csv":  # A first row that was taken for a header would else add columns.
+        widest, most = max(files, key=lambda pair: len(pair[1].schema))
+        for file, about in files:
+            if odd := [name for name in about.schema.names if not has_column(most.schema.names, name)]:
                 raise ValueError(
-                    f"the files have unlike schemas: column {ours.name!r} is {ours.type} in {first} "
-                    f"but {theirs.type} in {file}"
-                ) from None
-        schema = pa.schema(fields, schema.metadata)
-    return schema
+                    f"{widest} and {file} have unlike columns: {odd} are not in both. {HEADER_HINT}"
+                )
+    schema, kinds = common_schema([(file, about.schema) for file, about in files])
+    for at, column in enumerate(schema if len(files) > 1 else ()):
+        if (
+            pa.types.is_dictionary(column.type) and not column.metadata
+        ):  # Polars' metadata lists an Enum's members.
+            holders = (
+                [pair for pair in files if column.name in pair[1].schema.names] if column.type.ordered else []
+            )
+            found = [members_of(file, about, column.name) for file, about in holders]
+            members = [each for each in found if each is not None]
+            is_ordered = bool(members) and all(each.equals(members[0]) for each in members)
+            schema = schema.set(
+                at, column.with_type(pa.dictionary(pa.int32(), column.type.value_type, is_ordered))
+            )
+    return schema, kinds
 
 
-def _plain(column: pa.Field) -> pa.Field:
-    return column.with_type(
-        plain_type(column.type, lambda kind: as_spark_holds(kind) if pa.types.is_timestamp(kind) else kind)
-    )
-
-
-def _folder_columns(file_names: list[str], stored: list[str]) -> dict[str, pa.Array]:
-    """Return each file's value of the columns that only folder names hold."""
-    values = [
-        {column: value for column, value in folder_values(name).items() if not has_column(stored, column)}
-        for name in file_names
-    ]
+def _folder_columns(file_names: list[str]) -> dict[str, pa.Array]:
+    """Return each file's value of the columns that folder names hold."""
+    values = list(map(folder_values, file_names))
     for name, own in zip(file_names, values, strict=True):
         if own.keys() != values[0].keys():
             raise ValueError(f"{file_names[0]} and {name} lie under unlike partition folders")

@@ -1,8 +1,9 @@
 """Tells a file's format, and reads its schema and its batches."""
 
+import re
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from numpy.typing import NDArray
 from fastpart.io import delimited
 from fastpart.io.batches import cut
 from fastpart.io.fetch import FileChangedError, Span, stamp_of, unchanged
+from fastpart.io.meaning import Meaning, read_meaning
 from fastpart.io.options import CsvOptions
-from fastpart.io.parquet import column_spans, open_parquet, parquet_schema, read_parquet
+from fastpart.io.parquet import column_spans, open_parquet, read_parquet
 from fastpart.io.paths import Location
 
 _SUFFIXES = {
@@ -27,6 +29,10 @@ _IPC_FILE_MAGIC = b"ARROW1"
 _MAGIC = {b"PAR1": "parquet", _IPC_FILE_MAGIC: "arrow", b"\xff\xff\xff\xff": "arrow"}
 _UNREAD_SUFFIXES = {"avro", "json", "jsonl", "ndjson", "ods", "orc", "xls", "xlsx", "xz", "zip"}
 
+_LOCAL_BUFFER_BYTES = 2 << 20  # For all columns together.
+# The middle part keeps an append from replacing the files that are there.
+DATASET_FILE = re.compile(r"part-[0-9]{5,}-[0-9a-f]{12}(x[0-9]+)?(\.[a-z0-9]+)+")
+_PLAIN = Meaning()
 _TAIL_BYTES = 64 << 10  # What pyarrow first reads of a Parquet file.
 
 
@@ -37,6 +43,10 @@ class Contents:
     schema: pa.Schema
     stamp: Hashable
     header: delimited.Header | None = None
+    meaning: Meaning = _PLAIN
+    stored: tuple[str, ...] | None = (
+        None  # The columns as they lie in the file, where those are not the schema's.
+    )
     row_groups: tuple[tuple[int, int], ...] | None = None  # Rows and stored bytes of each; Parquet only.
     # For fetching a remote Parquet file: its `column_spans`, and where its footer lies.
     spans: NDArray[np.int64] | None = None
@@ -84,10 +94,12 @@ def reading(file: Location, format: str, csv: CsvOptions) -> Iterator[None]:
 def inspect_file(file: Location, format: str, csv: CsvOptions) -> Contents:
     with reading(file, format, csv), file.open() as stream:
         stamp = stamp_of(file, stream)
+        if not stream.size() and format in ("parquet", "arrow"):
+            raise ValueError("it is empty")
         if format == "text":
             return Contents(pa.schema({delimited.LINE_COLUMN: pa.string()}), stamp)
         if format == "csv":
-            header = delimited.read_header(_decompressed(file, stream, _TAIL_BYTES), csv)
+            header = delimited.read_header(_decompressed(file, stream, _TAIL_BYTES), _dialect(file, csv))
             return Contents(pa.schema((name, pa.string()) for name in header.names), stamp, header)
         if format == "arrow":
             return Contents(_open_ipc(stream).schema, stamp)
@@ -97,10 +109,12 @@ def inspect_file(file: Location, format: str, csv: CsvOptions) -> Contents:
             (group.num_rows, sum(group.column(at).total_compressed_size for at in range(group.num_columns)))
             for group in groups
         )
+        schema, meaning = read_meaning(parquet)
+        contents = Contents(schema, stamp, None, meaning, tuple(parquet.schema_arrow.names), sizes)
         if file.is_local or not parquet.metadata.num_columns:
-            return Contents(parquet_schema(parquet), stamp, None, sizes)
+            return contents
         tail = max(stream.size() - max(parquet.metadata.serialized_size + 8, _TAIL_BYTES), 0), stream.size()
-        return Contents(parquet_schema(parquet), stamp, None, sizes, column_spans(parquet), tail)
+        return replace(contents, spans=column_spans(parquet), tail=tail)
 
 
 def read_file(
@@ -124,7 +138,11 @@ def read_file(
     with reading(file, format, csv), fetched or unchanged(file, contents.stamp) as stream:
         if contents.header:
             yield from delimited.read_csv(
-                _decompressed(file, stream, buffer_bytes), reopen, contents.header, csv, columns
+                _decompressed(file, stream, buffer_bytes),
+                reopen,
+                contents.header,
+                _dialect(file, csv),
+                columns,
             )
         elif format == "text":
             yield from (
@@ -135,8 +153,13 @@ def read_file(
             yield from _read_ipc(stream, columns, batch_bytes)
         else:
             yield from read_parquet(
-                open_parquet(stream, 4 * buffer_bytes // len(columns)), columns, row_groups, batch_bytes
+                stream, columns, row_groups, batch_bytes, 4 * buffer_bytes or _LOCAL_BUFFER_BYTES
             )
+
+
+def _dialect(file: Location, csv: CsvOptions) -> CsvOptions:
+    """A Dataset's own files are known to double their quotes."""
+    return replace(csv, escape='"') if csv.escape is None and DATASET_FILE.fullmatch(file.name) else csv
 
 
 def _decompressed(file: Location, stream: pa.NativeFile, buffer_bytes: int) -> pa.NativeFile:
@@ -158,3 +181,11 @@ def _read_ipc(stream: pa.NativeFile, columns: Sequence[int], batch_bytes: int) -
             full=True
         )  # The reader trusts offsets and dictionary indices, and so does all that follows.
         yield from (part for part, _ in cut(batch.select([stored.index(at) for at in columns]), batch_bytes))
+
+
+def members_of(file: Location, contents: Contents, name: str) -> pa.Array | None:
+    """Return the dictionary with which a column starts."""
+    position = (contents.stored or contents.schema.names).index(name)
+    format = "arrow" if contents.row_groups is None else "parquet"
+    with closing(read_file(file, contents, format, CsvOptions(), [position], None, 1, None)) as batches:  # type: ignore[type-var]
+        return next((batch.column(0).dictionary for batch in batches), None)

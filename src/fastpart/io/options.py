@@ -17,11 +17,16 @@ class CsvOptions:
         delimiter: The separator. By default it is taken from the header.
         encoding: Any of Python's text encodings.
         skip_rows: The number of lines above the header.
+        header: Whether the first row names the columns. Without one they are ``_c0``, ``_c1`` and so on, as in Spark.
+        escape: What stands before a quote within quotes: a backslash in Spark's files, and elsewhere another quote.
+            It must be given for a file that has a backslash before a quote.
     """
 
     delimiter: str | None = None
     encoding: str = "utf-8"
     skip_rows: int = 0
+    header: bool = True
+    escape: str | None = None
 
     def __post_init__(self) -> None:
         check_count(self.skip_rows, "skip_rows", low=0)
@@ -29,6 +34,12 @@ class CsvOptions:
         if mark is not None and (len(mark.encode()) != 1 or mark in '"\r\n'):
             raise ValueError(
                 f"the delimiter must be one ASCII character, not a quote or line end; got {mark!r}"
+            )
+        if self.escape is not None and (
+            len(self.escape.encode()) != 1 or self.escape in f"\r\n{mark or ','}"
+        ):
+            raise ValueError(
+                f"the escape must be one ASCII character, not the separator or a line end; got {self.escape!r}"
             )
         try:
             "".encode(self.encoding)
@@ -42,6 +53,8 @@ class CsvKeywords(TypedDict, total=False):
     delimiter: str | None
     encoding: str
     skip_rows: int
+    header: bool
+    escape: str | None
 
 
 @dataclass(frozen=True)

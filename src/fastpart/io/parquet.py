@@ -4,46 +4,61 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from fastpart._kernels.threads import get_num_threads
-from fastpart.keys.types import map_type
 
-_MAX_BATCH_ROWS = 1 << 18
-_PROBED_ROWS = 512
-_READ_BUFFER_BYTES = 1 << 18
+_FEW_ROWS, _CAREFUL_ROWS, _MAX_BATCH_ROWS = 512, 32, 1 << 18
+_LEAST_BUFFER_BYTES = 16 << 10
+_SURPRISE = 4  # A batch may be this many times its planned size.
+_WIDTHS = {"INT64": 8, "DOUBLE": 8, "INT96": 8, "BOOLEAN": 0, "FIXED_LEN_BYTE_ARRAY": 16}
 
 
 def open_parquet(stream: pa.NativeFile, buffer_bytes: int = 0) -> pq.ParquetFile:
     return pq.ParquetFile(
         stream,
         pre_buffer=False,  # Else all that has been read stays in memory.
-        buffer_size=max(buffer_bytes, _READ_BUFFER_BYTES),
+        buffer_size=max(buffer_bytes, _LEAST_BUFFER_BYTES),
         coerce_int96_timestamp_unit="us",  # Nanoseconds wrap round outside the years 1677 to 2262.
         page_checksum_verification=True,
     )
 
 
-def parquet_schema(parquet: pq.ParquetFile) -> pa.Schema:
-    """Return the schema with INT96 columns as the instants that Spark means by them."""
-    is_int96 = [column.physical_type == "INT96" for column in parquet.schema]
-    schema = parquet.schema_arrow
-    if not any(is_int96):
-        return schema
-    leaves = iter(is_int96)
+def first_entries(
+    stream: pa.NativeFile, about: pq.FileMetaData, group: int, leaves: list[int]
+) -> list[pa.Array]:
+    """Return the dictionaries that some leaves have in a row group."""
+    reader = pq.ParquetFile(
+        stream, metadata=about, read_dictionary=leaves, pre_buffer=False, buffer_size=_LEAST_BUFFER_BYTES
+    ).reader
 
-    def zoned(kind: pa.DataType) -> pa.DataType:
-        is_leaf = not kind.num_fields and not pa.types.is_dictionary(kind)
-        return pa.timestamp("us", "UTC") if is_leaf and next(leaves, False) else kind
+    def within(column: pa.Array) -> Iterator[pa.Array]:
+        if pa.types.is_dictionary(column.type):
+            yield column.dictionary
+        elif isinstance(column.type, pa.BaseExtensionType):
+            yield from within(column.storage)
+        elif column.type.num_fields:
+            yield from (
+                found
+                for part in (column.flatten() if pa.types.is_struct(column.type) else [column.values])
+                for found in within(part)
+            )
 
-    return pa.schema([field.with_type(map_type(field.type, zoned)) for field in schema], schema.metadata)
+    first = next(reader.iter_batches(1, [group], leaves, use_threads=False))
+    return [found for column in first.columns for found in within(column)]
 
 
 def read_parquet(
-    parquet: pq.ParquetFile, columns: Sequence[int], row_groups: Sequence[int] | None, batch_bytes: int
+    stream: pa.NativeFile,
+    columns: Sequence[int],
+    row_groups: Sequence[int] | None,
+    batch_bytes: int,
+    buffer_bytes: int,
 ) -> Iterator[pa.RecordBatch]:
-    names = parquet.schema_arrow.names
+    parquet = open_parquet(stream, buffer_bytes // len(columns))
+    names, about = parquet.schema_arrow.names, parquet.metadata
     stored = sorted(set(columns))
     wanted = {names[at] for at in stored}
     if len(set(names)) < len(names):
@@ -51,34 +66,55 @@ def read_parquet(
     # By leaf, because pyarrow takes a dot in a name for a path into a struct.
     leaves = [at for at, path in enumerate(parquet.reader.column_paths) if path[0] in wanted]
     order = [stored.index(at) for at in columns]
+    is_ordered = order == list(range(len(stored)))
+    for group in range(about.num_row_groups) if row_groups is None else row_groups:
+        if missing := about.row_group(group).num_rows:
+            for batch in _read_group(stream, parquet, group, leaves, batch_bytes):
+                missing -= batch.num_rows
+                yield batch if is_ordered else batch.select(order)
+            if missing:
+                rows = about.row_group(group).num_rows
+                raise ValueError(f"row group {group} holds {rows - missing} of its {rows} rows")
 
-    def read(group: int, rows: int) -> Iterator[pa.RecordBatch]:
-        is_large = min(rows, parquet.metadata.row_group(group).num_rows) > _PROBED_ROWS
-        return parquet.reader.iter_batches(
-            rows, [group], leaves, use_threads=is_large and get_num_threads() > 1
-        )
 
-    decoded_row_bytes = 0.0
-    for group in range(parquet.num_row_groups) if row_groups is None else row_groups:
-        about = parquet.metadata.row_group(group)
-        if not about.num_rows:
-            continue
-        if (
-            not decoded_row_bytes and about.num_rows > _PROBED_ROWS
-        ):  # Stored sizes say little of long values that repeat.
-            first = next(read(group, _PROBED_ROWS), None)
-            decoded_row_bytes = first.nbytes / first.num_rows if first else 0
-        row_bytes = sum(about.column(at).total_uncompressed_size for at in leaves) / about.num_rows
-        rows = int(min(max(batch_bytes / max(row_bytes, decoded_row_bytes, 1), 1), _MAX_BATCH_ROWS))
-        missing = about.num_rows
-        for batch in read(group, rows):
-            missing -= batch.num_rows
-            decoded_row_bytes = batch.get_total_buffer_size() / max(batch.num_rows, 1)
-            yield batch.select(order)
-        if missing:
-            raise ValueError(
-                f"row group {group} holds {about.num_rows - missing} of its {about.num_rows} rows"
-            )
+def _read_group(
+    stream: pa.NativeFile, parquet: pq.ParquetFile, group: int, leaves: list[int], batch_bytes: int
+) -> Iterator[pa.RecordBatch]:
+    """Size each batch by what has come so far, and by what the footer says may be yet to come."""
+    about, reader = parquet.metadata.row_group(group), parquet.reader
+    chunks, rows_left = list(map(about.column, leaves)), about.num_rows
+    texts = [
+        (at, chunk) for at, chunk in zip(leaves, chunks, strict=True) if chunk.physical_type == "BYTE_ARRAY"
+    ]
+    bytes_left = sum(
+        max(chunk.total_uncompressed_size, chunk.num_values * _WIDTHS.get(chunk.physical_type, 4))
+        for chunk in chunks
+    )
+    most, alarm = _MAX_BATCH_ROWS, _SURPRISE * batch_bytes
+    # A dictionary's long entry may be repeated in every row of a batch, however small the chunk is.
+    if coded := [
+        at
+        for at, chunk in texts
+        if chunk.has_dictionary_page and chunk.total_uncompressed_size * chunk.num_values > alarm
+    ]:
+        entries = first_entries(stream, parquet.metadata, group, coded)
+        longest = sum(pc.max(pc.binary_length(each.cast(pa.large_binary()))).as_py() or 0 for each in entries)
+        repeats = max(chunk.num_values for _, chunk in texts) / rows_left
+        most = min(most, int(alarm / max(longest * repeats, 1)) + 1)
+    is_even = not texts and all(chunk.num_values == rows_left for chunk in chunks)
+    rows = min(
+        most, most // _SURPRISE + 1 if coded else most, max(batch_bytes * rows_left // max(bytes_left, 1), 1)
+    )
+    rows = rows if is_even or bytes_left < alarm else min(rows, _CAREFUL_ROWS)
+    threads = min(rows_left, most) > _FEW_ROWS and get_num_threads() > 1
+    for batch in reader.iter_batches(rows, [group], leaves, use_threads=threads):
+        size, count = batch.get_total_buffer_size(), max(batch.num_rows, 1)
+        bytes_left, rows_left = bytes_left - size, rows_left - count
+        rows = min(most, max(batch_bytes * count // max(size, 1), 1))
+        # If the rows to come outweigh those seen by much, the weight may lie in just a few of them.
+        is_uneven = bytes_left - 2 * rows_left * size / count > alarm
+        reader.set_batch_size(min(rows, _CAREFUL_ROWS) if is_uneven and not is_even else rows)
+        yield batch
 
 
 def column_spans(parquet: pq.ParquetFile) -> NDArray[np.int64]:

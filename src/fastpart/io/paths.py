@@ -194,7 +194,11 @@ def is_partition_folder(name: str) -> bool:
 
 def is_hidden(name: str) -> bool:
     """Tell whether Spark skips a file or folder of this name."""
-    return name.startswith(".") or (name.startswith("_") and "=" not in name) or name.endswith("._COPYING_")
+    return (
+        name.startswith(".")
+        or (name.startswith("_") and "=" not in name)
+        or name.endswith(("._COPYING_", "_$folder$"))
+    )
 
 
 def folder_name(column: str, value: str | None) -> str:

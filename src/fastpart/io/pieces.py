@@ -4,17 +4,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from fastpart.io import text_types
-from fastpart.io.batches import Batches
+from fastpart.io.batches import Batches, cast_exactly
 from fastpart.io.budget import BATCH_BYTES
 from fastpart.io.fetch import Fetch, ReadAhead, coalesced
 from fastpart.io.formats import Contents, read_file
 from fastpart.io.options import CsvOptions
 from fastpart.io.paths import Location, folder_values
 from fastpart.io.progress import Meter
-from fastpart.keys import RefusedKeyError, cast_key
+from fastpart.keys import RefusedKeyError, spark_type_name
+from fastpart.keys.buffers import from_numbers
+from fastpart.keys.casts import change_form
 from fastpart.keys.names import find_column, has_column, resolve_names
 
 _FETCHES_AHEAD = 4  # The largest fetch is this share of the room for all.
@@ -61,21 +64,36 @@ class Piece:
         ``meter`` gains `size` in all.
         """
         schema = select(self.schema, columns)
-        own, folders = self.contents.schema.names, folder_values(self.name)
-        if not own:
+        about, folders = self.contents, folder_values(self.name)
+        if not about.schema or self.num_rows == 0:
             return
-        is_stored = [has_column(own, name) for name in schema.names]
-        rows_before, num_rows, unread = 0, self.num_rows, float(self.size)
-        for batch in self._read(columns, batch_bytes):
-            stored = iter(batch.columns)
-            arrays = [
-                self._conform(next(stored), wanted, rows_before)
-                if in_file
-                else pa.repeat(
-                    self._conform(pa.array([folders[wanted.name]], pa.string()), wanted, 0)[0], len(batch)
+        spelled = {name: about.schema.names[at] for name, at in self._own_columns(columns).items()}
+        for name, own in spelled.items():
+            if own in about.meaning.opaque and name not in self.typed:
+                kind = spark_type_name(about.schema.field(own).type)
+                raise ValueError(
+                    f"column {name!r} of {self.file} is {about.meaning.opaque[own]}, which fastpart cannot keep; leave it "
+                    f"out, or take its stored values with types={kind!r}"
                 )
-                for wanted, in_file in zip(schema, is_stored, strict=True)
-            ]
+        groups = about.row_groups or ()
+        rows_before = sum(rows for rows, _ in groups[: self.row_groups[0]]) if self.row_groups else 0
+        num_rows, unread = self.num_rows, float(self.size)
+        for batch in self._read(columns, batch_bytes):
+            stored, arrays = iter(batch.columns), []
+            for wanted in schema:
+                if (own := spelled.get(wanted.name)) is None:
+                    value = pa.array([folders[wanted.name]], pa.string()) if wanted.name in folders else None
+                    column = (
+                        pa.nulls(len(batch), wanted.type)
+                        if value is None
+                        else pa.repeat(self._conform(value, wanted, 0)[0], len(batch))
+                    )
+                elif counted := about.meaning.counted.get(own):
+                    values = counted[rows_before : rows_before + len(batch)]
+                    column = from_numbers(np.arange(values.start, values.stop, values.step, dtype=np.int64))
+                else:
+                    column = next(stored)
+                arrays.append(self._conform(column, wanted, rows_before, own))
             rows_before += batch.num_rows
             yield pa.RecordBatch.from_arrays(arrays, schema=schema) if arrays else batch.select([])
             if meter:
@@ -110,12 +128,24 @@ class Piece:
             )
             yield _Visit(run, fetch if sizes[run[0]] <= most else None)
 
+    def _own_columns(self, columns: Sequence[str] | None) -> dict[str, int]:
+        """Return where in the file's own schema those of the wanted columns are that come from it."""
+        own, folders = self.contents.schema.names, folder_values(self.name)
+        places = {name: at for at, name in enumerate(own)}
+        wanted = (name for name in select(self.schema, columns).names if name not in folders)
+        return {
+            name: places[name] if name in places else find_column(own, name)
+            for name in wanted
+            if name in places or has_column(own, name)
+        }
+
     def _positions(self, columns: Sequence[str] | None) -> list[int]:
-        """Return where in the file the wanted columns are; one at least, since its rows must be counted."""
-        own, wanted = self.contents.schema.names, select(self.schema, columns).names
-        if columns is None and wanted[: len(own)] == own:  # Holds for repeated names too.
+        """Return where in the file the wanted columns lie; one at least, since its rows must be counted."""
+        own = self.contents.schema.names
+        if len(set(own)) < len(own) and columns is None:
             return list(range(len(own)))
-        return [find_column(own, name) for name in wanted if has_column(own, name)] or [0]
+        places = {name: at for at, name in enumerate(self.contents.stored or own)}
+        return [places[own[at]] for at in self._own_columns(columns).values() if own[at] in places] or [0]
 
     def _read(self, columns: Sequence[str] | None, batch_bytes: int) -> Batches:
         ahead, visits = (
@@ -136,19 +166,25 @@ class Piece:
                 fetched,
             )
 
-    def _conform(self, column: pa.Array, wanted: pa.Field, rows_before: int) -> pa.Array:
-        if self.format == "csv" and (wanted.name in self.keys or column.type != wanted.type):
+    def _conform(
+        self, column: pa.Array, wanted: pa.Field, rows_before: int, own: str | None = None
+    ) -> pa.Array:
+        if self.format == "csv" and own and (wanted.name in self.keys or column.type != wanted.type):
             column = text_types.empty_as_null(column)
-        if column.type == wanted.type:
-            return column
         try:
-            if wanted.name not in self.typed:
-                return column.cast(wanted.type)
+            if own:
+                self.contents.meaning.check(own, column)
+            if column.type == wanted.type:
+                return column
+            if own and self.format == "parquet":  # As its writer meant it.
+                column = change_form(column, self.contents.schema.field(own).type, wanted.name)
             try:
-                return cast_key(column, wanted.type, wanted.name)
+                return (cast_exactly if wanted.name in self.typed else change_form)(
+                    column, wanted.type, wanted.name
+                )
             except RefusedKeyError as error:
                 raise error.shifted(rows_before) from None
-        except (ValueError, pa.ArrowNotImplementedError) as error:
+        except ValueError as error:
             raise ValueError(f"in {self.file}, {error}") from error
 
 

@@ -3,27 +3,26 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from itertools import islice, takewhile
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any, Self
 
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from fastpart._checks import check_choice
 from fastpart._kernels.threads import work_and_fetch
 from fastpart._sizes import format_size
-from fastpart.io import delimited
 from fastpart.io.batches import as_table, cut, gather, recast, weigh
 from fastpart.io.budget import ROW_GROUP_BYTES
+from fastpart.io.footers import true_of
 from fastpart.io.formats import COMPRESSIONS, format_from_name, suffix_of
 from fastpart.io.options import EXTENSIONS, FORMATS
+from fastpart.io.parquet_out import ParquetStyle, parquet_writer
 from fastpart.io.paths import Location
 from fastpart.io.single import whole_file
 from fastpart.io.stores import MOST_OBJECT_BYTES
-from fastpart.keys.names import SortColumn
-from fastpart.keys.types import decoded_form, map_type
+from fastpart.io.text_out import text_writer
+from fastpart.keys.types import decoded_form, holds, map_type
 
 Write = Callable[[pa.Table], object]
 
@@ -34,13 +33,10 @@ CODECS = {
     **dict.fromkeys(["csv", "text"], ("none", *COMPRESSIONS.values())),
 }
 _ROW_GROUP_ROWS = 1 << 20
-_FEW_ROWS, _SAMPLE_ROWS = 32, 4096
 _SHARED_BYTES = 1 << 18  # Less is written sooner than another thread wakes.
 # Under a cap, a row group is this share of it, so that files end close to it.
 _GROUPS_PER_CAP = 4
 _FOOTER_BYTES_PER_CHUNK = 400
-# Spark trusts this copy of a schema over the real one, so a stale one would hide columns from it.
-_SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 
 
 @dataclass(frozen=True)
@@ -51,9 +47,7 @@ class Sink:
     compression: str = "snappy"
     row_group_bytes: int = ROW_GROUP_BYTES
     max_file_bytes: int | None = None
-    sorted_by: tuple[SortColumn, ...] = ()  # What the footer declares.
-    keeps_arrow_types: bool = True  # Or else every reader sees the types that Spark sees.
-    as_int96: bool = False
+    parquet: ParquetStyle = ParquetStyle()  # noqa: RUF009
     delimiter: str = ","
 
     @classmethod
@@ -84,10 +78,15 @@ class Sink:
         rest = self._units(schema, batches)
         held = list(islice(rest, 1)) or [pa.Table.from_batches([], schema)]
         written: list[tuple[int, int]] = []
+        looks_ahead = self.format == "parquet" and any(
+            holds(kind, pa.types.is_floating) for kind in schema.types
+        )
         while held:
+            if looks_ahead:
+                held.extend(islice(rest, 2 - len(held)))
             with create(len(written)) as stream:
                 rows = footer = 0
-                with self._encoder(stream, schema, held[0].slice(0, _SAMPLE_ROWS)) as write:
+                with self._encoder(stream, schema, held, looks_ahead and len(held) == 1) as write:
                     while held:
                         size = weigh(held[0])
                         footer += _FOOTER_BYTES_PER_CHUNK * len(schema)
@@ -98,11 +97,11 @@ class Sink:
                         ):
                             break
                         rows += held[0].num_rows
-                        if size > _SHARED_BYTES:
+                        if size > _SHARED_BYTES and len(held) == 1:
                             work_and_fetch(write, held, rest)
                         else:
-                            write(held.pop())
-                            held.extend(islice(rest, 1))
+                            write(held.pop(0))
+                            held.extend(islice(rest, 1 - len(held)))
                 written.append((rows, stream.tell()))
         return written
 
@@ -111,10 +110,21 @@ class Sink:
             # An IPC file allows one dictionary a column, and each slice of a view would write the text of all.
             return kind if self.format == "parquet" and pa.types.is_dictionary(kind) else decoded_form(kind)
 
+        def roomy(kind: pa.DataType) -> pa.DataType:
+            """Batches may each bring their own members, more in all than narrow codes can tell apart."""
+            is_narrow = pa.types.is_dictionary(kind) and kind.index_type.bit_width < 32
+            return pa.dictionary(pa.int32(), kind.value_type, kind.ordered) if is_narrow else writable(kind)
+
         if self.format in ("csv", "text"):
             return schema
-        metadata = {key: value for key, value in (schema.metadata or {}).items() if key != _SPARK_SCHEMA}
-        return pa.schema([field.with_type(map_type(field.type, writable)) for field in schema], metadata)
+        # Polars' metadata lists an Enum's members, and goes with the width of its codes.
+        fields = [
+            each.with_type(
+                map_type(each.type, writable if each.metadata or self.format != "parquet" else roomy)
+            )
+            for each in schema
+        ]
+        return true_of(pa.schema(fields, schema.metadata))
 
     def _units(self, schema: pa.Schema, batches: Iterable[Any]) -> Iterator[pa.Table]:
         """Yield what is written in one go: for Parquet, row groups."""
@@ -127,40 +137,22 @@ class Sink:
         )
 
     @contextmanager
-    def _encoder(self, stream: pa.NativeFile, schema: pa.Schema, sample: pa.Table) -> Iterator[Write]:
+    def _encoder(
+        self, stream: pa.NativeFile, schema: pa.Schema, ahead: list[pa.Table], is_all: bool
+    ) -> Iterator[Write]:
         codec = None if self.compression == "none" else self.compression
         with ExitStack() as stack:
             if self.format == "parquet":
-                options = self._parquet_options(schema, sample)
-                del sample
-                writer = stack.enter_context(pq.ParquetWriter(stream, schema, **options))
-                yield lambda table: writer.write_table(_without_null_entries(table))
+                yield stack.enter_context(
+                    parquet_writer(stream, schema, self.compression, self.parquet, ahead, is_all)
+                )
             elif self.format == "arrow":
                 ipc = pa.ipc.IpcWriteOptions(compression=codec)
                 yield stack.enter_context(pa.ipc.new_file(stream, schema, options=ipc)).write_table
             else:
                 if codec:
                     stream = stack.enter_context(pa.CompressedOutputStream(borrowed(stream), codec))
-                yield delimited.text_writer(stream, schema, self.delimiter if self.format == "csv" else None)
-
-    def _parquet_options(self, schema: pa.Schema, sample: pa.Table) -> dict[str, Any]:
-        flat = takewhile(lambda by: not schema.field(by.name).type.num_fields, self.sorted_by)
-        leaves = [(by, pq.SortingColumn.from_ordering(schema, [by.name])[0].column_index) for by in flat]
-        is_nested = any(field.type.num_fields for field in schema)
-        return {
-            "compression": self.compression,
-            # Dictionaries are slow to build, so only columns that repeat get one.
-            "use_dictionary": is_nested
-            or [name for name, column in zip(schema.names, sample.columns, strict=True) if _repeats(column)],
-            "write_page_checksum": True,
-            "store_schema": self.keeps_arrow_types,
-            "store_decimal_as_integer": True,
-            "use_deprecated_int96_timestamps": self.as_int96,
-            "sorting_columns": [
-                pq.SortingColumn(at, by.descending, by.descending == by.flips_nulls) for by, at in leaves
-            ]
-            or None,
-        }
+                yield text_writer(stream, schema, self.delimiter if self.format == "csv" else None)
 
 
 def borrowed(stream: Any) -> pa.NativeFile:
@@ -196,26 +188,3 @@ def write_file(
 
     with ExitStack() as stack:
         sink.fitting(file).write(lambda number: nullcontext(create(number)), schema, batches)
-
-
-def _without_null_entries(table: pa.Table) -> pa.Table:
-    """Parquet's writer refuses a dictionary that holds a null."""
-
-    def mended(chunk: pa.DictionaryArray) -> pa.Array:
-        entries = chunk.dictionary.drop_null()
-        codes = pc.index_in(chunk.dictionary, entries).take(chunk.indices).cast(chunk.type.index_type)
-        return pa.DictionaryArray.from_arrays(codes, entries, ordered=chunk.type.ordered)
-
-    for at, field in enumerate(table.schema):
-        if pa.types.is_dictionary(field.type) and any(
-            each.dictionary.null_count for each in table[at].chunks
-        ):
-            table = table.set_column(at, field, pa.chunked_array(map(mended, table[at].chunks), field.type))
-    return table
-
-
-def _repeats(column: pa.ChunkedArray) -> bool:
-    try:
-        return len(column) > _FEW_ROWS and len(pc.unique(column)) < 0.9 * (len(column) - column.null_count)
-    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
-        return True

@@ -17,8 +17,8 @@ from fastpart.io.batches import as_table, conformed
 from fastpart.io.doubts import check_keys, doubt_values, may_be_a_guess, merge_doubts
 from fastpart.io.options import ReadOptions
 from fastpart.keys import Types, key_table
-from fastpart.keys.columns import types_in_order
-from fastpart.keys.errors import map_numbered
+from fastpart.keys.columns import read_column, types_in_order
+from fastpart.keys.errors import AnyColumn, map_numbered
 from fastpart.keys.names import Names, as_names, resolve_names
 from fastpart.keys.types import plain_type
 
@@ -68,7 +68,7 @@ def open_source(
 
         files = open_files(data, reading or ReadOptions(), keys, types)
         check_doubts(files, partitioner)
-        return files
+        return files.only_measured() if only_measured else files
     parts = map(checked, each_source(data, keys, types, only_measured))
     if (first := next(parts, None)) is None:
         raise ValueError("the source has no batches and so no columns; give a pyarrow RecordBatchReader")
@@ -230,7 +230,7 @@ def _read_as_keys(columns: dict[str, Any], keys: Sequence[str], types: Types) ->
         if kind is not None or (
             name in keys and may_be_a_guess(column) and isinstance(next(iter(column), 0), tuple)
         ):
-            exact[name] = key_table([column], [kind]).column(0)
+            exact[name] = read_column(column, kind, name if name in keys else AnyColumn(name))
     return exact
 
 

@@ -1,9 +1,12 @@
 """What type text stands for: the rule for keys in CSV files and folder names, and inference on request."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from fastpart.keys import cast_key
 
 _SAMPLE_VALUES = 10_000
 # A stray "Total" or "unknown" does not turn a column of numbers into one of names.
@@ -28,6 +31,7 @@ _READINGS = [
 # Only spellings that lose nothing: "007" and "+1" stay text.
 _EXACT_INTEGER = r"0|-?[1-9]\d{0,17}"
 _ISO_TIME = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?"
+_SORTS_AS_TEXT = rf"\d{{4}}-\d\d-\d\d|{_ISO_TIME}Z?|true|false"
 _INFERRED = {
     pa.int64(): _EXACT_INTEGER,
     pa.float64(): r"-?(0|[1-9]\d{0,14})(\.\d+)?(e[+-]?\d\d?)?",
@@ -39,19 +43,21 @@ _INFERRED = {
 
 
 class AmbiguousKeyError(ValueError):
-    """A key that is stored as text reads as a number or a date, so that its type must be given.
+    """A key, or a column to sort by, could be of several types, so that its type must be given.
 
     Attributes:
         column: Its name in the source.
         choices: The types that it may have.
     """
 
-    def __init__(self, key: str, column: str, reading: str, example: str, choices: list[str]) -> None:
-        super().__init__(key, column, reading, example, choices)
-        self.column, self.choices, self.remedy = column, choices, ""
-        self.finding = (
-            f"key {key!r} is stored as text that reads as {reading} (such as {example!r}), "
-            "and each type lands in different partitions"
+    def __init__(self, finding: str, column: str, choices: list[str], is_key: bool = True) -> None:
+        super().__init__(finding, column, choices, is_key)
+        self.finding, self.column, self.choices, self.is_key, self.remedy = (
+            finding,
+            column,
+            choices,
+            is_key,
+            "",
         )
 
     def __str__(self) -> str:
@@ -63,7 +69,7 @@ def _matches(text: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(text, f"(?i)^({pattern})$")
 
 
-def check_plain_text(key: str, column: str, chunks: Iterable[pa.Array]) -> None:
+def check_plain_text(key: str, column: str, chunks: Iterable[pa.Array], is_key: bool) -> None:
     """Raise `AmbiguousKeyError` unless a key's first values, however far down they start, are plainly text."""
     sample, count = [], 0
     for chunk in chunks:
@@ -76,8 +82,17 @@ def check_plain_text(key: str, column: str, chunks: Iterable[pa.Array]) -> None:
     values = pc.utf8_trim_whitespace(pa.concat_arrays(sample)[:_SAMPLE_VALUES])
     found = [(values.filter(_matches(values, pattern)), name, kinds) for name, pattern, kinds in _READINGS]
     typed, reading, choices = max(found, key=lambda one: len(one[0]))
-    if len(typed) >= _TYPED_SHARE * len(values):
-        raise AmbiguousKeyError(key, column, reading, typed[0].as_py(), [*choices, "string"])
+    if len(typed) < _TYPED_SHARE * len(values):
+        return
+    finding = f"{key!r} is stored as text that reads as {reading} (such as {typed[0].as_py()!r})"
+    if is_key:
+        raise AmbiguousKeyError(
+            f"key {finding}, and each type lands in different partitions", column, [*choices, "string"]
+        )
+    if not pc.all(_matches(typed, _SORTS_AS_TEXT)).as_py():
+        raise AmbiguousKeyError(
+            f"column {finding}, and text has another order", column, [*choices, "string"], False
+        )
 
 
 def empty_as_null(text: pa.Array) -> pa.Array:
@@ -106,11 +121,31 @@ def _fits(values: pa.Array, kind: pa.DataType) -> bool:
     return True
 
 
-def folder_type(values: pa.Array) -> pa.DataType:
-    """Return the type of a partition folder's values: int, bigint or date as in Spark, else string."""
+def folder_type(values: pa.Array, in_files: pa.DataType | None = None) -> pa.DataType:
+    """Return the type of a partition folder's values: int, bigint or date as in Spark, else that of the
+    files' own copy of the column, or string.
+    """
     values = values.drop_null()
     if _fits(values, pa.int64()):
         return (
             pa.int32() if all(-(2**31) <= int(value) < 2**31 for value in values.to_pylist()) else pa.int64()
         )
-    return pa.date32() if _fits(values, pa.date32()) else pa.string()
+    if _fits(values, pa.date32()):
+        return pa.date32()
+    with suppress(ValueError, TypeError):
+        return pa.string() if in_files is None else cast_key(values, in_files).type
+    return pa.string()
+
+
+def times_as_text(column: pa.Array, name: str) -> pa.Array:
+    """Return dates or times as text that reads back as the same values, or raise."""
+    for kind in (
+        [column.type, pa.timestamp(column.type.unit, "UTC")]
+        if getattr(column.type, "tz", None)
+        else [column.type]
+    ):
+        with suppress(pa.ArrowInvalid):  # An old time zone's offset may have seconds, which the text drops.
+            text = column.cast(kind).cast(pa.string())
+            if text.cast(column.type).equals(column):
+                return text
+    raise ValueError(f"column {name!r} holds a date outside the years 0 to 9999, which has no ISO text")

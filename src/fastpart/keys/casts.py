@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart.keys.buffers import dtype_of, from_numbers, lists_of, null_mask, structs_of, to_numbers
-from fastpart.keys.errors import RefusedKeyError, describe_column, map_numbered
+from fastpart.keys.errors import AnyColumn, RefusedKeyError, describe_column, map_numbered
 from fastpart.keys.types import (
     NANO_TIMESTAMP,
     WIDEST_DECIMAL,
@@ -54,10 +54,14 @@ def cast_key(values: Any, key_type: KeyType, name: str | int | None = None) -> A
 
 def change_form(array: pa.Array, target: pa.DataType, name: str) -> pa.Array:
     """Cast as pyarrow does, also from the forms that it cannot cast, or (list views) casts to wrong lists."""
-    if holds(target, is_list_view) or not holds(array.type, is_list_view):
-        with suppress(pa.ArrowNotImplementedError):
-            return array.cast(target)
-    return cast_key(array, array.type, name).cast(target)
+    try:
+        if holds(target, is_list_view) or not holds(array.type, is_list_view):
+            with suppress(pa.ArrowNotImplementedError):
+                return array.cast(target)
+        return cast_key(array, array.type, AnyColumn(name)).cast(target)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+        kind = ValueError if isinstance(error, pa.ArrowInvalid) else TypeError
+        raise kind(f"column {name!r} of type {array.type} cannot become {target}: {error}") from None
 
 
 def check_intact(values: Any, name: str | int | None, *, full: bool) -> None:

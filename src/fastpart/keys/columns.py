@@ -60,6 +60,14 @@ def key_table(sources: Sequence[Any], types: Types = None) -> pa.Table:
     return pa.Table.from_arrays(arrays, [column.name or f"_{at + 1}" for at, column in enumerate(columns)])
 
 
+def read_column(source: Any, key_type: KeyType | None, name: str) -> pa.ChunkedArray:
+    """Do as `key_table` for one column, which a refusal calls ``name``."""
+    ((_, values),) = _unpack(source)
+    array = to_arrow(_read(values, key_type, name), name)
+    array = array if key_type is None else cast_key(array, _target(key_type), name)
+    return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
+
+
 def label_of(columns: list[Column], at: int) -> Name:
     name = columns[at].name
     return name if name is not None else at if len(columns) > 1 else None

@@ -6,10 +6,16 @@ from typing import Any, TypeVar
 Result = TypeVar("Result")
 
 
+class AnyColumn(str):
+    """The name of a column that need not be a key."""
+
+
 def describe_column(name: str | int | None) -> str:
     """Name a key column, given its name or its position."""
     if name is None:
         return "the key"
+    if isinstance(name, AnyColumn):
+        return f"column {name!r}"
     return f"key column {name!r}" if isinstance(name, str) else f"key column {name + 1}"
 
 

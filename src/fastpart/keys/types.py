@@ -72,6 +72,7 @@ _LISTS = {
     pa.LargeListViewType: pa.large_list_view,
 }
 
+VARCHAR = re.compile(r"(?i)\bvarchar\s*\(\s*[0-9]+\s*\)")
 _TOKEN = re.compile(r"`(?:[^`]|``)*`|\w+|\S")
 _CHOICES = (
     "boolean, tinyint, smallint, int, bigint, float, double, decimal(p,s), string, binary, date, timestamp, "
@@ -184,6 +185,42 @@ def as_spark_holds(type_: pa.DataType) -> pa.DataType:
     return _SIGNED[type_] if pa.types.is_unsigned_integer(type_) else type_
 
 
+def widened(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
+    """Return the plain type that holds every value of both, if there is one. A struct may gain fields."""
+    types, kinds = pa.types, [plain_type(one), plain_type(other)]
+    if kinds[0] == kinds[1] or pa.null() in kinds:
+        return kinds[kinds[0] == pa.null()]
+    if all(map(types.is_struct, kinds)):
+        ours, theirs = ({field.name: field.type for field in kind} for kind in kinds)
+        fields = {
+            name: widened(ours.get(name, pa.null()), theirs.get(name, pa.null())) for name in ours | theirs
+        }
+        return None if any(kind is None for kind in fields.values()) else pa.struct(fields)
+    if all(map(is_list, kinds)):
+        element = widened(kinds[0].value_type, kinds[1].value_type)
+        return None if element is None else pa.list_(element)
+    if all(map(types.is_map, kinds)):
+        entry = widened(*(pa.struct({"key": kind.key_type, "item": kind.item_type}) for kind in kinds))
+        return None if entry is None else pa.map_(entry[0].type, entry[1].type)
+    # A float cannot hold every integer or decimal.
+    if types.is_floating(kinds[0]) != types.is_floating(kinds[1]):
+        return None
+    if all(types.is_timestamp(kind) and kind.tz for kind in kinds):
+        kinds[1] = pa.timestamp(kinds[1].unit, kinds[0].tz)
+    if any(map(types.is_decimal, kinds)) or (
+        pa.uint64() in kinds and any(map(types.is_signed_integer, kinds))
+    ):
+        kinds = [
+            pa.decimal128(len(str(2**kind.bit_width))) if types.is_integer(kind) else kind for kind in kinds
+        ]
+    try:
+        return pa.unify_schemas(
+            [pa.schema({"": kind}) for kind in kinds], promote_options="permissive"
+        ).types[0]
+    except (pa.ArrowInvalid, pa.ArrowTypeError):
+        return None
+
+
 def logical_type(type_: pa.DataType) -> pa.DataType:
     """Return the plain Arrow type of what Spark holds: times in microseconds, and integers signed.
 
@@ -290,7 +327,7 @@ def _take_fields(tokens: list[str], depth: int) -> pa.DataType:
 def _simple_type(name: str) -> pa.DataType:
     if name in _BY_NAME:
         return _BY_NAME[name]
-    if re.fullmatch(r"varchar\([0-9]+\)", name):
+    if VARCHAR.fullmatch(name):
         return pa.string()
     if decimal := re.fullmatch(r"(?:decimal|dec|numeric)(?:\(([0-9]{1,9})(?:,([0-9]{1,9}))?\))?", name):
         precision, scale = int(decimal[1] or 10), int(decimal[2] or 0)

@@ -10,9 +10,11 @@ from typing import Self
 import pyarrow as pa
 
 from fastpart._checks import check_count
+from fastpart.io.footers import GEO, PANDAS, true_of
 from fastpart.io.manifest import MANIFEST_VERSION
 from fastpart.io.paths import folder_values, is_partition_folder
 from fastpart.keys import cast_key
+from fastpart.keys.errors import AnyColumn
 from fastpart.keys.names import Names, SortBy, parse_sort_by, resolve_names
 from fastpart.keys.types import plain_type
 from fastpart.partitioners import SCHEMES, Partitioner
@@ -45,8 +47,8 @@ class Layout(ABC):
 
     @staticmethod
     @abstractmethod
-    def file_name(job: str, bucket: int | None, number: int, codec: str) -> str:
-        """Return the name of a bucket's ``number``-th file in one write, or of a file of no bucket."""
+    def file_name(job: str, bucket: int, number: int, codec: str) -> str:
+        """Return the name of a bucket's ``number``-th file in one write."""
 
     @staticmethod
     @abstractmethod
@@ -116,9 +118,11 @@ class Layout(ABC):
                 raise ValueError(
                     f"Spark needs a name of its own for each column, whatever the letter case; {name!r} is not one"
                 )
-        return pa.schema(
-            (name, cls._stored(kind, name)) for name, kind in zip(names, schema.types, strict=True)
-        )
+        fields = [(name, cls._stored(kind, name)) for name, kind in zip(names, schema.types, strict=True)]
+        retyped = [name for (name, kind), old in zip(fields, schema.types, strict=True) if kind != old]
+        # Without its metadata, pandas would read whole numbers with gaps as floats.
+        kept = {key: value for key, value in (schema.metadata or {}).items() if key in (GEO, PANDAS)}
+        return true_of(pa.schema(fields, kept or None), retyped, keeps_index=False)
 
     @classmethod
     def _stored(cls, kind: pa.DataType, name: str) -> pa.DataType:
@@ -159,7 +163,7 @@ class Layout(ABC):
                 f"{folders} lies in a bucketed table, but is not one of its partition folders ({wanted})"
             )
         for name, value in values.items():
-            cast_key(pa.array([value], pa.string()), self.columns[name], name)
+            cast_key(pa.array([value], pa.string()), self.columns[name], AnyColumn(name))
         columns = {name: kind for name, kind in self.columns.items() if name not in values}
         return replace(self, columns=columns, partition_by=self.partition_by[len(values) :])
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
+from fastpart.io.text_types import times_as_text
 from fastpart.keys import spark_type_name
 from fastpart.keys.types import MAX_PRECISION, as_spark_holds
 from fastpart.layouts.base import Layout
@@ -25,14 +26,9 @@ class SparkLayout(Layout):
         return int(match[1]) if match else None
 
     @staticmethod
-    def file_name(job: str, bucket: int | None, number: int, codec: str) -> str:
-        """Return the name that Spark would give to a bucket's ``number``-th file, or to a file of no bucket."""
-        ending = f"c{number:03d}{ {'none': '', 'gzip': '.gz'}.get(codec, '.' + codec) }.parquet"
-        return (
-            f"part-00000-{job}-{ending}"
-            if bucket is None
-            else f"part-{bucket:05d}-{job}_{bucket:05d}.{ending}"
-        )
+    def file_name(job: str, bucket: int, number: int, codec: str) -> str:
+        ending = {"none": "", "gzip": ".gz"}.get(codec, f".{codec}")
+        return f"part-{bucket:05d}-{job}_{bucket:05d}.c{number:03d}{ending}.parquet"
 
     @staticmethod
     def stored_type(kind: pa.DataType) -> pa.DataType | None:
@@ -76,7 +72,7 @@ class SparkLayout(Layout):
             raise TypeError(f"column {column.name!r} of type {kind} cannot be written in a folder's name")
         if pa.types.is_timestamp(kind):
             # Without the Z, each Spark session would read an instant in its own time zone.
-            clock = values.cast(pa.timestamp("us")).cast(pa.string()).to_pylist()
+            clock = times_as_text(values.cast(pa.timestamp("us")), column.name).to_pylist()
             return [
                 text and re.sub(r"\.?0*$", "", text, count=1) + ("Z" if kind.tz else "") for text in clock
             ]
@@ -86,7 +82,9 @@ class SparkLayout(Layout):
             return [text and java.get(repr(float(text)), repr(float(text))) for text in plain]
         if pa.types.is_decimal(kind):
             return [None if value is None else f"{value:f}" for value in values.to_pylist()]
-        return values.cast(pa.string()).to_pylist()
+        return (
+            times_as_text(values, column.name) if pa.types.is_date(kind) else values.cast(pa.string())
+        ).to_pylist()
 
     def ddl(self, name: str | Sequence[str], location: str) -> list[str]:
         table = quote_table(name)

@@ -1,6 +1,5 @@
 """Writes a folder's files, bucketed or plain: what each task does, and what each mode changes."""
 
-import re
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +16,7 @@ from fastpart._kernels.threads import run_each
 from fastpart.io.batches import Batches, cast_batches, describe
 from fastpart.io.commit import Change
 from fastpart.io.files import open_files
-from fastpart.io.formats import format_from_name
+from fastpart.io.formats import DATASET_FILE, format_from_name
 from fastpart.io.manifest import MANIFEST
 from fastpart.io.options import ReadOptions
 from fastpart.io.paths import NULL_FOLDER, folder_name, is_hidden
@@ -25,12 +24,11 @@ from fastpart.io.sink import Sink
 from fastpart.io.staging import Stage, StagedFile
 from fastpart.io.text_types import empty_as_null
 from fastpart.keys import cast_key, logical_type, order_keys
+from fastpart.keys.casts import change_form
+from fastpart.keys.errors import AnyColumn
 from fastpart.keys.order import ascending_rows
 from fastpart.layouts import Layout
 from fastpart.layouts.targets import Target, with_checksums
-
-# The middle part keeps an append from replacing the files that are there.
-_PLAIN_NAME = re.compile(r"part-[0-9]{5,}-[0-9a-f]{12}(x[0-9]+)?(\.[a-z0-9]+)+")
 
 
 @dataclass(frozen=True)
@@ -115,7 +113,7 @@ class PlainWriter(Writer):
         if self.mode == "error":
             target.refuse_any_files()
             return Change()
-        listing = target.own_files(self.mode, lambda name: bool(_PLAIN_NAME.fullmatch(name)))
+        listing = target.own_files(self.mode, lambda name: bool(DATASET_FILE.fullmatch(name)))
         if MANIFEST in listing.hidden:
             raise refusal
         if self.mode == "overwrite":
@@ -201,7 +199,10 @@ class BucketWriter(Writer):
 
     @cached_property
     def _file_schema(self) -> pa.Schema:
-        return pa.schema(column for column in self.schema if column.name not in self.layout.partition_by)
+        return pa.schema(
+            [column for column in self.schema if column.name not in self.layout.partition_by],
+            self.schema.metadata,
+        )
 
     def _write_files(
         self, stage: Stage, folder: str, bucket: int, batches: Iterable[pa.RecordBatch]
@@ -233,5 +234,5 @@ class BucketWriter(Writer):
 
 def _store(column: pa.Array, kind: pa.DataType, name: str) -> pa.Array:
     with suppress(TypeError):  # cast_key knows every physical form and names a bad value, but takes no maps.
-        column = cast_key(column, kind, name)
-    return column.cast(kind)
+        column = cast_key(column, kind, AnyColumn(name))
+    return change_form(column, kind, name)

@@ -1,7 +1,9 @@
 """The steps that take some planning: whether they need a shuffle, and what they know of their rows afterwards."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import reduce
 from itertools import accumulate, chain
 from typing import Any
 
@@ -11,7 +13,9 @@ import pyarrow as pa
 from fastpart._checks import check_choice
 from fastpart.grouping import Plan
 from fastpart.io.batches import describe
-from fastpart.io.doubts import Doubts, check_keys, merge_doubts
+from fastpart.io.doubts import Doubts, check_keys, check_order, merge_doubts
+from fastpart.io.footers import shared_metadata
+from fastpart.io.schemas import merged_field
 from fastpart.io.text_types import AmbiguousKeyError
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy, resolve_names
@@ -109,11 +113,10 @@ def partitioned(
     if not wanted.agrees_with(parent.placement):
         label = f"partition_by({rule!r}, {', '.join(wanted.keys)})"
         return _shuffled(parent, label, wanted, serializer=serializer, sort_by=sort_by)
-    return (
-        narrow(parent, "sort within partitions", Within(in_place(parent.schema, sort_by=sort_by)))
-        if sort_by
-        else parent
-    )
+    if not sort_by:
+        return parent
+    sides = in_place(parent.schema, sort_by=sort_by)
+    return narrow(parent, "sort within partitions", Within(sides), doubts=_doubts_after(parent, sides))
 
 
 def sorted_by_key(
@@ -136,12 +139,11 @@ def _keys(node: Node, by: Names | None) -> tuple[str, ...]:
     return tuple(resolve_names(node.schema.names, by, as_key=True))
 
 
-def _check_keys(
-    node: Node, keys: tuple[str, ...], types: Types = None, rule: Partitioner | None = None
-) -> None:
-    """Check the keys of a step that has no ``types`` of its own, and so must say which call has."""
+@contextmanager
+def _typed_at_the_source() -> Iterator[None]:
+    """Say which call takes the ``types`` that a refusal asks for, where this step's would not do."""
     try:
-        check_keys(node, keys, types, rule)
+        yield
     except AmbiguousKeyError as error:
         error.remedy = f"; {_WHERE_TYPES_GO}"
         raise
@@ -151,6 +153,13 @@ def _check_keys(
         raise
 
 
+def _check_keys(
+    node: Node, keys: tuple[str, ...], types: Types = None, rule: Partitioner | None = None
+) -> None:
+    with _typed_at_the_source():
+        check_keys(node, keys, types, rule)
+
+
 def _shuffled(parent: Node, label: str, wanted: Placement, **options: Any) -> Node:
     link = ShuffleDependency(parent, wanted.rule, wanted.keys, types=wanted.types, **options)
     doubts = _doubts_after(parent, link.trial)
@@ -158,6 +167,9 @@ def _shuffled(parent: Node, label: str, wanted: Placement, **options: Any) -> No
 
 
 def _doubts_after(parent: Node, sides: Sides) -> Doubts:
+    """Check the columns that a shuffle orders, and return the doubts about its result."""
+    with _typed_at_the_source():
+        check_order(parent, sides.ordered_inputs)
     if sides.combiner is None:
         return parent.doubts
     return {
@@ -220,29 +232,18 @@ def union(parents: list[Node]) -> Node:
 
 def _union_schema(schemas: list[pa.Schema]) -> pa.Schema:
     """Allow schemas to differ in physical form and in nullability alone."""
-    merged = schemas[0]
+    first = schemas[0]
+    if all(other.equals(first, check_metadata=True) for other in schemas[1:]):
+        return first
     for other in schemas[1:]:
-        if other.equals(merged):
-            continue
-        if other.names != merged.names or list(map(plain_type, other.types)) != list(
-            map(plain_type, merged.types)
+        if other.names != first.names or list(map(plain_type, other.types)) != list(
+            map(plain_type, first.types)
         ):
             raise ValueError(
-                f"a union needs the same columns and types, got {describe(merged)} and {describe(other)}"
+                f"a union needs the same columns and types, got {describe(first)} and {describe(other)}"
             )
-        merged = pa.schema(
-            pa.field(ours.name, _either(ours.type, theirs.type), ours.nullable or theirs.nullable)
-            for ours, theirs in zip(merged, other, strict=True)
-        )
-    return merged
-
-
-def _either(ours: pa.DataType, theirs: pa.DataType) -> pa.DataType:
-    if ours == theirs:
-        return ours
-    # A batch with large offsets may not fit small ones.
-    large = (kind for kind in (ours, theirs) if kind in (pa.large_string(), pa.large_binary()))
-    return next(large, plain_type(ours))
+    fields = [reduce(merged_field, column) for column in zip(*schemas, strict=True)]
+    return pa.schema(fields, shared_metadata(schemas))
 
 
 def combined(

@@ -1,5 +1,6 @@
 """Writes a plan's partitions to a folder, through the one commit."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -12,13 +13,17 @@ from fastpart.lineage.jobs import Job
 from fastpart.lineage.plan import Node
 
 
-def write_plan(node: Node, writer: Writer, job: Job) -> list[WrittenFile]:
+def write_plan(
+    node: Node, writer: Writer, job: Job, replanned: Callable[[Stage], Node] | None = None
+) -> list[WrittenFile]:
+    """Write ``node``; or, if its source must first be staged, the plan that ``replanned`` then gives."""
     for source in node.inputs:
         source.check_apart_from(writer.target.named)
     with Commit(writer.target.table, writer.decide, job.budget.in_transit) as commit:
         stage = commit.stage
         folder = stage.folder.path if stage.folder.is_local and job.client is None else None
         job = replace(job, budget=job.budget.spilling_in(folder).beside_sinks)
+        node = replanned(stage) if replanned else node
         written = job.run(
             node, partial(_write, writer, stage), "Writing", skips_empty=isinstance(writer, BucketWriter)
         )

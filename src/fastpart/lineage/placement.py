@@ -50,7 +50,7 @@ class Placement:
         cls, rule: Partitioner | PendingRanges, schema: pa.Schema, keys: tuple[str, ...], types: Any = None
     ) -> Self:
         stored = tuple(plain_type(schema.field(key).type) for key in keys)
-        given = types_in_order(types, keys)
+        given = types_in_order(rule.own_types(types) if isinstance(rule, Partitioner) else types, keys)
         hashed = [
             own if kind is None else plain_type(parse_type(kind))
             for own, kind in zip(stored, given, strict=True)

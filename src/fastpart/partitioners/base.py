@@ -67,6 +67,10 @@ class Partitioner:
         found = self._kernel.apply_to_one(key) if types is None else self._place_typed(key, types)
         return self._place_as_column(key, types) if found is None else found
 
+    def own_types(self, types: Types) -> Types:
+        """Return ``types`` with any that this system hashes as another type replaced by that one."""
+        return types
+
     def _place_typed(self, key: Any, types: Any) -> int | None:
         if isinstance(types, str):
             return self._kernel.apply_to_one(key, (plain_kind(types),))

@@ -1,8 +1,16 @@
 """Hive's bucketing."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
 from fastpart._checks import check_choice, check_count
 from fastpart._kernels.hive import HiveBucket
+from fastpart.keys import Types
 from fastpart.keys.schemes import SIGNED, Scheme
+from fastpart.keys.types import VARCHAR
 from fastpart.partitioners.base import Partitioner
 
 _BOTH = f"boolean, {SIGNED}, float, double, date, string"
@@ -25,3 +33,22 @@ class HivePartitioner(Partitioner):
         n = check_count(n, "the number of partitions")
         check_choice(version, "version", _VERSIONS)
         self._define(n, _VERSIONS[version], HiveBucket(n, version), n=n, version=version)
+
+    def own_types(self, types: Types) -> Types:
+        """Version 1 hashes a VARCHAR unlike a STRING, and as it does the same bytes in a BINARY."""
+        if self.version != 1:
+            return types
+        if isinstance(types, Mapping):
+            return {name: self.own_types(kind) for name, kind in types.items()}
+        if isinstance(types, list | tuple):
+            return list(map(self.own_types, types))
+        return VARCHAR.sub("binary", types) if isinstance(types, str) else types
+
+    def assign(
+        self, *columns: Any, types: Types = None, out: NDArray[np.int32] | None = None
+    ) -> NDArray[np.int32]:
+        """Do as `Partitioner.assign`."""
+        return super().assign(*columns, types=types if types is None else self.own_types(types), out=out)
+
+    def _place_typed(self, key: Any, types: Any) -> int | None:
+        return super()._place_typed(key, self.own_types(types))

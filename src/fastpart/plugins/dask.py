@@ -29,7 +29,8 @@ _ID, _INDEX = "__fastpart_id__", "__fastpart_index__"
 
 def assign(frame: Any, partitioner: Partitioner | int, by: Any, *, types: Types = None) -> Any:
     """Return each row's id as a Dask series named "partition". ``by`` names columns, or the index."""
-    key, partitioner = _Key(frame, by, types), allow_unplaced(partitioner)
+    partitioner = allow_unplaced(partitioner)
+    key = _Key(frame, by, partitioner.own_types(types))
     meta = ids_as_series(key.ids(frame._meta, partitioner), partitioner, frame._meta.index)
     return key.checked(frame.map_partitions(_ids_of_part, key, partitioner, meta=meta), frame)
 
@@ -43,7 +44,7 @@ def repartition(
     ``shuffle_method``, go to Dask's shuffle, which does not keep the order of rows.
     """
     partitioner = as_partitioner(partitioner)
-    key, meta = _Key(frame, by, types), frame._meta
+    key, meta = _Key(frame, by, partitioner.own_types(types)), frame._meta
     labelled = frame.map_partitions(
         _label, key, partitioner, meta=_label(meta, key, partitioner), enforce_metadata=False
     )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import fastpart as fp
 from fastpart._checks import require
 from fastpart.keys import Types, key_table
-from fastpart.partitioners import Partitioner
+from fastpart.partitioners import Partitioner, as_partitioner
 from fastpart.plugins._ids import allow_unplaced, ids_as_series
 from fastpart.shuffle.frames import as_frame
 from fastpart.shuffle.splitting import Parts
@@ -50,7 +50,11 @@ class Accessor:
         labels = by if isinstance(by, list | tuple) else [by]
         if self._data.ndim == 2 and all(isinstance(label, str) for label in labels):
             return fp.skew(self._data, partitioner, by, **options)
-        return fp.skew(key_table(self._keys(by), options.pop("types", None)), partitioner, **options)
+        return fp.skew(
+            key_table(self._keys(by), as_partitioner(partitioner).own_types(options.pop("types", None))),
+            partitioner,
+            **options,
+        )
 
     def _keys(self, by: Any) -> list[Any]:
         # The usual case skips the general search, which costs as much as placing 10,000 keys.

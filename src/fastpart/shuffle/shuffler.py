@@ -14,7 +14,7 @@ from fastpart._kernels.threads import run_each
 from fastpart.io.base import InMemory
 from fastpart.io.batches import as_table, conformed, copied, cut, drain, gather, weigh
 from fastpart.io.budget import Budget, SpillDir
-from fastpart.io.doubts import check_keys
+from fastpart.io.doubts import check_keys, check_order
 from fastpart.io.sources import each_source, is_sequence
 from fastpart.io.take import Rows
 from fastpart.keys import Types
@@ -246,6 +246,8 @@ class Shuffle:
             if is_one and (is_sequence(data) or not isinstance(source, InMemory)):
                 raise TypeError("an array of ids goes with one table or batch, not with a stream")
             sides = self._bind(source.schema)
+            if source.doubts:
+                check_order(source, sides.ordered_inputs)
             if source.doubts and spec.by:
                 check_keys(source, resolve_names(source.schema.names, spec.by), spec.types, spec.partitioner)
             for table in source.tables():

@@ -52,6 +52,21 @@ class Sides:
         return Sides, (self.spec, self.input_schema)
 
     @property
+    def ordered_inputs(self) -> list[str]:
+        """The input columns whose order decides the result."""
+        names = [
+            column.name
+            for column in self._order[
+                : len(self._chosen_order) + len(self.keys) * bool(self.spec.key_ordering)
+            ]
+        ]
+        if self.combiner is None:
+            return names
+        return [
+            column for name, column in self.combiner.picked.items() if name in names or name not in self.keys
+        ]
+
+    @property
     def has_order(self) -> bool:
         """Whether the reduce side has more to do than to pass rows on."""
         return bool(self._order)

@@ -69,6 +69,7 @@ def skew(
         raise ValueError(
             f"skew lists at most {MAX_PARTITIONS:,} partitions, got {partitioner.num_partitions:,}"
         )
+    types = partitioner.own_types(types)
     if is_path(source) and by is None and not isinstance(source, list | tuple):
         raise TypeError("by must name the key columns")
     if hasattr(source, "__fastpart_source__"):

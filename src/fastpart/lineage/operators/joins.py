@@ -14,7 +14,7 @@ from fastpart.io.budget import Budget
 from fastpart.io.take import Rows, take_table
 from fastpart.keys import order_keys
 from fastpart.keys.order import rank_rows
-from fastpart.keys.types import plain_type
+from fastpart.keys.types import map_type, plain_type, widened
 from fastpart.lineage.operators.exchange import close_all, within
 from fastpart.lineage.operators.rows import flags_of
 from fastpart.shuffle.sides import Sides
@@ -26,34 +26,26 @@ _ROW_BYTES = 48  # A row's code, and its places in the match.
 
 def common_key_type(left: pa.Field, right: pa.Field) -> pa.DataType:
     """Return the type in which both key columns are compared."""
-    kinds = [plain_type(left.type), plain_type(right.type)]
     if left.type == right.type and not isinstance(left.type, pa.DictionaryType | pa.RunEndEncodedType):
         return left.type
+    kind = widened(left.type, right.type)
+    # Structs are compared field by field, in order.
     if (
-        all(map(pa.types.is_integer, kinds))
-        and pa.uint64() in kinds
-        and any(map(pa.types.is_signed_integer, kinds))
+        kind is None
+        or len(
+            {str(map_type(plain_type(each), _shape)) for each in (left.type, right.type) if each != pa.null()}
+        )
+        > 1
     ):
-        return pa.decimal128(20)
-    if all(pa.types.is_timestamp(kind) and kind.tz for kind in kinds):
-        kinds[1] = pa.timestamp(kinds[1].unit, kinds[0].tz)
-    refusal = TypeError(
-        f"cannot join key {left.name!r} of type {left.type} to {right.name!r} of type {right.type}; "
-        "cast one side first, with map_partitions"
-    )
-    # A float cannot hold every integer or decimal, so unequal keys could meet.
-    if pa.null() not in kinds and pa.types.is_floating(kinds[0]) != pa.types.is_floating(kinds[1]):
-        raise refusal
-    if any(map(pa.types.is_decimal, kinds)):
-        kinds = [
-            pa.decimal128(len(str(2**kind.bit_width))) if pa.types.is_integer(kind) else kind
-            for kind in kinds
-        ]
-    try:
-        schemas = [pa.schema([("key", kind)]) for kind in kinds]
-        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    except (pa.ArrowInvalid, pa.ArrowTypeError):
-        raise refusal from None
+        raise TypeError(
+            f"cannot join key {left.name!r} of type {left.type} to {right.name!r} of type {right.type}; "
+            "cast one side first, with map_partitions"
+        )
+    return kind
+
+
+def _shape(kind: pa.DataType) -> pa.DataType:
+    return kind if kind.num_fields else pa.null()
 
 
 @dataclass(frozen=True)
@@ -169,6 +161,10 @@ class Join:
             rows, starts = rank_rows(codes)
             codes = np.empty(len(rows), np.uint64)
             codes[rows] = np.repeat(starts, np.diff(starts, append=len(rows)))
+            # Null matches nothing, so the right's nulls are set just after the left's, and neither side waits for them.
+            codes *= 2
+            if (nulls := _null_keys(right, self.right.keys)) is not None:
+                codes[left.num_rows :] += nulls
         return codes[: left.num_rows], codes[left.num_rows :]
 
     def _joined(
@@ -176,8 +172,6 @@ class Join:
     ) -> Batches:
         """Join all of ``left``. No later row can match the first ``num_done`` of ``right``."""
         rows, (firsts, counts) = np.arange(len(ours)), match_sorted(ours, theirs)
-        if (nulls := _null_keys(left, self.left.keys)) is not None:
-            counts[nulls] = 0
         unmatched = counts == 0
         if self.right.is_outer:
             lonely = np.flatnonzero(~np.isin(theirs[:num_done], ours[~unmatched]))

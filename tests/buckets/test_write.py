@@ -138,12 +138,12 @@ def test_types_are_stored_as_spark_reads_them():
 
 def test_ddl_quotes_names_and_paths(tmp_path):
     done = fp.write_buckets(
-        pa.table({"a`b": [1], "p q": ["x"]}), "it's$\n", "a`b", 2, "a`b", partition_by="p q"
+        pa.table({"a`b": [1], "p q": ["x"]}), "it's\\${x}", "a`b", 2, "a`b", partition_by="p q"
     )
     assert done.ddl("db.my`t") == [
         "CREATE TABLE `db`.`my``t` (\n  `a``b` bigint,\n  `p q` string\n) USING parquet\n"
         "PARTITIONED BY (`p q`) CLUSTERED BY (`a``b`) SORTED BY (`a``b`) INTO 2 BUCKETS\n"
-        f"LOCATION 'file:{tmp_path}/it\\'s$\\u000A'",
+        f"LOCATION 'file:{tmp_path}/it\\'s\\\\\\u0024{{x}}'",
         "MSCK REPAIR TABLE `db`.`my``t`",
     ]
 

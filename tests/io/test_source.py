@@ -9,6 +9,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from fastpart import AmbiguousKeyError
+from fastpart.io.budget import Budget
 from fastpart.io.paths import locate
 from fastpart.io.progress import Meter
 from tests.io.files import opened, read_all, write_file
@@ -115,7 +116,7 @@ def test_batches_with_their_own_dictionaries_go_into_one_arrow_file(tmp_path):
 
 def test_long_repeated_values_come_in_small_batches(tmp_path):
     save(tmp_path / "a.parquet", {"k": ["x" * 10_000] * 3000})
-    assert max(batch.nbytes for batch in opened(tmp_path).batches(batch_bytes=1 << 20)) < 2 << 20
+    assert max(batch.nbytes for batch in opened(tmp_path).batches(budget=Budget(16 << 20, 1))) < 2 << 20
 
 
 def test_sources_that_cannot_be_read_right_are_refused(tmp_path):

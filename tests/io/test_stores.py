@@ -103,7 +103,7 @@ def test_a_uri_that_does_not_open_keeps_its_secret(uri):
 
 @pytest.mark.parametrize("name", ["run[1]", "a*", "{a,b}", "a\\b"])
 def test_a_location_that_spark_would_read_as_a_pattern_is_refused(name, tmp_path):
-    done = write(rows(0, 4), tmp_path / name, "error")
+    done = fp.write_buckets(rows(0, 4), tmp_path / name, "id", 1)
     with pytest.raises(ValueError, match="as a pattern"):
         done.ddl("t")
     result = CliRunner().invoke(

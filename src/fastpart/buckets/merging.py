@@ -137,7 +137,7 @@ class Merger:
         ]
         each = self.budget.share(self.budget.threads)
         batches: Iterator[pa.RecordBatch] = chain.from_iterable(
-            piece.batches(batch_bytes=self.budget.batch, meter=self.meter if len(part.origins) == 1 else None)
+            piece.batches(budget=self.budget, meter=self.meter if len(part.origins) == 1 else None)
             for piece, part in zip(reading_ahead(pieces, None, each.in_transit), parts, strict=True)
         )
         if order:

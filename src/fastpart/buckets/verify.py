@@ -183,7 +183,7 @@ def verify_buckets(
                     declared,
                     count,
                     sorted_on,
-                    ahead[file.name].batches(columns, batch_bytes=budget.batch, meter=meter),
+                    ahead[file.name].batches(columns, budget=budget, meter=meter),
                 )
         except ValueError as error:
             file.report("unreadable", str(error))

@@ -186,7 +186,7 @@ def _spooled(rows: Stream, stage: Stage, job: Job) -> Source:
     """Save a stream in the staging folder, which is where workers can read it."""
     sink = Sink("arrow", "none", job.budget.row_group, _SPOOLED_BYTES)
     schema = pa.schema(column.with_name(str(at)) for at, column in enumerate(rows.schema))
-    batches = (batch.rename_columns(schema.names) for batch in rows.batches(batch_bytes=job.budget.batch))
+    batches = (batch.rename_columns(schema.names) for batch in rows.batches(budget=job.budget))
     files = stage_files(stage, sink, str, 0, schema, batches)
     stage.wait()
     return open_snapshots(

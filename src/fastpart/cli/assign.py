@@ -81,7 +81,7 @@ def assign(
     with progress_bar(wanted=bool(output) or not sys.stdout.isatty()) as progress, ExitStack() as stack:
         partitioner = options.choose_partitioner(typed, settings, progress)
         meter = Meter(progress, "Assigning", rows.size)
-        batches = map_numbered(with_ids, rows.batches(batch_bytes=budget.batch, meter=meter))
+        batches = map_numbered(with_ids, rows.batches(budget=budget, meter=meter))
         if save_partitioner:
             stack.enter_context(whole_file(save_partitioner)).write(partitioner.to_json().encode())
         if output:

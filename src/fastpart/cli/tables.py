@@ -78,7 +78,7 @@ def bucket(
     # Spark allows only letters, digits and underscores in a table's name.
     name = table or re.sub(r"\W", "_", locate(out).name, flags=re.ASCII)
     quote_table(name)  # Refuse what the DDL cannot say before the work.
-    check_location(locate(out).for_spark)
+    check_location(locate(out).for_spark, bool(rest["partition_by"]))
     rows = options.open_keyed(source, by, rest)
     del rest["key_types"]
     with progress_bar() as progress:

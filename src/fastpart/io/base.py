@@ -7,7 +7,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from fastpart.io.batches import Batches, as_table, cast_batches, cast_exactly, cut, recast
-from fastpart.io.budget import BATCH_BYTES
+from fastpart.io.budget import DEFAULT, Budget
 from fastpart.io.doubts import Doubts, doubt_varchar
 from fastpart.io.footers import true_of
 from fastpart.io.progress import Meter
@@ -30,7 +30,7 @@ class Source:
         """What `batches` adds to its meter in all, or 0 if that is not known."""
         return 0
 
-    def batches(self, *, batch_bytes: int = BATCH_BYTES, meter: Meter | None = None) -> Batches:
+    def batches(self, *, budget: Budget = DEFAULT, meter: Meter | None = None) -> Batches:
         raise NotImplementedError
 
     def tables(self) -> Iterator[pa.Table]:
@@ -65,8 +65,8 @@ class InMemory(Source):
     def size(self) -> int:
         return self.table.num_rows
 
-    def batches(self, *, batch_bytes: int = BATCH_BYTES, meter: Meter | None = None) -> Batches:
-        for batch in _sized(self.table.to_batches(), self.schema, batch_bytes):
+    def batches(self, *, budget: Budget = DEFAULT, meter: Meter | None = None) -> Batches:
+        for batch in _sized(self.table.to_batches(), self.schema, budget.batch):
             yield batch
             if meter:
                 meter.add(batch.num_rows)
@@ -81,8 +81,8 @@ class Stream(Source):
 
     start: Callable[[], Iterable[pa.RecordBatch]]
 
-    def batches(self, *, batch_bytes: int = BATCH_BYTES, meter: Meter | None = None) -> Batches:
-        return _sized(self.start(), self.schema, batch_bytes)
+    def batches(self, *, budget: Budget = DEFAULT, meter: Meter | None = None) -> Batches:
+        return _sized(self.start(), self.schema, budget.batch)
 
     def tables(self) -> Iterator[pa.Table]:
         return cast_batches(map(as_table, self.start()), self.schema)

@@ -10,6 +10,7 @@ from fastpart._sizes import default_memory_limit, parse_size
 SpillDir = str | os.PathLike[str] | None
 
 _KIB, _MIB = 1 << 10, 1 << 20
+_WIDE = 32
 BATCH_BYTES = 8 * _MIB
 ROW_GROUP_BYTES = 64 * _MIB
 
@@ -22,6 +23,7 @@ class Budget:
     threads: int
     spill_dir: SpillDir = None
     is_stated: bool = True  # Or else the limit is this machine's default.
+    columns: int = 1  # Each costs Python time in every unit of work, so wide rows need larger units.
 
     @classmethod
     def of(cls, memory_limit: int | str | None, spill_dir: SpillDir = None, *, is_here: bool = True) -> Self:
@@ -34,6 +36,9 @@ class Budget:
     def share(self, holders: int) -> "Budget":
         """Return what each gets of so many that hold rows at one time."""
         return Budget(max(self.limit // max(holders, 1), 1), self.threads, self.spill_dir)
+
+    def for_columns(self, count: int) -> Self:
+        return replace(self, columns=count) if count > _WIDE else self
 
     def on_worker(self, own_limit: int | None, own_folder: str) -> Self:
         """Return the budget of a whole worker, which by default is a quarter of the worker's own limit."""
@@ -56,7 +61,12 @@ class Budget:
     @property
     def batch(self) -> int:
         """What one thread reads at a time."""
-        return self._per_thread(16, 64 * _KIB, BATCH_BYTES)
+        return self._per_thread(16, 64 * _KIB, BATCH_BYTES, 4 * _KIB)
+
+    @property
+    def decoders(self) -> int:
+        """What one thread's Parquet reader may hold in pages and dictionaries."""
+        return self._per_thread(2, 16 * _MIB, 1 << 62)
 
     @property
     def in_transit(self) -> int:
@@ -71,22 +81,28 @@ class Budget:
     @property
     def block(self) -> int:
         """One thread's unit on a shuffle's map side."""
-        return self._per_thread(16, 64 * _KIB, 128 * _MIB)
+        return self._per_thread(16, 64 * _KIB, 128 * _MIB, 6 * _KIB)
 
     @property
     def group(self) -> int:
         """One thread's unit on the reduce side, which it needs several times over."""
-        return self._per_thread(8, 64 * _KIB, 1 << 62)
+        return self._per_thread(8, 64 * _KIB, 1 << 62, 12 * _KIB)
 
     @property
     def segment(self) -> int:
         """The unit of a spill file."""
-        return self._per_thread(256, 8 * _KIB, _MIB)
+        return self._per_thread(256, 8 * _KIB, _MIB, _KIB)
 
     @property
     def window(self) -> int:
         """What a join holds of each side."""
         return min(max(self.limit // 4, 256 * _KIB), BATCH_BYTES)
 
-    def _per_thread(self, parts: int, least: int, most: int) -> int:
-        return min(max(self.limit // (parts * self.threads), least), most)
+    def _per_thread(self, parts: int, least: int, most: int, per_column: int = 0) -> int:
+        return max(
+            min(max(self.limit // (parts * self.threads), least), most),
+            per_column * self.columns * (self.columns > 1),
+        )
+
+
+DEFAULT = Budget(1 << 40, 1)  # For reading that no caller has limited.

@@ -12,7 +12,7 @@ from fastpart._kernels.threads import run_each
 from fastpart.io import text_types
 from fastpart.io.base import Source
 from fastpart.io.batches import Batches
-from fastpart.io.budget import BATCH_BYTES
+from fastpart.io.budget import DEFAULT, Budget
 from fastpart.io.delimited import HEADER_HINT, LINE_COLUMN
 from fastpart.io.doubts import COMPARED, ORDERED, Doubt
 from fastpart.io.footers import true_of
@@ -62,11 +62,11 @@ class Files(Source):
         self,
         columns: Sequence[str] | None = None,
         *,
-        batch_bytes: int = BATCH_BYTES,
+        budget: Budget = DEFAULT,
         meter: Meter | None = None,
     ) -> Batches:
-        for file in reading_ahead(self.files, columns, 8 * batch_bytes):
-            yield from file.batches(columns, batch_bytes=batch_bytes, meter=meter)
+        for file in reading_ahead(self.files, columns, budget.in_transit):
+            yield from file.batches(columns, budget=budget, meter=meter)
 
     def with_types(self, types: Types) -> Self:
         source = super().with_types(types)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fastpart.io import delimited
 from fastpart.io.batches import cut
+from fastpart.io.budget import Budget
 from fastpart.io.fetch import FileChangedError, Span, stamp_of, unchanged
 from fastpart.io.meaning import Meaning, read_meaning
 from fastpart.io.options import CsvOptions
@@ -124,11 +125,12 @@ def read_file(
     csv: CsvOptions,
     columns: Sequence[int],
     row_groups: Sequence[int] | None,
-    batch_bytes: int,
+    budget: Budget,
     fetched: pa.NativeFile | None,
 ) -> Iterator[pa.RecordBatch]:
-    """Yield the columns at these positions, in this order, in batches of roughly ``batch_bytes``."""
-    buffer_bytes = 0 if file.is_local or fetched else batch_bytes  # Each read of a store is a request.
+    """Yield the columns at these positions, in this order, in batches of the budget's size."""
+    budget = budget.for_columns(len(columns))
+    buffer_bytes = 0 if file.is_local or fetched else budget.batch  # Each read of a store is a request.
 
     @contextmanager
     def reopen() -> Iterator[pa.NativeFile]:
@@ -150,10 +152,10 @@ def read_file(
                 for batch in delimited.read_lines(_decompressed(file, stream, buffer_bytes), csv)
             )
         elif format == "arrow":
-            yield from _read_ipc(stream, columns, batch_bytes)
+            yield from _read_ipc(stream, columns, budget.batch)
         else:
             yield from read_parquet(
-                stream, columns, row_groups, batch_bytes, 4 * buffer_bytes or _LOCAL_BUFFER_BYTES
+                stream, columns, row_groups, budget, 4 * buffer_bytes or _LOCAL_BUFFER_BYTES
             )
 
 
@@ -187,5 +189,7 @@ def members_of(file: Location, contents: Contents, name: str) -> pa.Array | None
     """Return the dictionary with which a column starts."""
     position = (contents.stored or contents.schema.names).index(name)
     format = "arrow" if contents.row_groups is None else "parquet"
-    with closing(read_file(file, contents, format, CsvOptions(), [position], None, 1, None)) as batches:  # type: ignore[type-var]
+    with closing(
+        read_file(file, contents, format, CsvOptions(), [position], None, Budget(1, 1), None)
+    ) as batches:  # type: ignore[type-var]
         return next((batch.column(0).dictionary for batch in batches), None)

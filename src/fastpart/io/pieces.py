@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from fastpart.io import text_types
 from fastpart.io.batches import Batches, cast_exactly
-from fastpart.io.budget import BATCH_BYTES
+from fastpart.io.budget import DEFAULT, Budget
 from fastpart.io.fetch import Fetch, ReadAhead, coalesced
 from fastpart.io.formats import Contents, read_file
 from fastpart.io.options import CsvOptions
@@ -56,7 +56,7 @@ class Piece:
         self,
         columns: Sequence[str] | None = None,
         *,
-        batch_bytes: int = BATCH_BYTES,
+        budget: Budget = DEFAULT,
         meter: Meter | None = None,
     ) -> Batches:
         """Yield the rows in order, with the source's schema or only ``columns`` of it.
@@ -78,7 +78,7 @@ class Piece:
         groups = about.row_groups or ()
         rows_before = sum(rows for rows, _ in groups[: self.row_groups[0]]) if self.row_groups else 0
         num_rows, unread = self.num_rows, float(self.size)
-        for batch in self._read(columns, batch_bytes):
+        for batch in self._read(columns, budget):
             stored, arrays = iter(batch.columns), []
             for wanted in schema:
                 if (own := spelled.get(wanted.name)) is None:
@@ -147,10 +147,10 @@ class Piece:
         places = {name: at for at, name in enumerate(self.contents.stored or own)}
         return [places[own[at]] for at in self._own_columns(columns).values() if own[at] in places] or [0]
 
-    def _read(self, columns: Sequence[str] | None, batch_bytes: int) -> Batches:
+    def _read(self, columns: Sequence[str] | None, budget: Budget) -> Batches:
         ahead, visits = (
             self.ahead
-            or reading_ahead([self], columns, 4 * batch_bytes)[0].ahead
+            or reading_ahead([self], columns, budget.in_transit)[0].ahead
             or (None, [_Visit(self.row_groups, None)])
         )
         for groups, fetch in visits:
@@ -162,7 +162,7 @@ class Piece:
                 self.csv,
                 self._positions(columns),
                 groups,
-                batch_bytes,
+                budget,
                 fetched,
             )
 

@@ -88,7 +88,7 @@ class SparkLayout(Layout):
 
     def ddl(self, name: str | Sequence[str], location: str) -> list[str]:
         table = quote_table(name)
-        check_location(location)
+        check_location(location, bool(self.partition_by))
 
         def listed(clause: str, names: list[str]) -> str:
             return f"{clause} ({', '.join(map(quote_name, names))}) " if names else ""
@@ -103,9 +103,10 @@ class SparkLayout(Layout):
         return [create, f"MSCK REPAIR TABLE {table}"] if self.partition_by else [create]
 
 
-def check_location(location: str) -> None:
-    # Escapes would mend reading, but Spark writes and repairs partitions under the name as it stands.
-    if mark := re.search(r"[*?\[\]{}\\]", location):
+def check_location(location: str, is_partitioned: bool) -> None:
+    # Spark takes a partitioned table's folders from its catalog, as they are. Escapes would mend the reading of
+    # another, but not the writing.
+    if not is_partitioned and (mark := re.search(r"[*?\[\]{}\\]", location)):
         raise ValueError(
             f"Spark would read the {mark[0]!r} in {location} as a pattern, and so find other files or none; "
             "give the folder another name"
@@ -126,5 +127,5 @@ def quote_name(name: str) -> str:
 
 
 def _quote_text(text: str) -> str:
-    escaped = text.replace("'", "\\'")
-    return "'" + re.sub(r"[\x00-\x1f]", lambda char: f"\\u{ord(char[0]):04X}", escaped) + "'"
+    escaped = text.replace("\\", "\\\\").replace("'", "\\'")
+    return "'" + re.sub(r"[\x00-\x1f]|\$(?=\{)", lambda char: f"\\u{ord(char[0]):04X}", escaped) + "'"

@@ -11,7 +11,7 @@ import numpy as np
 from fastpart._checks import is_a
 from fastpart.io.base import InMemory, Source
 from fastpart.io.batches import Batches, cut
-from fastpart.io.budget import BATCH_BYTES, Budget, SpillDir
+from fastpart.io.budget import DEFAULT, Budget, SpillDir
 from fastpart.io.files import Files
 from fastpart.io.progress import Meter, Progress
 from fastpart.lineage.dependencies import ShuffleDependency
@@ -87,12 +87,12 @@ class PlanSource(Source):
     def size(self) -> int:
         return self.node.most_partitions
 
-    def batches(self, *, batch_bytes: int = BATCH_BYTES, meter: Meter | None = None) -> Batches:
+    def batches(self, *, budget: Budget = DEFAULT, meter: Meter | None = None) -> Batches:
         stages = cut_stages(plan_of(self, self.budget))
         with closing(Threads(stages, self.budget)) as engine:
             _prepare(engine, stages)
             with closing(engine.stream(stages[-1], meter)) as batches:  # type: ignore[type-var]
-                yield from (part for batch in batches for part, _ in cut(batch, batch_bytes))
+                yield from (part for batch in batches for part, _ in cut(batch, budget.batch))
 
 
 def plan_of(source: Source, budget: Budget) -> Node:

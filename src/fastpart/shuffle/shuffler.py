@@ -96,16 +96,19 @@ class Shuffle:
         return shuffle
 
     def _start(self, spec: ShuffleSpec, sides: Sides | None, budget: Budget) -> None:
-        self._spec, self._sides, self._budget = spec, sides, budget
+        self._spec, self._sides = spec, sides
         self.serializer, self.memory_limit = spec.serializer, budget.limit
         self._num_parts = count_parts(spec.partitioner)
-        self._disk = Disk(budget.spill_dir, spec.serializer, budget.segment)
-        self._store = Store(self._num_parts, budget, self._disk)
+        self._share_out(budget.for_columns(len(sides.block_schema) if sides else 1))
         self._partitions: HeldPartitions | SpilledPartitions | None = None
         self._finished = self._closed = False
         self._failure: BaseException | None = None
         self._writers = 0
         self._lock = threading.Lock()
+
+    def _share_out(self, budget: Budget) -> None:
+        self._budget, self._disk = budget, Disk(budget.spill_dir, self.serializer, budget.segment)
+        self._store = Store(self._num_parts, budget, self._disk)
 
     @property
     def schema(self) -> pa.Schema | None:
@@ -237,7 +240,12 @@ class Shuffle:
     def _bind(self, schema: pa.Schema) -> Sides:
         if self._sides is None:
             with self._lock:
-                self._sides = self._sides or Sides(self._spec, schema)
+                self._check_open()
+                if self._sides is None:
+                    sides = Sides(self._spec, schema)
+                    if (budget := self._budget.for_columns(len(sides.block_schema))) is not self._budget:
+                        self._share_out(budget)
+                    self._sides = sides
         return self._sides
 
     def _tables(self, data: Any, is_one: bool) -> Iterator[pa.Table]:

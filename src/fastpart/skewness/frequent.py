@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 from fastpart._kernels.combine import group_rows
 from fastpart._kernels.sampling import count_ids
 from fastpart.hashes import spark_xxhash64
+from fastpart.io.batches import weigh
 from fastpart.keys import logical_type, order_keys
 from fastpart.shuffle.routing import Routing
 
 # Up to this many distinct keys are counted exactly. Past it, a count is short by at most 1 row in this many.
 CAPACITY = 1 << 16
+_KEY_BYTES = 16 << 20  # Fewer are, if they are so long.
 _SMALLEST_KEPT = 1 << 15  # Gives the number of distinct keys to about 1%.
 _HASHED_AS_THEY_ARE = (pa.int32(), pa.int64(), pa.string())
 
@@ -46,9 +48,9 @@ class Tally:
         return cls(keys, routing.order[firsts[kept]], fingerprints[kept], counts[kept], cutoff, smallest)
 
 
-def _cutoff(counts: NDArray[np.int64]) -> int:
-    """Return the least count that no more than `CAPACITY` of these exceed."""
-    return int(np.partition(counts, -CAPACITY - 1)[-CAPACITY - 1]) if len(counts) > CAPACITY else 0
+def _cutoff(counts: NDArray[np.int64], capacity: int = CAPACITY) -> int:
+    """Return the least count that no more than ``capacity`` of these exceed."""
+    return int(np.partition(counts, -capacity - 1)[-capacity - 1]) if len(counts) > capacity else 0
 
 
 class FrequentKeys:
@@ -66,8 +68,10 @@ class FrequentKeys:
     def num_distinct(self) -> int:
         if self.is_exact:
             return len(self.counts)
+        if len(self._smallest) < _SMALLEST_KEPT:
+            return len(self._smallest)
         covered = (int(self._smallest[-1]) + 2**63) / 2**64
-        return max(round((len(self._smallest) - 1) / covered), CAPACITY + 1)
+        return round((len(self._smallest) - 1) / covered)
 
     def add(self, tally: Tally) -> None:
         is_full = len(self._smallest) == _SMALLEST_KEPT
@@ -83,7 +87,8 @@ class FrequentKeys:
         counts[:known], credits[:known] = self.counts, self._credits
         counts[groups[known:]] += tally.counts
         credits[groups[known:]] += tally.counts - tally.cutoff
-        cutoff = _cutoff(credits)
+        weight = max(weigh(each) // max(len(each), 1) for each in (self.keys, tally.keys))
+        cutoff = _cutoff(credits, min(CAPACITY, _KEY_BYTES // max(weight, 1) + 1))
         self.is_exact &= not cutoff and not tally.cutoff
         kept = np.flatnonzero(credits > cutoff)
         self._fingerprints, self.counts, self._credits = (

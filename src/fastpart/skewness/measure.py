@@ -1,6 +1,7 @@
 """Counts rows, bytes and keys in one pass."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple, Unpack
 
@@ -28,7 +29,7 @@ from fastpart.skewness.frequent import FrequentKeys, Tally
 from fastpart.skewness.report import HotKey, SkewReport
 
 MAX_PARTITIONS = 1 << 24
-_STEP_ROWS, _STEP_BYTES = 1 << 19, 20 << 20
+_STEP_ROWS, _STEP_BYTES = 1 << 19, 12 << 20
 _MAX_STEPS_HELD = 4
 
 
@@ -85,7 +86,7 @@ def skew(
     key_schema = pa.schema((key, plain_type(rows.schema.field(key).type)) for key in rows.keys)
     partitioner.assign(pa.Table.from_batches([], key_schema))
     census, meter = _Census(partitioner, key_schema), Meter(progress, "Counting", rows.size)
-    census.take(rows.batches(meter=meter))
+    census.take(rows.batches(budget=replace(budget, threads=1), meter=meter))
     meter.finish()
     return census.report()
 

@@ -5,14 +5,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
 from distributed import get_worker
 
 from fastpart.io.batches import Batches
-from fastpart.io.budget import BATCH_BYTES, Budget
+from fastpart.io.budget import Budget
 from fastpart.lineage.engines.base import Task
 from fastpart.lineage.engines.blocks import SerializedBlock, load_blocks
 from fastpart.lineage.engines.program import Context, Program, Stopped
@@ -56,7 +56,7 @@ def run_task(
 
     def read(at: int, own: int) -> Batches:
         if (sides := stage.shuffles.get(at)) is None:
-            return inputs[at, own].batches(batch_bytes=BATCH_BYTES, meter=None)  # The same on every worker.
+            return inputs[at, own].batches(budget=replace(whole, threads=worker.state.nthreads), meter=None)
         return reduce_side(sides, load_blocks(sides, blocks[inputs[at, own]]), budget)
 
     with _running(stage.job) as stop, stage.program.task(partition, Context(read, budget, stop)) as batches:

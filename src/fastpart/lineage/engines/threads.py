@@ -146,11 +146,9 @@ class Threads:
                 (own for input, own in reads if input == at), self._budget.share(len(remote)).in_transit
             )
 
-        batch_bytes = self._budget.batch
-
         def read(at: int, partition: int) -> Batches:
             if not isinstance(item := inputs[at], ShuffleDependency):
-                return item[partition].batches(batch_bytes=batch_bytes, meter=self._reading)
+                return item[partition].batches(budget=self._budget, meter=self._reading)
             shuffle, sides = self._shuffles[item]
             rows = shuffle.read(partition)
             return (batch for batch in rows) if sides is None else reduce_side(sides, rows, budget)

@@ -13,6 +13,7 @@ from fastpart._checks import check_count
 from fastpart.grouping import balance
 from fastpart.io.base import Source
 from fastpart.io.batches import Batches
+from fastpart.io.budget import Budget
 from fastpart.io.files import Files
 from fastpart.io.pieces import Piece, reading_ahead
 from fastpart.io.progress import Meter
@@ -27,7 +28,7 @@ _TASK_BYTES, _TASKS_PER_THREAD = 16 << 20, 4
 class Input(Protocol):
     """One partition of a scan. It pickles without the others, and adds its size to ``meter``."""
 
-    def batches(self, *, batch_bytes: int, meter: Meter | None) -> Batches: ...
+    def batches(self, *, budget: Budget, meter: Meter | None) -> Batches: ...
 
 
 class Scan(Protocol):
@@ -44,7 +45,7 @@ class Slice:
     rows: pa.Table
     size: int = 0
 
-    def batches(self, *, batch_bytes: int, meter: Meter | None) -> Batches:
+    def batches(self, *, budget: Budget, meter: Meter | None) -> Batches:
         yield from self.rows.to_batches(_BATCH_ROWS)
         if meter:
             meter.add(self.size)
@@ -92,10 +93,12 @@ class Pieces:
     pieces: Sequence[Piece]
     columns: list[str] | None
 
-    def batches(self, *, batch_bytes: int, meter: Meter | None) -> Batches:
+    def batches(self, *, budget: Budget, meter: Meter | None) -> Batches:
         is_planned = any(piece.ahead for piece in self.pieces)
-        for piece in self.pieces if is_planned else reading_ahead(self.pieces, self.columns, 4 * batch_bytes):
-            yield from piece.batches(self.columns, batch_bytes=batch_bytes, meter=meter)
+        for piece in (
+            self.pieces if is_planned else reading_ahead(self.pieces, self.columns, budget.in_transit)
+        ):
+            yield from piece.batches(self.columns, budget=budget, meter=meter)
 
 
 @dataclass(frozen=True)

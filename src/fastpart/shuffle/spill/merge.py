@@ -34,12 +34,15 @@ def sort_stream(tables: Iterable[pa.Table], columns: Sequence[SortColumn], disk:
     with ExitStack() as files:
         file = files.enter_context(closing(disk.new_file(schema)))
         runs = [_write(file, [table], names) for table in chain((pending.pop(0) for _ in range(2)), ordered)]
-        while len(runs) > FAN_IN:
+        # Where single rows outweigh a segment, fewer runs are merged at once.
+        largest = max(extent.size for run in runs for extent, _ in run.segments)
+        fan_in = max(min(FAN_IN, 2 * FAN_IN * disk.segment_bytes // largest), 2)
+        while len(runs) > fan_in:
             old, file = file, files.enter_context(closing(disk.new_file(schema)))
-            groups = [runs[at : at + FAN_IN] for at in range(0, len(runs), FAN_IN)]
-            runs = [_write(file, _merge(old, group, columns), names) for group in groups]
+            groups = [runs[at : at + fan_in] for at in range(0, len(runs), fan_in)]
+            runs = [_write(file, _merge(old, group, columns, fan_in), names) for group in groups]
             old.close()
-        yield from _merge(file, runs, columns)
+        yield from _merge(file, runs, columns, fan_in)
 
 
 def _write(file: SpillFile, tables: Iterable[pa.Table], names: list[str]) -> _Run:
@@ -51,21 +54,23 @@ def _write(file: SpillFile, tables: Iterable[pa.Table], names: list[str]) -> _Ru
     return _Run(segments, pa.concat_tables(heads))
 
 
-def _merge(file: SpillFile, runs: list[_Run], columns: Sequence[SortColumn]) -> Iterator[pa.Table]:
+def _merge(
+    file: SpillFile, runs: list[_Run], columns: Sequence[SortColumn], fan_in: int
+) -> Iterator[pa.Table]:
     """Load segments in the order of their heads. All that sorts before the next segment's head is then final."""
     segments = [segment for run in runs for segment in run.segments]
     heads = pa.concat_tables(run.heads for run in runs)
     schedule = sorted_rows(heads, columns).tolist()
     loaded: dict[int, pa.Table] = {}
-    for step in range(0, len(schedule), FAN_IN):
-        loaded |= {at: file.read_batch(*segments[at]) for at in schedule[step : step + FAN_IN]}
+    for step in range(0, len(schedule), fan_in):
+        loaded |= {at: file.read_batch(*segments[at]) for at in schedule[step : step + fan_in]}
         # In the order of the runs, which is what settles ties.
         loaded = dict(sorted(loaded.items()))
         pool = pa.concat_tables(loaded.values())
-        if step + FAN_IN >= len(schedule):
+        if step + fan_in >= len(schedule):
             yield take_table(pool, sorted_rows(pool, columns))
             return
-        upcoming, keys = schedule[step + FAN_IN], pool.select(heads.schema.names)
+        upcoming, keys = schedule[step + fan_in], pool.select(heads.schema.names)
         place = sum(table.num_rows for at, table in loaded.items() if at < upcoming)
         rows = sorted_rows(pa.concat_tables([keys[:place], heads.slice(upcoming, 1), keys[place:]]), columns)
         rows = rows[: np.flatnonzero(rows == place)[0]]

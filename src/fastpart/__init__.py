@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 _LAYERS = {
     "_kernels.threads": ["get_num_threads", "set_num_threads"],
     "buckets.compaction": ["Compaction", "Merge", "compact"],
+    "buckets.table": ["Table", "open_table"],
     "buckets.verify": ["Problem", "Verification", "verify_buckets"],
     "buckets.write": ["BucketedTable", "write_buckets"],
     "grouping": ["Plan", "balance", "coalesce", "coalesce_adaptive", "round_robin"],
@@ -17,6 +18,7 @@ _LAYERS = {
     "io.text_types": ["AmbiguousKeyError"],
     "keys": ["RefusedKeyError"],
     "layouts": ["Layout"],
+    "layouts.checks": ["BrokenTableError"],
     "layouts.writer": ["WrittenFile"],
     "lineage.dataset": ["Dataset"],
     "lineage.dependencies": [
@@ -61,6 +63,8 @@ if TYPE_CHECKING:
     from fastpart.buckets.compaction import Compaction as Compaction
     from fastpart.buckets.compaction import Merge as Merge
     from fastpart.buckets.compaction import compact as compact
+    from fastpart.buckets.table import Table as Table
+    from fastpart.buckets.table import open_table as open_table
     from fastpart.buckets.verify import Problem as Problem
     from fastpart.buckets.verify import Verification as Verification
     from fastpart.buckets.verify import verify_buckets as verify_buckets
@@ -77,6 +81,7 @@ if TYPE_CHECKING:
     from fastpart.io.text_types import AmbiguousKeyError as AmbiguousKeyError
     from fastpart.keys import RefusedKeyError as RefusedKeyError
     from fastpart.layouts import Layout as Layout
+    from fastpart.layouts.checks import BrokenTableError as BrokenTableError
     from fastpart.layouts.writer import WrittenFile as WrittenFile
     from fastpart.lineage.dataset import Dataset as Dataset
     from fastpart.lineage.dependencies import Dependency as Dependency

@@ -1,11 +1,13 @@
 """Real Spark reads our tables, and we read its."""
 
 import datetime as dt
+import runpy
 import subprocess
 import sysconfig
 from decimal import Decimal
 from pathlib import Path
 
+import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -104,7 +106,7 @@ def test_names_paths_and_folder_values_reach_spark_as_they_were(sql):
             "s": [{"x y": 1}] * 4,
             "span": pa.array([1, 2, 3, None], pa.duration("s")),
             "p=q": ["../x", "a'b `[red]` $x$ é%41", "007", None],
-            "at": pa.array([START + dt.timedelta(microseconds=120)] * 4),
+            "at": pa.array([START.replace(microsecond=120, tzinfo=None)] * 4),
             "day": [dt.date(2020, 1, 2)] * 4,
             "d": [Decimal("1.50")] * 4,
             "f": [1e10, 0.1, float("inf"), None],
@@ -146,3 +148,43 @@ def test_tpch_orders_join_lineitem_after_compaction(sql, tmp_path):
         (key, line, price[key]) for key, line in lines
     )
     assert fp.verify_buckets("theirs", "l_orderkey", 4, "l_orderkey").ok
+
+
+def test_a_week_of_writes_in_turn(spark, sql, tmp_path):
+    job, counts = runpy.run_path(Path(__file__).parents[2] / "examples/nightly_table.py"), []
+
+    def agree():
+        theirs = sql("SELECT * FROM orders JOIN customers USING (customer)")
+        ours = job["joined"](tmp_path)
+        assert "Exchange" not in plan(theirs) and len(ours.stages()) == 1
+        ducks = duckdb.sql(
+            "SELECT * FROM read_parquet('orders/*/*.parquet', union_by_name = true) JOIN 'customers/*.parquet' USING (customer)"
+        )
+        found = [
+            sorted(map(repr, rows.select(theirs.columns).to_pylist()))
+            for rows in (theirs.toArrow(), ours.collect(), ducks.to_arrow_table())
+        ]
+        assert found[0] == found[1] == found[2]
+        counts.append(len(found[0]))
+
+    for _ in job["week"](spark, tmp_path):
+        agree()
+    sql("ALTER TABLE orders ADD COLUMNS (rush boolean)")
+    sql("INSERT OVERWRITE orders SELECT id, 1, 'x', true, 8 FROM range(5)")
+    (tmp_path / "orders/_fastpart.json").unlink(missing_ok=True)
+    fp.write_buckets(job["sales"](8), "orders", "customer", 4, "customer", mode="append", add_columns=True)
+    sql("REFRESH TABLE orders")
+    agree()
+    assert counts == [49, 89, 136, 144, 189, 219, 219, 47]
+
+
+def test_timestamp_folders_are_the_ones_that_spark_adds(sql, tmp_path):
+    times = pa.array([START.replace(tzinfo=None), START.replace(microsecond=120_000, tzinfo=None)])
+    declare(
+        sql, fp.write_buckets(pa.table({"id": [1, 2], "at": times}), "t", "id", 1, partition_by="at"), "t"
+    )
+    ours = sorted(Path("t").glob("at=*"))
+    sql(
+        "INSERT INTO t VALUES (3, TIMESTAMP_NTZ '2020-01-01 00:00:00'), (4, TIMESTAMP_NTZ '2020-01-01 00:00:00.12')"
+    )
+    assert sorted(Path("t").glob("at=*")) == ours and fp.Dataset.read("t").count() == 4

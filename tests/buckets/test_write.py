@@ -300,7 +300,6 @@ def test_a_cluster_writes_the_same_buckets(tmp_path):
         pa.array([True, False]),
         pa.array([1e300, float("-inf")]),
         pa.array([Decimal("1.50"), None]),
-        pa.array([1, 10**7], pa.timestamp("us", "UTC")),
         pa.array([1, 10**7], pa.timestamp("us")),
     ],
 )

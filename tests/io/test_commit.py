@@ -186,10 +186,12 @@ def test_a_holder_that_goes_silent_loses_the_lock_and_commits_nothing(s3, monkey
     path, paused = s3.new_folder(), []
     write(rows(0, 4), path, "error", s3.filesystem)
     monkeypatch.setattr(locks, "SILENCE_SECONDS", 2.0)
+    keep = locks._Marker._keep
 
     def pause_the_commit_point(request, carry_out):
         if request.headers.get("x-amz-copy-source", "").endswith("committed") and not paused:
             paused.append(write)
+            monkeypatch.setattr(locks._Marker, "_keep", keep)  # The rival must not go silent too.
             write(rows(20, 22), path, "append", s3.filesystem)
         return carry_out()
 

@@ -40,7 +40,9 @@ def test_rows_and_their_order_are_the_same_in_any_window(left, right, how, windo
     expected = []
     for key in [None, *range(7)]:
         ours, theirs = ([at for at, each in enumerate(keys) if each == key] for keys in (left, right))
-        if key is not None and ours and theirs:
+        if how in joins.FILTERS:
+            expected += [(key, a) for a in ours if (key is not None and bool(theirs)) == (how == "semi")]
+        elif key is not None and ours and theirs:
             expected += [(key, a, b) for a in ours for b in theirs]
         else:
             expected += [(key, a, None) for a in ours if how in ("left", "full")]

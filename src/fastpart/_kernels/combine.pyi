@@ -9,6 +9,9 @@ SUM_BYTES: int
 def group_rows(
     keys: NDArray[np.uint64] | pa.LargeBinaryArray, bounds: ArrayLike
 ) -> tuple[NDArray[np.int32], NDArray[np.int64]]: ...
+def group_runs(
+    keys: NDArray[np.uint64] | pa.LargeBinaryArray,
+) -> tuple[NDArray[np.int32], NDArray[np.int64]]: ...
 def sum_integers(
     items: _Bytes, are_wide: bool, valid: _Bytes | None, groups: NDArray[np.int32], out: _Bytes
 ) -> None: ...

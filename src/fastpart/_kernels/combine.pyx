@@ -340,3 +340,23 @@ def round_sums(const uint8_t[::1] sums):
             memcpy(&total, &sums[at * sizeof(Sum)], sizeof(Sum))
             totals[at], counts[at] = round_sum(total), total.count
     return total_array, count_array
+
+
+def group_runs(keys):
+    """Do as `group_rows` for one part whose equal keys lie together."""
+    cdef Keys view = read_keys(keys)
+    if view.rows >= 1LL << 31:
+        raise ValueError("too many rows to group at once")
+    groups_array, firsts_array = np.zeros(view.rows, np.int32), np.zeros(view.rows + 1, np.int64)
+    cdef int32_t[::1] groups = groups_array
+    cdef int64_t[::1] firsts = firsts_array
+    cdef int64_t row, count = view.rows > 0
+    with nogil:
+        for row in range(1, view.rows):
+            firsts[count] = row  # It stays only if the row starts a run.
+            if view.text_size < 0:
+                count += read64(view.items + 8 * row) != read64(view.items + 8 * row - 8)
+            else:
+                count += not same_string(&view, row, row - 1)
+            groups[row] = count - 1
+    return groups_array, firsts_array[:count]

@@ -13,8 +13,10 @@ from fastpart.buckets.merging import Candidate, Manner, Merger, declared_order
 from fastpart.grouping import balance
 from fastpart.io.budget import Budget, SpillDir
 from fastpart.io.commit import Change, Commit
+from fastpart.io.fetch import FileChangedError
 from fastpart.io.files import Files, open_snapshots
 from fastpart.io.listing import take_snapshot
+from fastpart.io.manifest import MANIFEST
 from fastpart.io.options import ReadOptions
 from fastpart.io.paths import Location, PathLike, locate
 from fastpart.io.pieces import Piece
@@ -25,7 +27,8 @@ from fastpart.io.stores import MOST_OBJECT_BYTES
 from fastpart.keys import logical_type
 from fastpart.keys.names import SortBy, parse_sort_by
 from fastpart.layouts import LAYOUTS, SPARK, Layout, layout_in
-from fastpart.layouts.targets import Target
+from fastpart.layouts.stored import columns_beyond
+from fastpart.layouts.targets import Target, with_checksums
 
 _SPARK_NAME = re.compile(r".*_[0-9]{5}(\..*)?")
 _HIVE_NAME = re.compile(r"[0-9]{5,6}_[0-9]+([_.].*)?")
@@ -33,11 +36,11 @@ _HIVE_NAME = re.compile(r"[0-9]{5,6}_[0-9]+([_.].*)?")
 
 @dataclass(frozen=True)
 class Merge:
-    """Files that become one. A file that stands alone is copied."""
+    """Files that become one. A file that stands alone is copied, or in place is left as it is."""
 
     inputs: list[str]  # Paths under the source folder.
     size: int  # Of the inputs together.
-    output: str | None = None  # The path under the new folder; None in a dry run.
+    output: str | None = None  # Its path likewise; None in a dry run.
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class Compaction:
 
 def compact(
     path: PathLike,
-    out: PathLike,
+    out: PathLike | None = None,
     target_size: int | str = "128MB",
     *,
     dry_run: bool = False,
@@ -80,12 +83,13 @@ def compact(
     filesystem: Any = None,
     progress: Progress | None = None,
 ) -> Compaction:
-    """Merge the Parquet files of ``path`` into files of up to about ``target_size`` in the new folder ``out``.
+    """Merge the Parquet files of ``path`` into files of up to about ``target_size``; in place, or in the new folder ``out``.
 
     Files of different partition folders or buckets never merge.
 
     Args:
-        path, out, filesystem: The two folders, and the pyarrow or fsspec filesystem that holds them.
+        path: A folder; or, to choose partition folders, one of them or a glob.
+        out, filesystem: The new folder, and the pyarrow or fsspec filesystem that holds both.
         target_size: Bytes, or a size such as "128MB".
         dry_run: Whether only to plan.
         sort_by: The order to keep, if no manifest or footer declares it. ``[]`` says that there is none.
@@ -95,12 +99,13 @@ def compact(
 
     Raises:
         FileExistsError: ``out`` holds files.
+        OSError: Another writer removed a file that was merged, or changed the layout.
         ValueError: The files are not Parquet, do not agree, or contradict the options; or buckets would merge
             whose order is not known.
 
     >>> for _ in range(3):
     ...     _ = fp.write_buckets(pa.table({"id": range(50)}), "small", by="id", num_buckets=2, mode="append")
-    >>> done = fp.compact("small", "merged")
+    >>> done = fp.compact("small")
     >>> done.files_before, done.files_after
     (6, 2)
     """
@@ -108,17 +113,21 @@ def compact(
     Sink.of("parquet", compression)
     folder = locate(path, filesystem)
     snapshot = take_snapshot(folder)
+    if snapshot.manifest and not snapshot.files and out is None:
+        return Compaction([], True, dry_run)
     source = open_snapshots([snapshot], ReadOptions())
     if source.format != "parquet":
         raise ValueError(f"compact merges Parquet files, and {folder} holds {source.format}")
-    target = Target.find(locate(out, filesystem))
-    source.check_apart_from(target.named)
-    if target.prefix:
-        raise ValueError(f"{target.named} lies in the bucketed table {target.table}; write elsewhere")
+    target = Target.find(snapshot.root if out is None else locate(out, filesystem))
+    if out is not None:
+        source.check_apart_from(target.named)
+        if target.prefix:
+            raise ValueError(f"{target.named} lies in the bucketed table {target.table}; write elsewhere")
     if target.table.is_on_store:
         target_bytes = min(target_bytes, MOST_OBJECT_BYTES // 2)  # Merged files may grow.
-    layout = layout_in(snapshot.manifest)
-    layout = layout and layout.under(snapshot.prefix)
+    declared = layout_in(snapshot.manifest)
+    whole = declared and declared.with_columns(columns_beyond(declared, source, skips_opaque=True))
+    layout = whole and whole.under(snapshot.prefix)
     kind = _bucket_names(source, layout, bucketed, folder)
     order = (
         None
@@ -152,19 +161,41 @@ def compact(
             )
         )
 
+    merged: list[str] = []  # The inputs that are to go, by their paths under the table.
+
     def decide() -> Change:
-        target.refuse_any_files()
-        return Change(manifest=layout.manifest if layout else None)
+        if out is not None:
+            target.refuse_any_files()
+            return Change(manifest=layout.manifest if layout else None)
+        now, listing = target.current_layout(), target.listing()
+        if inner := [name for name in listing.hidden if name.endswith(f"/{MANIFEST}")]:
+            raise ValueError(
+                f"{target.table / min(inner).rpartition('/')[0]} is a table of its own; compact it by itself"
+            )
+        if now != declared:
+            raise FileChangedError(
+                f"another writer has changed the layout of {target.table} since it was read; run this again"
+            )
+        target.check_still_has(merged, listing)
+        return Change(
+            with_checksums(merged, listing), whole.manifest if whole and whole != declared else None, True
+        )
 
     with Commit(target.table, decide, budget.in_transit) as commit:
         stage, meter = commit.stage, Meter(progress, "Merging", source.size)
         budget = budget.spilling_in(stage.folder.path if stage.folder.is_local else None)
         merger = Merger(stage, name_of, order, compression, budget, meter)
         parts = _settle(mergeable, target_bytes, merger)
-        parts = run_each(lambda part: part if len(part.origins) > 1 else merger.copy(part), parts)
+        if out is not None:
+            parts = run_each(lambda part: part if len(part.origins) > 1 else merger.copy(part), parts)
         meter.finish()
         done = Compaction([_merge_of(part.origins, part.name) for part in parts], bool(kind), False)
-        commit.commit([StagedFile(part.name, part.size, part.file.name) for part in parts])
+        parts = [part for part in parts if out is not None or len(part.origins) > 1]
+        merged += [target.prefix + file.name for part in parts for file in part.origins]
+        if parts or whole != declared:
+            commit.commit(
+                [StagedFile(target.prefix + part.name, part.size, part.file.name) for part in parts]
+            )
     return done
 
 

@@ -5,8 +5,6 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from fastpart._checks import check_count
 from fastpart._kernels.threads import run_each
@@ -22,11 +20,12 @@ from fastpart.io.paths import Location, PathLike, folder_values, locate
 from fastpart.io.pieces import reading_ahead
 from fastpart.io.progress import Meter, Progress
 from fastpart.io.take import take_table
-from fastpart.keys import Types, order_keys, parse_type, spark_type_name
+from fastpart.keys import Types, parse_type, spark_type_name
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import Names, as_names, resolve_names
-from fastpart.layouts import LAYOUTS, SPARK, Layout, layout_in
-from fastpart.partitioners import SqlHashPartitioner
+from fastpart.layouts import SPARK, Layout, layout_class, layout_in
+from fastpart.layouts.checks import OrderCheck
+from fastpart.partitioners import SCHEMES, Partitioner
 
 Kind = Literal["misplaced", "name", "bucket", "type", "order", "folder", "unreadable", "commit"]
 
@@ -112,11 +111,12 @@ class _File:
 
 
 def verify_buckets(
-    path: PathLike,
+    path: PathLike | Location,
     by: Names | None = None,
     num_buckets: int | None = None,
     sort_by: Names | None = None,
     *,
+    scheme: str | None = None,
     types: Types = None,
     memory_limit: int | str | None = None,
     filesystem: Any = None,
@@ -128,7 +128,7 @@ def verify_buckets(
 
     Args:
         path, filesystem: The table's folder, and the pyarrow or fsspec filesystem that holds it.
-        by, num_buckets, sort_by: The layout, as the DDL has it.
+        by, num_buckets, sort_by, scheme: The layout, as the DDL has it.
         types: The key's types in the DDL; by default those of the manifest, or of most files.
         memory_limit: Bounds the batches that are read.
         progress: A function of a step's name and the share of it that is done.
@@ -156,7 +156,10 @@ def verify_buckets(
         keys, sorted_on = keys or layout.by, layout.sort_by if sort_by is None else sorted_on
         num_buckets = layout.num_buckets if num_buckets is None else num_buckets
     count = check_count(num_buckets, "the number of buckets")
-    kind, budget = type(layout) if layout else LAYOUTS[SPARK], Budget.of(memory_limit)
+    kind, budget = (
+        layout_class(scheme := scheme or (layout.scheme if layout else SPARK)),
+        Budget.of(memory_limit),
+    )
     files = [_File(name, kind.bucket_of(name.rpartition("/")[2])) for name in sizes if sizes[name]]
     run_each(
         lambda file: _open(file, root, sizes[file.name], keys, sorted_on), files, waits=not root.is_local
@@ -181,7 +184,7 @@ def verify_buckets(
                     file,
                     file.source,
                     declared,
-                    count,
+                    SCHEMES[scheme](count),
                     sorted_on,
                     ahead[file.name].batches(columns, budget=budget, meter=meter),
                 )
@@ -267,11 +270,11 @@ def _check_rows(
     file: _File,
     source: Files,
     declared: list[str],
-    count: int,
+    partitioner: Partitioner,
     sort_by: list[str],
     batches: Batches,
 ) -> None:
-    partitioner, keys = SqlHashPartitioner(count), source.keys
+    keys = source.keys
     types = None
     if file.key_types != declared:
         file.report(
@@ -281,7 +284,7 @@ def _check_rows(
         types = list(map(parse_type, declared))
     sort_by = resolve_names(source.schema.names, sort_by)
     misplaced, example, disorder = 0, "", None
-    last: list[pa.RecordBatch] = []
+    order = OrderCheck(sort_by)
     for batch in batches:
         if file.bucket is not None:
             try:
@@ -294,13 +297,8 @@ def _check_rows(
             if len(wrong) and not misplaced:
                 example = f"row {file.num_rows + wrong[0]} belongs in bucket {ids[wrong[0]]}"
             misplaced += len(wrong)
-        if sort_by and disorder is None:
-            rows = batch.select(sort_by)
-            if last and _first_fall(pa.concat_batches([*last, rows.slice(0, 1)])) is not None:
-                disorder = file.num_rows
-            elif (fall := _first_fall(rows)) is not None:
-                disorder = file.num_rows + fall
-            last = [rows.slice(rows.num_rows - 1)]
+        if sort_by and disorder is None and (fall := order.first_fall(batch)) is not None:
+            disorder = file.num_rows + fall
         file.num_rows += batch.num_rows
     if misplaced:
         file.report(
@@ -308,15 +306,6 @@ def _check_rows(
         )
     if disorder is not None:
         file.report("order", f"row {disorder} breaks the order by {', '.join(sort_by)}")
-
-
-def _first_fall(rows: pa.RecordBatch) -> int | None:
-    """Return the first row that Spark orders before the row above it."""
-    keys = order_keys(*rows.columns)
-    falls = (
-        keys[1:] < keys[:-1] if isinstance(keys, np.ndarray) else pc.less(keys[1:], keys[:-1]).to_numpy(False)
-    )
-    return int(falls.argmax()) + 1 if falls.any() else None
 
 
 def _sample(file: _File) -> Sample | None:

@@ -1,7 +1,7 @@
 """Writes a bucketed table."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -9,6 +9,14 @@ import pyarrow as pa
 
 from fastpart._checks import check_choice
 from fastpart._sizes import parse_size
+from fastpart.buckets.existing import (
+    Existing,
+    files_within,
+    in_table_terms,
+    open_for,
+    own_source,
+    types_by_name,
+)
 from fastpart.io.base import Source, Stream
 from fastpart.io.budget import SpillDir
 from fastpart.io.commit import warn
@@ -20,11 +28,10 @@ from fastpart.io.parquet_out import ParquetStyle
 from fastpart.io.paths import PathLike, locate
 from fastpart.io.progress import Progress
 from fastpart.io.sink import Sink
-from fastpart.io.sources import open_source
 from fastpart.io.staging import Stage
 from fastpart.io.stores import without_secrets
-from fastpart.keys import Types, parse_type
-from fastpart.keys.names import Names, SortBy, SortColumn, as_names
+from fastpart.keys import Types
+from fastpart.keys.names import Names, SortBy, SortColumn, as_names, has_column, parse_sort_by
 from fastpart.layouts import SPARK, Layout, layout_class
 from fastpart.layouts.targets import Target
 from fastpart.layouts.writer import BucketWriter, WrittenFile, stage_files
@@ -33,9 +40,8 @@ from fastpart.lineage.jobs import Job, plan_of
 from fastpart.lineage.operators.rows import Transform
 from fastpart.lineage.output import write_plan
 from fastpart.lineage.plan import Node, narrow
-from fastpart.partitioners import SqlHashPartitioner
 
-MODES = ("error", "append", "overwrite", "replace")
+MODES = ("error", "append", "overwrite", "overwrite_partitions", "replace")
 _MIN_FILE_BYTES, _SPOOLED_BYTES = 16 << 10, 16 << 20
 
 
@@ -47,6 +53,7 @@ class BucketedTable:
         path, layout: The table's folder, and what a reader must be told of it.
         location: The folder as Spark names it.
         needs_registering: Whether "replace" changed the layout, so that the table's old DDL is wrong.
+        added_columns: Those that ``add_columns`` added.
         files, num_rows, size: The files that this write added, and their rows and bytes.
     """
 
@@ -54,6 +61,7 @@ class BucketedTable:
     layout: Layout
     location: str
     needs_registering: bool
+    added_columns: list[str]
     files: list[WrittenFile] = field(repr=False)
 
     @property
@@ -65,7 +73,7 @@ class BucketedTable:
         return sum(file.size for file in self.files)
 
     def ddl(self, name: str | Sequence[str], *, location: str | None = None) -> list[str]:
-        """Return the statements that make the table known to Spark.
+        """Return the statements that make the table known to Spark, or that tell it of `added_columns`.
 
         Dots in ``name`` part a catalog, a database and a table; a list gives the parts as they are.
         ``location`` is the folder as Spark sees it, if that differs from `location`.
@@ -73,19 +81,20 @@ class BucketedTable:
         Raises:
             ValueError: The name is empty, or Spark would read the location as a pattern.
         """
-        return self.layout.ddl(name, without_secrets(location or self.location))
+        return self.layout.ddl(name, without_secrets(location or self.location), self.added_columns)
 
 
 def write_buckets(
     source: Any,
     path: PathLike,
-    by: Names,
-    num_buckets: int,
+    by: Names | None = None,
+    num_buckets: int | None = None,
     sort_by: SortBy | None = None,
     *,
     partition_by: Names | None = None,
-    scheme: str = SPARK,
+    scheme: str | None = None,
     mode: str = "error",
+    add_columns: bool = False,
     types: Types = None,
     memory_limit: int | str | None = None,
     spill_dir: SpillDir = None,
@@ -102,7 +111,8 @@ def write_buckets(
 ) -> BucketedTable:
     """Write the Parquet files that Spark's ``bucketBy`` would, so that joins on ``by`` need no shuffle.
 
-    The files appear together or not at all.
+    The files appear together or not at all. A table that exists gives the column types, and whatever of its layout
+    is not stated. One that has no manifest is first verified against what is stated, and then gets one.
 
     Args:
         source: Paths, a Dataset, or whatever `Dataset.from_table` takes, of any size.
@@ -111,7 +121,9 @@ def write_buckets(
         by, num_buckets, scheme: The key, the count and the rule.
         sort_by: The columns that order each file.
         partition_by: The columns of ``column=value`` folders, each with its own buckets.
-        mode: "error", "append" or "overwrite", which need an equal layout; or "replace", which may change it.
+        mode: "error", "append", "overwrite" or "overwrite_partitions" (those that the rows fall in), which keep the
+            layout; or "replace", which may change it, and whose source may be the table itself.
+        add_columns: Whether the table gains the source's other columns, and those that the source lacks are null.
         types: Casts columns first: by name, or one for each key.
         max_file_size: Starts another file for a bucket before this size.
         write_empty: Whether empty buckets get a file.
@@ -123,7 +135,7 @@ def write_buckets(
         AmbiguousKeyError, RefusedKeyError: A key has no certain bucket.
         TypeError: Spark could not read a column back.
         FileExistsError: The folder holds files that ``mode`` may not touch.
-        ValueError: The table has another layout, or is the source.
+        ValueError: The table has another layout or other columns.
         CommitUnknownError: A store went silent at the commit. After any other error, nothing has changed.
 
     >>> table = fp.write_buckets(pa.table({"id": [1, 2, 3]}), "ids", by="id", num_buckets=4)
@@ -131,26 +143,77 @@ def write_buckets(
     (3, [0, 1, 3])
     """
     check_choice(mode, "mode", MODES)
-    kind, job = layout_class(scheme), Job.of(engine, memory_limit, spill_dir, progress)
-    target = Target.find(locate(path, filesystem))
+    job, target = Job.of(engine, memory_limit, spill_dir, progress), Target.find(locate(path, filesystem))
     cap = None if max_file_size is None else parse_size(max_file_size, "max_file_size", low=_MIN_FILE_BYTES)
-    if not as_names(by):
+    Sink.of("parquet", compression)
+    kind = layout_class(scheme := scheme or (target.layout.scheme if target.layout else SPARK))
+    keys = as_names(by) if by is not None or not target.layout else target.layout.by
+    stated, is_replaced = types_by_name(types, keys), mode == "replace" and not target.prefix
+    old = Existing.declared(target, add_columns and not is_replaced) if target.layout else None
+    if old is None and mode not in ("error", "replace"):
+        old = Existing.adopted(target, mode, by, num_buckets, sort_by, scheme, stated)
+    if not keys:
         raise ValueError("by must name at least one key column")
-    rows = open_source(
-        source,
-        by,
-        types,
-        ReadOptions.of(format, csv, csv_options, infer_types),
-        partitioner=SqlHashPartitioner(1),
+    if old is None and num_buckets is None:
+        raise ValueError(
+            f"{target.named} holds no bucketed table to take the number of buckets from; give num_buckets="
+        )
+    known = old.layout.schema if old and not is_replaced else pa.schema([])
+    source = own_source(source, path, target) if mode == "replace" else source
+    rows = open_for(known, source, keys, stated, ReadOptions.of(format, csv, csv_options, infer_types))
+    schema, new_columns = rows.schema, []
+    if old and not is_replaced:
+        old = old.with_folder_types(rows)
+        schema = in_table_terms(schema, old.layout.schema, list(stated))
+        new_columns = [name for name in schema.names if name not in known.names and add_columns]
+        missing = [
+            each
+            for each in known
+            if each.name not in (*schema.names, *old.layout.partition_by) and add_columns
+        ]
+        schema = pa.schema([*schema, *missing], schema.metadata)
+    if old:  # A table that is replaced keeps as much of its order and its folders as the rows allow.
+        if sort_by is None:
+            taken = as_names(partition_by)
+            sort_by = [
+                name
+                for name in old.layout.sort_by
+                if not is_replaced or has_column(schema.names, name) > has_column(taken, name)
+            ]
+        if partition_by is None:
+            taken = [*keys, *(each.name for each in parse_sort_by(sort_by))]
+            partition_by = [
+                name
+                for name in old.layout.partition_by
+                if not is_replaced or has_column(schema.names, name) > has_column(taken, name)
+            ]
+        num_buckets = old.layout.num_buckets if num_buckets is None else num_buckets
+    schema = kind.stored_schema(schema)
+    layout = kind.plan(schema, rows.keys, num_buckets or 0, sort_by, partition_by, scheme)
+    _check_folders(layout, mode, target)
+    check_order(
+        rows,
+        [own for own, name in zip(rows.schema.names, schema.names, strict=False) if name in layout.sort_by],
     )
-    schema = kind.stored_schema(_with_known_types(rows.schema, None if mode == "replace" else target.layout))
-    layout = kind.plan(schema, rows.keys, num_buckets, sort_by, partition_by, scheme)
-    check_order(rows, [name for name in layout.sort_by if name in rows.schema.names])
     style = ParquetStyle(tuple(map(SortColumn, layout.sort_by)), keeps_arrow_types=False)
     sink = Sink.of(
         "parquet", compression, row_group_bytes=job.budget.row_group, max_file_bytes=cap, parquet=style
     )
-    writer = BucketWriter(target, mode, schema, sink, layout, write_empty)
+    writer = BucketWriter(
+        target,
+        mode,
+        schema,
+        sink,
+        layout,
+        write_empty,
+        tuple(layout.columns) * add_columns,
+        old.verified if old else frozenset(),
+    )
+    whole = (
+        writer.table_layout(target.layout or (old.layout if old else None))
+        if mode != "error" or target.prefix
+        else layout
+    )
 
     def in_buckets(source: Source) -> Node:
         stored = narrow(plan_of(source, job.budget), "store", Transform(writer.store), schema, doubts={})
@@ -164,22 +227,37 @@ def write_buckets(
         if isinstance(rows, Stream) and engine is not None
         else None
     )
+    for files in buckets.inputs:
+        if mode == "replace" and (own := files_within(files, target)) is not None:
+            writer = replace(writer, consumed=frozenset(own).union(writer.consumed or ()))
+        else:
+            files.check_apart_from(target.named)
     table = target.table if target.prefix else target.named
     shown = f"file:{table.path}" if table.is_local else str(table)
-    is_new = (
-        mode == "replace"
-        and target.layout is not None
-        and bool(target.layout.under(target.prefix).differences(layout))
+    is_new = is_replaced and (
+        bool(target.layout.differences(layout)) if target.layout else writer.consumed is not None
     )
-    done = partial(
-        BucketedTable, shown, layout if is_new else target.layout or layout, table.for_spark, is_new
-    )
-    files = write_plan(buckets, writer, job, staged)
+    done = partial(BucketedTable, shown, whole, table.for_spark, is_new, new_columns)
+    written = write_plan(buckets, writer, job, staged)
     if is_new:
         warn(
             f"{table} has a new layout, so register the table again with its new DDL; under the old one, joins lose rows"
         )
-    return done(files)
+    return done(written)
+
+
+def _check_folders(layout: Layout, mode: str, target: Target) -> None:
+    if mode == "overwrite_partitions" and not (layout.partition_by or target.prefix):
+        raise ValueError(
+            f"{target.named} has no partition columns, so there are no partitions to overwrite; give mode='overwrite'"
+        )
+    for name in layout.partition_by:
+        had = target.layout and name in target.layout.partition_by and target.layout.columns[name]
+        if layout.columns[name] == "timestamp" != had:
+            raise TypeError(
+                f"Spark names the folders of timestamp {name!r} in each session's time zone, so its own could not be sure to match "
+                "ours; partition by a date, a timestamp_ntz or a string"
+            )
 
 
 def _spooled(rows: Stream, stage: Stage, job: Job) -> Source:
@@ -192,12 +270,3 @@ def _spooled(rows: Stream, stage: Stage, job: Job) -> Source:
     return open_snapshots(
         [Snapshot(stage.folder, {file.staged: file.size for file in files})], ReadOptions("arrow")
     )
-
-
-def _with_known_types(schema: pa.Schema, table: Layout | None) -> pa.Schema:
-    """Give a column of nothing but nulls the type that it has in the table it will join."""
-    known = table.columns if table else {}
-    for at, column in enumerate(schema):
-        if column.type == pa.null() and column.name in known:
-            schema = schema.set(at, column.with_type(parse_type(known[column.name])))
-    return schema

@@ -12,13 +12,13 @@ import click
 from fastpart import __version__
 from fastpart.cli.assign import assign
 from fastpart.cli.skew import skew
-from fastpart.cli.tables import bucket, compact, verify
+from fastpart.cli.tables import bucket, compact, lookup, verify
 from fastpart.cli.terminal import Commands, printable
 
 
 @click.group(
     cls=Commands,
-    commands=[assign, bucket, verify, skew, compact],
+    commands=[assign, bucket, lookup, verify, skew, compact],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="fastpart")

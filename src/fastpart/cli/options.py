@@ -129,6 +129,19 @@ def parse_columns(specs: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     return names, types
 
 
+def typed_columns(specs: Sequence[str]) -> dict[str, Any]:
+    names, types = parse_columns(specs)
+    if untyped := [name for name in names if name not in types]:
+        raise click.UsageError(f"--type takes COL:TYPE, got {untyped[0]!r}")
+    return types
+
+
+def order_of(sort_by: Sequence[str], unsorted: bool) -> Sequence[str] | None:
+    if sort_by and unsorted:
+        raise click.UsageError("give --sort-by or --unsorted, not both")
+    return sort_by or ([] if unsorted else None)
+
+
 def reading_keywords(settings: dict[str, Any]) -> dict[str, Any]:
     """Take `reading_options` out of a command's settings, as the library's keywords."""
     taken = {name: settings.pop(name) for name in ("format", *CsvKeywords.__optional_keys__)}
@@ -141,9 +154,7 @@ def open_keyed(path: str, by: Sequence[str], settings: dict[str, Any]) -> "Files
     from fastpart.io.files import open_files
 
     keys, stated = parse_columns(by)
-    names, types = parse_columns(settings.pop("typed", ()))
-    if untyped := [name for name in names if name not in types]:
-        raise click.UsageError(f"--type takes COL:TYPE, got {untyped[0]!r}")
+    types = typed_columns(settings.pop("typed", ()))
     csv: Any = reading_keywords(settings)
     reading = ReadOptions.of(csv.pop("format"), None, csv, settings.pop("infer_types", False))
     files = open_files(path, reading, keys, types | stated)
@@ -195,19 +206,19 @@ def choose_partitioner(
         keeps = settings["keep_unplaced"] and "unplaced" in signature(build).parameters
         partitioner = build(require_count(count), **{"unplaced": -1} if keeps else {})
     check_keys(source, source.keys, settings["key_types"], partitioner)
-    announce(source, scheme, partitioner.num_partitions)
+    announce(source.schema, source.keys, scheme, partitioner.num_partitions)
     return partitioner
 
 
-def announce(source: "Files", scheme: str, count: int, parts: str = "partitions") -> None:
+def announce(schema: Any, keys: Sequence[str], scheme: str, count: int, parts: str = "partitions") -> None:
     """Say on stderr what decides the answer, since another scheme or type gives other partitions."""
     from fastpart.keys import spark_type_name
 
     def described(name: str) -> str:
-        kind = source.schema.field(name).type
+        kind = schema.field(name).type
         try:
             return f"{name}:{spark_type_name(kind)}"
         except (TypeError, ValueError):  # Other systems have types that Spark lacks.
             return f"{name}:{kind}"
 
-    show(f"scheme {scheme}, {count} {parts}, key {', '.join(map(described, source.keys))}", err=True)
+    show(f"scheme {scheme}, {count} {parts}, key {', '.join(map(described, keys))}", err=True)

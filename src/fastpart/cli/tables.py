@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from typing import Any
 
 import click
@@ -13,7 +14,7 @@ from fastpart.cli.terminal import has_committed, progress_bar, show
 @click.command(short_help="Write a bucketed table that Spark joins without a shuffle.")
 @click.argument("source")
 @click.argument("out")
-@options.by_option()
+@options.by_option(required=False)
 @click.option("-n", "--num-buckets", "count", type=int, metavar="N", help="The number of buckets.")
 @click.option(
     "--sort-by", metavar="COL", multiple=True, help="Sort each file by this column. Repeat for several."
@@ -23,11 +24,17 @@ from fastpart.cli.terminal import has_committed, progress_bar, show
 )
 @click.option(
     "--mode",
-    type=click.Choice(["error", "append", "overwrite", "replace"]),
+    type=click.Choice(["error", "append", "overwrite", "overwrite_partitions", "replace"]),
     default="error",
     show_default=True,
     help="What to do if OUT holds a table. Only replace may change its layout.",
 )
+@click.option(
+    "--add-columns",
+    is_flag=True,
+    help="Add SOURCE's other columns to the table, and store null in those that it lacks.",
+)
+@click.option("--unsorted", is_flag=True, help="With replace, drop the table's order.")
 @click.option("--table", metavar="NAME", help="The table's name in the DDL.  [default: OUT's name]")
 @click.option("--scheme", metavar="NAME", help="Only spark-sql has a layout that Spark reads.")
 @click.option(
@@ -60,36 +67,108 @@ def bucket(
 ) -> None:
     """Write SOURCE to the folder OUT as a bucketed Parquet table, and print the DDL that tells Spark of it.
 
+    A table that is there gives the layout and the column types.
+
     \b
     Example:
       fastpart bucket orders.csv orders --by id:bigint -n 64 --sort-by id --infer-types > orders.sql
+      fastpart bucket day.csv orders --mode append
     """
     from fastpart._sizes import format_count, format_size
     from fastpart.buckets.write import write_buckets
-    from fastpart.io.paths import locate
+    from fastpart.io.paths import is_partition_folder, locate
     from fastpart.layouts.spark import check_location, quote_table
-    from fastpart.partitioners import SqlHashPartitioner
+    from fastpart.layouts.targets import Target
+    from fastpart.partitioners import SCHEMES
 
     if saved is not None:
         partitioner = options.load_partitioner(saved, count, scheme)
         count = partitioner.num_partitions
-        scheme = None if isinstance(partitioner, SqlHashPartitioner) else type(partitioner).__name__
-    count = options.require_count(count)
+        scheme = next(
+            (name for name, build in SCHEMES.items() if build(count) == partitioner),
+            type(partitioner).__name__,
+        )
+    target = Target.find(place := locate(out))
+    old = target.layout
+    if old is None and not by:
+        raise click.UsageError("Missing option '--by': OUT has no manifest to take the key from")
+    count = options.require_count(count) if count is not None or old is None else None
     # Spark allows only letters, digits and underscores in a table's name.
-    name = table or re.sub(r"\W", "_", locate(out).name, flags=re.ASCII)
+    name = table or re.sub(r"\W", "_", (target.table if target.prefix else place).name, flags=re.ASCII)
     quote_table(name)  # Refuse what the DDL cannot say before the work.
-    check_location(locate(out).for_spark, bool(rest["partition_by"]))
-    rows = options.open_keyed(source, by, rest)
-    del rest["key_types"]
+    check_location(
+        place.for_spark,
+        bool(rest["partition_by"])
+        or any(map(is_partition_folder, place.names() if place.is_folder() else ()))
+        or bool(old and old.partition_by),
+    )
+    keys, stated = options.parse_columns(by)
+    types, reading = options.typed_columns(rest.pop("typed")) | stated, options.reading_keywords(rest)
+    rest |= {
+        "sort_by": options.order_of(rest["sort_by"], rest.pop("unsorted")),
+        "partition_by": rest["partition_by"] or None,
+    }
     with progress_bar() as progress:
         done = write_buckets(
-            rows, out, rows.keys, count, scheme=scheme or "spark-sql", progress=progress, **rest
+            source, out, keys or None, count, scheme=scheme, types=types, progress=progress, **reading, **rest
         )
     has_committed()
-    options.announce(rows, done.layout.scheme, count, "buckets")
+    layout = done.layout
+    options.announce(layout.schema, layout.by, layout.scheme, layout.num_buckets, "buckets")
     written = f"{format_count(done.num_rows, 'row')} in {format_count(len(done.files), 'file')}"
     show(f"wrote {written} ({format_size(done.size)})", err=True)
     click.echo("".join(f"{statement};\n" for statement in done.ddl(name)).encode(), nl=False)
+
+
+@click.command(short_help="Print the rows of a bucketed table that have some keys.")
+@click.argument("path", metavar="TABLE")
+@click.argument("keys", metavar="KEY...", nargs=-1, required=True)
+@click.option("--columns", metavar="COL", multiple=True, help="Print only this column. Repeat for several.")
+@click.option(
+    "-o", "--output", metavar="FILE", help="Write a .parquet, .arrow or .csv file.  [default: CSV on stdout]"
+)
+@options.by_option(required=False)
+@click.option("-n", "--num-buckets", "count", type=int, metavar="N", help="The number of buckets.")
+@click.option("--scheme", metavar="NAME", help="spark-sql (the default), hive-v1 or hive-v2.")
+def lookup(
+    path: str,
+    keys: tuple[str, ...],
+    columns: tuple[str, ...],
+    output: str | None,
+    by: tuple[str, ...],
+    count: int | None,
+    scheme: str | None,
+) -> None:
+    """Print the rows of TABLE that have any KEY, as CSV. Only their buckets are read.
+
+    A key of several columns is a line of CSV. Put -- before a key that starts with a minus. For a table that has no
+    manifest, give --by and -n as its DDL has them.
+
+    \b
+    Example:
+      fastpart lookup orders 17 99 --columns id --columns amount
+    """
+    import csv
+
+    from fastpart.buckets.table import open_table
+    from fastpart.io.paths import locate
+    from fastpart.io.sink import Sink, borrowed, write_file
+
+    names, types = options.parse_columns(by)
+    table = open_table(path, names, count, scheme=scheme, types=types or None)
+    wanted = (
+        list(keys)
+        if len(table.layout.by) == 1
+        else [tuple(part or None for part in row) for row in csv.reader(keys)]
+    )
+    rows = table.lookup(wanted, columns or None)
+    if output in (None, "-"):
+        Sink.of("csv", None).write(lambda _: borrowed(sys.stdout.buffer), rows.schema, [rows])
+        sys.stdout.flush()
+    elif locate(path).holds(locate(str(output))):
+        raise ValueError(f"the output {locate(str(output))} lies in the table; write elsewhere")
+    else:
+        write_file(locate(str(output)), rows.schema, [rows])
 
 
 @click.command(short_help="Check a bucketed table, ours or Spark's.")
@@ -119,9 +198,9 @@ def verify(
         raise SystemExit(1)
 
 
-@click.command(short_help="Merge small Parquet files into a new folder.")
+@click.command(short_help="Merge small Parquet files, in place or into a new folder.")
 @click.argument("path")
-@click.argument("out")
+@click.argument("out", required=False)
 @click.option(
     "--target-size", metavar="SIZE", default="128MB", show_default=True, help="Merge files up to this size."
 )
@@ -137,21 +216,19 @@ def verify(
 )
 @options.compression_option
 @options.memory_options
-def compact(path: str, out: str, sort_by: tuple[str, ...], unsorted: bool, **settings: Any) -> None:
-    """Merge the Parquet files under PATH into the new folder OUT, never across buckets or partition folders.
+def compact(path: str, out: str | None, sort_by: tuple[str, ...], unsorted: bool, **settings: Any) -> None:
+    """Merge the Parquet files under PATH, in place or into the new folder OUT, never across buckets or partition folders.
 
     \b
     Example:
-      fastpart compact events events-merged --target-size 128MB --dry-run
+      fastpart compact events --target-size 128MB --dry-run
     """
     from fastpart._sizes import format_size
     from fastpart.buckets import compaction
 
-    if sort_by and unsorted:
-        raise click.UsageError("give --sort-by or --unsorted, not both")
     with progress_bar() as progress:
         done = compaction.compact(
-            path, out, sort_by=sort_by or ([] if unsorted else None), progress=progress, **settings
+            path, out, sort_by=options.order_of(sort_by, unsorted), progress=progress, **settings
         )
     has_committed()
     for merge in done.merges if done.dry_run else ():

@@ -74,6 +74,7 @@ def _message(error: Exception, command: click.Command) -> str:
         str(error)
         .replace("build the partitioner with unplaced=-1", "use --keep-unplaced")
         .replace("sort_by=[]", "--unsorted")
+        .replace("num_buckets=", "-n")
     )
     options = {option.name: option for option in command.params if isinstance(option, click.Option)}
 

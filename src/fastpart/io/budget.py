@@ -37,6 +37,19 @@ class Budget:
         """Return what each gets of so many that hold rows at one time."""
         return Budget(max(self.limit // max(holders, 1), 1), self.threads, self.spill_dir)
 
+    def for_streams(self, count: int) -> Self:
+        """Return the budget of each of so many files that one thread reads side by side."""
+        return (
+            replace(self, limit=min(self.limit, 64 * BATCH_BYTES * self.threads) // count)
+            if count > 1
+            else self
+        )
+
+    @property
+    def sorting(self) -> "Budget":
+        """What one thread's scan may hold to put its files in order."""
+        return self.share(4 * self.threads)
+
     def for_columns(self, count: int) -> Self:
         return replace(self, columns=count) if count > _WIDE else self
 

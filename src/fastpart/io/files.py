@@ -16,9 +16,9 @@ from fastpart.io.budget import DEFAULT, Budget
 from fastpart.io.delimited import HEADER_HINT, LINE_COLUMN
 from fastpart.io.doubts import COMPARED, ORDERED, Doubt
 from fastpart.io.footers import true_of
-from fastpart.io.formats import Contents, detect_format, format_from_name, inspect_file, members_of
+from fastpart.io.formats import UNOPENED, Contents, detect_format, format_from_name, inspect_file, members_of
 from fastpart.io.listing import Snapshot, take_snapshot
-from fastpart.io.options import ReadOptions
+from fastpart.io.options import CsvOptions, ReadOptions
 from fastpart.io.paths import Location, PathLike, folder_values, is_hidden, locate
 from fastpart.io.pieces import Piece, reading_ahead
 from fastpart.io.progress import Meter
@@ -74,7 +74,7 @@ class Files(Source):
         stated = {name for name, kind in kinds if kind is not None}
         return (
             source._with_pieces(schema=source.schema, typed=self.files[0].typed | stated)
-            if stated
+            if stated and self.files
             else source
         )
 
@@ -113,6 +113,10 @@ class Files(Source):
         )
         return replace(self, schema=schema)._with_pieces(schema=schema)
 
+    def under(self, schema: pa.Schema) -> Self:
+        """Read the files as those of a table that has these columns."""
+        return replace(self, schema=schema, files=tuple(file.under(schema) for file in self.files))
+
     def _with_pieces(self, **changes: Any) -> Self:
         return replace(self, files=tuple(replace(file, **changes) for file in self.files))
 
@@ -138,11 +142,27 @@ def open_files(
     Names that Spark ignores, such as ``_SUCCESS``, are left out. CSV columns are text, unless ``types`` names them or
     they are inferred, which reads all the files once. The types of ``keys`` are never inferred.
     """
+    return open_snapshots(take_snapshots(path, reading.filesystem), reading, keys, types)
+
+
+def take_snapshots(
+    path: PathLike | Location | Iterable[PathLike | Location], filesystem: Any
+) -> list[Snapshot]:
     paths = path if isinstance(path, Iterable) and not isinstance(path, str) else [path]
-    places = [locate(one, reading.filesystem) for one in paths]
-    if not places:
+    if not (places := [locate(one, filesystem) for one in paths]):
         raise ValueError("no paths were given")
-    return open_snapshots(places[0].each(take_snapshot, places), reading, keys, types)
+    return places[0].each(take_snapshot, places)
+
+
+def unopened_files(snapshot: Snapshot, schema: pa.Schema) -> Files:
+    """Return a table's Parquet files, whose columns are known without opening any."""
+    csv = CsvOptions()
+    files = tuple(
+        Piece(snapshot.root / name, name, "parquet", size, UNOPENED, schema, csv)
+        for name, size in snapshot.files.items()
+        if size
+    )
+    return Files(schema=schema, format="parquet", files=files, stored_schema=schema, folders=(snapshot.root,))
 
 
 def open_snapshots(

@@ -52,6 +52,10 @@ class Contents:
     # For fetching a remote Parquet file: its `column_spans`, and where its footer lies.
     spans: NDArray[np.int64] | None = None
     tail: Span = (0, 0)
+    footer: Any = None  # Kept only for a file that is about to be read, since it can be large.
+
+
+UNOPENED = Contents(pa.schema([]), None)
 
 
 def suffix_of(name: str) -> str:
@@ -92,7 +96,7 @@ def reading(file: Location, format: str, csv: CsvOptions) -> Iterator[None]:
         raise ValueError(f"cannot read {file} as {shown}: {cause}") from error
 
 
-def inspect_file(file: Location, format: str, csv: CsvOptions) -> Contents:
+def inspect_file(file: Location, format: str, csv: CsvOptions, keeps_footer: bool = False) -> Contents:
     with reading(file, format, csv), file.open() as stream:
         stamp = stamp_of(file, stream)
         if not stream.size() and format in ("parquet", "arrow"):
@@ -111,7 +115,10 @@ def inspect_file(file: Location, format: str, csv: CsvOptions) -> Contents:
             for group in groups
         )
         schema, meaning = read_meaning(parquet)
-        contents = Contents(schema, stamp, None, meaning, tuple(parquet.schema_arrow.names), sizes)
+        footer = parquet.metadata if keeps_footer else None
+        contents = Contents(
+            schema, stamp, None, meaning, tuple(parquet.schema_arrow.names), sizes, footer=footer
+        )
         if file.is_local or not parquet.metadata.num_columns:
             return contents
         tail = max(stream.size() - max(parquet.metadata.serialized_size + 8, _TAIL_BYTES), 0), stream.size()
@@ -155,7 +162,7 @@ def read_file(
             yield from _read_ipc(stream, columns, budget.batch)
         else:
             yield from read_parquet(
-                stream, columns, row_groups, budget, 4 * buffer_bytes or _LOCAL_BUFFER_BYTES
+                stream, contents.footer, columns, row_groups, budget, 4 * buffer_bytes or _LOCAL_BUFFER_BYTES
             )
 
 

@@ -21,9 +21,12 @@ _SURPRISE = 4  # A batch may be this many times its planned size.
 _WIDTHS = {"INT64": 8, "DOUBLE": 8, "INT96": 8, "BOOLEAN": 0, "FIXED_LEN_BYTE_ARRAY": 16}
 
 
-def open_parquet(stream: pa.NativeFile, buffer_bytes: int = 0) -> pq.ParquetFile:
+def open_parquet(
+    stream: pa.NativeFile, buffer_bytes: int = 0, footer: pq.FileMetaData | None = None
+) -> pq.ParquetFile:
     return pq.ParquetFile(
         stream,
+        metadata=footer,
         pre_buffer=False,  # Else all that has been read stays in memory.
         buffer_size=max(buffer_bytes, _LEAST_BUFFER_BYTES),
         coerce_int96_timestamp_unit="us",  # Nanoseconds wrap round outside the years 1677 to 2262.
@@ -57,12 +60,13 @@ def first_entries(
 
 def read_parquet(
     stream: pa.NativeFile,
+    footer: pq.FileMetaData | None,
     columns: Sequence[int],
     row_groups: Sequence[int] | None,
     budget: Budget,
     buffer_bytes: int,
 ) -> Iterator[pa.RecordBatch]:
-    parquet = open_parquet(stream, buffer_bytes // len(columns))
+    parquet = open_parquet(stream, buffer_bytes // len(columns), footer)
     names, about = parquet.schema_arrow.names, parquet.metadata
     stored = sorted(set(columns))
     wanted = {names[at] for at in stored}

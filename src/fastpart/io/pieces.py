@@ -10,15 +10,16 @@ import pyarrow as pa
 from fastpart.io import text_types
 from fastpart.io.batches import Batches, cast_exactly
 from fastpart.io.budget import DEFAULT, Budget
-from fastpart.io.fetch import Fetch, ReadAhead, coalesced
-from fastpart.io.formats import Contents, read_file
+from fastpart.io.fetch import Fetch, FileChangedError, ReadAhead, coalesced
+from fastpart.io.formats import Contents, inspect_file, read_file
 from fastpart.io.options import CsvOptions
 from fastpart.io.paths import Location, folder_values
 from fastpart.io.progress import Meter
-from fastpart.keys import RefusedKeyError, spark_type_name
+from fastpart.keys import RefusedKeyError, logical_type, spark_type_name
 from fastpart.keys.buffers import from_numbers
 from fastpart.keys.casts import change_form
 from fastpart.keys.names import find_column, has_column, resolve_names
+from fastpart.keys.types import plain_type, widened
 
 _FETCHES_AHEAD = 4  # The largest fetch is this share of the room for all.
 
@@ -47,6 +48,55 @@ class Piece:
     ahead: tuple[ReadAhead, list[_Visit]] | None = field(default=None, repr=False)  # Only within one process.
 
     @property
+    def is_open(self) -> bool:
+        """Whether `contents` is known. A table's manifest spares its files that until they are read."""
+        return self.contents.stamp is not None
+
+    def opened(self, *, keeps_footer: bool = False) -> "Piece":
+        if self.is_open and (not keeps_footer or self.contents.footer is not None):
+            return self
+        try:
+            found = inspect_file(self.file, self.format, self.csv, keeps_footer or self.file.is_local)
+        except FileNotFoundError:
+            found = None
+        if found is None or (self.is_open and found.stamp != self.contents.stamp):
+            raise FileChangedError(
+                f"{self.file} has changed or gone since it was listed; open its table again"
+            )
+        if self.is_open:
+            return replace(self, contents=replace(self.contents, footer=found.footer))
+        return replace(self, contents=found).under(self.schema)
+
+    def under(self, schema: pa.Schema) -> "Piece":
+        """Return a piece of a table that has these columns, or refuse a file whose own do not fit them."""
+        piece, typed = replace(self, schema=schema), set(folder_values(self.name))
+        kinds, own_kinds = dict(zip(schema.names, schema.types, strict=True)), self.contents.schema.types
+        for name, at in piece.own_columns(None).items():
+            own, kind = own_kinds[at], kinds[name]
+            if pa.types.is_duration(kind) and own in (
+                kind,
+                pa.int64(),
+            ):  # Parquet holds an interval as a count.
+                typed |= {name} if own == kind else set()
+            elif own != kind and name not in self.typed and not _fits(own, kind):
+                raise ValueError(f"column {name!r} of {self.file} is {own}, but the table's is {kind}")
+        return replace(
+            piece, typed=self.typed | {name for name in schema.names if has_column(list(typed), name)}
+        )
+
+    def in_folders(self, schema: pa.Schema) -> dict[str, pa.Scalar]:
+        """Return the values that the names of its folders give any of these columns."""
+        texts = folder_values(self.name)
+        names = list(texts)
+        return {
+            each.name: self._conform(
+                pa.array([texts[names[find_column(names, each.name)]]], pa.string()), each, 0
+            )[0]
+            for each in schema
+            if names and has_column(names, each.name)
+        }
+
+    @property
     def num_rows(self) -> int | None:
         """The number of rows, where the format records it."""
         groups = self.contents.row_groups
@@ -63,11 +113,23 @@ class Piece:
 
         ``meter`` gains `size` in all.
         """
-        schema = select(self.schema, columns)
-        about, folders = self.contents, folder_values(self.name)
+        if not self.is_open:
+            yield from self.opened().batches(columns, budget=budget, meter=meter)
+            return
+        schema, about = select(self.schema, columns), self.contents
         if not about.schema or self.num_rows == 0:
             return
-        spelled = {name: about.schema.names[at] for name, at in self._own_columns(columns).items()}
+        names, folders = about.schema.names, self.in_folders(schema)
+        spelled = {name: names[at] for name, at in self.own_columns(columns).items()}
+        if (
+            columns is None
+            and len(spelled) < len(names)
+            and (odd := [name for name in names if not has_column(schema.names, name)])
+        ):
+            raise ValueError(
+                f"{self.file} has a column {odd[0]!r} that the table's manifest lacks. Select the columns to read; or "
+                "have the manifest take it in, by a compaction in place or a write with add_columns=True"
+            )
         for name, own in spelled.items():
             if own in about.meaning.opaque and name not in self.typed:
                 kind = spark_type_name(about.schema.field(own).type)
@@ -82,11 +144,10 @@ class Piece:
             stored, arrays = iter(batch.columns), []
             for wanted in schema:
                 if (own := spelled.get(wanted.name)) is None:
-                    value = pa.array([folders[wanted.name]], pa.string()) if wanted.name in folders else None
                     column = (
-                        pa.nulls(len(batch), wanted.type)
-                        if value is None
-                        else pa.repeat(self._conform(value, wanted, 0)[0], len(batch))
+                        pa.repeat(folders[wanted.name], len(batch))
+                        if wanted.name in folders
+                        else pa.nulls(len(batch), wanted.type)
                     )
                 elif counted := about.meaning.counted.get(own):
                     values = counted[rows_before : rows_before + len(batch)]
@@ -128,11 +189,13 @@ class Piece:
             )
             yield _Visit(run, fetch if sizes[run[0]] <= most else None)
 
-    def _own_columns(self, columns: Sequence[str] | None) -> dict[str, int]:
+    def own_columns(self, columns: Sequence[str] | None) -> dict[str, int]:
         """Return where in the file's own schema those of the wanted columns are that come from it."""
-        own, folders = self.contents.schema.names, folder_values(self.name)
+        own, folders = self.contents.schema.names, list(folder_values(self.name))
         places = {name: at for at, name in enumerate(own)}
-        wanted = (name for name in select(self.schema, columns).names if name not in folders)
+        wanted = (
+            name for name in select(self.schema, columns).names if not (folders and has_column(folders, name))
+        )
         return {
             name: places[name] if name in places else find_column(own, name)
             for name in wanted
@@ -145,7 +208,7 @@ class Piece:
         if len(set(own)) < len(own) and columns is None:
             return list(range(len(own)))
         places = {name: at for at, name in enumerate(self.contents.stored or own)}
-        return [places[own[at]] for at in self._own_columns(columns).values() if own[at] in places] or [0]
+        return [places[own[at]] for at in self.own_columns(columns).values() if own[at] in places] or [0]
 
     def _read(self, columns: Sequence[str] | None, budget: Budget) -> Batches:
         ahead, visits = (
@@ -188,6 +251,10 @@ class Piece:
             raise ValueError(f"in {self.file}, {error}") from error
 
 
+def _fits(own: pa.DataType, kind: pa.DataType) -> bool:
+    return widened(logical_type(own), kind) == plain_type(kind) or plain_type(own) == plain_type(kind)
+
+
 def select(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
     if columns is None:
         return schema
@@ -198,6 +265,7 @@ def reading_ahead(pieces: Sequence[Piece], columns: Sequence[str] | None, room: 
     """Return pieces that, when these columns are read in this order, fetch up to ``room`` bytes ahead from a store."""
     if all(piece.file.is_local for piece in pieces):
         return list(pieces)
+    pieces = pieces[0].file.each(Piece.opened, pieces)
     visits = [list(piece.plan_visits(columns, room // _FETCHES_AHEAD)) for piece in pieces]
     ahead = ReadAhead([fetch for own in visits for _, fetch in own if fetch], room)
     return [replace(piece, ahead=(ahead, own)) for piece, own in zip(pieces, visits, strict=True)]

@@ -65,6 +65,18 @@ def take_table(table: pa.Table, rows: Rows) -> pa.Table:
     return pa.Table.from_arrays(columns, schema=table.schema)
 
 
+def flags_of(mask: pa.Array | pa.ChunkedArray) -> Any:
+    """Return a boolean column as a NumPy array, in which a null is False."""
+    return to_numbers(one_array(pc.and_kleene(mask, mask.is_valid()).cast(pa.uint8())), np.bool_)
+
+
+def kept_rows(batch: pa.RecordBatch, mask: pa.Array) -> list[pa.RecordBatch]:
+    try:
+        return [batch.filter(mask)]
+    except pa.ArrowNotImplementedError:  # pyarrow cannot pick from every physical form.
+        return take_table(pa.Table.from_batches([batch]), np.flatnonzero(flags_of(mask))).to_batches()
+
+
 def take_array(array: pa.Array, rows: Rows, mend: Mend | None = None) -> pa.Array:
     """Return the given rows, which must be in range. ``mend`` then replaces each array that has no children."""
     kind = array.type

@@ -256,7 +256,7 @@ def _quoted(name: str) -> str:
     return name if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) else f"`{name.replace('`', '``')}`"
 
 
-def parse_type(key_type: KeyType) -> pa.DataType:
+def parse_type(key_type: KeyType, *, with_maps: bool = False) -> pa.DataType:
     """Return the Arrow type for one of Spark's type names, in any letter case. A pyarrow type passes through.
 
     >>> parse_type("DECIMAL(10, 2)")
@@ -268,12 +268,16 @@ def parse_type(key_type: KeyType) -> pa.DataType:
         raise TypeError(
             f"a key type is a Spark type name such as 'bigint' or a pyarrow type, got {key_type!r}"
         )
-    if len(key_type) > MAX_TYPE_NAME:
+    if len(key_type) > MAX_TYPE_NAME and not with_maps:  # A manifest has a limit of its own.
         raise ValueError(f"a type name may have at most {MAX_TYPE_NAME} characters")
+    if key_type in _BY_NAME:
+        return _BY_NAME[key_type]
     tokens = ["", *reversed(_TOKEN.findall(key_type))]
     try:
         parsed = _take_type(tokens, 0)
         _expect(tokens, "")
+        if not with_maps and holds(parsed, pa.types.is_map):
+            raise ValueError(f"the types are {_CHOICES}")
     except ValueError as error:
         raise ValueError(f"{key_type!r} is not a key type: {error}") from None
     return parsed
@@ -296,6 +300,14 @@ def _take_type(tokens: list[str], depth: int) -> pa.DataType:
         element = _take_type(tokens, depth + 1)
         _expect(tokens, ">")
         return pa.list_(element)
+    if name == "map":
+        tokens.pop()
+        _expect(tokens, "<")
+        key = _take_type(tokens, depth + 1)
+        _expect(tokens, ",")
+        item = _take_type(tokens, depth + 1)
+        _expect(tokens, ">")
+        return pa.map_(key, item)
     if name == "struct":
         tokens.pop()
         return _take_fields(tokens, depth)

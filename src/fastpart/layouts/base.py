@@ -3,9 +3,9 @@
 import json
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Self
+from typing import Any, Self
 
 import pyarrow as pa
 
@@ -13,9 +13,10 @@ from fastpart._checks import check_count
 from fastpart.io.footers import GEO, PANDAS, true_of
 from fastpart.io.manifest import MANIFEST_VERSION
 from fastpart.io.paths import folder_values, is_partition_folder
-from fastpart.keys import cast_key
+from fastpart.keys import Types, cast_key, parse_type
+from fastpart.keys.columns import types_in_order
 from fastpart.keys.errors import AnyColumn
-from fastpart.keys.names import Names, SortBy, parse_sort_by, resolve_names
+from fastpart.keys.names import Names, SortBy, as_names, has_column, parse_sort_by, resolve_names
 from fastpart.keys.types import plain_type
 from fastpart.partitioners import SCHEMES, Partitioner
 
@@ -66,8 +67,8 @@ class Layout(ABC):
         """Return a partition column's values as the system spells them in folder names, or raise."""
 
     @abstractmethod
-    def ddl(self, name: str | Sequence[str], location: str) -> list[str]:
-        """Return the statements that make the table known to the system."""
+    def ddl(self, name: str | Sequence[str], location: str, added: Sequence[str] = ()) -> list[str]:
+        """Return the statements that make the table known to the system, or else tell it of the columns ``added``."""
 
     def __post_init__(self) -> None:
         check_count(self.num_buckets, "the number of buckets", high=MAX_BUCKETS)
@@ -94,14 +95,10 @@ class Layout(ABC):
         scheme: str,
     ) -> Self:
         """Lay out rows of a `stored_schema`, and refuse now what would fail only after the work."""
-        order, folders = parse_sort_by(sort_by, schema.names), resolve_names(schema.names, partition_by)
-        if any(column.descending for column in order):
-            raise ValueError("a bucketed table is sorted in ascending order only")
+        order, folders = _ascending(sort_by, schema.names), resolve_names(schema.names, partition_by)
         names = [name for name in schema.names if name not in folders] + folders
         columns = {name: cls.type_name(schema.field(name).type) for name in names}
-        layout = cls(
-            columns, resolve_names(names, by), num_buckets, [each.name for each in order], folders, scheme
-        )
+        layout = cls(columns, resolve_names(names, by), num_buckets, order, folders, scheme)
         layout.ddl("t", "")
         for name in folders:
             cls.folder_texts(schema.field(name), pa.nulls(0, schema.field(name).type))
@@ -141,6 +138,10 @@ class Layout(ABC):
         return kind if kind in (pa.large_string(), pa.large_binary()) else plain_type(kind, change)
 
     @property
+    def schema(self) -> pa.Schema:
+        return pa.schema([(name, parse_type(kind, with_maps=True)) for name, kind in self.columns.items()])
+
+    @property
     def partitioner(self) -> Partitioner:
         return SCHEMES[self.scheme](self.num_buckets)
 
@@ -148,16 +149,20 @@ class Layout(ABC):
     def manifest(self) -> bytes:
         return json.dumps({"version": MANIFEST_VERSION, **asdict(self)}, indent=1).encode() + b"\n"
 
-    def owns(self, path: str) -> bool:
+    @classmethod
+    def owns(cls, path: str) -> bool:
         """Tell whether a path under the table could be one of its data files."""
         folder, _, name = path.rpartition("/")
         is_placed = not folder or all(map(is_partition_folder, folder.split("/")))
-        return is_placed and name.endswith(".parquet") and self.bucket_of(name) is not None
+        return is_placed and name.endswith(".parquet") and cls.bucket_of(name) is not None
 
     def under(self, folders: str) -> Self:
         """Return the layout of the rows in some of the table's partition folders, such as ``day=1/``."""
-        values = folder_values(folders)
-        if list(values) != self.partition_by[: folders.count("/")] or len(values) != folders.count("/"):
+        if not folders:
+            return self
+        found = folder_values(folders)
+        values = dict(zip(self.partition_by, found.values(), strict=False))
+        if list(map(str.lower, found)) != list(map(str.lower, values)) or len(values) != folders.count("/"):
             wanted = "".join(f"{name}=.../" for name in self.partition_by) or "none"
             raise ValueError(
                 f"{folders} lies in a bucketed table, but is not one of its partition folders ({wanted})"
@@ -166,6 +171,54 @@ class Layout(ABC):
             cast_key(pa.array([value], pa.string()), self.columns[name], AnyColumn(name))
         columns = {name: kind for name, kind in self.columns.items() if name not in values}
         return replace(self, columns=columns, partition_by=self.partition_by[len(values) :])
+
+    def with_columns(self, columns: Mapping[str, str]) -> Self:
+        """Add those that it lacks, before the partition columns."""
+        new = {name: kind for name, kind in columns.items() if not has_column(list(self.columns), name)}
+        own = {name: kind for name, kind in self.columns.items() if name not in self.partition_by}
+        return replace(self, columns=own | new | self.columns) if new else self
+
+    def partition_of(self, folder: str) -> tuple[str | None, ...]:
+        """Return the values in a path of partition folders, such as ``day=1/``, however they are spelled there."""
+        values, schema = folder_values(folder), self.schema
+        self.under(folder)
+        return tuple(
+            self.folder_texts(
+                schema.field(name), cast_key(pa.array([text], pa.string()), schema.field(name).type)
+            )[0]
+            for name, text in zip(self.partition_by, values.values(), strict=False)
+        )
+
+    def restated(
+        self,
+        by: Names | None,
+        num_buckets: int | None,
+        sort_by: SortBy | None,
+        partition_by: Names | None,
+        scheme: str | None,
+        types: Types,
+    ) -> Self:
+        """Return the layout with whatever of it a caller has stated."""
+        names, changes = list(self.columns), dict[str, Any]()
+        if as_names(by):
+            changes["by"] = resolve_names(names, by)
+        if sort_by is not None:
+            changes["sort_by"] = _ascending(sort_by, names)
+        if partition_by is not None:
+            changes["partition_by"] = resolve_names(names, partition_by)
+        if types is not None:
+            kinds = zip(names, types_in_order(types, names, changes.get("by", self.by)), strict=True)
+            changes["columns"] = self.columns | {
+                name: self.type_name(self._stored(parse_type(kind), name))
+                for name, kind in kinds
+                if kind is not None
+            }
+        changes |= {
+            name: value
+            for name, value in (("num_buckets", num_buckets), ("scheme", scheme))
+            if value is not None
+        }
+        return replace(self, **changes) if changes else self
 
     def differences(self, new: "Layout") -> list[str]:
         """Say what keeps the rows of ``new`` from joining this table. The order of columns is free."""
@@ -179,3 +232,10 @@ class Layout(ABC):
             for name in self.columns | new.columns
             if self.columns.get(name) != new.columns.get(name)
         ]
+
+
+def _ascending(sort_by: SortBy | None, names: list[str]) -> list[str]:
+    order = parse_sort_by(sort_by, names)
+    if any(column.descending for column in order):
+        raise ValueError("a bucketed table is sorted in ascending order only")
+    return [column.name for column in order]

@@ -86,21 +86,23 @@ class SparkLayout(Layout):
             times_as_text(values, column.name) if pa.types.is_date(kind) else values.cast(pa.string())
         ).to_pylist()
 
-    def ddl(self, name: str | Sequence[str], location: str) -> list[str]:
+    def ddl(self, name: str | Sequence[str], location: str, added: Sequence[str] = ()) -> list[str]:
         table = quote_table(name)
         check_location(location, bool(self.partition_by))
 
         def listed(clause: str, names: list[str]) -> str:
             return f"{clause} ({', '.join(map(quote_name, names))}) " if names else ""
 
-        columns = ",\n".join(f"  {quote_name(column)} {kind}" for column, kind in self.columns.items())
+        typed = {column: f"{quote_name(column)} {kind}" for column, kind in self.columns.items()}
+        columns = ",\n".join(f"  {text}" for column, text in typed.items() if column not in added)
         create = (
-            f"CREATE TABLE {table} (\n{columns}\n) USING parquet\n"
+            f"CREATE TABLE {'IF NOT EXISTS ' * bool(added)}{table} (\n{columns}\n) USING parquet\n"
             f"{listed('PARTITIONED BY', self.partition_by)}{listed('CLUSTERED BY', self.by)}"
             f"{listed('SORTED BY', self.sort_by)}INTO {self.num_buckets} BUCKETS\n"
             f"LOCATION {_quote_text(location)}"
         )
-        return [create, f"MSCK REPAIR TABLE {table}"] if self.partition_by else [create]
+        alter = f"ALTER TABLE {table} ADD COLUMNS ({', '.join(typed[column] for column in added)})"
+        return [create, *[alter] * bool(added), *[f"MSCK REPAIR TABLE {table}"] * bool(self.partition_by)]
 
 
 def check_location(location: str, is_partitioned: bool) -> None:

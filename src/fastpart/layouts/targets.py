@@ -1,14 +1,15 @@
 """The folder that a write names, the table that it belongs to, and the one guard of what is there already."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
+from fastpart.io.fetch import FileChangedError
 from fastpart.io.journal import Journal
 from fastpart.io.listing import Listing, tables_above, walk
 from fastpart.io.logs import refuse_logs_above, refuse_logs_below
-from fastpart.io.manifest import Manifest
+from fastpart.io.manifest import MANIFEST, Manifest
 from fastpart.io.paths import Location, is_hidden
 from fastpart.layouts import Layout, layout_in
 
@@ -66,6 +67,17 @@ class Target:
         others = (self.table / name for name in listing.hidden if ".fastpart-" not in name)
         if listing.data or any(each.is_file() or each.names() for each in others):
             raise FileExistsError(f"{self.named} already holds files; choose another folder or another mode")
+
+    def check_still_has(self, names: Iterable[str], listing: Listing) -> None:
+        if gone := set(names).difference(listing.data):
+            raise FileChangedError(
+                f"another writer has removed {self.table / min(gone)} since it was read; run this again"
+            )
+
+    def not_a_table(self, mode: str, files: Iterable[str], remedy: str = "") -> FileExistsError:
+        return FileExistsError(
+            f"cannot {mode} {self.named}: it holds files, such as {min(files)!r}, and no {MANIFEST} to show that it is a bucketed table{remedy}"
+        )
 
     def own_files(self, mode: str, owns: Callable[[str], bool]) -> Listing:
         """List the folder, and refuse it if a file that readers would see is not one of the table's."""

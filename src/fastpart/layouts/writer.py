@@ -2,10 +2,10 @@
 
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 from operator import itemgetter
 
@@ -82,8 +82,11 @@ class Writer(ABC):
         """Write the files of no rows that are needed beside these."""
 
     @abstractmethod
-    def decide(self) -> Change:
-        """Refuse a folder that the mode may not touch, or whose rows these could not join; or say what changes."""
+    def decide(self, files: Sequence[WrittenFile]) -> Change:
+        """Refuse a folder that the mode may not touch, or whose rows these could not join; or say what changes.
+
+        ``files`` are those written so far.
+        """
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ class PlainWriter(Writer):
     def fill(self, stage: Stage, files: list[WrittenFile]) -> list[WrittenFile]:
         return [] if files else self.write(stage, 0, [])  # The folder must still tell its schema.
 
-    def decide(self) -> Change:
+    def decide(self, files: Sequence[WrittenFile]) -> Change:
         target, format = self.target, self.sink.format
         refusal = FileExistsError(
             f"{target.table} is a bucketed table, which only write_buckets may add files to"
@@ -135,10 +138,13 @@ class PlainWriter(Writer):
 class BucketWriter(Writer):
     layout: Layout  # Of these rows, which lack the partition columns that the target's own folders give.
     fills_buckets: bool  # Whether empty ones get a file too.
+    new_columns: tuple[str, ...] = ()  # Those that the manifest may lack.
+    verified: frozenset[str] = frozenset()  # The files that may be there without a manifest.
+    consumed: frozenset[str] | None = None  # The table's own files, if the rows come from them.
 
     def store(self, batches: Iterable[pa.RecordBatch]) -> Batches:
         """Cast rows to what is hashed and written."""
-        for batch in cast_batches(batches, self.schema, _store):
+        for batch in cast_batches(map(self._padded, batches), self.schema, _store):
             for name in self.layout.partition_by:
                 if (
                     logical_type(batch[name].type) == pa.string()
@@ -165,37 +171,76 @@ class BucketWriter(Writer):
         folders = (
             sorted({folder for folder, _ in present}) if self.layout.partition_by else [self.target.prefix]
         )
-        is_bare = not files and (self.mode != "append" or self.target.layout is None)
+        is_bare = not files and (
+            self.mode not in ("append", "overwrite_partitions") or not (self.target.layout or self.verified)
+        )
         buckets = range(self.layout.num_buckets if self.fills_buckets else int(is_bare))
         missing = [
             (folder, bucket) for folder in folders for bucket in buckets if (folder, bucket) not in present
         ]
         return run_each(lambda place: self._write_files(stage, *place, [])[0], missing)
 
-    def decide(self) -> Change:
+    def decide(self, files: Sequence[WrittenFile]) -> Change:
         target, mode = self.target, self.mode
         if mode == "error":
             target.refuse_any_files()
         old = target.current_layout() if mode != "error" or target.prefix else None
         if old is None and target.prefix:
             raise ValueError(f"{target.table} has lost its {MANIFEST} since the write began")
-        if old is None and mode != "error" and (present := target.listing().data):
-            raise FileExistsError(
-                f"cannot {mode} {target.named}: it holds files, such as {min(present)!r}, and no {MANIFEST} to show that it is a bucketed table"
-            )
-        differences = old.under(target.prefix).differences(self.layout) if old else []
-        if differences and (mode != "replace" or target.prefix):
-            remedy = (
-                "" if target.prefix else ". To change it, give mode='replace' and register the table again"
-            )
-            raise ValueError(
-                f"cannot write to {target.named}, whose layout differs: {'; '.join(differences)}{remedy * (mode == 'overwrite')}"
-            )
-        manifest = self.layout.manifest if old is None or differences else None
+        if (
+            old is None
+            and mode != "error"
+            and (odd := target.listing().data.keys() - self.verified - (self.consumed or set()))
+        ):
+            raise target.not_a_table(mode, odd)
+        new = self.table_layout(old)
+        manifest = None if old and not old.differences(new) else new.manifest
         if mode in ("error", "append"):
             return Change((), manifest, old is not None)
-        listing = target.own_files(mode, (old or self.layout).owns)
-        return Change(with_checksums(list(listing.data), listing), manifest, old is not None)
+        listing = target.own_files(mode, (old or new).owns)
+        names = list(listing.data)
+        if mode == "overwrite_partitions":
+            homes = {file.name[: file.name.rfind("/") + 1] for file in files if file.num_rows}
+            chosen, partition_of = set(map(new.partition_of, homes)), cache(new.partition_of)
+            names = [name for name in names if partition_of(name[: name.rfind("/") + 1]) in chosen]
+        elif self.consumed is not None:
+            target.check_still_has(self.consumed, listing)
+            others = [name for name in names if name not in self.consumed] if manifest else []
+            if others := [
+                name
+                for name in others
+                if target.table.filesystem.get_file_info((target.table / name).path).size
+            ]:
+                raise FileExistsError(
+                    f"cannot replace {target.named}: {min(others)!r} was not read, and would be left under the old layout. "
+                    "If another writer has just added it, run this again"
+                )
+            names = sorted(self.consumed)
+        return Change(with_checksums(names, listing), manifest, old is not None)
+
+    def table_layout(self, old: Layout | None) -> Layout:
+        """Return what a table's layout is after the write, or refuse one that these rows cannot join."""
+        target, mode = self.target, self.mode
+        if old is None or (mode == "replace" and not target.prefix):
+            return self.layout
+        new = old.with_columns({name: self.layout.columns[name] for name in self.new_columns})
+        own = new.under(target.prefix)
+        if differences := own.differences(self.layout):
+            remedy = ""
+            if own.columns.keys() != self.layout.columns.keys():
+                remedy = ". To add new columns to the table, and store null in those that are missing, give add_columns=True"
+            elif mode == "overwrite" and not target.prefix:
+                remedy = ". To change it, give mode='replace' and register the table again"
+            raise ValueError(
+                f"cannot write to {target.named}, whose layout differs: {'; '.join(differences)}{remedy}"
+            )
+        return new
+
+    def _padded(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """The table's columns that the source lacks come last."""
+        for column in map(self.schema.field, range(batch.num_columns, len(self.schema))):
+            batch = batch.append_column(column, pa.nulls(len(batch), column.type))
+        return batch
 
     @cached_property
     def _file_schema(self) -> pa.Schema:

@@ -9,16 +9,25 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from fastpart._checks import check_choice
 from fastpart.grouping import Plan
 from fastpart.io.batches import describe
 from fastpart.io.doubts import Doubts, check_keys, check_order, merge_doubts
 from fastpart.io.footers import shared_metadata
 from fastpart.io.schemas import merged_field
+from fastpart.io.skipping import Condition
 from fastpart.io.text_types import AmbiguousKeyError
 from fastpart.keys import Types
-from fastpart.keys.names import Names, SortBy, resolve_names
+from fastpart.keys.names import (
+    Names,
+    SortBy,
+    SortColumn,
+    find_column,
+    has_column,
+    parse_sort_by,
+    resolve_names,
+)
 from fastpart.keys.types import plain_type
 from fastpart.lineage.dependencies import (
     CoalesceDependency,
@@ -27,26 +36,117 @@ from fastpart.lineage.dependencies import (
     PruneDependency,
     RangeDependency,
     ShuffleDependency,
+    SplitDependency,
 )
 from fastpart.lineage.operators.exchange import in_place
-from fastpart.lineage.operators.joins import JOINS, Join, Side, common_key_type, joined_schema, right_names
-from fastpart.lineage.operators.rows import Cast, MapPartitions, RangeFilter, Select, Within
+from fastpart.lineage.operators.expressions import Filter, WithColumns, columns_in
+from fastpart.lineage.operators.rows import (
+    Cast,
+    CombineSorted,
+    KeepOwn,
+    MapPartitions,
+    Merge,
+    RangeFilter,
+    Select,
+    Within,
+)
 from fastpart.lineage.operators.scans import FileScan
-from fastpart.lineage.placement import PendingRanges, Placement, reusable, settled
-from fastpart.lineage.plan import Node, aligned, child, narrow
+from fastpart.lineage.placement import PendingRanges, Placement, settled
+from fastpart.lineage.plan import Node, Only, aligned, child, narrow, order_in
+from fastpart.lineage.pushdown import filtering, only, scanning, skipping
 from fastpart.partitioners import Partitioner, RangePartitioner, SqlHashPartitioner, as_partitioner
+from fastpart.shuffle.aggregate.combiner import Combiner
 from fastpart.shuffle.routing import count_parts
 from fastpart.shuffle.sides import Sides
 
+_MOST_REREADS = 16  # Each part of a bucket that is split reads all of it. Past this, a shuffle is quicker.
 _WHERE_TYPES_GO = "give that to Dataset.read or Dataset.from_table"
 
 
 def selected(parent: Node, columns: Names) -> Node:
-    names = list(_keys(parent, columns))
-    schema = pa.schema([parent.schema.field(name) for name in names])
+    names = list(keys_of(parent, columns))
     if isinstance(parent.scan, FileScan):
-        return replace(parent, schema=schema, scan=replace(parent.scan, columns=names))
-    return narrow(parent, f"select({', '.join(names)})", Select(names), schema)
+        return scanning(parent, names)
+    return filtering(only(parent, names), f"select({', '.join(names)})", Select(names))
+
+
+def filtered(parent: Node, expression: Any) -> Node:
+    step, text = Filter(expression, parent.schema), str(expression)
+    if parent.inputs and step.needed is not None:
+        parent = skipping(
+            parent,
+            Condition(
+                expression,
+                pa.schema([(name, plain_type(parent.schema.field(name).type)) for name in step.needed]),
+            ),
+        )
+    return filtering(parent, f"filter{text}" if text[0] == "(" else f"filter({text})", step)
+
+
+def with_columns(parent: Node, columns: dict[str, Any]) -> Node:
+    names = parent.schema.names
+    columns = {
+        names[find_column(names, name)] if has_column(names, name) else name: each
+        for name, each in columns.items()
+    }
+    step, kept = WithColumns(columns, parent.schema), set(names).difference(columns)
+    copies = {
+        name: old for name, each in columns.items() for old in parent.doubts if each.equals(pc.field(old))
+    }
+    doubts = {
+        name: parent.doubts[old]
+        for name, old in ({name: name for name in kept} | copies).items()
+        if old in parent.doubts
+    }
+    placed = parent.placement if parent.placement and kept.issuperset(parent.placement.keys) else None
+
+    def narrowed(wanted: set[str], only: Only) -> Node | None:
+        made = {name: each for name, each in columns.items() if name in wanted}
+        needed = [columns_in(each, parent.schema) for each in made.values()]
+        if None in needed or (source := only(parent, (wanted & kept).union(*filter(None, needed)))) is parent:
+            return None
+        return with_columns(source, made) if made else source
+
+    label = f"with_columns({', '.join(columns)})"
+    return narrow(
+        parent,
+        label,
+        step,
+        step.schema,
+        placement=placed,
+        doubts=doubts,
+        order=order_in(parent, kept),
+        narrowed=narrowed,
+    )
+
+
+def regrouped(parent: Node, wanted: Placement) -> Node | None:
+    """Return the node placed as wanted with no shuffle, if it is, or if one count of buckets is a multiple of the other."""
+    if (own := parent.placement) is None or own.keys != wanted.keys:
+        return None
+    if wanted.agrees_with(own):
+        return parent
+    is_fewer = wanted.divides(own)
+    if not is_fewer and not own.divides(wanted):
+        return None
+    few, many = (settled(each.rule) for each in ((wanted, own) if is_fewer else (own, wanted)))
+    owners = np.arange(count_parts(many)) % few.num_partitions
+    owners[many.num_partitions :] = few.num_partitions  # Keys that have no bucket.
+    link: Dependency
+    if is_fewer:
+        members, cuts = owners.argsort(kind="stable").astype(np.int32), np.r_[0, np.bincount(owners).cumsum()]
+        link, step = (
+            CoalesceDependency(parent, Plan(len(owners), members, cuts)),
+            Merge(parent.schema, parent.order),
+        )
+    elif many.num_partitions <= _MOST_REREADS * few.num_partitions:
+        link, step = SplitDependency(parent, owners), KeepOwn(many, own.keys)  # type: ignore[assignment]
+    else:
+        return None
+    label, placed = f"{'merge' if is_fewer else 'split'} buckets", replace(wanted, is_stored=True)
+    return child(
+        label, [link], parent.schema, count_of(wanted), step=step, placement=placed, order=parent.order
+    )
 
 
 def mapped(parent: Node, label: str, step: MapPartitions, keeps_keys: bool) -> Node:
@@ -83,10 +183,10 @@ def in_range(parent: Node, lo: Any, hi: Any, by: Names | None) -> Node:
     placed = parent.placement
     if by is None and placed is None:
         raise ValueError("no partitioner has placed a key; name the columns, as in by=['id']")
-    keys = placed.keys if by is None and placed else _keys(parent, by)
+    keys = placed.keys if by is None and placed else keys_of(parent, by)
     placed = placed if placed and placed.keys == keys else None
     types, ranges = placed and placed.types, placed and settled(placed.rule)
-    _check_keys(parent, keys, types)
+    check_step_keys(parent, keys, types)
     step = RangeFilter(
         parent.schema, keys, types, ranges.order if isinstance(ranges, RangePartitioner) else "sql", lo, hi
     )
@@ -108,22 +208,27 @@ def partitioned(
     types: Types,
     serializer: Any = "arrow",
 ) -> Node:
-    wanted = Placement.of(rule := as_partitioner(partitioner), parent.schema, _keys(parent, by), types)
+    wanted = Placement.of(rule := as_partitioner(partitioner), parent.schema, keys_of(parent, by), types)
     check_keys(parent, wanted.keys, types, rule)
-    if not wanted.agrees_with(parent.placement):
+    if (placed := regrouped(parent, wanted)) is None:
         label = f"partition_by({rule!r}, {', '.join(wanted.keys)})"
         return _shuffled(parent, label, wanted, serializer=serializer, sort_by=sort_by)
     if not sort_by:
-        return parent
+        return placed
+    order = parse_sort_by(sort_by, parent.schema.names)
+    if order == list(map(SortColumn, placed.order[: len(order)])):
+        return narrow(
+            placed, "in order already", None, order=placed.order
+        )  # No later step may spare the scan its merge.
     sides = in_place(parent.schema, sort_by=sort_by)
-    return narrow(parent, "sort within partitions", Within(sides), doubts=_doubts_after(parent, sides))
+    return narrow(placed, "sort within partitions", Within(sides), doubts=_doubts_after(parent, sides))
 
 
 def sorted_by_key(
     parent: Node, by: Names, n: int, ascending: bool, serializer: Any, sample: Callable[[PendingRanges], None]
 ) -> Node:
-    keys = _keys(parent, by)
-    _check_keys(parent, keys)
+    keys = keys_of(parent, by)
+    check_step_keys(parent, keys)
     rule = (
         PendingRanges(selected(parent, keys), n, ascending, sample)
         if n > 1
@@ -135,7 +240,7 @@ def sorted_by_key(
     )
 
 
-def _keys(node: Node, by: Names | None) -> tuple[str, ...]:
+def keys_of(node: Node, by: Names | None) -> tuple[str, ...]:
     return tuple(resolve_names(node.schema.names, by, as_key=True))
 
 
@@ -153,7 +258,7 @@ def _typed_at_the_source() -> Iterator[None]:
         raise
 
 
-def _check_keys(
+def check_step_keys(
     node: Node, keys: tuple[str, ...], types: Types = None, rule: Partitioner | None = None
 ) -> None:
     with _typed_at_the_source():
@@ -163,7 +268,7 @@ def _check_keys(
 def _shuffled(parent: Node, label: str, wanted: Placement, **options: Any) -> Node:
     link = ShuffleDependency(parent, wanted.rule, wanted.keys, types=wanted.types, **options)
     doubts = _doubts_after(parent, link.trial)
-    return child(label, [link], link.schema, _count_of(wanted), placement=wanted, doubts=doubts)
+    return child(label, [link], link.schema, count_of(wanted), placement=wanted, doubts=doubts)
 
 
 def _doubts_after(parent: Node, sides: Sides) -> Doubts:
@@ -179,16 +284,16 @@ def _doubts_after(parent: Node, sides: Sides) -> Doubts:
     }
 
 
-def _count_of(placed: Placement) -> int | PendingRanges:
+def count_of(placed: Placement) -> int | PendingRanges:
     return placed.rule if isinstance(placed.rule, PendingRanges) else count_parts(placed.rule)
 
 
-def _chosen(node: Node, keys: tuple[str, ...], partitioner: Any, default_count: int) -> Placement:
+def chosen(node: Node, keys: tuple[str, ...], partitioner: Any, default_count: int) -> Placement:
     """Return the placement for a partitioner, a count or None. Of a count, only the grouping of equal keys is asked."""
     if partitioner is not None and not hasattr(partitioner, "__index__"):
-        _check_keys(node, keys, None, rule := as_partitioner(partitioner))
+        check_step_keys(node, keys, None, rule := as_partitioner(partitioner))
         return Placement.of(rule, node.schema, keys)
-    _check_keys(node, keys)
+    check_step_keys(node, keys)
     hashing = SqlHashPartitioner(max(default_count, 1) if partitioner is None else partitioner)
     return Placement.of(
         hashing, node.schema, keys, [_hashable_as(plain_type(node.schema.field(key).type)) for key in keys]
@@ -251,74 +356,25 @@ def combined(
 ) -> Node:
     if aggregator is None:
         raise TypeError("combine_by_key needs an aggregator, such as {'amount': 'sum'}")
-    keys = _keys(parent, by)
-    placed = _usable(parent, keys)
+    keys = keys_of(parent, by)
+    placed = usable(parent, keys)
     wanted = (
         placed
         if placed and partitioner is None
-        else _chosen(parent, keys, partitioner, parent.most_partitions)
+        else chosen(parent, keys, partitioner, parent.most_partitions)
     )
     label = f"combine_by_key({', '.join(keys)})"
     options = {"aggregator": aggregator, "map_side_combine": map_side_combine}
-    if wanted.agrees_with(placed):
-        sides = in_place(parent.schema, keys, **options)
-        return narrow(parent, label, Within(sides), sides.schema, doubts=_doubts_after(parent, sides))
+    if parent.inputs:
+        parent = only(parent, Combiner(parent.schema, keys, aggregator).input_names)
+    if placed and (source := regrouped(parent, wanted)):
+        sides = in_place(source.schema, keys, **options)
+        step = CombineSorted(sides) if source.order[: len(keys)] == keys else Within(sides)
+        return narrow(source, label, step, sides.schema, doubts=_doubts_after(source, sides), order=keys)
     return _shuffled(parent, label, wanted, serializer=serializer, **options)
 
 
-def _usable(node: Node, keys: tuple[str, ...]) -> Placement | None:
+def usable(node: Node, keys: tuple[str, ...]) -> Placement | None:
     """Return a node's placement, if it has put all rows with equal ``keys`` in one partition."""
     placed = node.placement
     return placed if placed and placed.keys == keys and placed.keeps_equal_keys_together else None
-
-
-def joined(left: Node, right: Node, by: Any, right_by: Any, partitioner: Any, how: str, suffix: str) -> Node:
-    check_choice(how, "how", JOINS)
-    names = [_keys(left, by), _keys(right, right_by)]
-    if len(names[0]) != len(names[1]):
-        raise ValueError(f"by has {len(names[0])} columns, but right_by has {len(names[1])}")
-    kinds = [
-        common_key_type(left.schema.field(ours), right.schema.field(theirs))
-        for ours, theirs in zip(*names, strict=True)
-    ]
-    parents = [_with_key_types(each, keys, kinds) for each, keys in zip((left, right), names, strict=True)]
-    placed = list(map(_usable, parents, names))
-    counts = [parent.most_partitions for parent in parents]
-    wanted = reusable(placed, counts) if partitioner is None else None
-    wanted = wanted or _chosen(parents[0], names[0], partitioner, max(counts))
-    if not wanted.keeps_equal_keys_together:
-        raise ValueError(
-            f"{partitioner!r} goes by a float's bits, so it could part keys that match, such as -0.0 and 0.0; "
-            "join with a SqlHashPartitioner"
-        )
-    asked = partitioner if isinstance(partitioner, Partitioner) else None
-    dependencies: list[Dependency] = []
-    sides = []
-    for parent, keys, own, is_outer in zip(parents, names, placed, JOINS[how], strict=True):
-        _check_keys(parent, keys, wanted.types, asked)
-        if wanted.agrees_with(own, by_name=False):
-            dependencies.append(OneToOneDependency(parent))
-            sorting = in_place(parent.schema, keys, key_ordering="ascending")
-        else:
-            dependencies.append(
-                ShuffleDependency(parent, wanted.rule, keys, key_ordering="ascending", types=wanted.types)
-            )
-            sorting = None
-        sides.append(Side(parent.schema, keys, is_outer, sorting))
-    renamed = right_names(sides[0], sides[1], suffix)
-    schema = joined_schema(sides[0], sides[1], renamed)
-    renamed |= dict(zip(names[1], names[0], strict=True))  # A key's values come from either side.
-    doubts = merge_doubts(
-        [left.doubts, {renamed[name]: each for name, each in right.doubts.items() if name in renamed}]
-    )
-    label = f"join({', '.join(names[0])}{f', {how}' * (how != 'inner')})"
-    step, wanted = Join(sides[0], sides[1], schema), replace(wanted, keys=names[0])
-    return aligned(label, dependencies, schema, _count_of(wanted), step=step, placement=wanted, doubts=doubts)
-
-
-def _with_key_types(node: Node, keys: tuple[str, ...], kinds: list[pa.DataType]) -> Node:
-    wanted = dict(zip(keys, kinds, strict=True))
-    schema = pa.schema([field.with_type(wanted.get(field.name, field.type)) for field in node.schema])
-    if schema.equals(node.schema):
-        return node
-    return narrow(node, f"cast keys to {', '.join(map(str, kinds))}", Cast(schema), schema)

@@ -14,7 +14,7 @@ from fastpart._sizes import format_count
 from fastpart.grouping import Plan, coalesce
 from fastpart.io.batches import describe
 from fastpart.io.budget import Budget, SpillDir
-from fastpart.io.files import open_files
+from fastpart.io.files import open_snapshots, take_snapshots
 from fastpart.io.formats import format_from_name
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
 from fastpart.io.paths import PathLike, locate
@@ -23,17 +23,20 @@ from fastpart.io.sink import Sink
 from fastpart.io.sources import load_source
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy
+from fastpart.layouts.stored import table_in
 from fastpart.layouts.targets import Target
 from fastpart.layouts.writer import PlainWriter
-from fastpart.lineage import building
+from fastpart.lineage import actions, building
 from fastpart.lineage.dependencies import Dependency, ShuffleDependency
 from fastpart.lineage.explain import Explanation, Stages
-from fastpart.lineage.jobs import Job, PlanSource
-from fastpart.lineage.operators.rows import Filter, MapPartitions
-from fastpart.lineage.operators.scans import FileScan, Slice, TableScan
+from fastpart.lineage.jobs import Job, JobOptions, PlanSource
+from fastpart.lineage.joining import joined
+from fastpart.lineage.operators.rows import MapPartitions
+from fastpart.lineage.operators.scans import FileScan, TableScan
 from fastpart.lineage.output import write_plan
 from fastpart.lineage.placement import settled
-from fastpart.lineage.plan import Hosts, Node, child, narrow, scanned
+from fastpart.lineage.plan import Hosts, Node, bucketed, child, scanned
+from fastpart.lineage.pushdown import with_footers
 from fastpart.lineage.stages import cut_stages
 from fastpart.partitioners import Partitioner, PartitionIdPassthrough
 from fastpart.shuffle.routing import MAX_PARTS
@@ -79,7 +82,7 @@ class Dataset:
         if num_partitions is None:
             num_partitions = min(max(-(-source.size // _DEFAULT_PARTITION_ROWS), 1), _MOST_DEFAULT_PARTITIONS)
         scan = TableScan(source.table, check_count(num_partitions, "num_partitions", high=MAX_PARTS))
-        return _dataset(scanned("from_table", source, scan, hosts, sizes))
+        return dataset_of(scanned("from_table", source, scan, hosts, sizes))
 
     @classmethod
     def read(
@@ -98,6 +101,8 @@ class Dataset:
     ) -> "Dataset":
         """Read files. Each is a partition, in the order of their names, and a large Parquet file is several.
 
+        A folder with a manifest is read as `Table.dataset` is, unless its partitions or its key's types are stated.
+
         Args:
             path: A file, a folder, a glob or a list of those.
             num_partitions: Packs files and row groups into at most that many instead.
@@ -113,10 +118,20 @@ class Dataset:
             ValueError: A file cannot be read, or the files do not agree.
         """
         reading = ReadOptions.of(format, csv, csv_options, infer_types, filesystem)
-        files = open_files(path, reading, types=types).with_null_for_empty()  # Any column may become a key.
+        snapshots = take_snapshots(path, filesystem)
+        if (
+            num_partitions is None
+            and hosts is None
+            and sizes is None
+            and (table := table_in(snapshots, reading, types))
+        ):
+            return dataset_of(bucketed(table))
+        files = open_snapshots(
+            snapshots, reading, types=types
+        ).with_null_for_empty()  # Any column may become a key.
         scan = FileScan.of(files, num_partitions, hosts is not None or sizes is not None)
         label = f"read({format_count(len(files.files), f'{files.format} file')})"
-        return _dataset(scanned(label, files, scan, hosts, sizes))
+        return dataset_of(scanned(label, files, scan, hosts, sizes))
 
     @property
     def schema(self) -> pa.Schema:
@@ -154,16 +169,19 @@ class Dataset:
 
     @cached_property
     def _dependencies(self) -> list[Dependency]:
-        return [each.with_parent(_dataset(each.parent)) for each in self._node.dependencies]
+        return [each.with_parent(dataset_of(each.parent)) for each in self._node.dependencies]
 
     def filter(self, expr: pc.Expression) -> "Dataset":
-        """Keep the rows for which the pyarrow expression ``expr`` is true."""
-        step, text = Filter(expr, self.schema), str(expr)
-        return _dataset(narrow(self._node, f"filter{text}" if text[0] == "(" else f"filter({text})", step))
+        """Keep the rows for which the pyarrow expression ``expr`` is true. Files that can hold none are skipped."""
+        return dataset_of(building.filtered(self._node, expr))
+
+    def with_columns(self, /, **columns: pc.Expression) -> "Dataset":
+        """Add columns, or replace those of the same names. Each is a pyarrow expression of the present ones."""
+        return dataset_of(building.with_columns(self._node, columns)) if columns else self
 
     def select(self, columns: Names) -> "Dataset":
-        """Keep ``columns``, in that order. Straight after `read`, the others are not read."""
-        return _dataset(building.selected(self._node, columns))
+        """Keep ``columns``, in that order. Where no step needs the others, they are not read."""
+        return dataset_of(building.selected(self._node, columns))
 
     def map_partitions(
         self,
@@ -183,22 +201,22 @@ class Dataset:
         """
         step = MapPartitions(f, self.schema, schema, with_index)
         label = f"map_partitions({getattr(f, '__name__', type(f).__name__)})"
-        return _dataset(building.mapped(self._node, label, step, preserves_partitioning))
+        return dataset_of(building.mapped(self._node, label, step, preserves_partitioning))
 
     def union(self, *others: "Dataset") -> "Dataset":
         """Put the partitions end to end; if all are placed alike, join those of equal id and keep the partitioner."""
-        return _dataset(building.union(list(map(_node_of, (self, *others)))))
+        return dataset_of(building.union(list(map(_node_of, (self, *others)))))
 
     def prune(self, keep: Callable[[int], object] | Iterable[int]) -> "Dataset":
         """Keep the partitions whose id passes ``keep``, or is in it. The others are never read."""
-        return _dataset(building.pruned(self._node, keep))
+        return dataset_of(building.pruned(self._node, keep))
 
     def filter_by_range(self, lo: Any, hi: Any, by: Names | None = None) -> "Dataset":
         """Keep the keys from ``lo`` to ``hi``, both included; None leaves an end open. ``by`` defaults to `keys`.
 
         If a `RangePartitioner` placed those columns, only the partitions that can hold such keys are read.
         """
-        return _dataset(building.in_range(self._node, lo, hi, by))
+        return dataset_of(building.in_range(self._node, lo, hi, by))
 
     def partition_by(
         self,
@@ -213,7 +231,7 @@ class Dataset:
 
         Nothing moves if an equal partitioner has placed the same columns, of the same types.
         """
-        return _dataset(building.partitioned(self._node, partitioner, by, sort_by, types, serializer))
+        return dataset_of(building.partitioned(self._node, partitioner, by, sort_by, types, serializer))
 
     def coalesce(self, n: int | Plan, shuffle: bool = False) -> "Dataset":
         """Merge partitions into at most ``n`` as Spark does, by their hosts; or into the groups of a plan.
@@ -223,17 +241,17 @@ class Dataset:
         if isinstance(n, Plan):
             if shuffle:
                 raise ValueError("a plan merges whole partitions, so it does not go with shuffle=True")
-            return _dataset(building.coalesced(self._node, f"coalesce({len(n)})", n))
+            return dataset_of(building.coalesced(self._node, f"coalesce({len(n)})", n))
         if shuffle:
             return self.repartition(n)
-        return _dataset(
+        return dataset_of(
             building.coalesced(self._node, f"coalesce({n})", coalesce(self.hosts or self.num_partitions, n))
         )
 
     def repartition(self, n: int, *, serializer: str | Serializer = "arrow") -> "Dataset":
         """Deal the rows round robin into ``n`` partitions, as ``RDD.repartition`` does in Scala."""
         link = ShuffleDependency(self._node, ids := PartitionIdPassthrough(n), None, serializer)
-        return _dataset(child(f"repartition({n})", [link], self.schema, ids.num_partitions))
+        return dataset_of(child(f"repartition({n})", [link], self.schema, ids.num_partitions))
 
     def sort_by_key(
         self,
@@ -255,7 +273,7 @@ class Dataset:
         n = check_count(
             self._node.most_partitions or 1 if n is None else n, "the number of partitions", high=MAX_PARTS
         )
-        return _dataset(
+        return dataset_of(
             building.sorted_by_key(self._node, by, n, ascending, serializer, Job.of(engine).sample)
         )
 
@@ -272,7 +290,7 @@ class Dataset:
 
         ``partitioner`` defaults to the one that placed these keys, with no shuffle, or else to a `SqlHashPartitioner`.
         """
-        return _dataset(
+        return dataset_of(
             building.combined(self._node, by, aggregator, partitioner, map_side_combine, serializer)
         )
 
@@ -292,12 +310,10 @@ class Dataset:
             other: The right side.
             by, right_by: The keys; the right's have the same names by default. Unlike types are widened without loss.
             partitioner: Only a side that it has not placed is shuffled. By default it is the wider of the sides' own.
-            how: "inner", "left", "right" or "full".
+            how: "inner", "left", "right" or "full"; or "semi" or "anti", for the left's rows that have a match or none.
             suffix: Added to the right's names that clash.
         """
-        return _dataset(
-            building.joined(self._node, _node_of(other), by, right_by or by, partitioner, how, suffix)
-        )
+        return dataset_of(joined(self._node, _node_of(other), by, right_by or by, partitioner, how, suffix))
 
     def stages(self) -> Stages:
         """Return the stages in running order."""
@@ -322,9 +338,7 @@ class Dataset:
             memory_limit, spill_dir: Shuffles and sorts spill to the folder when together they pass the limit.
             progress: A function of a step's name and the share of it that is done.
         """
-        return [
-            each.rows for each in Job.of(engine, memory_limit, spill_dir, progress).run(self._node, _read_all)
-        ]
+        return actions.tables(self._node, Job.of(engine, memory_limit, spill_dir, progress))
 
     def collect(
         self,
@@ -337,6 +351,21 @@ class Dataset:
         """Return `partitions` as one table."""
         tables = self.partitions(engine, memory_limit=memory_limit, spill_dir=spill_dir, progress=progress)
         return pa.concat_tables(tables) if tables else self.schema.empty_table()
+
+    def count(self, engine: Any = None, **options: Unpack[JobOptions]) -> int:
+        """Return the number of rows. The options are those of `partitions`."""
+        return actions.count(self._node, Job.of(engine, **options))
+
+    def head(self, n: int = 10, engine: Any = None, **options: Unpack[JobOptions]) -> pa.Table:
+        """Return the first ``n`` rows, and read little more. The options are those of `partitions`."""
+        return actions.head(self._node, check_count(n, "n", low=0, high=2**63 - 1), Job.of(engine, **options))
+
+    def to_reader(self, **options: Unpack[JobOptions]) -> pa.RecordBatchReader:
+        """Return a stream of the rows, which threads compute as it is read. The options are those of `partitions`."""
+        return actions.reader(self._node, Job.of(None, **options))
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        return self.to_reader().__arrow_c_stream__(requested_schema)
 
     def write(
         self,
@@ -372,12 +401,19 @@ class Dataset:
             row_group_bytes=job.budget.row_group,
         )
         check_choice(mode, "mode", ("error", "append", "overwrite"))
-        writer = PlainWriter(Target.find(target), mode, self.schema, sink, self._node.most_partitions)
+        for source in self._node.inputs:
+            source.check_apart_from(target)
+        writer = PlainWriter(
+            Target.find(target), mode, with_footers(self._node).schema, sink, self._node.most_partitions
+        )
         return sum(file.num_rows for file in write_plan(self._node, writer, job))
 
     def __fastpart_source__(self, budget: Budget | None = None) -> PlanSource:
         return PlanSource(
-            schema=self.schema, doubts=self._node.doubts, node=self._node, budget=budget or Budget.of(None)
+            schema=with_footers(self._node).schema,
+            doubts=self._node.doubts,
+            node=self._node,
+            budget=budget or Budget.of(None),
         )
 
     def __repr__(self) -> str:
@@ -388,7 +424,7 @@ class Dataset:
 _datasets: WeakValueDictionary[Node, Dataset] = WeakValueDictionary()
 
 
-def _dataset(node: Node) -> Dataset:
+def dataset_of(node: Node) -> Dataset:
     return _datasets.setdefault(node, Dataset(node))
 
 
@@ -396,7 +432,3 @@ def _node_of(other: object) -> Node:
     if not isinstance(other, Dataset):
         raise TypeError(f"expected a Dataset, got {type(other).__name__}; make one with Dataset.from_table")
     return other._node
-
-
-def _read_all(partition: int, batches: pa.RecordBatchReader) -> Slice:
-    return Slice(batches.read_all())

@@ -190,6 +190,24 @@ class CoalesceDependency(NarrowDependency):
         return f": {self.parent.num_partitions} partitions in {len(self.plan)} groups"
 
 
+class SplitDependency(NarrowDependency):
+    """Partition ``i`` reads the parent's partition ``sources[i]``, as some others do too."""
+
+    sources: Rows
+
+    def __init__(self, parent: Any, sources: Rows) -> None:
+        super().__init__(parent, sources=sources)
+
+    def _num_children(self) -> int:
+        return len(self.sources)
+
+    def _spans(self, partitions: Rows) -> Spans:
+        return np.arange(len(partitions)), np.ones(len(partitions), np.int64), self.sources[partitions]
+
+    def _details(self) -> str:
+        return f": {self.parent.num_partitions} partitions into {len(self.sources)}"
+
+
 class ShuffleDependency(Dependency):
     """Each partition reads, from all of the parent's, the rows that ``partitioner`` gives it. A stage ends here.
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import numpy as np
 
@@ -25,6 +25,12 @@ from fastpart.lineage.plan import Node, narrow, scanned
 from fastpart.lineage.stages import Stage, cut_stages, last_readers
 
 _TASK_ROWS = 1 << 20
+
+
+class JobOptions(TypedDict, total=False):
+    memory_limit: int | str | None
+    spill_dir: SpillDir
+    progress: Progress | None
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,8 @@ def write_plan(
     node: Node, writer: Writer, job: Job, replanned: Callable[[Stage], Node] | None = None
 ) -> list[WrittenFile]:
     """Write ``node``; or, if its source must first be staged, the plan that ``replanned`` then gives."""
-    for source in node.inputs:
-        source.check_apart_from(writer.target.named)
-    with Commit(writer.target.table, writer.decide, job.budget.in_transit) as commit:
+    files: list[WrittenFile] = []
+    with Commit(writer.target.table, partial(writer.decide, files), job.budget.in_transit) as commit:
         stage = commit.stage
         folder = stage.folder.path if stage.folder.is_local and job.client is None else None
         job = replace(job, budget=job.budget.spilling_in(folder).beside_sinks)
@@ -27,7 +26,7 @@ def write_plan(
         written = job.run(
             node, partial(_write, writer, stage), "Writing", skips_empty=isinstance(writer, BucketWriter)
         )
-        files = [file for own in written for file in own]
+        files += [file for own in written for file in own]
         files += writer.fill(stage, files)
         commit.commit(files)
     return files

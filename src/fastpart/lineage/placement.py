@@ -1,5 +1,6 @@
 """What is known of where a dataset's keys lie, and when that spares a shuffle."""
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ class Placement:
     keys: tuple[str, ...]
     stored: tuple[pa.DataType, ...]  # The columns' plain types.
     hashed: tuple[pa.DataType, ...]  # What `types=` cast them to first.
+    is_stored: bool = False  # Whether they are a table's buckets, which a hash modulo their count decides.
 
     @classmethod
     def of(
@@ -70,6 +72,19 @@ class Placement:
             and (self.stored, self.hashed) == (other.stored, other.hashed)
             and (not by_name or self.keys == other.keys)
             and (self.rule is other.rule or self._same_partitioner(other))
+        )
+
+    def divides(self, other: "Placement") -> bool:
+        """Tell whether each partition of this is, by its id modulo their count, some whole partitions of the other."""
+        ours, theirs = self.rule, other.rule
+        return (
+            (self.is_stored or other.is_stored)
+            and (self.stored, self.hashed) == (other.stored, other.hashed)
+            and isinstance(ours, Partitioner)
+            and type(ours) is type(theirs)
+            and isinstance(theirs, Partitioner)
+            and json.loads(ours.to_json()) | {"n": 0} == json.loads(theirs.to_json()) | {"n": 0}
+            and theirs.num_partitions % ours.num_partitions == 0
         )
 
     def _same_partitioner(self, other: "Placement") -> bool:

@@ -1,8 +1,8 @@
 """The plan behind a dataset: a graph of frozen nodes, and what a new node inherits from its parents."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import chain, pairwise
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, pairwise, takewhile
 from typing import Any
 
 import pyarrow as pa
@@ -14,12 +14,14 @@ from fastpart.grouping.locations import Host, read_locations
 from fastpart.io.base import Source
 from fastpart.io.doubts import Doubts
 from fastpart.io.files import Files
+from fastpart.layouts.stored import StoredTable
 from fastpart.lineage.dependencies import Dependency, OneToOneDependency, ShuffleDependency
 from fastpart.lineage.operators.rows import Step
-from fastpart.lineage.operators.scans import Scan
+from fastpart.lineage.operators.scans import FileScan, Scan
 from fastpart.lineage.placement import PendingRanges, Placement, settled
 
 Hosts = tuple[tuple[Host, ...], ...]
+Only = Callable[["Node", set[str]], "Node"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,6 +37,9 @@ class Node:
     inputs: tuple[Files, ...] = ()  # All the files that it reads, however far up.
     hosts: Hosts | None = None
     sizes: NDArray[Any] | None = None
+    order: tuple[str, ...] = ()  # The columns by which each partition ascends.
+    # Given the columns that are needed, and `only` for its parents, it makes itself again from fewer, if it can.
+    narrowed: Callable[[set[str], Only], "Node | None"] | None = None
 
     def __post_init__(self) -> None:
         if self.sizes is not None:
@@ -58,6 +63,19 @@ class Node:
         if isinstance(self.count, PendingRanges) and self.count.found is None:
             return f"up to {self.count.n:,} {noun}s"
         return format_count(self.num_partitions, noun)
+
+
+def order_in(node: Node, names: Collection[str]) -> tuple[str, ...]:
+    """Return as much of a node's order as these columns show."""
+    return tuple(takewhile(lambda name: name in names, node.order))
+
+
+def bucketed(table: StoredTable) -> Node:
+    """Return a scan of one partition a bucket, which knows their keys and their order."""
+    claim, scan = table.claim, FileScan(table.buckets, claim=table.claim)
+    label = f"read({format_count(len(table.files.files), 'file')} in {format_count(len(table.buckets), 'bucket')})"
+    placement = replace(Placement.of(claim.partitioner, table.files.schema, claim.keys), is_stored=True)
+    return replace(scanned(label, table.files, scan), placement=placement, order=claim.order)
 
 
 def scanned(label: str, source: Source, scan: Scan, hosts: Any = None, sizes: Any = None) -> Node:
@@ -87,7 +105,9 @@ def child(
     return Node(schema, label, count, tuple(dependencies), inputs=tuple(inputs.values()), **known)
 
 
-def narrow(parent: Node, label: str, step: Step, schema: pa.Schema | None = None, **known: Any) -> Node:
+def narrow(
+    parent: Node, label: str, step: Step | None, schema: pa.Schema | None = None, **known: Any
+) -> Node:
     """Return a step on each partition. It stays placed for as long as it has the key columns."""
     schema = parent.schema if schema is None else schema
     known.setdefault(

@@ -139,7 +139,7 @@ class Sides:
         if (combiner := self.combiner) is None:
             return sort_stream(chunks, self._order, disk)
         states = sort_stream(self._combined(combiner, chunks, limit), self._key_order, disk)
-        results = map(combiner.finish, combiner.merge_sorted(states))
+        results = map(combiner.finish, combiner.combine_sorted(states, merging=True))
         if self._chosen_order:
             return sort_stream(gather(results, limit, _SORTING_BYTES), self._chosen_order, disk)
         return results

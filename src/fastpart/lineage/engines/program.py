@@ -165,7 +165,7 @@ def compile_stage(stage: Stage) -> tuple[Program, dict[int, Scan | ShuffleDepend
             ]
             operations.append(_Operation(label, item.step, tuple(parents)))
         else:
-            operations.append(_Operation(label, gather=_gathering(item, number)))
+            operations.append(_Operation(label, item.step, gather=_gathering(item, number)))
     return Program(stage.id, stage.node.schema, operations), inputs
 
 

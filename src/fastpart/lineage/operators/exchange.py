@@ -1,6 +1,7 @@
 """A shuffle's two sides as functions of a stream, for tasks that sort and engines that hold the blocks themselves."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from types import GeneratorType
 from typing import Any
 
@@ -10,8 +11,9 @@ from fastpart.grouping import round_robin
 from fastpart.io.batches import Batches, gather
 from fastpart.io.budget import Budget
 from fastpart.keys.errors import map_numbered
-from fastpart.keys.names import Names
+from fastpart.keys.names import Names, SortColumn
 from fastpart.partitioners import PartitionIdPassthrough
+from fastpart.shuffle.merging import FAN_IN, merge_streams
 from fastpart.shuffle.routing import Ids
 from fastpart.shuffle.shuffler import Shuffle
 from fastpart.shuffle.sides import Sides
@@ -53,6 +55,20 @@ def within(sides: Sides, batches: Batches, budget: Budget) -> Batches:
     """Sort or aggregate a stream as one partition."""
     with Shuffle.of(sides, budget) as shuffle:
         yield from shuffle.write(batches, ids=0).read(0)
+
+
+def merged(schema: pa.Schema, order: Sequence[str], streams: Sequence[Batches], budget: Budget) -> Batches:
+    """Join streams that each ascend by ``order`` into one that does. Too many to hold open go through a sort's runs."""
+    try:
+        if not order or len(streams) == 1:
+            yield from chain.from_iterable(streams)
+        elif len(streams) > FAN_IN:
+            yield from within(in_place(schema, sort_by=list(order)), chain.from_iterable(streams), budget)
+        else:
+            for table in merge_streams(streams, list(map(SortColumn, order))):
+                yield from table.to_batches()
+    finally:
+        close_all(streams)
 
 
 def close_all(streams: Iterable[Batches]) -> None:

@@ -11,16 +11,23 @@ import pyarrow.compute as pc
 from fastpart._kernels.sort import match_sorted
 from fastpart.io.batches import Batches, cut, drain, weigh
 from fastpart.io.budget import Budget
-from fastpart.io.take import Rows, take_table
+from fastpart.io.take import Rows, flags_of, take_table
 from fastpart.keys import order_keys
 from fastpart.keys.order import rank_rows
 from fastpart.keys.types import map_type, plain_type, widened
 from fastpart.lineage.operators.exchange import close_all, within
-from fastpart.lineage.operators.rows import flags_of
 from fastpart.shuffle.sides import Sides
 
 # Whether the left and the right keep their rows that match nothing.
-JOINS = {"inner": (False, False), "left": (True, False), "right": (False, True), "full": (True, True)}
+JOINS = {
+    "inner": (False, False),
+    "left": (True, False),
+    "right": (False, True),
+    "full": (True, True),
+    "semi": (False, False),
+    "anti": (True, False),
+}
+FILTERS = ("semi", "anti")  # These only choose rows of the left.
 _ROW_BYTES = 48  # A row's code, and its places in the match.
 
 
@@ -117,6 +124,7 @@ class Join:
     left: Side
     right: Side
     schema: pa.Schema
+    how: str
 
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
         size = budget.window
@@ -173,6 +181,9 @@ class Join:
         """Join all of ``left``. No later row can match the first ``num_done`` of ``right``."""
         rows, (firsts, counts) = np.arange(len(ours)), match_sorted(ours, theirs)
         unmatched = counts == 0
+        if self.how in FILTERS:
+            yield from take_table(left, np.flatnonzero(unmatched == (self.how == "anti"))).to_batches()
+            return
         if self.right.is_outer:
             lonely = np.flatnonzero(~np.isin(theirs[:num_done], ours[~unmatched]))
         if self.left.is_outer:

@@ -11,64 +11,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastpart.io.base import Source
-from fastpart.io.batches import Batches, cast_batches, describe, recast
+from fastpart.io.batches import Batches, cast_batches, cast_exactly, describe, gather, recast
 from fastpart.io.budget import Budget
 from fastpart.io.sources import each_source
-from fastpart.io.take import one_array, take_table
+from fastpart.io.take import flags_of, kept_rows, one_array, take_table
 from fastpart.keys import key_table, order_keys
-from fastpart.keys.buffers import from_numbers, to_numbers
-from fastpart.keys.types import plain_type
-from fastpart.lineage.operators.exchange import within
-from fastpart.partitioners import RangePartitioner
+from fastpart.keys.buffers import from_numbers
+from fastpart.keys.casts import change_form
+from fastpart.keys.types import holds, plain_type
+from fastpart.lineage.operators.exchange import merged, within
+from fastpart.partitioners import Partitioner, RangePartitioner
 from fastpart.shuffle.sides import Sides
 
 
 class Step(Protocol):
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
         """Return a partition's rows, given one stream for each dependency. Nothing is read until they are."""
-
-
-def flags_of(mask: pa.Array | pa.ChunkedArray) -> Any:
-    """Return a boolean column as a NumPy array, in which a null is False."""
-    flags = pc.and_kleene(mask, mask.is_valid()).cast(pa.uint8())
-    return to_numbers(flags.combine_chunks() if isinstance(flags, pa.ChunkedArray) else flags, np.bool_)
-
-
-def _kept(batch: pa.RecordBatch, mask: pa.Array) -> list[pa.RecordBatch]:
-    try:
-        return [batch.filter(mask)]
-    except pa.ArrowNotImplementedError:  # pyarrow cannot pick from every physical form.
-        return take_table(pa.Table.from_batches([batch]), np.flatnonzero(flags_of(mask))).to_batches()
-
-
-class Filter:
-    def __init__(self, expression: pc.Expression, schema: pa.Schema) -> None:
-        if not isinstance(expression, pc.Expression):
-            raise TypeError(
-                f"filter takes a pyarrow expression, such as pc.field('amount') > 0, got {type(expression).__name__}"
-            )
-        self._expression = expression
-        try:
-            kind = self._evaluate(pa.Table.from_batches([], schema)).type
-        except pa.ArrowNotImplementedError as error:
-            raise TypeError(f"cannot filter by {expression}: {error}") from None
-        except pa.ArrowInvalid as error:
-            raise ValueError(f"cannot filter by {expression}: {error}") from None
-        if kind != pa.bool_():
-            raise TypeError(f"a filter must be true or false, but {expression} is {kind}")
-
-    def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
-        for batch in inputs[0]:
-            yield from _kept(batch, self._evaluate(pa.Table.from_batches([batch])).combine_chunks())
-
-    def _evaluate(self, table: pa.Table) -> pa.ChunkedArray:
-        from pyarrow import acero
-
-        nodes = [
-            acero.Declaration("table_source", acero.TableSourceNodeOptions(table)),
-            acero.Declaration("project", acero.ProjectNodeOptions([self._expression])),
-        ]
-        return acero.Declaration.from_sequence(nodes).to_table(use_threads=False).column(0)
 
 
 class RangeFilter:
@@ -107,7 +65,7 @@ class RangeFilter:
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
         for batch in inputs[0]:
             keep = self._within(self._key_columns(pa.Table.from_batches([batch])))
-            yield from [batch] if keep.true_count == len(keep) else _kept(batch, keep)
+            yield from [batch] if keep.true_count == len(keep) else kept_rows(batch, keep)
 
     def _within(self, keys: pa.Table) -> pa.BooleanArray:
         if self._integer_ends and not keys[0].null_count:
@@ -166,6 +124,44 @@ class Within:
         return within(self.sides, inputs[0], budget)
 
 
+@dataclass(frozen=True)
+class CombineSorted:
+    """Aggregates each partition as it streams by, given that it comes in the order of its keys."""
+
+    sides: Sides
+
+    def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
+        combiner = self.sides.combiner
+        assert combiner is not None
+        tables = map(combiner.made_alike, gather(inputs[0], budget.window))
+        for states in combiner.combine_sorted(tables, merging=False):
+            yield from combiner.finish(states).to_batches()
+
+
+@dataclass(frozen=True)
+class Merge:
+    """Makes several sorted partitions one."""
+
+    schema: pa.Schema
+    order: tuple[str, ...]
+
+    def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
+        return merged(self.schema, self.order, inputs, budget.sorting)
+
+
+@dataclass(frozen=True)
+class KeepOwn:
+    """Keeps the rows that a partitioner gives this partition."""
+
+    partitioner: Partitioner
+    keys: tuple[str, ...]
+
+    def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
+        own = partition if partition < self.partitioner.num_partitions else -1
+        for batch in inputs[0]:
+            yield from kept_rows(batch, from_numbers(self.partitioner.assign(batch.select(self.keys)) == own))
+
+
 class MapPartitions:
     def __init__(
         self, function: Callable[..., Any], source: pa.Schema, schema: pa.Schema | None, with_index: bool
@@ -207,7 +203,26 @@ class MapPartitions:
         alike = all(plain_type(got) in (plain_type(wanted), pa.null()) for got, wanted in pairs)
         if batch.schema.names == self.schema.names and (alike or self._is_declared):
             return recast(batch, self.schema)
+        # pandas holds decimals as objects, from whose values pyarrow guesses a precision.
+        pairs = zip(batch.schema.types, self.schema.types, strict=False)
+        if batch.schema.names == self.schema.names and all(
+            _any_decimal(got) in (_any_decimal(wanted), pa.null()) for got, wanted in pairs
+        ):
+            try:
+                return recast(
+                    batch,
+                    self.schema,
+                    lambda column, kind, name: (
+                        change_form if holds(kind, pa.types.is_map) else cast_exactly
+                    )(column, kind, name),
+                )
+            except ValueError as error:
+                raise ValueError(f"{error}; give map_partitions its schema=") from None
         advice = "" if self._is_declared else ", as it seemed to on no rows; give map_partitions its schema="
         raise TypeError(
             f"the function returned {describe(batch.schema)}, not {describe(self.schema)}{advice}"
         )
+
+
+def _any_decimal(kind: pa.DataType) -> pa.DataType:
+    return plain_type(kind, lambda each: pa.decimal128(1) if pa.types.is_decimal(each) else each)

@@ -1,8 +1,9 @@
 """Where a lineage starts: slices of a table, pieces of files, or a stream."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, groupby, islice
+from itertools import accumulate, groupby, islice, takewhile
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -10,19 +11,26 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastpart._checks import check_count
+from fastpart._kernels.threads import run_each
 from fastpart.grouping import balance
 from fastpart.io.base import Source
 from fastpart.io.batches import Batches
 from fastpart.io.budget import Budget
 from fastpart.io.files import Files
-from fastpart.io.pieces import Piece, reading_ahead
+from fastpart.io.pieces import Piece, reading_ahead, select
 from fastpart.io.progress import Meter
+from fastpart.io.skipping import Condition, Wanted, narrowed
+from fastpart.io.take import take_array
+from fastpart.layouts.checks import Claim
+from fastpart.lineage.operators.exchange import merged
+from fastpart.shuffle.merging import FAN_IN
 from fastpart.shuffle.serializers import ArrowSerializer, realigned
 
 _BATCH_ROWS = 1 << 20
 # A large Parquet file is cut by its size alone, so that the partitions are the same on every machine.
 _LEAST_CUT_BYTES, _MOST_CUT_BYTES, _CUTS = 16 << 20, 128 << 20, 8
 _TASK_BYTES, _TASKS_PER_THREAD = 16 << 20, 4
+_MOST_KEYS = 1 << 16  # That a filter's values may make together.
 
 
 class Input(Protocol):
@@ -92,19 +100,50 @@ class StreamScan:
 class Pieces:
     pieces: Sequence[Piece]
     columns: list[str] | None
+    wanted: tuple[Wanted, ...] = ()
+    claim: Claim | None = None
+    bucket: int = 0
 
     def batches(self, *, budget: Budget, meter: Meter | None) -> Batches:
-        is_planned = any(piece.ahead for piece in self.pieces)
-        for piece in (
-            self.pieces if is_planned else reading_ahead(self.pieces, self.columns, budget.in_transit)
-        ):
-            yield from piece.batches(self.columns, budget=budget, meter=meter)
+        pieces, wanted = self.pieces, self.wanted
+        if not all(piece.file.is_local or piece.ahead for piece in pieces):
+            (pieces,), wanted = _fetching([pieces], self.columns, wanted, budget.in_transit), ()
+        if not pieces:
+            return iter(())
+        files = [list(own) for _, own in groupby(pieces, lambda piece: piece.file.path)]
+        schema, claim = select(pieces[0].schema, self.columns), self.claim
+        if claim:  # What is not read is not relied on.
+            order = tuple(takewhile(schema.names.__contains__, claim.order))
+            claim = Claim(claim.partitioner, claim.keys * set(claim.keys).issubset(schema.names), order)
+        each = budget.for_streams(min(len(files), FAN_IN)) if claim and claim.order else budget
+
+        def rows(file: list[Piece]) -> Batches:
+            parts = (part for piece in file for part in narrowed(piece, wanted))
+            batches = (
+                batch for part in parts for batch in part.batches(self.columns, budget=each, meter=meter)
+            )
+            return claim.checked(batches, file[0].file, self.bucket) if claim else batches
+
+        return merged(schema, claim.order if claim else (), list(map(rows, files)), budget.sorting)
+
+
+def _fetching(
+    groups: list[Sequence[Piece]], columns: list[str] | None, wanted: tuple[Wanted, ...], room: int
+) -> list[list[Piece]]:
+    """Open a store's files all at once, and plan to fetch what is wanted of them ahead of its turn."""
+    pieces = [piece for group in groups for piece in group]
+    found = iter(run_each(lambda piece: narrowed(piece, wanted), pieces, waits=True))
+    kept = [[part for parts in islice(found, len(group)) for part in parts] for group in groups]
+    ready = iter(reading_ahead([part for own in kept for part in own], columns, room))
+    return [list(islice(ready, len(own))) for own in kept]
 
 
 @dataclass(frozen=True)
 class FileScan:
     groups: list[list[Piece]]
     columns: list[str] | None = None
+    wanted: tuple[Wanted, ...] = ()  # Row groups that can hold no such rows are skipped.
+    claim: Claim | None = None  # If each group is a bucket.
 
     @classmethod
     def of(cls, source: Files, count: int | None, whole_files: bool) -> Self:
@@ -136,9 +175,39 @@ class FileScan:
     def reading_ahead(self, partitions: Iterable[int], room: int) -> Self:
         """Return a scan for one job in this process, which reads these partitions in this order."""
         order = list(dict.fromkeys(partitions))
-        ready = iter(reading_ahead([piece for at in order for piece in self.groups[at]], self.columns, room))
-        groups = {at: list(islice(ready, len(self.groups[at]))) for at in order}
-        return replace(self, groups=[groups.get(at, group) for at, group in enumerate(self.groups)])
+        groups = dict(
+            zip(
+                order,
+                _fetching([self.groups[at] for at in order], self.columns, self.wanted, room),
+                strict=True,
+            )
+        )
+        return replace(self, groups=[groups.get(at, []) for at in range(len(self.groups))], wanted=())
+
+    def skipping(self, condition: Condition) -> Self:
+        """Return a scan without the buckets and folders in which a condition cannot be true."""
+        groups = self.groups
+        values: list[Any] = [condition.values_of(key) for key in self.claim.keys] if self.claim else []
+        if (
+            self.claim
+            and all(each is not None for each in values)
+            and math.prod(map(len, values)) <= _MOST_KEYS
+        ):
+            rows = np.indices(tuple(map(len, values))).reshape(len(values), -1)
+            buckets = set(
+                (self.claim.partitioner.assign(*map(take_array, values, rows)) % len(groups)).tolist()
+            )
+            groups = [group if at in buckets else [] for at, group in enumerate(groups)]
+        verdicts = iter(condition.may_be_under([piece for group in groups for piece in group]))
+        groups = [[piece for piece in group if next(verdicts)] for group in groups]
+        return replace(self, groups=groups, wanted=(*self.wanted, condition))
+
+    def count(self) -> int | None:
+        """Return the number of rows, if the footers tell it."""
+        pieces = [piece for group in self.groups for piece in group]
+        if any(piece.format != "parquet" for piece in pieces):
+            return None
+        return sum(run_each(lambda piece: piece.opened().num_rows or 0, pieces, waits=self.is_remote))
 
     def __getitem__(self, partition: int) -> Pieces:
-        return Pieces(self.groups[partition], self.columns)
+        return Pieces(self.groups[partition], self.columns, self.wanted, self.claim, partition)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart._checks import check_choice
-from fastpart._kernels.combine import group_rows
+from fastpart._kernels.combine import group_rows, group_runs
 from fastpart.io.take import Rows, take_array, take_table
 from fastpart.keys.buffers import from_numbers, null_mask, to_numbers
 from fastpart.keys.casts import change_form
@@ -103,14 +103,19 @@ class Combiner:
                 later += [state.fold(groups, values, False) for state in function.states]
         return pa.Table.from_arrays(keys.columns + [state() for state in later], schema=self.state_schema)
 
-    def merge_sorted(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-        """Merge states that come in key order. Each table's last key is held back, since the next may go on with it."""
+    def combine_sorted(self, tables: Iterable[pa.Table], merging: bool) -> Iterator[pa.Table]:
+        """Combine rows that come in key order. Each table's last key is held back, since the next may go on with it."""
         last = None
-        for table in tables:
-            merged, _ = self.combine(table if last is None else pa.concat_tables([last, table]), merging=True)
-            last = merged.slice(merged.num_rows - 1)
-            if merged.num_rows > 1:
-                yield merged.slice(0, merged.num_rows - 1)
+        for table in filter(len, tables):
+            keys = table.select(self.keys)
+            ids, firsts = group_runs(comparable(keys))
+            states = self._fold(table, take_table(keys, firsts), Groups(ids, len(firsts)), merging)
+            if last is not None:
+                seam, _ = self.combine(pa.concat_tables([last, states.slice(0, 1)]), merging=True)
+                states = pa.concat_tables([seam, states.slice(1)])
+            last = states.slice(states.num_rows - 1)
+            if states.num_rows > 1:
+                yield states.slice(0, states.num_rows - 1)
         if last is not None:
             yield last
 

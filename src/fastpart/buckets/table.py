@@ -1,0 +1,185 @@
+"""A bucketed table that is open for reading: look-ups, and a dataset that knows its buckets."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastpart._kernels.threads import run_each
+from fastpart.io.listing import take_snapshot
+from fastpart.io.manifest import MANIFEST
+from fastpart.io.paths import PathLike, locate
+from fastpart.io.pieces import Piece, select
+from fastpart.io.skipping import Keys, narrowed
+from fastpart.io.stores import without_secrets
+from fastpart.io.take import kept_rows, one_array, take_table
+from fastpart.keys import Types, order_keys
+from fastpart.keys.casts import decode
+from fastpart.keys.columns import read_column
+from fastpart.keys.names import Names, SortBy, as_names, resolve_names
+from fastpart.keys.types import plain_type
+from fastpart.layouts import SPARK, Layout, layout_class, layout_in
+from fastpart.layouts.checks import Claim
+from fastpart.layouts.stored import StoredTable, described
+from fastpart.partitioners import Partitioner
+
+if TYPE_CHECKING:
+    from fastpart.lineage.dataset import Dataset
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table's files at the moment of `open_table`. If a later write removes one, reading it raises.
+
+    Attributes:
+        layout: Its columns, key, count and order.
+        location: Its folder as Spark names it.
+    """
+
+    layout: Layout
+    location: str
+    _stored: StoredTable = field(repr=False)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._stored.files.schema
+
+    @property
+    def partitioner(self) -> Partitioner:
+        """What gives a key its bucket."""
+        return self._stored.claim.partitioner
+
+    def ddl(self, name: str | Sequence[str], *, location: str | None = None) -> list[str]:
+        """As `BucketedTable.ddl`."""
+        return self.layout.ddl(name, without_secrets(location or self.location))
+
+    def dataset(self) -> "Dataset":
+        """Return one partition a bucket, in the table's order. Steps on the key then need no shuffle."""
+        from fastpart.lineage.dataset import dataset_of
+        from fastpart.lineage.plan import bucketed
+
+        return dataset_of(bucketed(self._stored))
+
+    def lookup(self, keys: Any, columns: Names | None = None) -> pa.Table:
+        """Return the rows that have any of ``keys``, bucket by bucket. None finds the rows whose key is null.
+
+        Args:
+            keys: A list or a column of values; for a key of several columns, a list of tuples or a table.
+            columns: The columns to return; by default all.
+
+        Raises:
+            RefusedKeyError, TypeError: A key cannot be cast to the table's type without loss.
+            BrokenTableError: A row that was read belongs in another bucket.
+        """
+        stored, names = self._stored, list(self._stored.claim.keys)
+        wanted = _typed_keys(
+            keys, pa.schema([(name, plain_type(self.schema.field(name).type)) for name in names])
+        )
+        shown = None if columns is None else resolve_names(self.schema.names, columns, as_key=True)
+        read = shown and list(dict.fromkeys(shown + names))
+        ids = self.partitioner.assign(wanted) % len(stored.buckets)
+        claim, visits = Claim(self.partitioner, tuple(names), ()), []
+        for bucket in sorted(set(ids.tolist())):
+            own = take_table(wanted, (ids == bucket).nonzero()[0])
+            visits += [(piece, bucket, Keys.of(own), _matcher(own)) for piece in stored.buckets[bucket]]
+
+        def visit(
+            piece: Piece, bucket: int, own: Keys, matches: Callable[[pa.RecordBatch], pa.Array]
+        ) -> list[pa.RecordBatch]:
+            batches = (batch for part in narrowed(piece, [own]) for batch in part.batches(read))
+            return [
+                kept
+                for batch in claim.checked(batches, piece.file, bucket)
+                for kept in kept_rows(batch, matches(batch))
+                if len(kept)
+            ]
+
+        found = run_each(
+            lambda each: visit(*each), visits, waits=bool(visits) and not visits[0][0].file.is_local
+        )
+        rows = pa.Table.from_batches([batch for own in found for batch in own], select(self.schema, read))
+        return rows if shown is None else rows.select(shown)
+
+
+def _typed_keys(keys: Any, schema: pa.Schema) -> pa.Table:
+    if isinstance(keys, str | bytes) or not (
+        hasattr(keys, "__iter__") or hasattr(keys, "__arrow_c_stream__") or hasattr(keys, "column_names")
+    ):
+        keys = [keys]
+    if hasattr(keys, "columns") or isinstance(keys, dict):
+        named = {
+            str(name): name for name in getattr(keys, "column_names", None) or getattr(keys, "columns", keys)
+        }
+        parts = [keys[named[name]] for name in resolve_names(list(named), schema.names)]
+    elif len(schema) == 1:
+        parts = [keys if hasattr(keys, "dtype") or hasattr(keys, "type") else list(keys)]
+    else:
+        rows = list(keys)
+        if odd := [row for row in rows if not isinstance(row, tuple | list) or len(row) != len(schema)]:
+            raise ValueError(f"each key is a tuple of {', '.join(schema.names)}, in a list; got {odd[0]!r}")
+        parts = [[row[at] for row in rows] for at in range(len(schema))]
+    return pa.Table.from_arrays(
+        [read_column(part, each.type, each.name) for part, each in zip(parts, schema, strict=True)],
+        schema.names,
+    )
+
+
+def _matcher(keys: pa.Table) -> Callable[[pa.RecordBatch], pa.Array]:
+    """Return what tells the rows that have one of these keys, by Spark's equality."""
+    kind, names = keys.schema.types[0], keys.schema.names
+    if len(names) == 1 and (pa.types.is_integer(kind) or kind in (pa.string(), pa.date32())):
+        values = one_array(keys.column(0))
+        return lambda batch: pc.is_in(decode(batch.column(names[0])), values)
+    coded = order_keys(keys, binary=True)
+    return lambda batch: pc.is_in(order_keys(batch.select(names), binary=True), coded)
+
+
+def open_table(
+    path: PathLike,
+    by: Names | None = None,
+    num_buckets: int | None = None,
+    sort_by: SortBy | None = None,
+    *,
+    scheme: str | None = None,
+    types: Types = None,
+    filesystem: Any = None,
+) -> Table:
+    """Open a bucketed table. With a manifest, no data file is opened until its rows are wanted.
+
+    Args:
+        path, filesystem: The table's folder or one of its partition folders, and the filesystem that holds it.
+        by, num_buckets, sort_by, scheme: What the DDL says of a table that has no manifest.
+        types: Its types in the DDL, for partition columns and wherever the files' differ.
+
+    Raises:
+        ValueError: The layout is neither given nor in a manifest, or the two differ.
+        BrokenTableError: A file is not named for one of the buckets.
+
+    >>> _ = fp.write_buckets(pa.table({"id": [1, 2, 3], "name": ["a", "b", "c"]}), "names", "id", 4)
+    >>> fp.open_table("names").lookup([2]).to_pylist()
+    [{'id': 2, 'name': 'b'}]
+    """
+    snapshot = take_snapshot(folder := locate(path, filesystem))
+    if not snapshot.is_folder:
+        raise ValueError(f"{folder} is not a folder; name the table's, or one of its partition folders")
+    if whole := layout_in(snapshot.manifest):
+        layout = whole.under(snapshot.prefix)
+        if differences := layout.differences(layout.restated(by, num_buckets, sort_by, None, scheme, types)):
+            raise ValueError(f"the manifest of {folder} says otherwise: {'; '.join(differences)}")
+        stored = StoredTable.listed(layout, snapshot)
+    elif not as_names(by) or num_buckets is None:
+        raise ValueError(f"{folder} has no {MANIFEST}, so give by= and num_buckets= as its DDL has them")
+    else:
+        layout, files = described(
+            layout_class(scheme or SPARK),
+            snapshot,
+            as_names(by),
+            num_buckets,
+            sort_by,
+            scheme or SPARK,
+            types,
+        )
+        stored = StoredTable.of(layout, files)
+    return Table(layout, folder.for_spark, stored)

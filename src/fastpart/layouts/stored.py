@@ -1,0 +1,129 @@
+"""A bucketed table's files, by bucket: found through its manifest, or through what its DDL says."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import pyarrow as pa
+
+from fastpart.io.doubts import check_keys
+from fastpart.io.files import Files, open_snapshots, unopened_files
+from fastpart.io.listing import Snapshot
+from fastpart.io.options import ReadOptions
+from fastpart.io.paths import folder_values
+from fastpart.io.pieces import Piece
+from fastpart.keys import Types
+from fastpart.keys.names import Names, SortBy, as_names, find_column, has_column
+from fastpart.layouts import Layout, layout_in
+from fastpart.layouts.checks import BrokenTableError, Claim
+
+
+@dataclass(frozen=True)
+class StoredTable:
+    files: Files
+    claim: Claim
+    buckets: list[list[Piece]]
+
+    @classmethod
+    def of(cls, layout: Layout, files: Files) -> Self:
+        buckets: list[list[Piece]] = [[] for _ in range(layout.num_buckets)]
+        folders = [name.lower() for name in layout.partition_by]
+        for file in files.files:
+            bucket = layout.bucket_of(file.file.name)
+            if bucket is None or bucket >= layout.num_buckets:
+                raise BrokenTableError(
+                    f"{file.file} is not named for any of the table's {layout.num_buckets} buckets"
+                )
+            if (
+                file.name.count("/") != len(folders)
+                or list(map(str.lower, folder_values(file.name))) != folders
+            ):
+                raise BrokenTableError(f"{file.file} does not lie in the table's partition folders")
+            buckets[bucket].append(file)
+        return cls(files, Claim(layout.partitioner, tuple(layout.by), tuple(layout.sort_by)), buckets)
+
+    @classmethod
+    def listed(cls, layout: Layout, snapshot: Snapshot) -> Self:
+        """Go by a manifest, and open no file."""
+        return cls.of(layout, unopened_files(snapshot, layout.schema))
+
+
+def table_in(snapshots: list[Snapshot], reading: ReadOptions, types: Types) -> StoredTable | None:
+    """Return the table that a source is, if a manifest says so and ``types`` leave its key and its order alone."""
+    snapshot = snapshots[0]
+    if (
+        len(snapshots) > 1
+        or not snapshot.is_folder
+        or reading.format not in (None, "parquet")
+        or not (layout := layout_in(snapshot.manifest))
+    ):
+        return None
+    layout = layout.under(snapshot.prefix)
+    if types is None:
+        return StoredTable.listed(layout, snapshot)
+    files, own = inspected(snapshot, layout).with_types(types), layout.schema
+    is_kept = all(
+        files.schema.field(name).type == own.field(name).type for name in (*layout.by, *layout.sort_by)
+    )
+    return StoredTable.of(layout, files) if is_kept else None
+
+
+def inspected(
+    snapshot: Snapshot, layout: Layout | None, types: Types = None, keys: Sequence[str] = ()
+) -> Files:
+    """Open every file of a table, to find the columns that other programs have added too."""
+    if layout and not any(snapshot.files.values()):
+        return unopened_files(snapshot, layout.schema)
+    files = open_snapshots([snapshot], ReadOptions("parquet"), keys, types)
+    if layout:
+        others = [each for each in files.schema if not has_column(list(layout.columns), each.name)]
+        known, at = list(layout.schema), len(layout.columns) - len(layout.partition_by)
+        files = files.under(pa.schema([*known[:at], *others, *known[at:]], files.schema.metadata))
+    return files
+
+
+def columns_beyond(layout: Layout, files: Files, *, skips_opaque: bool = False) -> dict[str, str]:
+    """Return the columns that a table's files have and its layout lacks, with the names of their types."""
+    others = [each for each in files.schema if not has_column(list(layout.columns), each.name)]
+    if skips_opaque:
+        others = [
+            each
+            for each in others
+            if not any(each.name in file.contents.meaning.opaque for file in files.files)
+        ]
+    _refuse_opaque(files, [each.name for each in others])
+    return {each.name: layout.type_name(each.type) for each in layout.stored_schema(pa.schema(others))}
+
+
+def _refuse_opaque(files: Files, names: list[str]) -> None:
+    for file in files.files:
+        for name, kind in file.contents.meaning.opaque.items():
+            if has_column(names, name) and not pa.types.is_duration(file.contents.schema.field(name).type):
+                raise TypeError(f"column {name!r} of {file.file} is {kind}, which a manifest cannot describe")
+
+
+def described(
+    kind: type[Layout],
+    snapshot: Snapshot,
+    by: Names,
+    num_buckets: int,
+    sort_by: SortBy | None,
+    scheme: str,
+    types: Types,
+    is_whole: bool = False,
+) -> tuple[Layout, Files]:
+    """Return the layout of a table that has no manifest: what the caller says of it, and what its files do.
+
+    If it ``is_whole``, it must also be true of columns that fastpart cannot read.
+    """
+    files = inspected(snapshot, None, types, as_names(by))
+    files = files.under(kind.stored_schema(files.schema))
+    folders = [
+        files.schema.names[find_column(files.schema.names, name)]
+        for name in folder_values(files.files[0].name)
+    ]
+    layout = kind.plan(files.schema, by, num_buckets, sort_by, folders, scheme)
+    check_keys(files, layout.by, None, layout.partitioner)
+    if is_whole:
+        _refuse_opaque(files, files.schema.names)
+    return layout, replace(files, keys=())

@@ -1,0 +1,63 @@
+"""What a dataset's actions run."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from functools import partial
+
+import pyarrow as pa
+
+from fastpart.io.batches import Batches
+from fastpart.io.progress import Meter
+from fastpart.lineage.jobs import Job, PlanSource
+from fastpart.lineage.operators.scans import FileScan, Slice
+from fastpart.lineage.plan import Node
+from fastpart.lineage.pushdown import only, with_footers
+
+
+def tables(node: Node, job: Job) -> list[pa.Table]:
+    return [each.rows for each in job.run(with_footers(node), _read_all)]
+
+
+def count(node: Node, job: Job) -> int:
+    if job.client is None and isinstance(node.scan, FileScan) and (rows := node.scan.count()) is not None:
+        Meter(job.progress, "Computing", 1).finish()
+        return rows
+    return sum(job.run(only(node, ()), _count))
+
+
+def head(node: Node, n: int, job: Job) -> pa.Table:
+    if job.client is not None and n:
+        parts = job.run(node, partial(_read_first, node.schema, n))
+        return _read_first(
+            node.schema, n, 0, (batch for part in parts for batch in part.rows.to_batches())
+        ).rows
+    with closing(_stream(node, job)) as batches:  # type: ignore[type-var]
+        return _read_first(node.schema, n, 0, batches).rows
+
+
+def reader(node: Node, job: Job) -> pa.RecordBatchReader:
+    return pa.RecordBatchReader.from_batches(node.schema, _stream(node, job))
+
+
+def _stream(node: Node, job: Job) -> Batches:
+    source = PlanSource(schema=node.schema, node=node, budget=job.budget)
+    meter = Meter(job.progress, "Computing", source.size)
+    yield from source.batches(budget=job.budget, meter=meter)
+    meter.finish()
+
+
+def _read_all(partition: int, batches: pa.RecordBatchReader) -> Slice:
+    return Slice(batches.read_all())
+
+
+def _read_first(schema: pa.Schema, n: int, partition: int, batches: Iterable[pa.RecordBatch]) -> Slice:
+    kept = []
+    for batch in batches if n else ():
+        kept.append(batch.slice(0, n))
+        if not (n := n - len(kept[-1])):
+            break
+    return Slice(pa.Table.from_batches(kept, schema))
+
+
+def _count(partition: int, batches: pa.RecordBatchReader) -> int:
+    return sum(batch.num_rows for batch in batches)

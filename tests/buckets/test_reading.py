@@ -23,7 +23,7 @@ from fastpart.keys.names import SortColumn
 from fastpart.shuffle.merging import merge_streams
 from tests.lineage.clusters import two_workers
 
-KEYS = np.random.default_rng(0).integers(0, 300, 900)
+KEYS = np.r_[9, 7, 10, np.random.default_rng(0).integers(0, 300, 897)]
 ORDERS = pa.table(
     {
         "id": pa.array(KEYS, mask=KEYS == 7),

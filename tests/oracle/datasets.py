@@ -24,13 +24,18 @@ def flights():
         return pyarrow.csv.read_csv(file, convert_options=options)
 
 
+def write_tpch(folder, scale, tables="lineitem"):
+    """Write each of some of TPC-H's tables as ``folder/name.parquet``."""
+    generator = Path(sysconfig.get_path("scripts"), "tpchgen-cli")
+    options = [f"--scale-factor={scale}", f"--tables={tables}", f"--output-dir={folder}"]
+    subprocess.run([generator, "parquet", *options], check=True, capture_output=True)
+
+
 @cache
 def lineitem(scale):
     """Return TPC-H's largest table, which has about six million rows at scale 1."""
-    generator = Path(sysconfig.get_path("scripts"), "tpchgen-cli")
     with tempfile.TemporaryDirectory() as folder:
-        options = [f"--scale-factor={scale}", "--tables=lineitem", f"--output-dir={folder}"]
-        subprocess.run([generator, "parquet", *options], check=True, capture_output=True)
+        write_tpch(folder, scale)
         table = pq.read_table(f"{folder}/lineitem.parquet")
     plain = [
         field.with_type(pa.string()) if field.type == pa.string_view() else field for field in table.schema

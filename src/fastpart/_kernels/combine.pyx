@@ -22,6 +22,8 @@ from fastpart._kernels.order_keys cimport (
     string_at,
 )
 
+from fastpart._kernels.memory import pooled
+
 
 cdef extern from *:
     ctypedef long long int128 "__int128"
@@ -347,7 +349,8 @@ def group_runs(keys):
     cdef Keys view = read_keys(keys)
     if view.rows >= 1LL << 31:
         raise ValueError("too many rows to group at once")
-    groups_array, firsts_array = np.zeros(view.rows, np.int32), np.zeros(view.rows + 1, np.int64)
+    groups_array, firsts_array = pooled(view.rows, np.int32), pooled(view.rows + 1, np.int64)
+    groups_array[:1] = firsts_array[0] = 0
     cdef int32_t[::1] groups = groups_array
     cdef int64_t[::1] firsts = firsts_array
     cdef int64_t row, count = view.rows > 0

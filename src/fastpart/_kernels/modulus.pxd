@@ -11,16 +11,17 @@ cdef struct Divisor:
     uint32_t shift
     uint64_t wide_multiplier  # (2^64 - 1) / value.
     uint64_t lift  # What `scalar_mod` adds, so that no number is negative.
+    uint64_t scale  # The value; or for none 2^32, by which `scalar_mod` changes nothing.
 
 
 cdef inline Divisor divisor_of(uint32_t value) noexcept nogil:
     """Prepare a count below 2^31. The multiplier is 2^(31 + shift) / value, rounded up."""
     if value == 0:
-        return Divisor(0, 0, 0, 0, 0)
+        return Divisor(0, 0, 0, 0xFFFFFFFFULL, 0, 1ULL << 32)
     cdef uint32_t shift = 0 if value == 1 else 64 - leading_zeros(value - 1)
     cdef uint64_t wide = ~0ULL // value
     cdef uint64_t lift = ((1ULL << 31) // value + 1) * value * (wide + 1)
-    return Divisor(value, <uint32_t>((1ULL << (31 + shift)) // value + 1), shift, wide, lift)
+    return Divisor(value, <uint32_t>((1ULL << (31 + shift)) // value + 1), shift, wide, lift, value)
 
 
 cdef inline uint32_t quotient(uint32_t number, Divisor by) noexcept nogil:
@@ -36,7 +37,7 @@ cdef inline uint32_t remainder(uint32_t number, Divisor by) noexcept nogil:
 cdef inline uint32_t scalar_mod(uint32_t number, bint is_unsigned, Divisor by) noexcept nogil:
     """Reduce in two multiplies, which do not vectorise: take the fraction of number / value, and scale it back."""
     cdef uint64_t wide = <uint64_t>number if is_unsigned else <uint64_t><int64_t><int32_t>number
-    return <uint32_t>(<uint128>(wide * (by.wide_multiplier + 1) + by.lift) * by.value >> 64)
+    return <uint32_t>(<uint128>(wide * (by.wide_multiplier + 1) + by.lift) * by.scale >> 64)
 
 
 cdef inline void unsigned_mod(const uint32_t *hashes, Py_ssize_t count, Divisor by, uint32_t *out) noexcept nogil:

@@ -19,6 +19,8 @@ from fastpart._kernels.order_keys cimport (
     string_at,
 )
 
+from fastpart._kernels.memory import pooled
+
 cdef enum:
     FEW = 24  # Insertion sorts this many rows faster than another radix pass would.
     CACHED_ROWS = 1 << 16
@@ -197,11 +199,11 @@ def argsort(keys, bint descending=False):
     return rows
 
 
-def match_sorted(const uint64_t[::1] ours, const uint64_t[::1] theirs):
-    """Both ascend. Return, for each of ours, how many of theirs are lower and how many are equal."""
-    lower_array, equal_array = np.empty((2, ours.shape[0]), np.int64)
+def match_sorted(const int64_t[::1] ours, const int64_t[::1] theirs):
+    """Both ascend. Return, for each of ours, how many of theirs are lower and how many equal; and if that is always 1."""
+    lower_array, equal_array = pooled(2 * ours.shape[0], np.int64).reshape(2, -1)
     cdef int64_t[::1] lower = lower_array, equal = equal_array
-    cdef int64_t row, start = 0, stop = 0
+    cdef int64_t row, start = 0, stop = 0, others = 0
     with nogil:
         for row in range(ours.shape[0]):
             if not row or ours[row] != ours[row - 1]:
@@ -211,5 +213,6 @@ def match_sorted(const uint64_t[::1] ours, const uint64_t[::1] theirs):
                 stop = start
                 while stop < theirs.shape[0] and theirs[stop] == ours[row]:
                     stop += 1
+                others |= stop - start - 1
             lower[row], equal[row] = start, stop - start
-    return lower_array, equal_array
+    return lower_array, equal_array, not others

@@ -215,7 +215,7 @@ cdef class SparkHash(Rule):
 
     cdef Fault place(self, Context *context, const Array *key, const Rows *rows, void *out) noexcept nogil:
         cdef uint32_t states[BLOCK_ROWS]
-        if key.kind <= Kind.BINARY and self.count.value:
+        if key.kind <= Kind.BINARY:
             return self.place_column(context, key, rows, <uint32_t *>out)
         fill(&states[0], rows.count, self.seed)
         cdef Fault fault = mix_key(context, key, rows, &states[0])

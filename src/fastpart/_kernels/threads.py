@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from fastpart._checks import check_count
+from fastpart._kernels.cpus import usable_cpus
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -19,12 +20,14 @@ WAITING_THREADS = 32  # Requests under way at once, whatever the number of cores
 _RANGES_PER_THREAD = 4
 
 _chosen_threads: int | None = None
+_running = threading.local()
 
 
 def get_num_threads() -> int:
     """Return how many threads one call may use.
 
-    That is what `set_num_threads` chose, else ``FASTPART_NUM_THREADS``, else the CPUs open to this process.
+    That is what `set_num_threads` chose, else ``FASTPART_NUM_THREADS``, else the CPUs open to this process, within a
+    container's quota and a Dask worker's threads.
     """
     if _chosen_threads is not None:
         return _chosen_threads
@@ -32,7 +35,13 @@ def get_num_threads() -> int:
         if not text.isdecimal():
             raise ValueError(f"FASTPART_NUM_THREADS must be a positive integer, got {text!r}")
         return check_count(int(text), "FASTPART_NUM_THREADS", high=MAX_THREADS)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return usable_cpus()
+
+
+def spare_threads() -> int:
+    """Return how many threads a step may count on: its own alone, while tasks are waiting for the others."""
+    batch = getattr(_running, "batch", None)
+    return 1 if batch is not None and batch.is_crowded else get_num_threads()
 
 
 def set_num_threads(count: int | None) -> None:
@@ -78,23 +87,32 @@ if hasattr(os, "register_at_fork"):
 class _Batch:
     """Items that the caller and its helpers take in order until none is left or one fails."""
 
-    def __init__(self, work: Callable[[Any], Any], items: list[Any]) -> None:
+    def __init__(self, work: Callable[[Any], Any], items: list[Any], waits: bool = True) -> None:
+        self._waits = waits
         self.results: list[Any] = [None] * len(items)
         self.errors: dict[int, BaseException] = {}
         self._pending = [(at, work, item) for at, item in enumerate(items)][::-1]
         self._helping = 0
         self._changed = threading.Condition()
 
+    @property
+    def is_crowded(self) -> bool:
+        return not self._waits and len(self._pending) > 1
+
     def drain(self) -> None:
-        while not self.errors:
-            try:
-                at, work, item = self._pending.pop()
-            except IndexError:
-                return
-            try:
-                self.results[at] = work(item)
-            except BaseException as error:
-                self.errors[at] = error
+        outer, _running.batch = getattr(_running, "batch", None), self
+        try:
+            while not self.errors:
+                try:
+                    at, work, item = self._pending.pop()
+                except IndexError:
+                    return
+                try:
+                    self.results[at] = work(item)
+                except BaseException as error:
+                    self.errors[at] = error
+        finally:
+            _running.batch = outer
 
     def help(self) -> None:
         with self._changed:
@@ -133,10 +151,10 @@ def run_each(work: Callable[[Item], Result], items: Iterable[Item], *, waits: bo
     mostly ``waits`` runs on the other pool.
     """
     items = list(items)
-    helpers = min(WAITING_THREADS if waits else get_num_threads(), len(items)) - 1 if len(items) > 1 else 0
+    helpers = min(WAITING_THREADS if waits else spare_threads(), len(items)) - 1 if len(items) > 1 else 0
     if not helpers:
         return [work(item) for item in items]
-    batch = _Batch(work, items)
+    batch = _Batch(work, items, waits)
     try:
         (_waiting_pool if waits else _pool).lend(batch.help, helpers)
         batch.drain()
@@ -166,7 +184,7 @@ def start(work: Callable[[], Result], under_way: int) -> Callable[[], Result]:
 
 def row_ranges(num_rows: int, min_rows: int) -> list[tuple[int, int]]:
     """Cut ``0..num_rows`` into ``(start, stop)`` ranges of at least ``min_rows``, to suit the threads."""
-    if num_rows < 2 * min_rows or (threads := get_num_threads()) == 1:
+    if num_rows < 2 * min_rows or (threads := spare_threads()) == 1:
         return [(0, num_rows)]
     count = min(num_rows // min_rows // threads, _RANGES_PER_THREAD) * threads or num_rows // min_rows
     return [(num_rows * at // count, num_rows * (at + 1) // count) for at in range(count)]

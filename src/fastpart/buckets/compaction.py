@@ -184,7 +184,9 @@ def compact(
     with Commit(target.table, decide, budget.in_transit) as commit:
         stage, meter = commit.stage, Meter(progress, "Merging", source.size)
         budget = budget.spilling_in(stage.folder.path if stage.folder.is_local else None)
-        merger = Merger(stage, name_of, order, compression, budget, meter)
+        merger = Merger(
+            stage, name_of, order, compression, budget, meter, bool(layout and layout.is_sorted_by_key)
+        )
         parts = _settle(mergeable, target_bytes, merger)
         if out is not None:
             parts = run_each(lambda part: part if len(part.origins) > 1 else merger.copy(part), parts)

@@ -97,6 +97,7 @@ class Merger:
     compression: str | None
     budget: Budget
     meter: Meter
+    is_searched: bool
 
     def copy(self, part: Candidate) -> Candidate:
         if self.stage.folder.is_on_store and part.size > MOST_OBJECT_BYTES:
@@ -121,6 +122,8 @@ class Merger:
         style = ParquetStyle(
             tuple(order),
             any(each.has_arrow_types for each in manners),
+            self.is_searched,
+            False,
             set().union(*(each.time_forms for each in manners)) == {"INT96"},
             any(each.has_page_index for each in manners),
             frozenset().union(*(each.bloom_filters for each in manners)),

@@ -21,7 +21,8 @@ from fastpart.io.base import Source, Stream
 from fastpart.io.budget import SpillDir
 from fastpart.io.commit import warn
 from fastpart.io.doubts import check_order
-from fastpart.io.files import open_snapshots
+from fastpart.io.files import Files, open_snapshots
+from fastpart.io.footers import CODED
 from fastpart.io.listing import Snapshot
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
 from fastpart.io.parquet_out import ParquetStyle
@@ -32,6 +33,7 @@ from fastpart.io.staging import Stage
 from fastpart.io.stores import without_secrets
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy, SortColumn, as_names, has_column, parse_sort_by
+from fastpart.keys.types import plain_type
 from fastpart.layouts import SPARK, Layout, layout_class
 from fastpart.layouts.targets import Target
 from fastpart.layouts.writer import BucketWriter, WrittenFile, stage_files
@@ -195,7 +197,24 @@ def write_buckets(
         rows,
         [own for own, name in zip(rows.schema.names, schema.names, strict=False) if name in layout.sort_by],
     )
-    style = ParquetStyle(tuple(map(SortColumn, layout.sort_by)), keeps_arrow_types=False)
+    if isinstance(rows, Files):
+        placing = [*layout.by, *layout.sort_by, *layout.partition_by]
+        rows = rows.coded(
+            [
+                own.name
+                for own, each in zip(rows.schema, schema, strict=False)
+                if each.name not in placing and plain_type(each.type) == pa.string()
+            ]
+        )
+        for at, own in enumerate(rows.schema):
+            schema = (
+                schema.set(at, pa.field(schema.names[at], own.type, metadata={CODED: "string"}))
+                if CODED in (own.metadata or {})
+                else schema
+            )
+    style = ParquetStyle(
+        tuple(map(SortColumn, layout.sort_by)), keeps_arrow_types=False, is_searched=layout.is_sorted_by_key
+    )
     sink = Sink.of(
         "parquet", compression, row_group_bytes=job.budget.row_group, max_file_bytes=cap, parquet=style
     )

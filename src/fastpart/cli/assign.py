@@ -71,6 +71,8 @@ def assign(
     format = format_from_name(written[0].name) if output else "csv"
     # Columns pass through as they were, but CSV keys keep the type that was given where the output has types.
     rows = typed if typed.format == "csv" and format != "csv" else typed.as_stored()
+    if format == "parquet":
+        rows = rows.coded(set(rows.schema.names).difference(rows.keys))
     schema = rows.schema.append(pa.field(column, pa.int32()))
 
     def with_ids(batch: pa.RecordBatch) -> pa.RecordBatch:

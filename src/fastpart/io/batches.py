@@ -16,8 +16,19 @@ Batches = Iterator[pa.RecordBatch]
 Cast = Callable[[Any, pa.DataType, str], Any]
 
 _PLAIN = {kind.id for kind in (pa.int32(), pa.int64(), pa.float64(), pa.string(), pa.large_string())}
+_FIXED_WIDTH = {
+    kind.id
+    for kind in (
+        pa.bool_(),
+        pa.date32(),
+        pa.timestamp("us"),
+        pa.decimal128(1),
+        *map(pa.from_numpy_dtype, "bhiqBHIQfd"),
+    )
+}
 _SMALL_DICTIONARY = 4 << 10
 _DICTIONARY_BYTES_PER_ROW = 16
+_TEXT_OFFSETS = {pa.string().id: 4, pa.large_string().id: 8}
 
 
 class UnlikeSchemaError(TypeError, ValueError):
@@ -94,8 +105,15 @@ def _weigh(array: pa.Array) -> int:
     kind = array.type
     if not len(array):
         return 0
-    if pa.types.is_primitive(kind) and not pa.types.is_null(kind):
+    if kind.id in _FIXED_WIDTH:
         return len(array) * kind.bit_width // 8  # Many times quicker than nbytes.
+    if kind.id in _TEXT_OFFSETS:
+        offsets = (
+            memoryview(array.buffers()[1])
+            .cast("B")[: (array.offset + len(array) + 1) * (width := _TEXT_OFFSETS[kind.id])]
+            .cast("i" if width == 4 else "q")
+        )
+        return offsets[-1] - offsets[array.offset] + width * len(array)
     if not _shares_memory(kind):
         return array.nbytes
     if isinstance(kind, pa.BaseExtensionType):

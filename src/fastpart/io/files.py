@@ -20,7 +20,7 @@ from fastpart.io.formats import UNOPENED, Contents, detect_format, format_from_n
 from fastpart.io.listing import Snapshot, take_snapshot
 from fastpart.io.options import CsvOptions, ReadOptions
 from fastpart.io.paths import Location, PathLike, folder_values, is_hidden, locate
-from fastpart.io.pieces import Piece, reading_ahead
+from fastpart.io.pieces import Piece, coded_schema, reading_ahead
 from fastpart.io.progress import Meter
 from fastpart.io.schemas import common_schema
 from fastpart.keys import Types, spark_type_name
@@ -112,6 +112,11 @@ class Files(Source):
             [old if new.name in self.keys else new for new, old in stored], self.stored_schema.metadata
         )
         return replace(self, schema=schema)._with_pieces(schema=schema)
+
+    def coded(self, names: Iterable[str]) -> Self:
+        """Read those of these columns as dictionaries that are stored as small ones, for a Parquet writer to take over."""
+        schema = coded_schema(self.files, self.schema, names)
+        return self if schema is self.schema else replace(self, schema=schema)._with_pieces(schema=schema)
 
     def under(self, schema: pa.Schema) -> Self:
         """Read the files as those of a table that has these columns."""

@@ -14,9 +14,10 @@ from fastpart.io import delimited
 from fastpart.io.batches import cut
 from fastpart.io.budget import Budget
 from fastpart.io.fetch import FileChangedError, Span, stamp_of, unchanged
+from fastpart.io.footers import PANDAS
 from fastpart.io.meaning import Meaning, read_meaning
 from fastpart.io.options import CsvOptions
-from fastpart.io.parquet import column_spans, open_parquet, read_parquet
+from fastpart.io.parquet import column_spans, group_sizes, open_parquet, read_parquet
 from fastpart.io.paths import Location
 
 _SUFFIXES = {
@@ -34,6 +35,7 @@ _LOCAL_BUFFER_BYTES = 2 << 20  # For all columns together.
 # The middle part keeps an append from replacing the files that are there.
 DATASET_FILE = re.compile(r"part-[0-9]{5,}-[0-9a-f]{12}(x[0-9]+)?(\.[a-z0-9]+)+")
 _PLAIN = Meaning()
+_last_described: Any = None
 _TAIL_BYTES = 64 << 10  # What pyarrow first reads of a Parquet file.
 
 
@@ -109,20 +111,32 @@ def inspect_file(file: Location, format: str, csv: CsvOptions, keeps_footer: boo
         if format == "arrow":
             return Contents(_open_ipc(stream).schema, stamp)
         parquet = open_parquet(stream)
-        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-        sizes = tuple(
-            (group.num_rows, sum(group.column(at).total_compressed_size for at in range(group.num_columns)))
-            for group in groups
-        )
-        schema, meaning = read_meaning(parquet)
+        sizes = group_sizes(parquet.metadata, stream.size() if keeps_footer else None)
+        schema, meaning, stored = _described(parquet)
         footer = parquet.metadata if keeps_footer else None
         contents = Contents(
-            schema, stamp, None, meaning, tuple(parquet.schema_arrow.names), sizes, footer=footer
+            schema,
+            stamp,
+            None,
+            meaning,
+            stored,
+            sizes,
+            footer=footer,
         )
         if file.is_local or not parquet.metadata.num_columns:
             return contents
         tail = max(stream.size() - max(parquet.metadata.serialized_size + 8, _TAIL_BYTES), 0), stream.size()
         return replace(contents, spans=column_spans(parquet), tail=tail)
+
+
+def _described(parquet: Any) -> tuple[pa.Schema, Meaning, tuple[str, ...]]:
+    """A table's files nearly all say the same, so the last answer is kept. pandas' index depends on the rows too."""
+    global _last_described
+    last, notes = _last_described, parquet.metadata.metadata or {}
+    text = repr(parquet.schema).partition("\n")[2]  # Unlike equality, it shows the fields' ids.
+    if last is None or PANDAS in notes or notes != last[0] or text != last[1]:
+        last = _last_described = notes, text, (*read_meaning(parquet), tuple(parquet.schema_arrow.names))
+    return last[2]
 
 
 def read_file(
@@ -134,8 +148,9 @@ def read_file(
     row_groups: Sequence[int] | None,
     budget: Budget,
     fetched: pa.NativeFile | None,
+    coded: Sequence[str] = (),
 ) -> Iterator[pa.RecordBatch]:
-    """Yield the columns at these positions, in this order, in batches of the budget's size."""
+    """Yield the columns at these positions, in this order, in batches of the budget's size. ``coded`` ones are dictionaries."""
     budget = budget.for_columns(len(columns))
     buffer_bytes = 0 if file.is_local or fetched else budget.batch  # Each read of a store is a request.
 
@@ -162,7 +177,13 @@ def read_file(
             yield from _read_ipc(stream, columns, budget.batch)
         else:
             yield from read_parquet(
-                stream, contents.footer, columns, row_groups, budget, 4 * buffer_bytes or _LOCAL_BUFFER_BYTES
+                stream,
+                contents.footer,
+                columns,
+                row_groups,
+                budget,
+                4 * buffer_bytes or _LOCAL_BUFFER_BYTES,
+                coded,
             )
 
 

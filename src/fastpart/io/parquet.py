@@ -11,26 +11,58 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from fastpart._kernels.threads import get_num_threads
+from fastpart._kernels.threads import spare_threads
 from fastpart.io.budget import Budget
 
 _FEW_ROWS, _CAREFUL_ROWS, _MAX_BATCH_ROWS = 512, 32, 1 << 18
 _LEAST_BUFFER_BYTES = 16 << 10
 _PAGE_BYTES, _COPIES_OF_PAGE, _FEW_BANDS = 1 << 20, 3, 2
+_SHORT_DICTIONARY = 128
+_CODED_BYTES = 2  # For each row, with its share of the dictionary.
 _SURPRISE = 4  # A batch may be this many times its planned size.
 _WIDTHS = {"INT64": 8, "DOUBLE": 8, "INT96": 8, "BOOLEAN": 0, "FIXED_LEN_BYTE_ARRAY": 16}
 
 
 def open_parquet(
-    stream: pa.NativeFile, buffer_bytes: int = 0, footer: pq.FileMetaData | None = None
+    stream: pa.NativeFile,
+    buffer_bytes: int = 0,
+    footer: pq.FileMetaData | None = None,
+    coded: Sequence[str] = (),
 ) -> pq.ParquetFile:
     return pq.ParquetFile(
         stream,
         metadata=footer,
+        read_dictionary=coded or None,
         pre_buffer=False,  # Else all that has been read stays in memory.
         buffer_size=max(buffer_bytes, _LEAST_BUFFER_BYTES),
         coerce_int96_timestamp_unit="us",  # Nanoseconds wrap round outside the years 1677 to 2262.
         page_checksum_verification=True,
+    )
+
+
+def group_sizes(about: pq.FileMetaData, file_bytes: int | None) -> tuple[tuple[int, int], ...]:
+    """Return each row group's rows and stored bytes: exactly, or far sooner as its share of ``file_bytes``."""
+    groups = list(map(about.row_group, range(about.num_row_groups)))
+    if file_bytes is not None:
+        return tuple(
+            (group.num_rows, file_bytes * group.num_rows // max(about.num_rows, 1)) for group in groups
+        )
+    return tuple(
+        (group.num_rows, sum(group.column(at).total_compressed_size for at in range(group.num_columns)))
+        for group in groups
+    )
+
+
+def repeating_columns(about: pq.FileMetaData) -> frozenset[str]:
+    """Return the columns of text whose first row group is little but codes."""
+    if not about.num_row_groups or (group := about.row_group(0)).num_rows < _FEW_ROWS:
+        return frozenset()
+    return frozenset(
+        chunk.path_in_schema
+        for chunk in map(group.column, range(group.num_columns))
+        if chunk.physical_type == "BYTE_ARRAY"
+        and chunk.has_dictionary_page
+        and chunk.total_uncompressed_size < _CODED_BYTES * group.num_rows
     )
 
 
@@ -65,35 +97,71 @@ def read_parquet(
     row_groups: Sequence[int] | None,
     budget: Budget,
     buffer_bytes: int,
+    coded: Sequence[str],
 ) -> Iterator[pa.RecordBatch]:
-    parquet = open_parquet(stream, buffer_bytes // len(columns), footer)
-    names, about = parquet.schema_arrow.names, parquet.metadata
+    parquet = open_parquet(stream, buffer_bytes // len(columns), footer, coded)
+    schema, about, paths = parquet.schema_arrow, parquet.metadata, parquet.reader.column_paths
+    names = schema.names
     stored = sorted(set(columns))
     wanted = {names[at] for at in stored}
     if len(set(names)) < len(names):
         stored, wanted = list(range(len(names))), set(names)
     # By leaf, because pyarrow takes a dot in a name for a path into a struct.
-    leaves = [at for at, path in enumerate(parquet.reader.column_paths) if path[0] in wanted]
+    leaves = [at for at, path in enumerate(paths) if path[0] in wanted]
     order = [stored.index(at) for at in columns]
     is_ordered = order == list(range(len(stored)))
-    for group in range(about.num_row_groups) if row_groups is None else row_groups:
-        if missing := about.row_group(group).num_rows:
-            for batch in _read_in_bands(stream, parquet, group, leaves, budget):
-                missing -= batch.num_rows
-                yield batch if is_ordered else batch.select(order)
-            if missing:
-                rows = about.row_group(group).num_rows
-                raise ValueError(f"row group {group} holds {rows - missing} of its {rows} rows")
+    kinds = dict(zip(names, schema.types, strict=True)) if len(set(names)) == len(names) else {}
+    widths = {at: _width(kinds.get(paths[at][0])) for at in leaves}
+    for run, missing in _runs(
+        about, range(about.num_row_groups) if row_groups is None else row_groups, budget
+    ):
+        rows = missing
+        for batch in _read_in_bands(stream, parquet, run, widths, budget):
+            missing -= batch.num_rows
+            yield batch if is_ordered else batch.select(order)
+        if missing:
+            raise ValueError(
+                f"row group {run[0]}{' and on' * (len(run) > 1)} holds {rows - missing} of its {rows} rows"
+            )
+
+
+def _width(kind: pa.DataType | None) -> int | None:
+    """Return the bytes that each row of a column is read into, if they are all the same."""
+    if kind is not None and (
+        pa.types.is_primitive(kind) or pa.types.is_decimal(kind) or pa.types.is_dictionary(kind)
+    ):
+        return 0 if kind == pa.null() else kind.bit_width // 8
+    return None
+
+
+def _runs(about: pq.FileMetaData, groups: Sequence[int], budget: Budget) -> Iterator[tuple[list[int], int]]:
+    """Yield row groups, small ones several at a time, with their number of rows."""
+    run: list[int] = []
+    rows = size = 0
+    for at in groups:
+        group = about.row_group(at)
+        if run and (rows + group.num_rows > _MAX_BATCH_ROWS or size + group.total_byte_size > budget.batch):
+            yield run, rows
+            run, rows, size = [], 0, 0
+        if group.num_rows:
+            run.append(at)
+            rows, size = rows + group.num_rows, size + group.total_byte_size
+    if run:
+        yield run, rows
 
 
 def _read_in_bands(
-    stream: pa.NativeFile, parquet: pq.ParquetFile, group: int, leaves: list[int], budget: Budget
+    stream: pa.NativeFile,
+    parquet: pq.ParquetFile,
+    run: list[int],
+    widths: dict[int, int | None],
+    budget: Budget,
 ) -> Iterator[pa.RecordBatch]:
     """Each open column holds a page and a dictionary. If all together are too many, bands of them go through a file."""
-    about, paths = parquet.metadata.row_group(group), parquet.reader.column_paths
+    about, paths = parquet.metadata.row_group(run[0]), parquet.reader.column_paths
     bands: list[list[int]] = [[]]
     held = 0
-    for at in leaves if about.total_byte_size * _COPIES_OF_PAGE > budget.decoders else ():
+    for at in widths if about.total_byte_size * _COPIES_OF_PAGE > budget.decoders else ():
         size = _COPIES_OF_PAGE * min(about.column(at).total_uncompressed_size, _PAGE_BYTES)
         if bands[-1] and held + size > budget.decoders and paths[at][0] != paths[bands[-1][-1]][0]:
             bands.append([])
@@ -101,13 +169,15 @@ def _read_in_bands(
         bands[-1].append(at)
         held += size
     if len(bands) <= _FEW_BANDS:
-        yield from _read_group(stream, parquet, group, leaves, budget.batch)
+        yield from _read_run(stream, parquet, run, widths, budget.batch)
         return
     with ExitStack() as files:
         readers = []
         for band in bands:
             file = files.enter_context(tempfile.TemporaryFile(dir=budget.spill_dir))
-            batches = _read_group(stream, parquet, group, band, budget.batch * len(band) // len(leaves))
+            batches = _read_run(
+                stream, parquet, run, {at: widths[at] for at in band}, budget.batch * len(band) // len(widths)
+            )
             first = next(batches)
             with pa.ipc.new_stream(file, first.schema) as writer:
                 for batch in chain([first], batches):
@@ -134,37 +204,58 @@ def _side_by_side(readers: list[Iterator[pa.RecordBatch]]) -> Iterator[pa.Record
         rows = min(map(len, parts))
 
 
-def _read_group(
-    stream: pa.NativeFile, parquet: pq.ParquetFile, group: int, leaves: list[int], batch_bytes: int
+def _read_run(
+    stream: pa.NativeFile,
+    parquet: pq.ParquetFile,
+    run: list[int],
+    widths: dict[int, int | None],
+    batch_bytes: int,
 ) -> Iterator[pa.RecordBatch]:
     """Size each batch by what has come so far, and by what the footer says may be yet to come."""
-    about, reader = parquet.metadata.row_group(group), parquet.reader
-    chunks, rows_left = list(map(about.column, leaves)), about.num_rows
-    texts = [
-        (at, chunk) for at, chunk in zip(leaves, chunks, strict=True) if chunk.physical_type == "BYTE_ARRAY"
-    ]
-    bytes_left = sum(
-        max(chunk.total_uncompressed_size, chunk.num_values * _WIDTHS.get(chunk.physical_type, 4))
-        for chunk in chunks
-    )
-    most, alarm = _MAX_BATCH_ROWS, _SURPRISE * batch_bytes
-    # A dictionary's long entry may be repeated in every row of a batch, however small the chunk is.
-    if coded := [
-        at
-        for at, chunk in texts
-        if chunk.has_dictionary_page and chunk.total_uncompressed_size * chunk.num_values > alarm
-    ]:
-        entries = first_entries(stream, parquet.metadata, group, coded)
-        longest = sum(pc.max(pc.binary_length(each.cast(pa.large_binary()))).as_py() or 0 for each in entries)
-        repeats = max(chunk.num_values for _, chunk in texts) / rows_left
-        most = min(most, int(alarm / max(longest * repeats, 1)) + 1)
-    is_even = not texts and all(chunk.num_values == rows_left for chunk in chunks)
+    reader, leaves = parquet.reader, list(widths)
+    uneven = [at for at, width in widths.items() if width is None]
+    most, alarm, fixed = _MAX_BATCH_ROWS, _SURPRISE * batch_bytes, sum(filter(None, widths.values()))
+    rows_left = bytes_left = 0
+    is_probed = False
+    for group in run:
+        about = parquet.metadata.row_group(group)
+        chunks = {at: about.column(at) for at in uneven}
+        rows_left += about.num_rows
+        bytes_left += fixed * about.num_rows + sum(
+            max(chunk.total_uncompressed_size, chunk.num_values * _WIDTHS.get(chunk.physical_type, 4))
+            for chunk in chunks.values()
+        )
+        # A dictionary's long entry may be repeated in every row of a batch, however small the chunk is.
+        texts = {
+            at: chunk
+            for at, chunk in chunks.items()
+            if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page
+        }
+        if coded := [
+            at
+            for at, chunk in texts.items()
+            if chunk.total_uncompressed_size * chunk.num_values * len(run) > alarm and _may_repeat_much(chunk)
+        ]:
+            entries = first_entries(stream, parquet.metadata, group, coded)
+            longest = sum(
+                pc.max(pc.binary_length(each.cast(pa.large_binary()))).as_py() or 0 for each in entries
+            )
+            repeats = max(chunk.num_values for chunk in texts.values()) / about.num_rows
+            most, is_probed = min(most, int(alarm / max(longest * repeats, 1)) + 1), True
+    is_even = not uneven
     rows = min(
-        most, most // _SURPRISE + 1 if coded else most, _round(batch_bytes * rows_left // max(bytes_left, 1))
+        most,
+        most // _SURPRISE + 1 if is_probed else most,
+        _round(batch_bytes * rows_left // max(bytes_left, 1)),
     )
     rows = rows if is_even or bytes_left < alarm else min(rows, _CAREFUL_ROWS)
-    threads = min(rows_left, most) > _FEW_ROWS and get_num_threads() > 1
-    for batch in reader.iter_batches(rows, [group], leaves, use_threads=threads):
+    threads = min(rows_left, most) > _FEW_ROWS and spare_threads() > 1
+    # pyarrow cannot make one batch of a nested column from several row groups' dictionaries.
+    is_nested = len(run) > 1 and any(len(path) > 1 for path in map(reader.column_paths.__getitem__, uneven))
+    parts = [[group] for group in run] if is_nested else [run]
+    for batch in (
+        batch for part in parts for batch in reader.iter_batches(rows, part, leaves, use_threads=threads)
+    ):
         size, count = batch.get_total_buffer_size(), max(batch.num_rows, 1)
         bytes_left, rows_left = bytes_left - size, rows_left - count
         rows = min(most, _round(batch_bytes * count // max(size, 1)))
@@ -172,6 +263,16 @@ def _read_group(
         is_uneven = bytes_left - 2 * rows_left * size / count > alarm
         reader.set_batch_size(min(rows, _CAREFUL_ROWS) if is_uneven and not is_even else rows)
         yield batch
+
+
+def _may_repeat_much(chunk: pq.ColumnChunkMetaData) -> bool:
+    """It cannot if its dictionary is too small for a long entry, even under Snappy; and will not if it soon gave that up."""
+    stored = chunk.data_page_offset - (chunk.dictionary_page_offset or 0)
+    is_short = chunk.compression in ("SNAPPY", "UNCOMPRESSED") and 0 < stored <= _SHORT_DICTIONARY
+    is_plain = (
+        0 < 2 * stored < chunk.total_compressed_size and chunk.total_uncompressed_size > 16 * chunk.num_values
+    )
+    return not (is_short or is_plain)
 
 
 def _round(rows: int) -> int:

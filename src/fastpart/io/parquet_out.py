@@ -1,5 +1,6 @@
 """The one set of Parquet options. Each is stated, so that files do not change with pyarrow's defaults."""
 
+import base64
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,11 +11,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fastpart.io.footers import UTC_TIME
+from fastpart.io.batches import weigh
+from fastpart.io.encodings import (
+    DELTA,
+    DICTIONARY,
+    PLAIN,
+    encoding_for,
+    has_idle_bounds,
+    is_worth_carrying,
+    with_used_entries,
+)
+from fastpart.io.footers import CODED, UTC_TIME
 from fastpart.keys.names import SortColumn
 from fastpart.keys.types import holds
 
-_FEW_ROWS, _SAMPLE_ROWS = 32, 4096
+_SMALL_GROUP_BYTES, _SMALL_GROUP_ROWS = 2 << 20, 8192
 _FIXED = {
     "version": "2.6",
     "data_page_version": "1.0",  # As Spark writes. Some readers get version 2 wrong.
@@ -24,6 +35,7 @@ _FIXED = {
     "use_byte_stream_split": False,
     "store_decimal_as_integer": True,
     "write_page_checksum": True,
+    "write_batch_size": 16384,
 }
 
 
@@ -31,11 +43,20 @@ _FIXED = {
 class ParquetStyle:
     sorted_by: tuple[SortColumn, ...] = ()  # What the footer declares.
     keeps_arrow_types: bool = True  # Or else every reader sees the types that Spark sees.
+    is_searched: bool = False  # Whether row groups are small, since a look-up decodes one whole.
+    has_all_bounds: bool = False  # Even those that could skip nothing.
     # What a compaction keeps of its inputs.
     as_int96: bool = False
     has_page_index: bool = False
     bloom_filters: frozenset[str] = frozenset()
     footer: Mapping[bytes, bytes] = field(default_factory=dict)
+
+    def rows_per_group(self, table: pa.Table) -> int:
+        if not self.is_searched or len(table) <= _SMALL_GROUP_ROWS:
+            return len(table)
+        return -(
+            -len(table) // max(min(weigh(table) // _SMALL_GROUP_BYTES, len(table) // _SMALL_GROUP_ROWS), 1)
+        )
 
 
 @contextmanager
@@ -48,16 +69,44 @@ def parquet_writer(
     is_all: bool,
 ) -> Iterator[Callable[[pa.Table], None]]:
     """Yield a function that writes a row group. ``ahead`` starts with the first, which may be all that there is."""
-    written = pa.schema(map(_unmarked, schema), schema.metadata)
+    first = ahead[0]
+    group_rows = max(style.rows_per_group(first), 1)
+    carried = [at for at, each in enumerate(schema) if CODED in (each.metadata or {})]
+    declared = written = pa.schema(map(_unmarked, schema), schema.metadata)
+    for at in carried:
+        declared = declared.set(
+            at, declared.field(at).with_type(pa.type_for_alias(schema.field(at).metadata[CODED].decode()))
+        )
+        if not is_worth_carrying(first.column(at), group_rows):
+            written = written.set(at, declared.field(at))
+
+    def write(table: pa.Table) -> None:
+        for at in carried:
+            column, own = table.column(at), written.field(at)
+            is_kept = own.type == column.type
+            table = table.set_column(
+                at, own, [with_used_entries(column)] if is_kept else column.cast(own.type)
+            )
+        writer.write_table(_without_null_entries(table), max(style.rows_per_group(table), 1))
+
+    options = _options(schema, style, first, is_all, group_rows)
+    stores_schema = style.keeps_arrow_types and not carried
     with pq.ParquetWriter(
-        stream, written, compression=codec, **_FIXED, **_options(schema, style, ahead[0], is_all)
+        stream, written, compression=codec, store_schema=stores_schema, **_FIXED, **options
     ) as writer:
-        if footer := {**({} if style.keeps_arrow_types else schema.metadata or {}), **style.footer}:
+        footer = {**({} if stores_schema else schema.metadata or {}), **style.footer}
+        if (
+            style.keeps_arrow_types and carried
+        ):  # As pyarrow would store it, but with the types that are meant.
+            footer[b"ARROW:schema"] = base64.b64encode(declared.serialize())
+        if footer:
             writer.add_key_value_metadata(footer)
-        yield lambda table: writer.write_table(_without_null_entries(table))
+        yield write
 
 
-def _options(schema: pa.Schema, style: ParquetStyle, first: pa.Table, is_all: bool) -> dict[str, Any]:
+def _options(
+    schema: pa.Schema, style: ParquetStyle, first: pa.Table, is_all: bool, group_rows: int
+) -> dict[str, Any]:
     leaves = list(map(_leaves, schema))
     # Spark orders NaN last, and pyarrow leaves it out of a column's bounds, by which Spark would then skip its rows.
     unbounded = {
@@ -82,18 +131,26 @@ def _options(schema: pa.Schema, style: ParquetStyle, first: pa.Table, is_all: bo
         )
         for by in flat
     ]
-    sample = first.slice(0, _SAMPLE_ROWS)
+    encodings = {
+        path: encoding_for(column, group_rows, is_all)
+        for own, column in zip(leaves, first.columns, strict=True)
+        for path, _ in own
+    }
+    if not style.has_all_bounds:
+        unbounded.update(
+            name
+            for name, column in zip(schema.names, first.columns, strict=True)
+            if encodings.get(name) == PLAIN and has_idle_bounds(column)
+        )
     options: dict[str, Any] = {
-        "use_dictionary": [
-            path
-            for own, column in zip(leaves, sample.columns, strict=True)
-            if _repeats(column)
-            for path, _ in own
-        ],
+        "use_dictionary": [path for path, each in encodings.items() if each == DICTIONARY],
+        "column_encoding": {
+            path: each for path, each in encodings.items() if each == DELTA and not style.as_int96
+        }
+        or None,
         "write_statistics": [path for own in leaves for path, _ in own if path not in unbounded]
         if unbounded
         else True,
-        "store_schema": style.keeps_arrow_types,
         "use_deprecated_int96_timestamps": style.as_int96,
         "write_time_adjusted_to_utc": True in in_utc,
         "write_page_index": style.has_page_index,
@@ -101,7 +158,7 @@ def _options(schema: pa.Schema, style: ParquetStyle, first: pa.Table, is_all: bo
     }
     if style.bloom_filters:
         options["bloom_filter_options"] = {
-            path: {"ndv": max(len(first), 1), "fpp": 0.01} for path in style.bloom_filters
+            path: {"ndv": group_rows, "fpp": 0.01} for path in style.bloom_filters
         }
     return options
 
@@ -130,7 +187,7 @@ def _lacks_nan(column: pa.ChunkedArray) -> bool:
 
 
 def _unmarked(column: pa.Field) -> pa.Field:
-    marks = {key: value for key, value in (column.metadata or {}).items() if key != UTC_TIME}
+    marks = {key: value for key, value in (column.metadata or {}).items() if key not in (UTC_TIME, CODED)}
     return column.with_metadata(marks) if column.metadata else column
 
 
@@ -148,13 +205,3 @@ def _without_null_entries(table: pa.Table) -> pa.Table:
         ):
             table = table.set_column(at, column, pa.chunked_array(map(mended, table[at].chunks), column.type))
     return table
-
-
-def _repeats(column: pa.ChunkedArray) -> bool:
-    """Dictionaries are slow to build, so only columns that repeat get one."""
-    if column.type.num_fields or pa.types.is_dictionary(column.type):
-        return True
-    try:
-        return len(column) > _FEW_ROWS and len(pc.unique(column)) < 0.9 * (len(column) - column.null_count)
-    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
-        return True

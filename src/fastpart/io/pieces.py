@@ -1,6 +1,6 @@
 """A file, or some row groups of one, read under the schema of the source that it belongs to."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -11,8 +11,10 @@ from fastpart.io import text_types
 from fastpart.io.batches import Batches, cast_exactly
 from fastpart.io.budget import DEFAULT, Budget
 from fastpart.io.fetch import Fetch, FileChangedError, ReadAhead, coalesced
+from fastpart.io.footers import CODED
 from fastpart.io.formats import Contents, inspect_file, read_file
 from fastpart.io.options import CsvOptions
+from fastpart.io.parquet import repeating_columns
 from fastpart.io.paths import Location, folder_values
 from fastpart.io.progress import Meter
 from fastpart.keys import RefusedKeyError, logical_type, spark_type_name
@@ -21,6 +23,7 @@ from fastpart.keys.casts import change_form
 from fastpart.keys.names import find_column, has_column, resolve_names
 from fastpart.keys.types import plain_type, widened
 
+_TEXT, _CODES = (pa.string(), pa.large_string(), pa.string_view()), pa.dictionary(pa.int32(), pa.string())
 _FETCHES_AHEAD = 4  # The largest fetch is this share of the room for all.
 
 
@@ -69,7 +72,12 @@ class Piece:
 
     def under(self, schema: pa.Schema) -> "Piece":
         """Return a piece of a table that has these columns, or refuse a file whose own do not fit them."""
-        piece, typed = replace(self, schema=schema), set(folder_values(self.name))
+        piece, typed = (
+            self if schema is self.schema else replace(self, schema=schema),
+            set(folder_values(self.name)),
+        )
+        if not typed and not self.contents.meaning.opaque and self.contents.schema.equals(schema):
+            return piece
         kinds, own_kinds = dict(zip(schema.names, schema.types, strict=True)), self.contents.schema.types
         for name, at in piece.own_columns(None).items():
             own, kind = own_kinds[at], kinds[name]
@@ -140,29 +148,49 @@ class Piece:
         groups = about.row_groups or ()
         rows_before = sum(rows for rows, _ in groups[: self.row_groups[0]]) if self.row_groups else 0
         num_rows, unread = self.num_rows, float(self.size)
-        for batch in self._read(columns, budget):
-            stored, arrays = iter(batch.columns), []
-            for wanted in schema:
-                if (own := spelled.get(wanted.name)) is None:
-                    column = (
-                        pa.repeat(folders[wanted.name], len(batch))
-                        if wanted.name in folders
-                        else pa.nulls(len(batch), wanted.type)
-                    )
-                elif counted := about.meaning.counted.get(own):
-                    values = counted[rows_before : rows_before + len(batch)]
-                    column = from_numbers(np.arange(values.start, values.stop, values.step, dtype=np.int64))
-                else:
-                    column = next(stored)
-                arrays.append(self._conform(column, wanted, rows_before, own))
+        coded = (
+            [
+                own
+                for name, own in spelled.items()
+                if CODED in (schema.field(name).metadata or {}) and about.schema.field(own).type in _TEXT
+            ]
+            if _CODES in schema.types
+            else []
+        )
+        for batch in self._read(columns, budget, coded):
+            yield self._rebuilt(batch, schema, spelled, folders, rows_before)
             rows_before += batch.num_rows
-            yield pa.RecordBatch.from_arrays(arrays, schema=schema) if arrays else batch.select([])
             if meter:
                 share = self.size * len(batch) / num_rows if num_rows else min(batch.nbytes, unread / 2)
                 meter.add(share)
                 unread -= share
         if meter:
             meter.add(unread)
+
+    def _rebuilt(
+        self,
+        batch: pa.RecordBatch,
+        schema: pa.Schema,
+        spelled: dict[str, str],
+        folders: dict[str, pa.Scalar],
+        rows_before: int,
+    ) -> pa.RecordBatch:
+        about = self.contents
+        stored, arrays = iter(batch.columns), []
+        for wanted in schema:
+            if (own := spelled.get(wanted.name)) is None:
+                column = (
+                    pa.repeat(folders[wanted.name], len(batch))
+                    if wanted.name in folders
+                    else pa.nulls(len(batch), wanted.type)
+                )
+            elif counted := about.meaning.counted.get(own):
+                values = counted[rows_before : rows_before + len(batch)]
+                column = from_numbers(np.arange(values.start, values.stop, values.step, dtype=np.int64))
+            else:
+                column = next(stored)
+            arrays.append(self._conform(column, wanted, rows_before, own))
+        return pa.RecordBatch.from_arrays(arrays, schema=schema) if arrays else batch.select([])
 
     def plan_visits(self, columns: Sequence[str] | None, most: int) -> Iterator[_Visit]:
         """Cut the reading into fetches of up to ``most`` bytes. What is larger by itself is streamed."""
@@ -210,7 +238,7 @@ class Piece:
         places = {name: at for at, name in enumerate(self.contents.stored or own)}
         return [places[own[at]] for at in self.own_columns(columns).values() if own[at] in places] or [0]
 
-    def _read(self, columns: Sequence[str] | None, budget: Budget) -> Batches:
+    def _read(self, columns: Sequence[str] | None, budget: Budget, coded: list[str]) -> Batches:
         ahead, visits = (
             self.ahead
             or reading_ahead([self], columns, budget.in_transit)[0].ahead
@@ -227,6 +255,7 @@ class Piece:
                 groups,
                 budget,
                 fetched,
+                coded,
             )
 
     def _conform(
@@ -239,6 +268,8 @@ class Piece:
                 self.contents.meaning.check(own, column)
             if column.type == wanted.type:
                 return column
+            if wanted.type == _CODES and CODED in (wanted.metadata or {}):
+                return cast_exactly(column, pa.string(), wanted.name).dictionary_encode()
             if own and self.format == "parquet":  # As its writer meant it.
                 column = change_form(column, self.contents.schema.field(own).type, wanted.name)
             try:
@@ -253,6 +284,24 @@ class Piece:
 
 def _fits(own: pa.DataType, kind: pa.DataType) -> bool:
     return widened(logical_type(own), kind) == plain_type(kind) or plain_type(own) == plain_type(kind)
+
+
+def coded_schema(pieces: Sequence[Piece], schema: pa.Schema, names: Iterable[str]) -> pa.Schema:
+    """Mark the columns of text that repeat, going by the largest of the files."""
+    texts = [name for name in names if schema.names.count(name) == 1 and schema.field(name).type in _TEXT]
+    if not texts or not pieces or pieces[0].format != "parquet":
+        return schema
+    largest = max(pieces, key=lambda piece: piece.size).opened(keeps_footer=True)
+    own, about = largest.own_columns(texts), largest.contents
+    repeating = repeating_columns(about.footer)
+    for name in (name for name, at in own.items() if about.schema.names[at] in repeating):
+        marks = (schema.field(name).metadata or {}) | {
+            CODED: "string" if schema.field(name).type == pa.string() else "large_string"
+        }
+        schema = schema.set(
+            schema.names.index(name), schema.field(name).with_type(_CODES).with_metadata(marks)
+        )
+    return schema
 
 
 def select(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:

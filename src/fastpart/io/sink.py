@@ -22,7 +22,7 @@ from fastpart.io.paths import Location
 from fastpart.io.single import whole_file
 from fastpart.io.stores import MOST_OBJECT_BYTES
 from fastpart.io.text_out import text_writer
-from fastpart.keys.types import decoded_form, holds, map_type
+from fastpart.keys.types import decoded_form, map_type
 
 Write = Callable[[pa.Table], object]
 
@@ -78,9 +78,7 @@ class Sink:
         rest = self._units(schema, batches)
         held = list(islice(rest, 1)) or [pa.Table.from_batches([], schema)]
         written: list[tuple[int, int]] = []
-        looks_ahead = self.format == "parquet" and any(
-            holds(kind, pa.types.is_floating) for kind in schema.types
-        )
+        looks_ahead = self.format == "parquet"  # Its options depend on whether the first rows are all.
         while held:
             if looks_ahead:
                 held.extend(islice(rest, 2 - len(held)))

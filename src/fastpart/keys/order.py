@@ -27,6 +27,7 @@ ORDERS = {
     ),
 }
 _CODED = kind_mask(_NUMBERS)
+_COUNTS = {kind.id for kind in (pa.int32(), pa.int64(), pa.date32(), pa.timestamp("us"))}
 _MIN_ROWS_PER_THREAD = 20_000
 
 
@@ -89,6 +90,16 @@ def _encode(columns: list[Column], scheme: Scheme, options: tuple[bool, bool]) -
         data[size : size + len(piece)] = piece
         size += len(piece)
     return from_parts(pa.large_binary(), length, None, offsets, data)
+
+
+def plain_integers(*columns: Any) -> NDArray[Any] | None:
+    """Return a lone column of signed counts without nulls as it lies, since it orders and groups as it is."""
+    column = columns[0]
+    if len(columns) > 1 or column.type.id not in _COUNTS or column.null_count:
+        return None
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    return to_numbers(column)
 
 
 def ascending_rows(keys: NDArray[np.uint64] | pa.Array) -> NDArray[np.bool_]:

@@ -142,6 +142,10 @@ class Layout(ABC):
         return pa.schema([(name, parse_type(kind, with_maps=True)) for name, kind in self.columns.items()])
 
     @property
+    def is_sorted_by_key(self) -> bool:
+        return bool(self.sort_by) and self.sort_by[0] in self.by
+
+    @property
     def partitioner(self) -> Partitioner:
         return SCHEMES[self.scheme](self.num_buckets)
 

@@ -7,9 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fastpart._kernels.memory import pooled
 from fastpart.io.batches import Batches
 from fastpart.io.paths import Location
 from fastpart.keys import order_keys
+from fastpart.keys.order import plain_integers
 from fastpart.partitioners import Partitioner
 
 
@@ -34,7 +36,7 @@ class OrderCheck:
 
 
 def _first_fall(rows: pa.RecordBatch | pa.Table) -> int | None:
-    keys = order_keys(*rows.columns)
+    keys = order_keys(*rows.columns) if (plain := plain_integers(*rows.columns)) is None else plain
     if not isinstance(keys, np.ndarray):
         falls = pc.less(keys[1:], keys[:-1])
         return pc.indices_nonzero(falls)[0].as_py() + 1 if falls.true_count else None
@@ -56,7 +58,7 @@ class Claim:
         for batch in batches:
             fault = None
             if self.keys and batch.num_rows:
-                ids = self.partitioner.assign(batch.select(self.keys))
+                ids = self.partitioner.assign(batch.select(self.keys), out=pooled(batch.num_rows, np.int32))
                 if (wrong := ids != (bucket if bucket < count else -1)).any():
                     fault = f"is bucket {bucket} of {count}, but holds a key of bucket {ids[wrong.argmax()]}"
             if self.order and batch.num_rows and order.first_fall(batch) is not None:

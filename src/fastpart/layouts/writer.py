@@ -27,6 +27,7 @@ from fastpart.keys import cast_key, logical_type, order_keys
 from fastpart.keys.casts import change_form
 from fastpart.keys.errors import AnyColumn
 from fastpart.keys.order import ascending_rows
+from fastpart.keys.types import is_view, plain_type
 from fastpart.layouts import Layout
 from fastpart.layouts.targets import Target, with_checksums
 
@@ -278,6 +279,8 @@ class BucketWriter(Writer):
 
 
 def _store(column: pa.Array, kind: pa.DataType, name: str) -> pa.Array:
+    if is_view(column.type) and plain_type(column.type) == plain_type(kind):
+        return change_form(column, kind, name)
     with suppress(TypeError):  # cast_key knows every physical form and names a bad value, but takes no maps.
         column = cast_key(column, kind, AnyColumn(name))
     return change_form(column, kind, name)

@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
+from itertools import pairwise
 
 import pyarrow as pa
 
 from fastpart.io.batches import Batches
 from fastpart.io.progress import Meter
+from fastpart.lineage.engines.together import Whole, run_at_once
 from fastpart.lineage.jobs import Job, PlanSource
 from fastpart.lineage.operators.scans import FileScan, Slice
 from fastpart.lineage.plan import Node
@@ -15,14 +17,28 @@ from fastpart.lineage.pushdown import only, with_footers
 
 
 def tables(node: Node, job: Job) -> list[pa.Table]:
-    return [each.rows for each in job.run(with_footers(node), _read_all)]
+    if small := _at_once(node := with_footers(node), job):
+        return [small.rows.slice(start, stop - start) for start, stop in pairwise(small.bounds.tolist())]
+    return [each.rows for each in job.run(node, _read_all)]
+
+
+def table(node: Node, job: Job) -> pa.Table:
+    if small := _at_once(node := with_footers(node), job):
+        return small.rows
+    parts = [each.rows for each in job.run(node, _read_all)]
+    return pa.concat_tables(parts) if parts else node.schema.empty_table()
+
+
+def _at_once(node: Node, job: Job) -> Whole | None:
+    return run_at_once(node, job.budget) if job.client is None and job.progress is None else None
 
 
 def count(node: Node, job: Job) -> int:
     if job.client is None and isinstance(node.scan, FileScan) and (rows := node.scan.count()) is not None:
         Meter(job.progress, "Computing", 1).finish()
         return rows
-    return sum(job.run(only(node, ()), _count))
+    small = _at_once(node := only(node, ()), job)
+    return len(small.rows) if small else sum(job.run(node, _count))
 
 
 def head(node: Node, n: int, job: Job) -> pa.Table:

@@ -36,7 +36,7 @@ from fastpart.lineage.operators.scans import FileScan, TableScan
 from fastpart.lineage.output import write_plan
 from fastpart.lineage.placement import settled
 from fastpart.lineage.plan import Hosts, Node, bucketed, child, scanned
-from fastpart.lineage.pushdown import with_footers
+from fastpart.lineage.pushdown import coded, with_footers
 from fastpart.lineage.stages import cut_stages
 from fastpart.partitioners import Partitioner, PartitionIdPassthrough
 from fastpart.shuffle.routing import MAX_PARTS
@@ -349,8 +349,7 @@ class Dataset:
         progress: Progress | None = None,
     ) -> pa.Table:
         """Return `partitions` as one table."""
-        tables = self.partitions(engine, memory_limit=memory_limit, spill_dir=spill_dir, progress=progress)
-        return pa.concat_tables(tables) if tables else self.schema.empty_table()
+        return actions.table(self._node, Job.of(engine, memory_limit, spill_dir, progress))
 
     def count(self, engine: Any = None, **options: Unpack[JobOptions]) -> int:
         """Return the number of rows. The options are those of `partitions`."""
@@ -403,10 +402,9 @@ class Dataset:
         check_choice(mode, "mode", ("error", "append", "overwrite"))
         for source in self._node.inputs:
             source.check_apart_from(target)
-        writer = PlainWriter(
-            Target.find(target), mode, with_footers(self._node).schema, sink, self._node.most_partitions
-        )
-        return sum(file.num_rows for file in write_plan(self._node, writer, job))
+        node = coded(with_footers(self._node)) if sink.format == "parquet" else with_footers(self._node)
+        writer = PlainWriter(Target.find(target), mode, node.schema, sink, self._node.most_partitions)
+        return sum(file.num_rows for file in write_plan(node, writer, job))
 
     def __fastpart_source__(self, budget: Budget | None = None) -> PlanSource:
         return PlanSource(

@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastpart._kernels import sources
+from fastpart._kernels.memory import pooled
 from fastpart._kernels.scatter import Scatterer
 from fastpart._kernels.threads import row_ranges, run_each
 from fastpart.io.take import Rows, joined, take_array, take_chunks
@@ -24,7 +25,6 @@ Moved = TypeVar("Moved")
 MAX_PARTS = 2**24
 MIN_TASK_ROWS = 1 << 15
 _CACHED_ROWS = 1 << 17
-_POOLED_BYTES = 1 << 16
 _MAX_NARROW_OFFSET = 2**31 - 1
 _OFFSET_WIDTHS = {
     pa.string().id: 4,
@@ -41,15 +41,6 @@ def count_parts(partitioner: Any) -> int:
             f"rows can be moved to at most {MAX_PARTS} partitions, not {partitioner.num_partitions}"
         )
     return partitioner.num_partitions + (partitioner.unplaced is not None)
-
-
-def _allocate(size: int) -> NDArray[np.uint8]:
-    """Arrow's pool reuses the pages of freed outputs, where NumPy has the system clear new ones each time."""
-    return (
-        np.frombuffer(pa.allocate_buffer(size), np.uint8)
-        if size > _POOLED_BYTES
-        else np.empty(size, np.uint8)
-    )
 
 
 def _block_rows(num_parts: int) -> int:
@@ -169,14 +160,14 @@ class Routing:
     def _finish_numpy(self, scattered: NDArray[Any]) -> NDArray[Any]:
         if (rows := self._sorted) is None:
             return scattered
-        out = _allocate(scattered.nbytes).view(scattered.dtype).reshape(scattered.shape)
+        out = pooled(scattered.nbytes).view(scattered.dtype).reshape(scattered.shape)
         spans = [slice(bounds[0], bounds[-1]) for bounds in self._sort_tasks]
         # The default mode would write through a buffer.
         run_each(lambda span: scattered.take(rows[span], axis=0, out=out[span], mode="clip"), spans)
         return out
 
     def _scatter(self, source: sources.ColumnChunks) -> NDArray[np.uint8]:
-        out = _allocate(self.num_rows * source.width)
+        out = pooled(self.num_rows * source.width)
         self._run(lambda task, scatterer: scatterer.move_items(source, self._places[task], out))
         return out
 
@@ -233,7 +224,7 @@ class Routing:
         total = int(spans[-1, -1])
         if width == 4 and total > _MAX_NARROW_OFFSET:
             return None
-        offsets, text = _allocate((self.num_rows + 1) * width), _allocate(total)
+        offsets, text = pooled((self.num_rows + 1) * width), pooled(total)
         offsets.view(f"i{width}")[-1] = total
         self._run(
             lambda task, scatterer: scatterer.move_text(
@@ -241,6 +232,12 @@ class Routing:
             )
         )
         return [pa.py_buffer(offsets), pa.py_buffer(text)]
+
+
+def routed(table: pa.Table, ids: Any, num_parts: int) -> tuple[pa.Table, Rows]:
+    """Return a copy of the rows in the order of their parts, and the parts' bounds."""
+    routing = Routing(ids, num_parts)
+    return routing.move_table(table), routing.bounds
 
 
 def checked_ids(ids: Any, num_rows: int, num_parts: int, unplaced: bool) -> Ids:

@@ -21,18 +21,21 @@ from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy, resolve_names
 from fastpart.partitioners import Partitioner
 from fastpart.shuffle.aggregate.combiner import Aggregations
-from fastpart.shuffle.routing import Ids, checked_ids, count_parts
+from fastpart.shuffle.routing import Ids, checked_ids, count_parts, routed
 from fastpart.shuffle.serializers import Serializer
 from fastpart.shuffle.sides import Sides
 from fastpart.shuffle.spec import ShuffleSpec
 from fastpart.shuffle.spill.disk import CLOSED, Disk
-from fastpart.shuffle.spill.partitions import HeldPartitions, SpilledPartitions
+from fastpart.shuffle.spill.partitions import HeldPartitions, RoutedPartitions, SpilledPartitions
 from fastpart.shuffle.spill.runs import RunReader
 from fastpart.shuffle.spill.store import Stats, Store
 
 # Unless they are to be combined, rows gain nothing from blocks larger than this.
 _PLAIN_BLOCK_BYTES = 4 << 20
+_ROUTED_BLOCK_BYTES = 32 << 20
 _FEW_CHUNKS = 8
+# A block is routed as it comes, while it is in the cache, if each part then gets a slice that is worth keeping track of.
+_SLICE_BYTES, _PARTS_PER_THREAD = 16 << 10, 2
 
 
 class Shuffle:
@@ -89,10 +92,21 @@ class Shuffle:
         )
 
     @classmethod
-    def of(cls, sides: Sides, budget: Budget) -> Self:
-        """Open a shuffle whose settings have been checked."""
+    def of(
+        cls, sides: Sides, budget: Budget, *, read_by_threads: bool = False, is_trusting: bool = False
+    ) -> Self:
+        """Open a shuffle whose settings have been checked. If threads read each partition once, they finish it too.
+
+        If it ``is_trusting``, no writer fills a batch's memory again.
+        """
         shuffle = cls.__new__(cls)
         shuffle._start(sides.spec, sides, budget)
+        shuffle._is_trusting = is_trusting
+        shuffle._routes_blocks = (
+            read_by_threads
+            and sides.combiner is None
+            and shuffle._num_parts >= _PARTS_PER_THREAD * budget.threads
+        )
         return shuffle
 
     def _start(self, spec: ShuffleSpec, sides: Sides | None, budget: Budget) -> None:
@@ -100,8 +114,8 @@ class Shuffle:
         self.serializer, self.memory_limit = spec.serializer, budget.limit
         self._num_parts = count_parts(spec.partitioner)
         self._share_out(budget.for_columns(len(sides.block_schema) if sides else 1))
-        self._partitions: HeldPartitions | SpilledPartitions | None = None
-        self._finished = self._closed = False
+        self._partitions: HeldPartitions | RoutedPartitions | SpilledPartitions | None = None
+        self._finished = self._closed = self._routes_blocks = self._is_trusting = False
         self._failure: BaseException | None = None
         self._writers = 0
         self._lock = threading.Lock()
@@ -187,6 +201,8 @@ class Shuffle:
                     rows = self._store.seal(self._sides.reduce_row_bytes)
                     if isinstance(rows, RunReader):
                         self._partitions = SpilledPartitions(rows, self._sides, self._disk, self._budget)
+                    elif isinstance(rows, list):
+                        self._partitions = RoutedPartitions(rows, self._sides)
                     elif rows is not None:
                         self._partitions = HeldPartitions(*self._sides.reduce(*rows))
             self._finished = True
@@ -267,6 +283,9 @@ class Shuffle:
         most = (
             self._budget.block if self._spec.map_side_combine else min(self._budget.block, _PLAIN_BLOCK_BYTES)
         )
+        if self._is_trusting and self._routes_blocks:
+            yield from zip(gather(tables, min(self._budget.block, _ROUTED_BLOCK_BYTES)), repeat(False))
+            return
         kept = 0  # The rows of copies that are yet to be passed on.
 
         def keep(part: pa.Table) -> pa.Table:
@@ -292,25 +311,39 @@ class Shuffle:
         row_bytes = self._bind(table.schema).map_row_bytes if combining else 0
         # Combined blocks should be large, but not so large that one thread gets all the work.
         share = (weigh(table) + table.num_rows * row_bytes) * 5 // (4 * self._budget.threads)
-        limit = self._budget.block if owned else min(self._budget.block, max(share, _PLAIN_BLOCK_BYTES))
+        routes = (
+            self._routes_blocks
+            and not self._store.has_spilled
+            and weigh(table) >= _SLICE_BYTES * self._num_parts
+        )
+        limit = (
+            min(self._budget.block, _ROUTED_BLOCK_BYTES)
+            if routes
+            else self._budget.block
+            if owned
+            else min(self._budget.block, max(share, _PLAIN_BLOCK_BYTES))
+        )
 
         def slices() -> Iterator[slice]:
             start = 0
             for piece, _ in cut(table, limit, row_bytes):
                 yield slice(start, start := start + piece.num_rows)
 
-        def prepare(rows: slice) -> tuple[pa.Table, Any]:
+        def prepare(rows: slice) -> tuple[pa.Table, Any, Rows | None]:
             block, own_ids = table[rows], None if ids is None else ids[rows]
-            if not owned and not combining:
+            if not owned and not combining and not routes:
                 block = copied(block)
             if map_side is not None:
                 block, own_ids = map_side(block, own_ids, rows_before + rows.start)
-            return copied(block) if combining else block, own_ids
+            if routes:
+                block, bounds = routed(block, own_ids, self._num_parts)
+                return block, None, bounds
+            return copied(block) if combining else block, own_ids, None
 
         pending = slices()
         while wave := list(islice(pending, self._budget.threads)):
-            for rows, (block, own_ids) in zip(wave, run_each(prepare, wave), strict=True):
-                self._store.add(block, own_ids, source, rows.stop - rows.start)
+            for rows, (block, own_ids, bounds) in zip(wave, run_each(prepare, wave), strict=True):
+                self._store.add(block, own_ids, source, rows.stop - rows.start, bounds)
 
     def _get(self, partition: int) -> pa.Table | Iterator[pa.Table]:
         try:

@@ -1,6 +1,7 @@
 """A shuffle's spec, bound to a schema: what its map side and its reduce side do to rows, wherever they are kept."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from fastpart.io.take import Rows, take_table
 from fastpart.keys import RefusedKeyError
 from fastpart.keys.names import SortColumn, parse_sort_by, resolve_names
 from fastpart.shuffle.aggregate.combiner import Combiner
-from fastpart.shuffle.ordering import sort_rows, table_keys
+from fastpart.shuffle.ordering import sort_rows, sorted_rows, table_keys
 from fastpart.shuffle.routing import Ids, Routing, count_parts
 from fastpart.shuffle.spec import ShuffleSpec
 from fastpart.shuffle.spill.disk import Disk
@@ -130,6 +131,12 @@ class Sides:
 
         tables, sizes = zip(*run_each(aggregate, routing.whole_parts()), strict=True)
         return pa.concat_tables(tables), np.cumsum(np.concatenate([[0], *sizes]))
+
+    def reduce_one(self, table: pa.Table) -> pa.Table:
+        """Return one partition's rows, in order and in few chunks. It does not aggregate."""
+        with suppress(pa.ArrowException):
+            table = table.combine_chunks()
+        return take_table(table, sorted_rows(table, self._order)) if self._order else table
 
     def reduce_stream(self, tables: Iterable[pa.Table], limit: int, disk: Disk) -> Iterator[pa.Table]:
         """Yield the finished rows of one partition, working on about ``limit`` bytes of it at a time."""

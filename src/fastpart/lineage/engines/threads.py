@@ -19,7 +19,8 @@ from fastpart.lineage.dependencies import ShuffleDependency
 from fastpart.lineage.engines.base import Task, sorts_per_task
 from fastpart.lineage.engines.program import Context, Program, Stopped, compile_stage, mark
 from fastpart.lineage.operators.exchange import map_side, reduce_side
-from fastpart.lineage.operators.scans import FileScan
+from fastpart.lineage.operators.rows import MapPartitions
+from fastpart.lineage.operators.scans import FileScan, StreamScan
 from fastpart.lineage.stages import Stage, last_readers
 from fastpart.partitioners import PartitionIdPassthrough
 from fastpart.shuffle.shuffler import Shuffle
@@ -55,7 +56,11 @@ class Threads:
         if reduces_later:
             spec = ShuffleSpec(PartitionIdPassthrough(sides.num_parts), serializer=sides.spec.serializer)
             stored = Sides(spec, sides.block_schema)
-        shuffle = Shuffle.of(stored, self._budget)
+        is_ours = not any(
+            isinstance(each.step, MapPartitions) or isinstance(each.scan, StreamScan)
+            for each in stage.members
+        )
+        shuffle = Shuffle.of(stored, self._budget, read_by_threads=True, is_trusting=is_ours)
         self._shuffles[dependency] = shuffle, sides if reduces_later else None
 
         def write(partition: int, batches: Batches) -> None:

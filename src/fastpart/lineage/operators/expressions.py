@@ -58,13 +58,16 @@ class Filter:
         if (kind := _type_of(expression, schema, "filter", "filter by")) != pa.bool_():
             raise TypeError(f"a filter must be true or false, but {expression} is {kind}")
 
+    def mask(self, table: pa.Table) -> pa.ChunkedArray:
+        return _evaluate([self._expression], table)[0]
+
     @cached_property
     def needed(self) -> list[str] | None:
         return columns_in(self._expression, self._schema)
 
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
         for batch in inputs[0]:
-            yield from kept_rows(batch, one_array(_evaluate([self._expression], as_table(batch))[0]))
+            yield from kept_rows(batch, one_array(self.mask(as_table(batch))))
 
 
 class WithColumns:

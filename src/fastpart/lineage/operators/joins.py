@@ -13,7 +13,7 @@ from fastpart.io.batches import Batches, cut, drain, weigh
 from fastpart.io.budget import Budget
 from fastpart.io.take import Rows, flags_of, take_table
 from fastpart.keys import order_keys
-from fastpart.keys.order import rank_rows
+from fastpart.keys.order import plain_integers, rank_rows
 from fastpart.keys.types import map_type, plain_type, widened
 from fastpart.lineage.operators.exchange import close_all, within
 from fastpart.shuffle.sides import Sides
@@ -96,7 +96,7 @@ class _Window:
 
     def extend(self) -> None:
         """Read at least as much as is held, so that a long run of one key is not compared over and over."""
-        tables, wanted = [self.rows], max(_weight(self.rows), self._size // 2, 1)
+        tables, wanted = [self.rows], max(_weight(self.rows), self._size * 3 // 4, 1)
         while wanted > 0:
             if (table := next(self._slices, None)) is None:
                 self.is_last = True
@@ -105,7 +105,7 @@ class _Window:
                 table = take_table(table, np.flatnonzero(~nulls))
             tables.append(table)
             wanted -= _weight(table)
-        self.rows = drain(tables)
+        self.rows = drain(tables if len(self.rows) or len(tables) == 1 else tables[1:])
 
 
 def _weight(table: pa.Table) -> int:
@@ -127,19 +127,19 @@ class Join:
     how: str
 
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
-        size = budget.window
         streams = [
             within(side.sorting, batches, budget) if side.sorting else batches
             for side, batches in zip((self.left, self.right), inputs, strict=True)
         ]
         try:
-            yield from self._merged(
-                _Window(self.left, streams[0], size), _Window(self.right, streams[1], size), size
-            )
+            yield from self.merge(streams, budget)
         finally:
             close_all(streams)
 
-    def _merged(self, left: _Window, right: _Window, size: int) -> Batches:
+    def merge(self, streams: Sequence[Batches], budget: Budget) -> Batches:
+        """Join two streams that are in the order of their keys."""
+        size = budget.window
+        left, right = _Window(self.left, streams[0], size), _Window(self.right, streams[1], size)
         left.extend()
         right.extend()
         while True:
@@ -160,14 +160,22 @@ class Join:
 
     def _codes(self, left: pa.Table, right: pa.Table) -> tuple[Any, Any]:
         """Return numbers for the rows of both sides, which rise with the key and are equal where it is."""
+        plain = [
+            plain_integers(*map(rows.column, side.keys))
+            for rows, side in ((left, self.left), (right, self.right))
+        ]
+        if plain[0] is not None and plain[1] is not None:
+            return plain[0].astype(np.int64, copy=False), plain[1].astype(np.int64, copy=False)
         columns = [
             pa.chunked_array([*left[ours].chunks, *right[theirs].chunks], left[ours].type)
             for ours, theirs in zip(self.left.keys, self.right.keys, strict=True)
         ]
         codes: Any = order_keys(pa.Table.from_arrays(columns, names=list(self.left.keys)))
-        if not isinstance(codes, np.ndarray):
+        if isinstance(codes, np.ndarray):
+            codes = codes.view(np.int64) ^ np.int64(-1 << 63)
+        else:
             rows, starts = rank_rows(codes)
-            codes = np.empty(len(rows), np.uint64)
+            codes = np.empty(len(rows), np.int64)
             codes[rows] = np.repeat(starts, np.diff(starts, append=len(rows)))
             # Null matches nothing, so the right's nulls are set just after the left's, and neither side waits for them.
             codes *= 2
@@ -179,8 +187,17 @@ class Join:
         self, left: pa.Table, ours: Any, right: pa.Table, theirs: Any, num_done: int, size: int
     ) -> Batches:
         """Join all of ``left``. No later row can match the first ``num_done`` of ``right``."""
-        rows, (firsts, counts) = np.arange(len(ours)), match_sorted(ours, theirs)
-        unmatched = counts == 0
+        firsts, counts, is_one_each = match_sorted(ours, theirs)
+        values = right.drop_columns(self.right.keys)
+        row_bytes = sum(_weight(table) // max(table.num_rows, 1) for table in (left, values))
+        most = size // max(row_bytes, 1) + 1
+        if is_one_each and self.how in ("inner", "left"):  # As in a look-up: the left stays as it is.
+            for at in range(0, len(ours), most):
+                yield from self._side_by_side(
+                    left[at : at + most], take_table(values, firsts[at : at + most])
+                )
+            return
+        rows, unmatched = np.arange(len(ours)), counts == 0
         if self.how in FILTERS:
             yield from take_table(left, np.flatnonzero(unmatched == (self.how == "anti"))).to_batches()
             return
@@ -194,10 +211,7 @@ class Join:
             firsts, counts = np.insert(firsts, places, lonely), np.insert(counts, places, 1)
             keys = take_table(right.select(self.right.keys), lonely)
             left = _with_nulls(left, len(lonely), dict(zip(self.left.keys, keys.columns, strict=True)))
-        values = right.drop_columns(self.right.keys)
-        row_bytes = sum(_weight(table) // max(table.num_rows, 1) for table in (left, values))
-        most = size // max(row_bytes, 1) + 1
-        if len(rows) == len(ours) and (counts == 1).all():  # As in a look-up: the left stays as it is.
+        if len(rows) == len(ours) and (counts == 1).all():
             pieces = ((left[at : at + most], firsts[at : at + most]) for at in range(0, len(rows), most))
         else:
             pieces = (
@@ -205,10 +219,12 @@ class Join:
                 for units, steps in _expanded(counts, most)
             )
         for piece, matches in pieces:
-            columns = piece.columns
-            if values.num_columns:
-                columns += _take_or_null(values, matches).columns
-            yield from pa.Table.from_arrays(columns, schema=self.schema).to_batches()
+            yield from self._side_by_side(
+                piece, _take_or_null(values, matches) if values.num_columns else values
+            )
+
+    def _side_by_side(self, left: pa.Table, right: pa.Table) -> list[pa.RecordBatch]:
+        return pa.Table.from_arrays(left.columns + right.columns, schema=self.schema).to_batches()
 
 
 def _expanded(counts: Rows, most: int) -> Iterator[tuple[Rows, Rows]]:

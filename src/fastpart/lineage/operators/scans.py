@@ -78,12 +78,12 @@ class TableScan:
     """A table cut as ``parallelize`` cuts a list."""
 
     def __init__(self, table: pa.Table, count: int) -> None:
-        self._table, self._bounds = table, np.arange(count + 1) * table.num_rows // count
-        self.sizes = np.diff(self._bounds) * -(-table.nbytes // max(table.num_rows, 1))
+        self.table, self.bounds = table, np.arange(count + 1) * table.num_rows // count
+        self.sizes = np.diff(self.bounds) * -(-table.nbytes // max(table.num_rows, 1))
 
     def __getitem__(self, partition: int) -> Slice:
-        start, stop = self._bounds[partition : partition + 2].tolist()
-        return Slice(self._table.slice(start, stop - start), int(self.sizes[partition]))
+        start, stop = self.bounds[partition : partition + 2].tolist()
+        return Slice(self.table.slice(start, stop - start), int(self.sizes[partition]))
 
 
 class StreamScan:

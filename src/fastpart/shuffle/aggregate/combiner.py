@@ -13,6 +13,7 @@ from fastpart.io.take import Rows, take_array, take_table
 from fastpart.keys.buffers import from_numbers, null_mask, to_numbers
 from fastpart.keys.casts import change_form
 from fastpart.keys.names import find_column
+from fastpart.keys.order import plain_integers
 from fastpart.keys.types import decoded_form, holds, plain_type
 from fastpart.shuffle.aggregate.aggregator import Aggregator, user_function
 from fastpart.shuffle.aggregate.functions import NAMES, Function, Groups, named_function
@@ -108,10 +109,18 @@ class Combiner:
         last = None
         for table in filter(len, tables):
             keys = table.select(self.keys)
-            ids, firsts = group_runs(comparable(keys))
+            plain = plain_integers(*keys.columns)
+            ids, firsts = group_runs(
+                comparable(keys) if plain is None else plain.astype(np.int64, copy=False).view(np.uint64)
+            )
             states = self._fold(table, take_table(keys, firsts), Groups(ids, len(firsts)), merging)
             if last is not None:
-                seam, _ = self.combine(pa.concat_tables([last, states.slice(0, 1)]), merging=True)
+                seam = pa.concat_tables([last, states.slice(0, 1)])
+                seam = (
+                    seam
+                    if len(group_runs(comparable(seam.select(self.keys)))[1]) > 1
+                    else self.combine(seam, merging=True)[0]
+                )
                 states = pa.concat_tables([seam, states.slice(1)])
             last = states.slice(states.num_rows - 1)
             if states.num_rows > 1:

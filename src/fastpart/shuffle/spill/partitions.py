@@ -25,6 +25,21 @@ class HeldPartitions:
         return self._table.slice(start, stop - start)
 
 
+class RoutedPartitions:
+    """Each partition is a slice of every block. Its reader joins and sorts them, in its own thread and cache."""
+
+    def __init__(self, blocks: list[tuple[pa.Table, Rows]], sides: Sides) -> None:
+        self._blocks, self._sides = [(table, bounds.tolist()) for table, bounds in blocks], sides
+
+    def get(self, part: int) -> pa.Table:
+        slices = [
+            table.slice(bounds[part], size)
+            for table, bounds in self._blocks
+            if (size := bounds[part + 1] - bounds[part])
+        ]
+        return self._sides.reduce_one(pa.concat_tables(slices))
+
+
 @dataclass
 class _LoadedGroup:
     loading: threading.Lock = field(default_factory=threading.Lock)

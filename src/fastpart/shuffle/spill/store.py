@@ -2,15 +2,16 @@
 
 import threading
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from fastpart._kernels.threads import run_each
 from fastpart.io.batches import drain, overhead, weigh
 from fastpart.io.budget import Budget
 from fastpart.io.take import Rows
-from fastpart.shuffle.routing import Ids, Routing
+from fastpart.shuffle.routing import Ids, Routing, routed
 from fastpart.shuffle.spill.disk import Disk
 from fastpart.shuffle.spill.runs import SOURCE_BITS, RunReader, Runs, Slices
 
@@ -31,7 +32,8 @@ class Stats(NamedTuple):
 class _HeldBlock(NamedTuple):
     source: int
     table: pa.Table
-    ids: Ids
+    ids: Ids | None
+    bounds: Rows | None  # In place of ids, if its rows are in the order of their parts already.
 
 
 class Store:
@@ -58,21 +60,31 @@ class Store:
             self._sizes = np.zeros(self._num_parts, np.int64)
         return self._sizes
 
-    def add(self, table: pa.Table, ids: Ids, source: int, rows_in: int) -> None:
+    @property
+    def has_spilled(self) -> bool:
+        return self._runs is not None
+
+    def add(
+        self, table: pa.Table, ids: Ids | None, source: int, rows_in: int, bounds: Rows | None = None
+    ) -> None:
         weight = weigh(table)
         with self._holding:
             if self._sealed:
                 raise ValueError("the shuffle has been finished or closed, and takes no more rows")
-            self._held.append(_HeldBlock(source, table, ids))
-            self._held_bytes += weight + overhead(table) + _ROUTING_BYTES * len(ids)
-            self._count(rows_in=rows_in, rows_shuffled=len(ids), bytes_shuffled=weight)
+            self._held.append(_HeldBlock(source, table, ids, bounds))
+            self._held_bytes += weight + overhead(table) + _ROUTING_BYTES * len(table)
+            self._count(rows_in=rows_in, rows_shuffled=len(table), bytes_shuffled=weight)
         if self._held_bytes > self._budget.held:
             with self._spilling:  # Writers wait here while the disk is behind.
                 if self._held_bytes > self._budget.held:
                     self._spill()
 
-    def seal(self, row_bytes: int) -> tuple[pa.Table, Routing] | RunReader | None:
+    def seal(
+        self, row_bytes: int
+    ) -> tuple[pa.Table, Routing] | list[tuple[pa.Table, Rows]] | RunReader | None:
         """Take no more rows. Return all of them with their routing, or a reader if they are on disk, or None.
+
+        Blocks that were routed as they came are returned as they are, with their bounds.
 
         ``row_bytes`` is added to each row's weight, for the caller's working memory.
         """
@@ -81,6 +93,8 @@ class Store:
         with self._spilling:
             needed = self._held_bytes + row_bytes * self._counts["rows_shuffled"]
             if self._runs is None and needed <= self._budget.held:
+                if any(block.bounds is not None for block in self._held):
+                    return self._routed()
                 return self._take()[:2] if self._held else None
             if self._held:
                 self._spill()
@@ -97,6 +111,18 @@ class Store:
         for name, amount in amounts.items():
             self._counts[name] += amount
 
+    def _routed(self) -> list[tuple[pa.Table, Rows]]:
+        def route(block: _HeldBlock) -> tuple[pa.Table, Rows]:
+            return (
+                (block.table, block.bounds)
+                if block.bounds is not None
+                else routed(block.table, block.ids, self._num_parts)
+            )
+
+        blocks, self._held = run_each(route, sorted(self._held, key=lambda block: block.source)), []
+        self._sizes = np.diff(sum(bounds for _, bounds in blocks))
+        return blocks
+
     def _take(self) -> tuple[pa.Table, Routing, dict[int, int]]:
         """Return the held rows by source, their routing, and how many came from each source."""
         with self._holding:
@@ -105,10 +131,16 @@ class Store:
             raise ValueError("the shuffle is closed")
         blocks.sort(key=lambda block: block.source)
         sources = {
-            source: sum(len(block.ids) for block in group)
+            source: sum(len(block.table) for block in group)
             for source, group in groupby(blocks, lambda block: block.source)
         }
-        routing = Routing(np.concatenate([block.ids for block in blocks]), self._num_parts)
+        ids: list[Any] = [
+            block.ids
+            if block.bounds is None
+            else np.arange(self._num_parts, dtype=np.int32).repeat(np.diff(block.bounds))
+            for block in blocks
+        ]
+        routing = Routing(np.concatenate(ids), self._num_parts)
         self._sizes = self.sizes + np.diff(routing.bounds)
         return drain([block.table for block in blocks]), routing, sources
 

@@ -1,0 +1,245 @@
+"""Whole jobs
+
+Parquet files to Parquet files with Snappy, or to a table in memory. The inputs are TPC-H at scale 1, nycflights13 (by
+Hadley Wickham), and made-up tables: an event log with UUID keys, nulls and Zipf strings; one of 101 columns; a nested one.
+fastpart syncs and commits its files, and checks buckets and order as it reads; the peers do neither, and place rows by
+their own hash. All read the same files, and get the same number of rounds.
+"""
+
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import fastpart as fp
+from bench.real_tables import KEYS, table_file
+
+BUCKETS = 64
+CONTENDERS = pytest.mark.parametrize("contender", ["fastpart", "Polars", "DuckDB"])
+OURS, THEIRS = (
+    ["l_orderkey", "l_quantity", "l_extendedprice", "l_shipdate"],
+    ["o_orderkey", "o_custkey", "o_orderdate", "o_totalprice"],
+)
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory, quick):
+    folder = tmp_path_factory.mktemp("jobs")
+    yield lambda name: table_file(name, folder, quick)
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def out(tmp_path):
+    yield tmp_path / "out"
+    shutil.rmtree(tmp_path)
+
+
+@cache
+def bucketed(path, key):
+    fp.write_buckets(path, folder := path.removesuffix(".parquet"), key, 32, key)
+    return folder
+
+
+@cache
+def digest(pattern):
+    """Return what only the same rows, in any order, give."""
+    rows = duckdb.execute(
+        "SELECT count(*), sum(hash(t)) FROM read_parquet(?, hive_partitioning = false) t", [pattern]
+    )
+    return rows.fetchall()
+
+
+def check_answer(rows, query):
+    connection, names = duckdb.connect(), ", ".join(duckdb.sql(query).columns)
+    connection.register("answer", pa.table(rows))
+    ours, right = (
+        connection.execute(f"SELECT count(*), sum(hash(t)) FROM ({each}) t").fetchall()
+        for each in (f"SELECT {names} FROM answer", query)
+    )
+    assert ours == right and len(rows)
+
+
+def with_polars(path, out, key, sort_by):
+    rows = pl.scan_parquet(path).with_columns(bucket=pl.col(key).hash() % BUCKETS)
+    rows = rows.sort(sort_by) if sort_by else rows
+    rows.sink_parquet(pl.PartitionBy(out, key="bucket", include_key=False), compression="snappy", mkdir=True)
+
+
+def with_duckdb(path, out, key, sort_by):
+    order = f'ORDER BY "{sort_by}"' * bool(sort_by)
+    duckdb.execute(
+        f'COPY (SELECT *, hash("{key}") % {BUCKETS} AS bucket FROM read_parquet($path) {order}) TO $out (FORMAT parquet, PARTITION_BY bucket)',
+        {"path": path, "out": str(out)},
+    )
+
+
+WRITERS = {
+    "fastpart": lambda path, out, key, sort_by: fp.write_buckets(path, out, key, BUCKETS, sort_by),
+    "Polars": with_polars,
+    "DuckDB": with_duckdb,
+}
+sizes = {}
+
+
+@CONTENDERS
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("name", KEYS)
+def test_write(race, file, out, quick, name, is_sorted, contender):
+    path, (key, sort_by) = file(name), KEYS[name]
+    case = f"{name} into {BUCKETS} buckets{', sorted' * is_sorted}"
+    floor = {"lineitem": (1.4, 1.8)}.get(name, (1.1, 1.3))[is_sorted]
+    race(
+        case,
+        contender,
+        lambda: WRITERS[contender](path, out, key, sort_by if is_sorted else None),
+        goal=None if contender == "fastpart" else floor,
+        rounds=2,
+        warmup=0,
+        setup=lambda: shutil.rmtree(out, ignore_errors=True),
+    )
+    size = sizes[case, contender] = sum(each.stat().st_size for each in out.rglob("*.parquet"))
+    race.note(f"{size / 2**20:.1f} MiB")
+    if contender == "fastpart":
+        assert fp.verify_buckets(out).ok and digest(f"{out}/*.parquet") == digest(path)
+    else:
+        assert (
+            sum(pq.read_metadata(each).num_rows for each in out.rglob("*.parquet"))
+            == pq.read_metadata(path).num_rows
+        )
+    assert quick or contender != "Polars" or sizes.get((case, "fastpart"), 0) <= 1.03 * size
+
+
+def race_query(race, case, contender, ours, polars, query, floor):
+    work = {"fastpart": ours, "Polars": polars, "DuckDB": lambda: duckdb.sql(query).to_arrow_table()}[
+        contender
+    ]
+    check_answer(
+        race(case, contender, work, goal=None if contender == "fastpart" else floor, rounds=5), query
+    )
+
+
+@CONTENDERS
+def test_join(race, file, contender):
+    items, orders = bucketed(file("lineitem"), OURS[0]), bucketed(file("orders"), THEIRS[0])
+    race_query(
+        race,
+        "join lineitem and orders in 32 sorted buckets, seven columns",
+        contender,
+        lambda: (
+            fp.Dataset.read(items)
+            .select(OURS)
+            .join(fp.Dataset.read(orders).select(THEIRS), OURS[0], right_by=THEIRS[0])
+            .collect()
+        ),
+        lambda: (
+            pl.scan_parquet(f"{items}/*.parquet")
+            .select(OURS)
+            .join(pl.scan_parquet(f"{orders}/*.parquet").select(THEIRS), left_on=OURS[0], right_on=THEIRS[0])
+            .collect()
+        ),
+        f"SELECT {', '.join(OURS + THEIRS[1:])} FROM '{items}/*.parquet' JOIN '{orders}/*.parquet' ON l_orderkey = o_orderkey",
+        1.3,
+    )
+
+
+@CONTENDERS
+def test_sum(race, file, contender):
+    items = bucketed(file("lineitem"), OURS[0])
+    race_query(
+        race,
+        "sum lineitem by its bucket key",
+        contender,
+        lambda: fp.Dataset.read(items).combine_by_key("l_orderkey", {"l_quantity": "sum"}).collect(),
+        lambda: (
+            pl.scan_parquet(f"{items}/*.parquet")
+            .group_by("l_orderkey")
+            .agg(pl.col("l_quantity").sum())
+            .collect()
+        ),
+        f"SELECT l_orderkey, sum(l_quantity) AS l_quantity FROM '{items}/*.parquet' GROUP BY l_orderkey",
+        1.3,
+    )
+
+
+@CONTENDERS
+@pytest.mark.parametrize(("count", "floor"), [(1, 3), (100, 0.6)])
+def test_lookup(race, file, count, floor, contender):
+    items = bucketed(file("lineitem"), OURS[0])
+    keys = (
+        np.random.default_rng(0).choice(pq.read_table(file("orders"), columns=THEIRS[:1])[0], count).tolist()
+    )
+    chosen = pl.col("l_orderkey").is_in(keys) if count > 1 else pl.col("l_orderkey") == keys[0]
+    race_query(
+        race,
+        f"open lineitem and look up {count} key{'s' * (count > 1)}",
+        contender,
+        lambda: fp.open_table(items).lookup(keys),
+        lambda: pl.scan_parquet(f"{items}/*.parquet").filter(chosen).collect(),
+        f"SELECT * FROM '{items}/*.parquet' WHERE l_orderkey IN ({', '.join(map(str, keys))})",
+        floor,
+    )
+
+
+ASSIGN = {
+    "fastpart": ["-m", "fastpart", "assign", "--by", "l_orderkey", "-n", "200", "-o"],
+    "Polars": [
+        "-c",
+        "import sys, polars as pl; pl.scan_parquet(sys.argv[2]).with_columns(partition=(pl.col('l_orderkey').hash() % 200)"
+        ".cast(pl.Int32)).sink_parquet(sys.argv[1], compression='snappy')",
+    ],
+    "DuckDB": [
+        "-c",
+        "import sys, duckdb; duckdb.execute('COPY (SELECT *, (hash(l_orderkey) % 200)::int AS partition FROM read_parquet($2)) "
+        "TO $1 (FORMAT parquet)', sys.argv[1:])",
+    ],
+}
+
+
+@CONTENDERS
+def test_assign(race, file, out, contender):
+    path, out = file("lineitem"), out.with_suffix(".parquet")
+    race(
+        "`fastpart assign`, lineitem to Parquet, whole process",
+        contender,
+        lambda: subprocess.run(
+            [sys.executable, *ASSIGN[contender], out, path], check=True, capture_output=True
+        ),
+        goal=None if contender == "fastpart" else 0.8,
+        rounds=3,
+        warmup=0,
+        setup=lambda: out.unlink(missing_ok=True),
+    )
+    rows = pq.read_table(out, columns=["l_orderkey", "partition"])
+    assert len(rows) == pq.read_metadata(path).num_rows
+    assert contender != "fastpart" or np.array_equal(fp.SqlHashPartitioner(200).assign(rows[0]), rows[1])
+
+
+@pytest.mark.parametrize("contender", ["fastpart", "Polars"])
+@pytest.mark.parametrize("name", ["lineitem", "flights"])
+def test_copy(race, file, out, name, contender):
+    path = file(name)
+    work = {
+        "fastpart": lambda: fp.Dataset.read(path).write(out),
+        "Polars": lambda: pl.scan_parquet(path).sink_parquet(
+            Path(out, "all.parquet"), compression="snappy", mkdir=True
+        ),
+    }[contender]
+    race(
+        f"read and write {name}",
+        contender,
+        work,
+        goal=None if contender == "fastpart" else 1,
+        rounds=3,
+        warmup=0,
+        setup=lambda: shutil.rmtree(out, ignore_errors=True),
+    )
+    assert digest(f"{out}/*.parquet") == digest(path)

@@ -118,6 +118,19 @@ def test_write(race, file, out, quick, name, is_sorted, contender):
     assert quick or contender != "Polars" or sizes.get((case, "fastpart"), 0) <= 1.03 * size
 
 
+def joined(items, orders):
+    return (
+        fp.Dataset.read(items)
+        .select(OURS)
+        .join(fp.Dataset.read(orders).select(THEIRS), OURS[0], right_by=THEIRS[0])
+        .collect()
+    )
+
+
+def summed(items):
+    return fp.Dataset.read(items).combine_by_key("l_orderkey", {"l_quantity": "sum"}).collect()
+
+
 def race_query(race, case, contender, ours, polars, query, floor):
     work = {"fastpart": ours, "Polars": polars, "DuckDB": lambda: duckdb.sql(query).to_arrow_table()}[
         contender
@@ -134,12 +147,7 @@ def test_join(race, file, contender):
         race,
         "join lineitem and orders in 32 sorted buckets, seven columns",
         contender,
-        lambda: (
-            fp.Dataset.read(items)
-            .select(OURS)
-            .join(fp.Dataset.read(orders).select(THEIRS), OURS[0], right_by=THEIRS[0])
-            .collect()
-        ),
+        lambda: joined(items, orders),
         lambda: (
             pl.scan_parquet(f"{items}/*.parquet")
             .select(OURS)
@@ -158,7 +166,7 @@ def test_sum(race, file, contender):
         race,
         "sum lineitem by its bucket key",
         contender,
-        lambda: fp.Dataset.read(items).combine_by_key("l_orderkey", {"l_quantity": "sum"}).collect(),
+        lambda: summed(items),
         lambda: (
             pl.scan_parquet(f"{items}/*.parquet")
             .group_by("l_orderkey")
@@ -243,3 +251,36 @@ def test_copy(race, file, out, name, contender):
         setup=lambda: shutil.rmtree(out, ignore_errors=True),
     )
     assert digest(f"{out}/*.parquet") == digest(path)
+
+
+@pytest.mark.parametrize(("contender", "count"), [("fastpart", 200), ("fastpart, in 2 partitions", 2)])
+def test_small_partitions(race, contender, count):
+    rows = fp.Dataset.from_table(
+        pa.table({"k": np.random.default_rng(0).permutation(100_000), "a": np.arange(100_000)}), count
+    )
+    parts = race(
+        "join 100,000 rows in 200 partitions",
+        contender,
+        lambda: rows.join(rows, "k").partitions(),
+        goal=0.5 if count == 2 else None,
+        rounds=9,
+    )
+    assert (
+        len(parts) == count
+        and sum(map(len, parts)) == 100_000
+        and all(part["a"] == part["a_right"] for part in parts)
+    )
+
+
+@pytest.mark.parametrize("contender", ["fastpart", "fastpart's `assign`"])
+def test_hash_alone(race, scaled, contender):
+    keys, rule = np.random.default_rng(0).integers(0, 1 << 62, scaled(10_000_000)), fp.SqlHashPartitioner(200)
+    work = fp.hashes.spark_hash if contender == "fastpart" else rule.assign
+    found = race(
+        "`hashes.spark_hash` of 10 million int64",
+        contender,
+        lambda: work(keys),
+        goal=None if contender == "fastpart" else 1,
+        rounds=15,
+    )
+    assert (found[:100] % 200).tolist() == list(map(rule.get_partition, keys[:100].tolist()))

@@ -186,13 +186,14 @@ def test_a_holder_that_goes_silent_loses_the_lock_and_commits_nothing(s3, monkey
     path, paused = s3.new_folder(), []
     write(rows(0, 4), path, "error", s3.filesystem)
     monkeypatch.setattr(locks, "SILENCE_SECONDS", 2.0)
-    keep = locks._Marker._keep
+    keep, appended = locks._Marker._keep, threading.Event()
 
     def pause_the_commit_point(request, carry_out):
         if request.headers.get("x-amz-copy-source", "").endswith("committed") and not paused:
             paused.append(write)
             monkeypatch.setattr(locks._Marker, "_keep", keep)  # The rival must not go silent too.
             write(rows(20, 22), path, "append", s3.filesystem)
+            appended.set()
         return carry_out()
 
     monkeypatch.setattr(locks, "RENEW_SECONDS", 0.3)
@@ -200,7 +201,8 @@ def test_a_holder_that_goes_silent_loses_the_lock_and_commits_nothing(s3, monkey
     s3.gate = pause_the_commit_point
     with pytest.raises(OSError):
         write(rows(10, 14), path, "overwrite", s3.filesystem)
-    assert paused and ids(path, filesystem=s3.filesystem) == [0, 1, 2, 3, 20, 21]
+    # The paused request may time out before the rival has done.
+    assert appended.wait(30) and ids(path, filesystem=s3.filesystem) == [0, 1, 2, 3, 20, 21]
 
 
 def test_a_silent_store_gives_a_distinct_error(s3):

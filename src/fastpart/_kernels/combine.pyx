@@ -173,7 +173,7 @@ def group_rows(keys, bounds):
     longest_part(cuts, view.rows)
     if not cuts.shape[0] or cuts[0] or cuts[cuts.shape[0] - 1] != view.rows or view.rows >= 1LL << 31:
         raise ValueError("the parts must cover the rows, which must be fewer than 2**31")
-    group_array, first_array = np.empty(view.rows, np.int32), np.empty(view.rows, np.int64)
+    group_array, first_array = pooled(view.rows, np.int32), pooled(view.rows, np.int64)
     cdef int32_t[::1] groups = group_array
     cdef int64_t[::1] firsts = first_array
     cdef Table table = Table(NULL, 0)

@@ -1,17 +1,18 @@
 """A bucketed table that is open for reading: look-ups, and a dataset that knows its buckets."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastpart._kernels.threads import run_each
+from fastpart.io.batches import recast
 from fastpart.io.listing import take_snapshot
 from fastpart.io.manifest import MANIFEST
 from fastpart.io.paths import PathLike, locate
-from fastpart.io.pieces import Piece, select
+from fastpart.io.pieces import Piece, coded_schema, select
 from fastpart.io.skipping import Keys, narrowed
 from fastpart.io.stores import without_secrets
 from fastpart.io.take import kept_rows, one_array, take_table
@@ -79,6 +80,7 @@ class Table:
         )
         shown = None if columns is None else resolve_names(self.schema.names, columns, as_key=True)
         read = shown and list(dict.fromkeys(shown + names))
+        schema = select(self.schema, read)
         ids = self.partitioner.assign(wanted) % len(stored.buckets)
         claim, visits = Claim(self.partitioner, tuple(names), ()), []
         for bucket in sorted(set(ids.tolist())):
@@ -88,9 +90,13 @@ class Table:
         def visit(
             piece: Piece, bucket: int, own: Keys, matches: Callable[[pa.RecordBatch], pa.Array]
         ) -> list[pa.RecordBatch]:
-            batches = (batch for part in narrowed(piece, [own]) for batch in part.batches(read))
+            if not (parts := narrowed(piece, [own])):
+                return []
+            # Few rows are kept, so text that repeats is spelled out only for those.
+            coded = coded_schema(parts[:1], piece.schema, set(schema.names).difference(names))
+            batches = (batch for part in parts for batch in replace(part, schema=coded).batches(read))
             return [
-                kept
+                recast(kept, schema)
                 for batch in claim.checked(batches, piece.file, bucket)
                 for kept in kept_rows(batch, matches(batch))
                 if len(kept)
@@ -99,7 +105,7 @@ class Table:
         found = run_each(
             lambda each: visit(*each), visits, waits=bool(visits) and not visits[0][0].file.is_local
         )
-        rows = pa.Table.from_batches([batch for own in found for batch in own], select(self.schema, read))
+        rows = pa.Table.from_batches([batch for own in found for batch in own], schema)
         return rows if shown is None else rows.select(shown)
 
 
@@ -131,6 +137,8 @@ def _matcher(keys: pa.Table) -> Callable[[pa.RecordBatch], pa.Array]:
     kind, names = keys.schema.types[0], keys.schema.names
     if len(names) == 1 and (pa.types.is_integer(kind) or kind in (pa.string(), pa.date32())):
         values = one_array(keys.column(0))
+        if len(values) == 1 and not values.null_count:
+            return lambda batch: pc.equal(decode(batch.column(names[0])), values[0])
         return lambda batch: pc.is_in(decode(batch.column(names[0])), values)
     coded = order_keys(keys, binary=True)
     return lambda batch: pc.is_in(order_keys(batch.select(names), binary=True), coded)

@@ -96,9 +96,14 @@ def _is_sharing(kind: pa.DataType) -> bool:
 
 def weigh(table: pa.Table | pa.RecordBatch) -> int:
     """Return about how many bytes a `trimmed` copy of the rows takes."""
-    if isinstance(table, pa.RecordBatch):
-        return sum(map(_weigh, table.columns))
-    return sum(_weigh(chunk) for column in table.columns for chunk in column.chunks)
+    kinds, total = table.schema.types, 0
+    for at, kind in enumerate(kinds):
+        if kind.id in _FIXED_WIDTH:
+            total += len(table) * kind.bit_width // 8  # Many times quicker than nbytes.
+        else:
+            column = table.column(at)
+            total += _weigh(column) if isinstance(column, pa.Array) else sum(map(_weigh, column.chunks))
+    return total
 
 
 def _weigh(array: pa.Array) -> int:
@@ -106,7 +111,11 @@ def _weigh(array: pa.Array) -> int:
     if not len(array):
         return 0
     if kind.id in _FIXED_WIDTH:
-        return len(array) * kind.bit_width // 8  # Many times quicker than nbytes.
+        return len(array) * kind.bit_width // 8
+    if isinstance(kind, pa.DictionaryType):
+        entries = array.dictionary.get_total_buffer_size()
+        per_row = max(entries // max(len(array.dictionary), 1), _DICTIONARY_BYTES_PER_ROW)
+        return len(array) * kind.bit_width // 8 + min(entries, per_row * len(array))
     if kind.id in _TEXT_OFFSETS:
         offsets = (
             memoryview(array.buffers()[1])
@@ -123,10 +132,6 @@ def _weigh(array: pa.Array) -> int:
         if array.null_count:  # A null's view may hold anything.
             sizes = sizes[to_numbers(array.is_valid().cast(pa.uint8()), np.bool_)]
         return VIEW_WIDTH * len(array) + int(sizes.sum(dtype=np.int64))
-    if pa.types.is_dictionary(kind):
-        entries = array.dictionary.get_total_buffer_size()
-        per_row = max(entries // max(len(array.dictionary), 1), _DICTIONARY_BYTES_PER_ROW)
-        return _weigh(array.indices) + min(entries, per_row * len(array))
     if pa.types.is_struct(kind):
         return sum(_weigh(array.field(at)) for at in range(kind.num_fields))
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_map(kind):

@@ -9,12 +9,34 @@ import pyarrow.compute as pc
 from fastpart._kernels.encodings import survey, widest_step
 from fastpart._kernels.sampling import count_ids
 from fastpart.io.take import one_array, take_array
-from fastpart.keys.buffers import to_numbers
+from fastpart.keys.buffers import from_numbers, to_numbers
 
 DICTIONARY, DELTA, PLAIN = "RLE_DICTIONARY", "DELTA_BINARY_PACKED", "PLAIN"
 _FEW_ROWS, _SAMPLE_ROWS, _SAMPLED_RUNS = 32, 2048, 8
 _MOST_DELTA_BITS = 28  # Wider differences save little, and fastparquet misreads them.
 _LEAST_REPEATS, _MANY_ROWS = 8, 50_000
+
+
+def encodings_for(column: pa.ChunkedArray, num_leaves: int, group_rows: int, is_all: bool) -> list[str]:
+    """Return an encoding for each of the Parquet columns that one becomes."""
+
+    def leaves(array: pa.Array) -> list[pa.Array]:
+        if pa.types.is_struct(array.type):
+            return [leaf for part in array.flatten() for leaf in leaves(part)]
+        return (
+            leaves(array.flatten())
+            if isinstance(array, pa.ListArray | pa.LargeListArray) and not pa.types.is_map(array.type)
+            else [array]
+        )
+
+    if not column.type.num_fields:
+        return [encoding_for(column, group_rows, is_all)] * num_leaves
+    found = leaves(column.chunk(0).slice(0, _MANY_ROWS)) if column.num_chunks else []
+    return (
+        [encoding_for(pa.chunked_array([leaf]), group_rows, False) for leaf in found]
+        if len(found) == num_leaves
+        else [DICTIONARY] * num_leaves
+    )
 
 
 def encoding_for(column: pa.ChunkedArray, group_rows: int, is_all: bool) -> str:
@@ -24,6 +46,10 @@ def encoding_for(column: pa.ChunkedArray, group_rows: int, is_all: bool) -> str:
         return DICTIONARY
     if len(column) - column.null_count <= _FEW_ROWS:
         return PLAIN
+    if kind in (pa.float32(), pa.float64()):
+        return _for_integers(
+            one_array(column.drop_null() if column.null_count else column), group_rows, False
+        )
     is_counted = types.is_signed_integer(kind) or types.is_date32(kind) or types.is_timestamp(kind)
     if (is_counted or (types.is_decimal128(kind) and kind.precision <= 18)) and kind.byte_width >= 4:
         return _for_integers(
@@ -87,6 +113,7 @@ def with_used_entries(column: pa.ChunkedArray) -> pa.DictionaryArray:
     is_used = count_ids(to_numbers(codes), len(array.dictionary)) > 0
     if is_used.all():
         return array
-    recoded = array.indices.dictionary_encode()
-    entries = take_array(array.dictionary, to_numbers(recoded.dictionary).astype(np.int64))
-    return pa.DictionaryArray.from_arrays(recoded.indices, entries, safe=False)
+    codes = from_numbers(is_used.cumsum(dtype=np.int32) - np.int32(1)).take(array.indices)
+    return pa.DictionaryArray.from_arrays(
+        codes, take_array(array.dictionary, is_used.nonzero()[0]), safe=False
+    )

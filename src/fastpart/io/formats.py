@@ -1,6 +1,7 @@
 """Tells a file's format, and reads its schema and its batches."""
 
 import re
+from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -35,7 +36,7 @@ _LOCAL_BUFFER_BYTES = 2 << 20  # For all columns together.
 # The middle part keeps an append from replacing the files that are there.
 DATASET_FILE = re.compile(r"part-[0-9]{5,}-[0-9a-f]{12}(x[0-9]+)?(\.[a-z0-9]+)+")
 _PLAIN = Meaning()
-_last_described: Any = None
+_described_lately: deque[tuple[Any, str, Any]] = deque(maxlen=4)
 _TAIL_BYTES = 64 << 10  # What pyarrow first reads of a Parquet file.
 
 
@@ -130,13 +131,16 @@ def inspect_file(file: Location, format: str, csv: CsvOptions, keeps_footer: boo
 
 
 def _described(parquet: Any) -> tuple[pa.Schema, Meaning, tuple[str, ...]]:
-    """A table's files nearly all say the same, so the last answer is kept. pandas' index depends on the rows too."""
-    global _last_described
-    last, notes = _last_described, parquet.metadata.metadata or {}
+    """A table's files nearly all say the same, so the last few answers are kept. pandas' index depends on the rows too."""
+    notes = parquet.metadata.metadata or {}
     text = repr(parquet.schema).partition("\n")[2]  # Unlike equality, it shows the fields' ids.
-    if last is None or PANDAS in notes or notes != last[0] or text != last[1]:
-        last = _last_described = notes, text, (*read_meaning(parquet), tuple(parquet.schema_arrow.names))
-    return last[2]
+    for old_notes, old_text, found in list(_described_lately):
+        if text == old_text and notes == old_notes:
+            return found
+    found = (*read_meaning(parquet), tuple(parquet.schema_arrow.names))
+    if PANDAS not in notes:
+        _described_lately.appendleft((notes, text, found))
+    return found
 
 
 def read_file(

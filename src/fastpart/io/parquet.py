@@ -17,6 +17,7 @@ from fastpart.io.budget import Budget
 _FEW_ROWS, _CAREFUL_ROWS, _MAX_BATCH_ROWS = 512, 32, 1 << 18
 _LEAST_BUFFER_BYTES = 16 << 10
 _PAGE_BYTES, _COPIES_OF_PAGE, _FEW_BANDS = 1 << 20, 3, 2
+_SHARED_BYTES = 1 << 18  # Less is decoded sooner than another thread wakes.
 _SHORT_DICTIONARY = 128
 _CODED_BYTES = 2  # For each row, with its share of the dictionary.
 _SURPRISE = 4  # A batch may be this many times its planned size.
@@ -112,8 +113,9 @@ def read_parquet(
     is_ordered = order == list(range(len(stored)))
     kinds = dict(zip(names, schema.types, strict=True)) if len(set(names)) == len(names) else {}
     widths = {at: _width(kinds.get(paths[at][0])) for at in leaves}
+    row_bytes = None if None in widths.values() else sum(filter(None, widths.values()))
     for run, missing in _runs(
-        about, range(about.num_row_groups) if row_groups is None else row_groups, budget
+        about, range(about.num_row_groups) if row_groups is None else row_groups, row_bytes, budget
     ):
         rows = missing
         for batch in _read_in_bands(stream, parquet, run, widths, budget):
@@ -134,18 +136,21 @@ def _width(kind: pa.DataType | None) -> int | None:
     return None
 
 
-def _runs(about: pq.FileMetaData, groups: Sequence[int], budget: Budget) -> Iterator[tuple[list[int], int]]:
+def _runs(
+    about: pq.FileMetaData, groups: Sequence[int], row_bytes: int | None, budget: Budget
+) -> Iterator[tuple[list[int], int]]:
     """Yield row groups, small ones several at a time, with their number of rows."""
     run: list[int] = []
     rows = size = 0
     for at in groups:
         group = about.row_group(at)
-        if run and (rows + group.num_rows > _MAX_BATCH_ROWS or size + group.total_byte_size > budget.batch):
+        weight = group.total_byte_size if row_bytes is None else row_bytes * group.num_rows
+        if run and (rows + group.num_rows > _MAX_BATCH_ROWS or size + weight > budget.batch):
             yield run, rows
             run, rows, size = [], 0, 0
         if group.num_rows:
             run.append(at)
-            rows, size = rows + group.num_rows, size + group.total_byte_size
+            rows, size = rows + group.num_rows, size + weight
     if run:
         yield run, rows
 
@@ -248,8 +253,9 @@ def _read_run(
         most // _SURPRISE + 1 if is_probed else most,
         _round(batch_bytes * rows_left // max(bytes_left, 1)),
     )
+    rows = rows_left if is_even and bytes_left <= batch_bytes else rows
     rows = rows if is_even or bytes_left < alarm else min(rows, _CAREFUL_ROWS)
-    threads = min(rows_left, most) > _FEW_ROWS and spare_threads() > 1
+    threads = bytes_left > _SHARED_BYTES and min(rows_left, most) > _FEW_ROWS and spare_threads() > 1
     # pyarrow cannot make one batch of a nested column from several row groups' dictionaries.
     is_nested = len(run) > 1 and any(len(path) > 1 for path in map(reader.column_paths.__getitem__, uneven))
     parts = [[group] for group in run] if is_nested else [run]

@@ -16,7 +16,7 @@ from fastpart.io.encodings import (
     DELTA,
     DICTIONARY,
     PLAIN,
-    encoding_for,
+    encodings_for,
     has_idle_bounds,
     is_worth_carrying,
     with_used_entries,
@@ -25,7 +25,10 @@ from fastpart.io.footers import CODED, UTC_TIME
 from fastpart.keys.names import SortColumn
 from fastpart.keys.types import holds
 
-_SMALL_GROUP_BYTES, _SMALL_GROUP_ROWS = 2 << 20, 8192
+_SMALL_GROUP_BYTES, _SMALL_GROUP_ROWS = 1 << 20, 8192
+_FLAT = {
+    kind.id for kind in (pa.int32(), pa.int64(), pa.float64(), pa.string(), pa.date32(), pa.decimal128(1))
+}
 _FIXED = {
     "version": "2.6",
     "data_page_version": "1.0",  # As Spark writes. Some readers get version 2 wrong.
@@ -84,9 +87,7 @@ def parquet_writer(
         for at in carried:
             column, own = table.column(at), written.field(at)
             is_kept = own.type == column.type
-            table = table.set_column(
-                at, own, [with_used_entries(column)] if is_kept else column.cast(own.type)
-            )
+            table = table.set_column(at, own, with_used_entries(column) if is_kept else column.cast(own.type))
         writer.write_table(_without_null_entries(table), max(style.rows_per_group(table), 1))
 
     options = _options(schema, style, first, is_all, group_rows)
@@ -116,7 +117,9 @@ def _options(
         if is_float and not (is_all and _lacks_nan(column))
     }
     in_utc = {
-        UTC_TIME in (each.metadata or {}): each.name for each in schema if holds(each.type, pa.types.is_time)
+        UTC_TIME in (each.metadata or {}): each.name
+        for each in schema
+        if each.type.id not in _FLAT and holds(each.type, pa.types.is_time)
     }
     if len(in_utc) > 1:
         raise ValueError(
@@ -132,9 +135,9 @@ def _options(
         for by in flat
     ]
     encodings = {
-        path: encoding_for(column, group_rows, is_all)
+        path: encoding
         for own, column in zip(leaves, first.columns, strict=True)
-        for path, _ in own
+        for (path, _), encoding in zip(own, encodings_for(column, len(own), group_rows, is_all), strict=True)
     }
     if not style.has_all_bounds:
         unbounded.update(
@@ -166,6 +169,8 @@ def _options(
 def _leaves(column: pa.Field) -> list[tuple[str, bool]]:
     """Return the path of each Parquet column that a field becomes, and whether it holds floats."""
     kind = column.type
+    if kind.id in _FLAT:
+        return [(column.name, pa.types.is_floating(kind))]
     if not holds(kind, lambda each: pa.types.is_nested(each) or pa.types.is_interval(each)):
         return [(column.name, holds(kind, pa.types.is_floating))]
     empty = pa.BufferOutputStream()

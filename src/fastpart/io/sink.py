@@ -37,6 +37,7 @@ _SHARED_BYTES = 1 << 18  # Less is written sooner than another thread wakes.
 # Under a cap, a row group is this share of it, so that files end close to it.
 _GROUPS_PER_CAP = 4
 _FOOTER_BYTES_PER_CHUNK = 400
+_last_schema: tuple[pa.Schema, str, pa.Schema] | None = None
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,12 @@ class Sink:
         while held:
             if looks_ahead:
                 held.extend(islice(rest, 2 - len(held)))
+            is_all = looks_ahead and len(held) == 1
             with create(len(written)) as stream:
                 rows = footer = 0
-                with self._encoder(stream, schema, held, looks_ahead and len(held) == 1) as write:
+                with self._encoder(stream, schema, held, is_all) as write:
                     while held:
-                        size = weigh(held[0])
+                        size = weigh(held[0]) if self.max_file_bytes or not is_all else 0
                         footer += _FOOTER_BYTES_PER_CHUNK * len(schema)
                         if (
                             rows
@@ -104,6 +106,14 @@ class Sink:
         return written
 
     def _written_schema(self, schema: pa.Schema) -> pa.Schema:
+        """A job's files all have one schema, so the last answer is kept."""
+        global _last_schema
+        last = _last_schema
+        if last is None or last[0] is not schema or last[1] != self.format:
+            last = _last_schema = schema, self.format, self._writable(schema)
+        return last[2]
+
+    def _writable(self, schema: pa.Schema) -> pa.Schema:
         def writable(kind: pa.DataType) -> pa.DataType:
             # An IPC file allows one dictionary a column, and each slice of a view would write the text of all.
             return kind if self.format == "parquet" and pa.types.is_dictionary(kind) else decoded_form(kind)

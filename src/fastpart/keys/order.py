@@ -27,7 +27,7 @@ ORDERS = {
     ),
 }
 _CODED = kind_mask(_NUMBERS)
-_COUNTS = {kind.id for kind in (pa.int32(), pa.int64(), pa.date32(), pa.timestamp("us"))}
+COUNTS = {kind.id for kind in (pa.int32(), pa.int64(), pa.date32(), pa.timestamp("us"))}
 _MIN_ROWS_PER_THREAD = 20_000
 
 
@@ -95,7 +95,7 @@ def _encode(columns: list[Column], scheme: Scheme, options: tuple[bool, bool]) -
 def plain_integers(*columns: Any) -> NDArray[Any] | None:
     """Return a lone column of signed counts without nulls as it lies, since it orders and groups as it is."""
     column = columns[0]
-    if len(columns) > 1 or column.type.id not in _COUNTS or column.null_count:
+    if len(columns) > 1 or column.type.id not in COUNTS or column.null_count:
         return None
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

@@ -138,8 +138,10 @@ def holds(type_: pa.DataType, test: Callable[[pa.DataType], bool]) -> bool:
     """Tell whether a type, or any type within it, passes ``test``."""
     if isinstance(type_, pa.BaseExtensionType):
         return holds(type_.storage_type, test)
-    if pa.types.is_dictionary(type_):
+    if isinstance(type_, pa.DictionaryType):
         return test(type_) or holds(type_.value_type, test)
+    if not type_.num_fields:
+        return test(type_)
     return test(type_) or any(holds(type_.field(at).type, test) for at in range(type_.num_fields))
 
 

@@ -223,7 +223,9 @@ class Shuffle:
         return self._num_parts
 
     def __iter__(self) -> Iterator[pa.Table]:
-        return (self[partition] for partition in range(len(self)))
+        for partition in range(len(self)):
+            held = self._partitions  # Most of a small partition's time would go to checks.
+            yield held.get(partition) if isinstance(held, HeldPartitions) else self[partition]
 
     def close(self) -> None:
         """Free the rows and remove the temporary files. Tables that were read stay valid."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from fastpart._kernels.threads import run_each
 from fastpart.io.budget import Budget
 from fastpart.io.take import Rows, flags_of, take_table
 from fastpart.keys.names import SortColumn
@@ -49,11 +50,11 @@ def run_at_once(last: Node, budget: Budget) -> Whole | None:
         step, links = node.step, node.dependencies
         if isinstance(node.scan, TableScan):
             return Whole(node.scan.table, node.scan.bounds)
-        if node.scan:
-            tables = [
-                pa.Table.from_batches(node.scan[at].batches(budget=budget, meter=None), node.schema)
-                for at in range(node.num_partitions)
-            ]
+        if scan := node.scan:
+            tables = run_each(
+                lambda at: pa.Table.from_batches(scan[at].batches(budget=budget, meter=None), node.schema),
+                range(node.num_partitions),
+            )
             return Whole(pa.concat_tables(tables), np.cumsum([0, *map(len, tables)]))
         if isinstance(step, Join):
             return _joined(node, step, [parts(each.parent).rows for each in links], budget)
@@ -95,7 +96,9 @@ def _is_blind(node: Node) -> bool:
         )
 
     if node.scan:
-        return isinstance(node.scan, TableScan | FileScan) and node.most_partitions > 0
+        return node.most_partitions > 0 and (
+            isinstance(node.scan, TableScan) or (isinstance(node.scan, FileScan) and not node.scan.is_remote)
+        )
     if isinstance(node.step, Within | CombineSorted):
         return is_ours(node.step.sides)
     is_known = node.step is None or isinstance(node.step, Filter | Select | Cast | WithColumns)
@@ -112,6 +115,8 @@ def _reduced(sides: Sides, rows: pa.Table, bounds: Rows | None) -> Whole:
     block, ids = sides.map(
         rows, None if bounds is None else np.arange(count, dtype=np.int32).repeat(np.diff(bounds))
     )
+    if sides.is_finished(block, ids):
+        return Whole(block, ids.searchsorted(np.arange(count + 1, dtype=np.int32)))
     return Whole(*sides.reduce(block, Routing(ids, count)))
 
 

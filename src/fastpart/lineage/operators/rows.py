@@ -133,7 +133,7 @@ class CombineSorted:
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
         combiner = self.sides.combiner
         assert combiner is not None
-        tables = map(combiner.made_alike, gather(inputs[0], budget.window))
+        tables = map(combiner.made_alike, gather(inputs[0], budget.batch))
         for states in combiner.combine_sorted(tables, merging=False):
             yield from combiner.finish(states).to_batches()
 

@@ -22,7 +22,7 @@ from fastpart.keys.buffers import from_numbers, from_parts, null_mask, to_number
 
 Deferred = Callable[[], Any]
 
-_MAX_DIGITS = 38
+_MAX_DIGITS, _LONG_DIGITS = 38, 20
 _COUNT_DIGITS = 18  # No key has more rows than this many digits can count.
 
 
@@ -169,6 +169,11 @@ def _finish_floats(sums: pa.ChunkedArray, mean: bool) -> pa.Array:
     return from_numbers(totals / np.maximum(counts, 1) if mean else totals, counts == 0)
 
 
+def _fits_a_long(sums: pa.Array) -> bool:
+    high = to_numbers(sums, "V16").view(np.int64)[1::2]
+    return not len(high) or (high.min() >= -1 and high.max() <= 0)
+
+
 def _decimal(digits: int, scale: int) -> pa.DataType:
     return pa.decimal128(min(digits, _MAX_DIGITS), min(scale, _MAX_DIGITS))
 
@@ -192,6 +197,16 @@ def named_function(name: str, column: str, kind: pa.DataType) -> Function:
         return Function([_FloatSum()], pa.float64(), lambda sums: _finish_floats(sums, name == "mean"))
 
     def narrowed(wide: pa.ChunkedArray, narrow: pa.DataType) -> pa.ChunkedArray:
+        if (
+            pa.types.is_decimal128(wide.type)
+            and pa.types.is_decimal128(narrow)
+            and narrow.scale == wide.type.scale
+        ):
+            parts = wide.chunks if isinstance(wide, pa.ChunkedArray) else [wide]
+            if narrow.precision >= _LONG_DIGITS and all(
+                map(_fits_a_long, parts)
+            ):  # Many times quicker to see.
+                return pa.chunked_array([part.view(narrow) for part in parts], narrow)
         try:
             return wide.cast(narrow)
         except pa.ArrowInvalid:

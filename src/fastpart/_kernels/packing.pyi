@@ -1,0 +1,9 @@
+import numpy as np
+from numpy.typing import NDArray
+
+_Bytes = NDArray[np.uint8]
+_Words = NDArray[np.uint64]
+
+def number_words(items: _Bytes, width: int, words: _Words) -> None: ...
+def text_words(offsets: NDArray[np.int32], text: _Bytes, words: _Words) -> bool: ...
+def append_words(packed: _Words, used: int, words: _Words, nulls: _Bytes | None) -> int: ...

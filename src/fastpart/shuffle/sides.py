@@ -1,7 +1,6 @@
 """A shuffle's spec, bound to a schema: what its map side and its reduce side do to rows, wherever they are kept."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -147,10 +146,8 @@ class Sides:
             return False
         return not (keys[1:] < keys[:-1]).any() and not (ids[1:] < ids[:-1]).any()
 
-    def reduce_one(self, table: pa.Table) -> pa.Table:
-        """Return one partition's rows, in order and in few chunks. It does not aggregate."""
-        with suppress(pa.ArrowException):
-            table = table.combine_chunks()
+    def sorted(self, table: pa.Table) -> pa.Table:
+        """Return one partition's rows in order. It does not aggregate."""
         return take_table(table, sorted_rows(table, self._order)) if self._order else table
 
     def reduce_stream(self, tables: Iterable[pa.Table], limit: int, disk: Disk) -> Iterator[pa.Table]:

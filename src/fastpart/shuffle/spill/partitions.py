@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -29,15 +30,22 @@ class RoutedPartitions:
     """Each partition is a slice of every block. Its reader joins and sorts them, in its own thread and cache."""
 
     def __init__(self, blocks: list[tuple[pa.Table, Rows]], sides: Sides) -> None:
-        self._blocks, self._sides = [(table, bounds.tolist()) for table, bounds in blocks], sides
+        self._sides, self._blocks = sides, []
+        for table, bounds in blocks:  # A batch is sliced several times quicker than a table.
+            start = 0
+            for batch in table.to_batches():
+                self._blocks.append((batch, (bounds - start).clip(0, len(batch)).tolist()))
+                start += len(batch)
 
     def get(self, part: int) -> pa.Table:
         slices = [
-            table.slice(bounds[part], size)
-            for table, bounds in self._blocks
+            batch.slice(bounds[part], size)
+            for batch, bounds in self._blocks
             if (size := bounds[part + 1] - bounds[part])
         ]
-        return self._sides.reduce_one(pa.concat_tables(slices))
+        with suppress(pa.ArrowException):  # One array may not hold them all.
+            slices = [pa.concat_batches(slices)]
+        return self._sides.sorted(pa.Table.from_batches(slices))
 
 
 @dataclass

@@ -1,0 +1,82 @@
+"""How columns are encoded changes no value, and no reader's idea of their types."""
+
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from click.testing import CliRunner
+
+import fastpart as fp
+from fastpart.cli import cli
+
+COUNT = 60_000
+RANDOM = np.random.default_rng(0)
+ROWS = pa.table(
+    {
+        "id": np.arange(COUNT),
+        "few": RANDOM.choice([1 << 40, 3, -9], COUNT),
+        "close": pa.array(RANDOM.integers(0, 1 << 20, COUNT), mask=RANDOM.random(COUNT) < 0.1),
+        "far": RANDOM.integers(0, 1 << 62, COUNT),
+        "outlier": np.r_[np.arange(COUNT - 1), 1 << 40],
+        "kind": pa.array(["a", None, "bb"]).take(RANDOM.integers(0, 3, COUNT)),
+        "own": pa.array(["secret of even", "secret of odd"]).take(np.arange(COUNT) % 2),
+        "text": [f"{each:x}" for each in RANDOM.integers(0, 1 << 60, COUNT)],
+        "place": pa.StructArray.from_arrays(
+            [RANDOM.random(COUNT), RANDOM.integers(0, 3, COUNT)], ["x", "floor"]
+        ),
+        "half": np.arange(COUNT) % 2,
+    }
+)
+
+
+@pytest.fixture(autouse=True)
+def source(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pq.write_table(ROWS, "in.parquet", row_group_size=7000)
+
+
+def test_each_column_gets_the_encoding_that_suits_it():
+    (file,) = fp.write_buckets("in.parquet", "t", "id", 1).files
+    group = pq.read_metadata(path := f"t/{file.name}").row_group(0)
+    chunks = {each.path_in_schema: each for each in map(group.column, range(group.num_columns))}
+    assert {name for name, each in chunks.items() if "DELTA_BINARY_PACKED" in each.encodings} >= {
+        "id",
+        "close",
+    }
+    assert {name for name, each in chunks.items() if each.has_dictionary_page} >= {
+        "few",
+        "kind",
+        "place.floor",
+    }
+    assert all(
+        set(chunks[name].encodings) == {"PLAIN", "RLE"} for name in ("far", "outlier", "text", "place.x")
+    )
+    assert [name for name, each in chunks.items() if not each.is_stats_set] == ["text", "place.x"]
+    assert pq.read_table(path) == ROWS and pl.read_parquet(path).equals(pl.from_arrow(ROWS))
+    assert duckdb.read_parquet(path).to_arrow_table().to_pydict() == ROWS.to_pydict()
+
+
+@pytest.mark.parametrize("limit", [None, "1MB"])
+def test_a_carried_dictionary_holds_only_its_own_files_values(limit):
+    fp.write_buckets(
+        "in.parquet", "t", "id", 4, "id", partition_by="half", compression="none", memory_limit=limit
+    )
+    assert not any(b"secret of odd" in each.read_bytes() for each in Path("t/half=0").iterdir())
+    assert fp.Dataset.read("t").collect().sort_by("id") == ROWS
+
+
+def test_carried_text_stays_text():
+    pq.write_table(ROWS[:5].drop_columns("kind"), "less.parquet", use_dictionary=False)
+    fp.Dataset.read(["in.parquet", "less.parquet"]).write("copy")
+    assert (
+        CliRunner()
+        .invoke(cli, ["assign", "in.parquet", "--by", "id", "-n", "2", "-o", "out.parquet"])
+        .exit_code
+        == 0
+    )
+    assert pq.read_table("copy")[:COUNT] == ROWS == pq.read_table("out.parquet").drop_columns("partition")
+    assert not pq.read_schema("out.parquet").field("kind").metadata

@@ -1,0 +1,88 @@
+"""The shortcuts for small partitions and narrow keys give what the long way does."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fastpart as fp
+from fastpart._kernels.cpus import quota
+from fastpart._kernels.sort import argsort
+from fastpart.io.budget import DEFAULT
+from fastpart.keys import order_keys
+from fastpart.lineage.engines.together import run_at_once
+from fastpart.shuffle.ordering import comparable
+from tests.lineage.clusters import two_workers
+
+OTHER = fp.Dataset.from_table(pa.table({"k": [None, 1, 1, 3, 9], "w": range(5)}), 2)
+STEPS = [
+    lambda rows: rows.filter(pc.field("v") != 2),
+    lambda rows: rows.with_columns(v=pc.field("v") + 1),
+    lambda rows: rows.partition_by(fp.HashPartitioner(7), "k"),
+    lambda rows: rows.partition_by(6, "k", sort_by=[("v", "descending")]),
+    lambda rows: rows.sort_by_key("v", 5),
+    lambda rows: rows.combine_by_key("k", {"v": "sum"}),
+    *(
+        lambda rows, how=how: rows.join(OTHER, "k", how=how).select(["k", "v"])
+        for how in ("inner", "full", "anti")
+    ),
+]
+
+
+@given(
+    st.lists(st.sampled_from([None, 0, 1, 2, 3]), max_size=30), st.lists(st.sampled_from(STEPS), max_size=4)
+)
+def test_small_partitions_together_hold_the_same_rows(keys, steps):
+    rows = fp.Dataset.from_table(pa.table({"k": pa.array(keys, pa.int64()), "v": np.arange(len(keys))}), 8)
+    for step in steps:
+        rows = step(rows)
+    assert run_at_once(rows._node, DEFAULT) is not None
+    assert rows.partitions() == rows.partitions(progress=lambda *_: None)  # Progress goes task by task.
+
+
+COLUMNS = st.one_of(
+    st.tuples(
+        st.just(pa.string()), st.lists(st.none() | st.text("\0aé", max_size=4), min_size=1, max_size=5)
+    ),
+    st.tuples(
+        st.just(pa.int32()), st.lists(st.none() | st.integers(-(2**31), 2**31 - 1), min_size=1, max_size=5)
+    ),
+    st.tuples(
+        st.just(pa.int64()), st.lists(st.none() | st.integers(-(2**63), 2**63 - 1), min_size=1, max_size=5)
+    ),
+)
+
+
+@given(st.lists(COLUMNS, min_size=1, max_size=3))
+def test_packed_keys_order_as_unpacked_ones(columns):
+    random = np.random.default_rng(0)
+    table = pa.table(
+        {
+            str(at): pa.array(values, kind).take(random.integers(0, len(values), 601))
+            for at, (kind, values) in enumerate(columns)
+        }
+    )[1:]
+    assert argsort(comparable(table)).tolist() == argsort(order_keys(table)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("line", "files", "cpus"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        ("3:cpu,cpuacct:/docker/x", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+    ],
+)
+def test_a_containers_quota_is_read(tmp_path, line, files, cpus):
+    for name, text in {"groups": line, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert quota(str(tmp_path / "groups"), str(tmp_path)) == cpus
+
+
+def test_a_dask_worker_keeps_to_its_threads(tmp_path):
+    with two_workers(tmp_path) as client:
+        assert client.submit(fp.get_num_threads).result() == 1

@@ -44,6 +44,7 @@ setup(
             "wraparound": False,
             "cdivision": True,
             "auto_pickle": False,
+            "freethreading_compatible": True,
         },
     ),
     options={"build": {"build_base": BUILD}, "build_ext": {"parallel": os.cpu_count()}},

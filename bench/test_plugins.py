@@ -43,22 +43,20 @@ def test_frames(race, scaled, kind, rows, host, contender):
     np.testing.assert_array_equal(np.asarray(found), PARTITIONER.assign(table))
 
 
-@pytest.mark.parametrize("contender", ["fastpart", "an empty Arrow function", "DuckDB's own hash"])
+@pytest.mark.parametrize("contender", ["fastpart", "the Python route", "DuckDB's own hash"])
 @pytest.mark.parametrize("kind", KEYS)
 def test_duckdb(race, scaled, kind, contender):
-    table = pa.table({"key": KEYS[kind](scaled(ROWS // 5))})
-    zeros = pa.array(np.zeros(len(table), np.int32))
-    with duckdb.connect() as db:
+    table = pa.table({"key": KEYS[kind](scaled(ROWS))})
+    with duckdb.connect(config={"allow_unsigned_extensions": contender == "fastpart"}) as db:
         db.from_arrow(table).create("keys")
         register(db, "place", PARTITIONER)
-        db.create_function("nothing", lambda *keys: zeros[: len(keys[0])], None, "INTEGER", type="arrow")
-        call, expected = {
-            "fastpart": ("place(key)", pytest.approx(PARTITIONER.assign(table).mean(), rel=1e-12)),
-            "an empty Arrow function": ("nothing(key)", 0),
-            "DuckDB's own hash": (f"hash(key) % {PARTITIONS}", pytest.approx(99.5, abs=2)),
-        }[contender]
+        call, expected, goal = "place(key)", pytest.approx(PARTITIONER.assign(table).mean(), rel=1e-12), None
+        if contender == "DuckDB's own hash":
+            call, expected, goal = f"hash(key) % {PARTITIONS}", pytest.approx(99.5, abs=2), 1
         query = f"SELECT avg({call}) FROM keys"
-        (mean,) = race(f"DuckDB, 2 million {kind}", contender, lambda: db.execute(query).fetchone(), rounds=3)
+        (mean,) = race(
+            f"DuckDB, 10 million {kind}", contender, lambda: db.execute(query).fetchone(), goal=goal, rounds=3
+        )
     assert mean == expected
 
 

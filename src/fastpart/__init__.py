@@ -10,7 +10,8 @@ _LAYERS = {
     "_kernels.threads": ["get_num_threads", "set_num_threads"],
     "buckets.compaction": ["Compaction", "Merge", "compact"],
     "buckets.table": ["Table", "open_table"],
-    "buckets.verify": ["Problem", "Verification", "verify_buckets"],
+    "buckets.findings": ["Problem", "Verification"],
+    "buckets.verify": ["verify_buckets"],
     "buckets.write": ["BucketedTable", "write_buckets"],
     "grouping": ["Plan", "balance", "coalesce", "coalesce_adaptive", "round_robin"],
     "io.commit": ["CommitUnknownError", "CommitWarning"],
@@ -63,10 +64,10 @@ if TYPE_CHECKING:
     from fastpart.buckets.compaction import Compaction as Compaction
     from fastpart.buckets.compaction import Merge as Merge
     from fastpart.buckets.compaction import compact as compact
+    from fastpart.buckets.findings import Problem as Problem
+    from fastpart.buckets.findings import Verification as Verification
     from fastpart.buckets.table import Table as Table
     from fastpart.buckets.table import open_table as open_table
-    from fastpart.buckets.verify import Problem as Problem
-    from fastpart.buckets.verify import Verification as Verification
     from fastpart.buckets.verify import verify_buckets as verify_buckets
     from fastpart.buckets.write import BucketedTable as BucketedTable
     from fastpart.buckets.write import write_buckets as write_buckets

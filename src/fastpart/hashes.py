@@ -1,5 +1,6 @@
 """The hashes behind the partitioners, over whole columns. Each takes the same columns as ``Partitioner.assign``."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,38 @@ def _apply(scheme: Scheme, kernel: Rule, columns: tuple[Any, ...], types: Types,
     return scheme.apply(scheme.bind(kernel), read_keys(columns, types), out)
 
 
+def _murmur(seed: int) -> tuple[Scheme, Rule]:
+    return SQL, SparkHash(0, check_count(seed, "seed", low=-(2**31)))
+
+
+def _xxhash(seed: int) -> tuple[Scheme, Rule]:
+    return SQL, SparkXxHash(check_count(seed, "seed", low=-(2**63), high=2**63 - 1))
+
+
+def kernel_of(function: Any) -> Rule | None:
+    """Return the kernel of one of the four hashes, or of a ``functools.partial`` that gives one its options."""
+    builders: dict[Any, Any] = {
+        spark_hash: _murmur,
+        spark_xxhash64: _xxhash,
+        java_hash_code: partial(java_rule, 0),
+        portable_hash: partial(portable_rule, 0),
+    }
+    own, given = (
+        (function.func, function.keywords)
+        if isinstance(function, partial) and not function.args
+        else (function, {})
+    )
+    if not any(own is each for each in builders) or given.keys() & {"types", "out"}:
+        return None
+    options = {
+        name: value
+        for name, value in {**(own.__kwdefaults__ or {}), **given}.items()
+        if name not in ("types", "out")
+    }
+    scheme, kernel = builders[own](**options)
+    return scheme.bind(kernel)
+
+
 def spark_hash(
     *columns: Any, seed: int = 42, types: Types = None, out: NDArray[np.int32] | None = None
 ) -> NDArray[np.int32]:
@@ -30,7 +63,7 @@ def spark_hash(
     >>> fp.hashes.spark_hash(["Spark", None]).tolist()
     [228093765, 42]
     """
-    return _apply(SQL, SparkHash(0, check_count(seed, "seed", low=-(2**31))), columns, types, out)
+    return _apply(*_murmur(seed), columns, types, out)
 
 
 def spark_xxhash64(
@@ -41,9 +74,7 @@ def spark_xxhash64(
     >>> fp.hashes.spark_xxhash64(["Spark"]).tolist()
     [-4294468057691064905]
     """
-    return _apply(
-        SQL, SparkXxHash(check_count(seed, "seed", low=-(2**63), high=2**63 - 1)), columns, types, out
-    )
+    return _apply(*_xxhash(seed), columns, types, out)
 
 
 def java_hash_code(

@@ -106,3 +106,13 @@ def test_what_cannot_be_checked_is_an_error():
         fp.verify_buckets("t", "nope", 8)
     with pytest.raises(FileNotFoundError):
         fp.verify_buckets("missing")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_explanation_is_offered_that_chance_could_give(seed):
+    """A few rows in random files fit some guess, among the hundreds that are tried."""
+    random = np.random.default_rng(seed)
+    Path("t").mkdir()
+    for bucket in range(4):
+        pq.write_table(pa.table({"id": random.integers(0, 1000, 2)}), f"t/x_{bucket:05}.parquet")
+    assert fp.verify_buckets("t", "id", 4).explanations == []

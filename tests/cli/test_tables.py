@@ -32,12 +32,12 @@ def test_every_command_applies_the_rule_for_csv_keys(run):
     assert os.listdir() == ["orders.csv"]
 
 
-def test_bucket_takes_only_sparks_layout(run):
+def test_bucket_takes_only_layouts_that_were_checked(run):
     Path("p.json").write_text(fp.SqlHashPartitioner(3).to_json())
     assert "INTO 3 BUCKETS" in run("bucket orders.csv t --by customer --partitioner p.json").stdout
     Path("p.json").write_text(fp.HashPartitioner(3).to_json())
     assert "spark-sql" in run("bucket orders.csv u --by customer --partitioner p.json", 1).stderr
-    assert "spark-sql" in run("bucket orders.csv u --by customer -n 3 --scheme hive-v2", 1).stderr
+    assert "spark-sql" in run("bucket orders.csv u --by customer -n 3 --scheme kafka", 1).stderr
 
 
 def test_verify_exits_with_one_and_explains(run):

@@ -13,9 +13,9 @@ from tests.plugins.cases import CASES, IDS, SPARK, TABLE
 UUID = "f79c3e09-677c-4bbd-a479-3f349cb785e7"
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["plain", "lossless"])
+@pytest.fixture(scope="module", params=[None, "arrow_lossless_conversion", "allow_unsigned_extensions"])
 def db(request):
-    settings = {"arrow_lossless_conversion": request.param, "autoinstall_known_extensions": False}
+    settings = {"autoinstall_known_extensions": False} | ({request.param: True} if request.param else {})
     with duckdb.connect(config=settings) as connection:
         connection.from_arrow(TABLE).create("keys")
         yield connection

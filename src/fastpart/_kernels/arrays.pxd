@@ -49,6 +49,7 @@ cdef enum Layout:
     OFFSETS
     OFFSETS_AND_SIZES
     VIEWS
+    POINTERS  # DuckDB's views, which hold a long string's address.
     PADDED_BYTES
     PADDED_UCS4
     NUMPY_STRINGS

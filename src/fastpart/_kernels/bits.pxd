@@ -68,3 +68,7 @@ cdef inline uint32_t murmur_finish(uint32_t state, uint32_t length) noexcept nog
     state = (state ^ (state >> 16)) * 0x85EBCA6BU
     state = (state ^ (state >> 13)) * 0xC2B2AE35U
     return state ^ (state >> 16)
+
+
+cdef extern from *:
+    const bint IS_FREE_THREADED "CYTHON_COMPILING_IN_CPYTHON_FREETHREADING"

@@ -1,6 +1,7 @@
 from libc.stdint cimport int64_t, uint32_t
 
 from fastpart._kernels.arrays cimport Array, Kind
+from fastpart._kernels.interface cimport ArrowArray
 
 
 cdef class Column:
@@ -22,3 +23,5 @@ cdef class Column:
 
 cpdef Column from_numpy(object values, object mask=*, bint nan_is_null=*)
 cdef bint retype(Array *array, Kind kind) noexcept
+cdef size_t count_nodes(const Array *array) noexcept nogil
+cdef int describe_buffers(const Array *blank, const ArrowArray *source, Array *array, Array **spare) noexcept nogil

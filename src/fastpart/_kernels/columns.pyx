@@ -9,6 +9,7 @@ from libc.string cimport memset
 
 from fastpart._kernels.arrays cimport MAX_DEPTH, Array, Kind, Layout, Sentinel, is_integer
 from fastpart._kernels.bits cimport read32, read64
+from fastpart._kernels.interface cimport ArrowArray, ArrowSchema
 
 import numpy as np
 
@@ -26,32 +27,7 @@ KINDS = {
 }
 
 
-# The structs of Arrow's C data and C stream interfaces.
-cdef struct ArrowSchema:
-    const char *format
-    const char *name
-    const char *metadata
-    int64_t flags
-    int64_t n_children
-    ArrowSchema **children
-    ArrowSchema *dictionary
-    void (*release)(ArrowSchema *) noexcept nogil
-    void *private_data
-
-
-cdef struct ArrowArray:
-    int64_t length
-    int64_t null_count
-    int64_t offset
-    int64_t n_buffers
-    int64_t n_children
-    const uint8_t **buffers
-    ArrowArray **children
-    ArrowArray *dictionary
-    void (*release)(ArrowArray *) noexcept nogil
-    void *private_data
-
-
+# Arrow's C stream interface.
 cdef struct ArrowArrayStream:
     int (*get_schema)(ArrowArrayStream *, ArrowSchema *) noexcept nogil
     int (*get_next)(ArrowArrayStream *, ArrowArray *) noexcept nogil
@@ -259,8 +235,19 @@ cdef uint32_t kinds_in(const Array *array) noexcept:
     return kinds
 
 
-cdef int describe_buffers(Column column, const Array *blank, const ArrowArray *source, Array *array) except -1:
-    """Make ``array`` a copy of ``blank``, which has only a type, that points to the buffers of ``source``."""
+cdef size_t count_nodes(const Array *array) noexcept nogil:
+    cdef size_t nodes = 1
+    cdef int child
+    for child in range(array.num_children):
+        nodes += count_nodes(&array.children[child])
+    return nodes
+
+
+cdef int describe_buffers(const Array *blank, const ArrowArray *source, Array *array, Array **spare) noexcept nogil:
+    """Make ``array`` a copy of ``blank``, which has only a type, that points to the buffers of ``source``.
+
+    Its children are taken from ``spare``, which needs room for all but one of `count_nodes`.
+    """
     cdef Layout layout = blank.layout
     cdef const uint8_t *last
     cdef int child
@@ -269,13 +256,14 @@ cdef int describe_buffers(Column column, const Array *blank, const ArrowArray *s
     if layout == Layout.NOTHING:
         return 0
     if array.num_children:
-        array.children = <Array *>column.allocate(array.num_children * sizeof(Array))
+        array.children = spare[0]
+        spare[0] += array.num_children
     for child in range(array.num_children):
         describe_buffers(
-            column,
             &blank.children[child],
             source.dictionary if layout == Layout.DICTIONARY else source.children[child],
             &array.children[child],
+            spare,
         )
     if layout == Layout.RUN_ENDS or source.length == 0:
         return 0
@@ -356,7 +344,10 @@ def from_arrow(values, bint is_chunked):
     column.kinds, column.only_chunk, column.num_chunks = kinds_in(&blank), blank, max(count, 1)
     if count > 1:
         column.chunks = <Array *>column.allocate(count * sizeof(Array))
+    cdef Array *spare = NULL
+    if blank.num_children:
+        spare = <Array *>column.allocate(count * count_nodes(&blank) * sizeof(Array))
     for chunk in range(count):
-        describe_buffers(column, &blank, &arrays[chunk], &column.chunks[chunk])
+        describe_buffers(&blank, &arrays[chunk], &column.chunks[chunk], &spare)
         column.length += arrays[chunk].length
     return column

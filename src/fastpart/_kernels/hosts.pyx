@@ -6,7 +6,7 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 
-from fastpart._kernels.bits cimport prefetch, read32, read64, rotl64
+from fastpart._kernels.bits cimport IS_FREE_THREADED, prefetch, read32, read64, rotl64
 
 
 cdef extern from "Python.h":
@@ -116,6 +116,8 @@ def number_lists(list parents, as_list):
 
     ``as_list(value, parent)`` converts or refuses whatever is not a list or a tuple.
     """
+    if IS_FREE_THREADED:  # Another thread could free what is borrowed from the caller's lists.
+        parents = parents.copy()
     cdef int64_t[::1] starts = np.zeros(len(parents) + 1, np.int64)
     cdef int32_t[::1] hosts = np.empty(3 * len(parents) + 1, np.int32)
     cdef Numbering numbering = Numbering()
@@ -126,6 +128,8 @@ def number_lists(list parents, as_list):
         names = parents[parent]
         if type(names) is not list and type(names) is not tuple:
             names = as_list(names, parent)
+        if IS_FREE_THREADED:
+            names = tuple(names)
         at = 0
         while at < PySequence_Fast_GET_SIZE(names):
             name = PySequence_Fast_GET_ITEM(names, at)

@@ -12,7 +12,7 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy, memset
 
 from fastpart._kernels.arrays cimport Array, Kind, Layout
-from fastpart._kernels.bits cimport prefetch, read64
+from fastpart._kernels.bits cimport IS_FREE_THREADED, prefetch, read64
 from fastpart._kernels.columns cimport Column, from_numpy
 from fastpart._kernels.utf8 cimport put_code_point
 
@@ -224,13 +224,14 @@ cdef Py_ssize_t append_ascii(Slots slots, Py_ssize_t row, bytearray data, int64_
     return row
 
 
-cdef int check_items(object items) except -1:
+cdef object checked(object items):
+    """Without the GIL, another thread could free what is borrowed from the caller's list, so a copy is read."""
     if not (
         isinstance(items, list)
         or cnp.PyArray_Check(items) and cnp.PyArray_NDIM(items) == 1 and cnp.PyArray_TYPE(items) == cnp.NPY_OBJECT
     ):
         raise TypeError("expected a list or a 1-D object array")
-    return 0
+    return (list.copy(items) if isinstance(items, list) else items.copy()) if IS_FREE_THREADED else items
 
 
 def from_objects(items, tuple nulls=(), bint nan_is_null=False):
@@ -238,7 +239,7 @@ def from_objects(items, tuple nulls=(), bint nan_is_null=False):
 
     None and each of ``nulls`` stand for null.
     """
-    check_items(items)
+    items = checked(items)
     cdef cnp.npy_intp row, count = len(items), size = count + 1
     cdef cnp.ndarray numbers = cnp.PyArray_EMPTY(1, &size, cnp.NPY_INT64, 0), mask = None
     cdef int64_t *out = <int64_t *>cnp.PyArray_DATA(numbers)
@@ -298,7 +299,7 @@ def from_objects(items, tuple nulls=(), bint nan_is_null=False):
 
 def group_by_class(items, tuple nulls, bint nan_is_null):
     """Return ``(rows, values)`` for each class of value, leaving out nulls. Datetimes with a zone are a class."""
-    check_items(items)
+    items = checked(items)
     cdef Py_ssize_t row, count = len(items)
     cdef dict groups = {}
     for row in range(count):

@@ -1,4 +1,4 @@
-from libc.stdint cimport uint32_t
+from libc.stdint cimport int64_t, uint32_t
 
 from fastpart._kernels.arrays cimport Array, Context, Fault, Rows
 
@@ -11,3 +11,6 @@ cdef class Rule:
     cdef bint keeps_output  # It gathers its own results, so it must see each row once and in order.
 
     cdef Fault place(self, Context *context, const Array *key, const Rows *rows, void *out) noexcept nogil
+
+
+cdef Fault place_chunks(Rule rule, const Array **columns, int num_fields, char *out, int64_t length) noexcept nogil

@@ -161,6 +161,23 @@ cdef Fault walk(
     return fault
 
 
+cdef Fault place_chunks(Rule rule, const Array **columns, int num_fields, char *out, int64_t length) noexcept nogil:
+    """Place columns of chunks, whose types have passed `Rule.check`, on a host's thread."""
+    cdef Context context = Context(1, NULL, 0)
+    cdef Array *fields = <Array *>calloc(num_fields, sizeof(Array) + sizeof(Cursor))
+    cdef int64_t done = 0
+    cdef int field
+    if fields == NULL:
+        return Fault.NO_MEMORY
+    cdef Cursor *cursors = <Cursor *>(fields + num_fields)
+    for field in range(num_fields):
+        cursors[field].chunk = columns[field]
+    cdef Fault fault = walk(rule, &context, cursors, fields, num_fields, out, &done, length)
+    free(fields)
+    free(context.text)
+    return fault
+
+
 cdef int run(Rule rule, list columns, char *out, int64_t start, int64_t stop) except -1:
     cdef int field, num_fields = len(columns)
     cdef Context context = Context(1, NULL, 0)
@@ -306,6 +323,10 @@ cdef class Rule:
     @property
     def hashes_one_tuple(self):
         return self.one_tuple_differs
+
+    @property
+    def gives_int64(self):
+        return self.is_wide
 
 
 def read_plain(tuple sources):

@@ -106,6 +106,24 @@ cdef Fault load_views(const Array *array, const Rows *given, Block *block) noexc
     return Fault.DAMAGED if <int64_t>damaged < 0 else Fault.OK
 
 
+cdef Fault load_pointers(const Array *array, const Rows *given, Block *block) noexcept nogil:
+    cdef Array views = array[0]
+    cdef Rows rows = given[0]
+    cdef const uint8_t *valid = block.valid
+    cdef uint64_t length, outside, ahead = 0
+    cdef Bytes view
+    cdef Py_ssize_t row
+    for row in range(rows.count):
+        view = views.data + 16 * position(&views, &rows, row)
+        length = read32(view) if valid == NULL else read32(view) & -<uint64_t>valid[row]
+        outside = -<uint64_t>(length > 12)
+        block.lengths[row] = length
+        block.own_values[row] = (read64(view + 8) & outside) | ((<uintptr_t>view + 4) & ~outside)
+        ahead = max(ahead, read64(view + 8) & outside)
+    block.ahead = <Bytes>ahead
+    return Fault.OK
+
+
 cdef bint reserve_text(Context *context, int64_t size) noexcept nogil:
     cdef void *grown
     if size >= context.text_capacity:
@@ -195,6 +213,8 @@ cdef Fault load_numpy_strings(Context *context, const Array *array, const Rows *
 
 
 cdef Fault load_spans(Context *context, const Array *array, const Rows *rows, Block *block) noexcept nogil:
+    if array.layout == Layout.POINTERS:
+        return load_pointers(array, rows, block)
     if array.layout == Layout.VIEWS:
         return load_views(array, rows, block)
     if array.layout == Layout.PADDED_BYTES or array.layout == Layout.PADDED_UCS4:

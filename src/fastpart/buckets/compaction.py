@@ -26,7 +26,7 @@ from fastpart.io.staging import StagedFile
 from fastpart.io.stores import MOST_OBJECT_BYTES
 from fastpart.keys import logical_type
 from fastpart.keys.names import SortBy, parse_sort_by
-from fastpart.layouts import LAYOUTS, SPARK, Layout, layout_in
+from fastpart.layouts import SPARK, Layout, is_iceberg, layout_class, layout_in
 from fastpart.layouts.stored import columns_beyond
 from fastpart.layouts.targets import Target, with_checksums
 
@@ -77,6 +77,7 @@ def compact(
     dry_run: bool = False,
     sort_by: SortBy | None = None,
     bucketed: bool | None = None,
+    scheme: str | None = None,
     compression: str | None = None,
     memory_limit: int | str | None = None,
     spill_dir: SpillDir = None,
@@ -94,6 +95,7 @@ def compact(
         dry_run: Whether only to plan.
         sort_by: The order to keep, if no manifest or footer declares it. ``[]`` says that there is none.
         bucketed: Whether file names give buckets; by default if there is a manifest, or they look like Spark's.
+        scheme: "hive-v1" or "hive-v2" for a table with Hive's names and no manifest.
         compression: The merged files' codec; by default their inputs'.
         memory_limit, spill_dir, progress: As in `Dataset.partitions`.
 
@@ -109,6 +111,10 @@ def compact(
     >>> done.files_before, done.files_after
     (6, 2)
     """
+    if is_iceberg(path) or is_iceberg(out):
+        raise NotImplementedError(
+            "compaction of an Iceberg table is not supported; use its engine's rewrite_data_files or OPTIMIZE"
+        )
     target_bytes, budget = parse_size(target_size, "target_size"), Budget.of(memory_limit, spill_dir)
     Sink.of("parquet", compression)
     folder = locate(path, filesystem)
@@ -128,7 +134,7 @@ def compact(
     declared = layout_in(snapshot.manifest)
     whole = declared and declared.with_columns(columns_beyond(declared, source, skips_opaque=True))
     layout = whole and whole.under(snapshot.prefix)
-    kind = _bucket_names(source, layout, bucketed, folder)
+    kind = _bucket_names(source, layout, bucketed, scheme, folder)
     order = (
         None
         if sort_by is None and layout is None
@@ -202,18 +208,24 @@ def compact(
 
 
 def _bucket_names(
-    source: Files, layout: Layout | None, bucketed: bool | None, folder: Location
+    source: Files, layout: Layout | None, bucketed: bool | None, scheme: str | None, folder: Location
 ) -> type[Layout] | None:
     """Return the layout by whose names the files are in buckets, if they are."""
     names = [file.file.name for file in source.files]
     if bucketed is False:
         return None
-    if layout is None and (odd := next(filter(_HIVE_NAME.fullmatch, names), None)):
+    if layout and scheme not in (None, layout.scheme):
+        raise ValueError(f"the manifest of {folder} has the scheme {layout.scheme}, not {scheme}")
+    if (
+        layout is None
+        and scheme in (None, SPARK)
+        and (odd := next(filter(_HIVE_NAME.fullmatch, names), None))
+    ):
         raise ValueError(
-            f"{odd!r} is named as Hive names a bucket, which must not be merged with others. If {folder} has no buckets, give bucketed=False"
+            f"{odd!r} is named as Hive names a bucket, which must not be merged with others. Give its scheme=, or if {folder} has no buckets, bucketed=False"
         )
-    kind = type(layout) if layout else LAYOUTS[SPARK]
-    if not (bucketed or layout or any(map(_SPARK_NAME.fullmatch, names))):
+    kind = type(layout) if layout else layout_class(scheme or SPARK)
+    if not (bucketed or layout or scheme or any(map(_SPARK_NAME.fullmatch, names))):
         return None
     if odd := next((name for name in names if kind.bucket_of(name) is None), None):
         raise ValueError(

@@ -1,6 +1,6 @@
 """What a write takes from the table that is there already: its layout, its types, and which files it may count on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -8,20 +8,15 @@ import pyarrow as pa
 
 from fastpart.buckets.verify import verify_buckets
 from fastpart.io.base import Source
-from fastpart.io.files import Files, open_files
+from fastpart.io.files import Files
 from fastpart.io.listing import tables_above, take_snapshot
-from fastpart.io.options import ReadOptions
 from fastpart.io.paths import Location, folder_values, locate
-from fastpart.io.sources import check_doubts, is_path, open_source
-from fastpart.keys import Types, logical_type
-from fastpart.keys.columns import types_in_order
+from fastpart.io.sources import is_path
 from fastpart.keys.names import Names, SortBy, as_names, find_column, has_column
-from fastpart.keys.types import is_number
 from fastpart.layouts import Layout, layout_class
 from fastpart.layouts.checks import BrokenTableError
 from fastpart.layouts.stored import columns_beyond, described, inspected
 from fastpart.layouts.targets import Target
-from fastpart.partitioners import SqlHashPartitioner
 
 
 @dataclass(frozen=True)
@@ -94,80 +89,6 @@ class Existing:
         for folder in {name[: name.rfind("/") + 1] for name in self.verified}:
             layout.under(folder)
         return replace(self, layout=layout)
-
-
-def types_by_name(types: Types, keys: Sequence[str]) -> dict[str, Any]:
-    pairs = (
-        types.items() if isinstance(types, Mapping) else zip(keys, types_in_order(types, keys), strict=True)
-    )
-    return {name: kind for name, kind in pairs if kind is not None}
-
-
-def open_for(
-    known: pa.Schema, source: Any, keys: Sequence[str], types: dict[str, Any], reading: ReadOptions
-) -> Source:
-    """Open a source in which the columns whose types would be a guess have those of the table, if it has them."""
-
-    def settled(names: Sequence[str]) -> dict[str, pa.DataType]:
-        return {
-            name: known.types[find_column(known.names, name)]
-            for name in names
-            if has_column(known.names, name) and not has_column(list(types), name)
-        }
-
-    rows: Source
-    if is_path(source):
-        rows = open_files(source, replace(reading, infer_types=False), keys, types)
-        rows = (
-            open_files(source, reading, keys, types | settled(list(rows.doubts)))
-            if reading.infer_types
-            else rows
-        )
-    else:
-        # A timestamp's zone, or the order of a struct's fields, must not be taken for granted.
-        plain = {
-            name: kind
-            for name, kind in settled(keys).items()
-            if is_number(kind) or kind in (pa.string(), pa.date32())
-        }
-        rows = open_source(source, keys, (types | plain) or None, partitioner=SqlHashPartitioner(1))
-    came = rows.stored_schema if isinstance(rows, Files) else rows.schema
-    doubtful = settled(list(rows.doubts)).items()
-    rows = rows.with_types(
-        {name: kind for name, kind in doubtful if _may_become(came.field(name).type, kind)} or None
-    )
-    check_doubts(rows, SqlHashPartitioner(1))
-    return rows
-
-
-def in_table_terms(schema: pa.Schema, known: pa.Schema, stated: Sequence[str]) -> pa.Schema:
-    """Give columns the table's spelling and, where no meaning has to be guessed, its types."""
-    for at, own in enumerate(schema):
-        if has_column(known.names, own.name):
-            wanted = known.field(find_column(known.names, own.name))
-            is_cast = (
-                logical_type(own.type) != wanted.type
-                and _may_become(own.type, wanted.type)
-                and not has_column(stated, own.name)
-            )
-            schema = schema.set(at, wanted if is_cast else own.with_name(wanted.name))
-    return schema
-
-
-def _may_become(own: pa.DataType, wanted: pa.DataType) -> bool:
-    """Tell whether a cast that loses no value also keeps their meaning."""
-    own, types = logical_type(own), pa.types
-    if own in (wanted, pa.null()) or (own == pa.string() and not wanted.num_fields):
-        return True
-    if own.num_fields and (own.id, own.num_fields) == (wanted.id, wanted.num_fields):
-        pairs = [(own.field(at), wanted.field(at)) for at in range(own.num_fields)]
-        return all(
-            (ours.name == theirs.name or not types.is_struct(own)) and _may_become(ours.type, theirs.type)
-            for ours, theirs in pairs
-        )
-    if types.is_timestamp(own) or types.is_date(own):  # pandas holds dates as times.
-        return {own, wanted} == {pa.date32(), pa.timestamp("us")}
-    return (is_number(own) and is_number(wanted)) or (types.is_integer(own) and wanted == pa.string())
 
 
 def own_source(source: Any, path: Any, target: Target) -> Any:

@@ -123,11 +123,12 @@ class Merger:
             tuple(order),
             any(each.has_arrow_types for each in manners),
             self.is_searched,
-            False,
-            set().union(*(each.time_forms for each in manners)) == {"INT96"},
-            any(each.has_page_index for each in manners),
-            frozenset().union(*(each.bloom_filters for each in manners)),
-            source.files[0].contents.meaning.calendar,  # They share it, so their days are copied as they are.
+            as_int96=set().union(*(each.time_forms for each in manners)) == {"INT96"},
+            has_page_index=any(each.has_page_index for each in manners),
+            bloom_filters=frozenset().union(*(each.bloom_filters for each in manners)),
+            footer=source.files[
+                0
+            ].contents.meaning.calendar,  # They share it, so their days are copied as they are.
         )
         pieces = [
             replace(

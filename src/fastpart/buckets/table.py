@@ -11,7 +11,7 @@ from fastpart._kernels.threads import run_each
 from fastpart.io.batches import recast
 from fastpart.io.listing import take_snapshot
 from fastpart.io.manifest import MANIFEST
-from fastpart.io.paths import PathLike, locate
+from fastpart.io.paths import locate
 from fastpart.io.pieces import Piece, coded_schema, select
 from fastpart.io.skipping import Keys, narrowed
 from fastpart.io.stores import without_secrets
@@ -21,12 +21,12 @@ from fastpart.keys.casts import decode
 from fastpart.keys.columns import read_column
 from fastpart.keys.names import Names, SortBy, as_names, resolve_names
 from fastpart.keys.types import plain_type
-from fastpart.layouts import SPARK, Layout, layout_class, layout_in
-from fastpart.layouts.checks import Claim
+from fastpart.layouts import SPARK, Layout, is_iceberg, layout_class, layout_in
 from fastpart.layouts.stored import StoredTable, described
 from fastpart.partitioners import Partitioner
 
 if TYPE_CHECKING:
+    from fastpart.layouts.iceberg.layout import IcebergLayout
     from fastpart.lineage.dataset import Dataset
 
 
@@ -39,7 +39,7 @@ class Table:
         location: Its folder as Spark names it.
     """
 
-    layout: Layout
+    layout: "Layout | IcebergLayout"
     location: str
     _stored: StoredTable = field(repr=False)
 
@@ -48,13 +48,15 @@ class Table:
         return self._stored.files.schema
 
     @property
-    def partitioner(self) -> Partitioner:
-        """What gives a key its bucket."""
-        return self._stored.claim.partitioner
+    def partitioner(self) -> Partitioner | None:
+        """What gives a key its bucket; None for an Iceberg table that has files under another spec."""
+        return self._stored.claim.partitioner if self._stored.claim else None
 
-    def ddl(self, name: str | Sequence[str], *, location: str | None = None) -> list[str]:
+    def ddl(
+        self, name: str | Sequence[str], *, location: str | None = None, dialect: str | None = None
+    ) -> list[str]:
         """As `BucketedTable.ddl`."""
-        return self.layout.ddl(name, without_secrets(location or self.location))
+        return self.layout.ddl(name, without_secrets(location or self.location), dialect=dialect)
 
     def dataset(self) -> "Dataset":
         """Return one partition a bucket, in the table's order. Steps on the key then need no shuffle."""
@@ -74,18 +76,23 @@ class Table:
             RefusedKeyError, TypeError: A key cannot be cast to the table's type without loss.
             BrokenTableError: A row that was read belongs in another bucket.
         """
-        stored, names = self._stored, list(self._stored.claim.keys)
+        stored, names = self._stored, self.layout.by
+        if not names:
+            raise ValueError("the table has no bucket key to look up; filter its dataset instead")
         wanted = _typed_keys(
             keys, pa.schema([(name, plain_type(self.schema.field(name).type)) for name in names])
         )
         shown = None if columns is None else resolve_names(self.schema.names, columns, as_key=True)
         read = shown and list(dict.fromkeys(shown + names))
         schema = select(self.schema, read)
-        ids = self.partitioner.assign(wanted) % len(stored.buckets)
-        claim, visits = Claim(self.partitioner, tuple(names), ()), []
-        for bucket in sorted(set(ids.tolist())):
-            own = take_table(wanted, (ids == bucket).nonzero()[0])
-            visits += [(piece, bucket, Keys.of(own), _matcher(own)) for piece in stored.buckets[bucket]]
+        claim, visits = stored.claim and replace(stored.claim, order=()), []
+        ids = claim.partitioner.assign(wanted, types=claim.types) % len(stored.buckets) if claim else None
+        for bucket in (
+            range(len(stored.buckets) * bool(len(wanted))) if ids is None else sorted(set(ids.tolist()))
+        ):
+            own = wanted if ids is None else take_table(wanted, (ids == bucket).nonzero()[0])
+            bounded, matches = Keys.of(own), _matcher(own)
+            visits += [(piece, bucket, bounded, matches) for piece in stored.buckets[bucket]]
 
         def visit(
             piece: Piece, bucket: int, own: Keys, matches: Callable[[pa.RecordBatch], pa.Array]
@@ -97,7 +104,7 @@ class Table:
             batches = (batch for part in parts for batch in replace(part, schema=coded).batches(read))
             return [
                 recast(kept, schema)
-                for batch in claim.checked(batches, piece.file, bucket)
+                for batch in (claim.checked(batches, piece.file, bucket) if claim else batches)
                 for kept in kept_rows(batch, matches(batch))
                 if len(kept)
             ]
@@ -145,7 +152,7 @@ def _matcher(keys: pa.Table) -> Callable[[pa.RecordBatch], pa.Array]:
 
 
 def open_table(
-    path: PathLike,
+    path: Any,
     by: Names | None = None,
     num_buckets: int | None = None,
     sort_by: SortBy | None = None,
@@ -157,7 +164,8 @@ def open_table(
     """Open a bucketed table. With a manifest, no data file is opened until its rows are wanted.
 
     Args:
-        path, filesystem: The table's folder or one of its partition folders, and the filesystem that holds it.
+        path, filesystem: The table's folder or one of its partition folders, and the filesystem that holds it; or a
+            PyIceberg table, which is read at the snapshot that it is at.
         by, num_buckets, sort_by, scheme: What the DDL says of a table that has no manifest.
         types: Its types in the DDL, for partition columns and wherever the files' differ.
 
@@ -169,6 +177,12 @@ def open_table(
     >>> fp.open_table("names").lookup([2]).to_pylist()
     [{'id': 2, 'name': 'b'}]
     """
+    if is_iceberg(path):
+        from fastpart.layouts.iceberg.reading import stored_table
+
+        own, stored = stored_table(path)
+        own.check_stated(by, num_buckets, sort_by, scheme)
+        return Table(own, path.location(), stored)
     snapshot = take_snapshot(folder := locate(path, filesystem))
     if not snapshot.is_folder:
         raise ValueError(f"{folder} is not a folder; name the table's, or one of its partition folders")

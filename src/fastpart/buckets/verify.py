@@ -1,100 +1,36 @@
 """Checks what Spark takes on trust about a bucketed table."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from fastpart._checks import check_count
 from fastpart._kernels.threads import run_each
-from fastpart._sizes import format_count
 from fastpart.buckets.explain import Sample, explain
+from fastpart.buckets.findings import Kind, Problem, Verification
 from fastpart.io.batches import Batches, as_table
 from fastpart.io.budget import Budget
 from fastpart.io.files import Files, open_snapshots
 from fastpart.io.listing import Snapshot, take_snapshot
 from fastpart.io.manifest import MANIFEST
 from fastpart.io.options import ReadOptions
-from fastpart.io.paths import Location, PathLike, folder_values, locate
+from fastpart.io.paths import Location, folder_values, locate
 from fastpart.io.pieces import reading_ahead
 from fastpart.io.progress import Meter, Progress
 from fastpart.io.take import take_table
 from fastpart.keys import Types, parse_type, spark_type_name
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import Names, as_names, resolve_names
-from fastpart.layouts import SPARK, Layout, layout_class, layout_in
+from fastpart.keys.types import VARCHAR
+from fastpart.layouts import SPARK, Layout, is_iceberg, layout_class, layout_in
 from fastpart.layouts.checks import OrderCheck
 from fastpart.partitioners import SCHEMES, Partitioner
-
-Kind = Literal["misplaced", "name", "bucket", "type", "order", "folder", "unreadable", "commit"]
 
 _INTERVAL = "interval day to second"
 _SAMPLED_FILES = 512
 _SAMPLED_ROWS = 64
-
-
-@dataclass(frozen=True)
-class Problem:
-    """One thing that is wrong with one file."""
-
-    file: str  # The path under the table's folder.
-    kind: Kind
-    message: str
-    rows: int = 0  # How many are misplaced.
-
-
-@dataclass(frozen=True)
-class Verification:
-    """What `verify_buckets` found. It is true when all is well."""
-
-    by: list[str]
-    key_types: list[str]
-    num_buckets: int
-    sort_by: list[str]
-    num_files: int
-    num_rows: int
-    problems: list[Problem]
-    explanations: list[str]  # Other types, counts or schemes under which the misplaced rows would be right.
-
-    @property
-    def ok(self) -> bool:
-        return not self.problems
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    @property
-    def misplaced_rows(self) -> int:
-        return sum(problem.rows for problem in self.problems)
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"ok": self.ok, "misplaced_rows": self.misplaced_rows, **asdict(self)}
-
-    def __str__(self) -> str:
-        return self.to_text()
-
-    def to_text(self, max_problems: int = 20) -> str:
-        keys = ", ".join(f"{name}:{kind}" for name, kind in zip(self.by, self.key_types, strict=False))
-        claim = f"{format_count(self.num_buckets, 'bucket')} by {keys or ', '.join(self.by)}"
-        claim += f", sorted by {', '.join(self.sort_by)}" if self.sort_by else ""
-        checked = f"{format_count(self.num_rows, 'row')} in {format_count(self.num_files, 'file')}, {claim}"
-        if self.ok:
-            return f"OK: {checked}"
-        lines = [f"{problem.file}: {problem.message}" for problem in self.problems[:max_problems]]
-        if len(self.problems) > max_problems:
-            kinds = Counter(problem.kind for problem in self.problems[max_problems:])
-            lines.append(
-                "and more: " + ", ".join(f"{count:,} of the kind {kind!r}" for kind, count in kinds.items())
-            )
-        found = (
-            format_count(len(self.problems), "problem"),
-            format_count(self.misplaced_rows, "misplaced row"),
-        )
-        lines.append(f"FAILED: {' and '.join(found)} among {checked}")
-        if self.misplaced_rows and not self.explanations:
-            lines.append("No other type, count or scheme that was tried explains them.")
-        return "\n".join([*lines, *self.explanations])
 
 
 @dataclass
@@ -111,7 +47,7 @@ class _File:
 
 
 def verify_buckets(
-    path: PathLike | Location,
+    path: Any,
     by: Names | None = None,
     num_buckets: int | None = None,
     sort_by: Names | None = None,
@@ -122,12 +58,13 @@ def verify_buckets(
     filesystem: Any = None,
     progress: Progress | None = None,
 ) -> Verification:
-    """Check that every row of a Parquet table lies in the bucket, and the order, that Spark would expect.
+    """Check that every row of a Parquet table lies in the bucket, and the order, that its readers expect.
 
     Only key and sort columns are read. What is not given comes from the manifest, which Spark's own tables lack.
 
     Args:
-        path, filesystem: The table's folder, and the pyarrow or fsspec filesystem that holds it.
+        path, filesystem: The table's folder, and the pyarrow or fsspec filesystem that holds it; or a
+            PyIceberg table, whose files are checked against all their partition fields and their sort order.
         by, num_buckets, sort_by, scheme: The layout, as the DDL has it.
         types: The key's types in the DDL; by default those of the manifest, or of most files.
         memory_limit: Bounds the batches that are read.
@@ -140,6 +77,10 @@ def verify_buckets(
     >>> fp.verify_buckets("hundred").ok, fp.verify_buckets("hundred", num_buckets=8).explanations
     (True, ['They would be in place with 4 buckets.'])
     """
+    if is_iceberg(path):
+        from fastpart.buckets.iceberg import verify
+
+        return verify(path, (by, num_buckets, sort_by, scheme), Budget.of(memory_limit), progress)
     folder = locate(path, filesystem)
     snapshot = take_snapshot(folder)
     layout, root, sizes = (
@@ -167,6 +108,11 @@ def verify_buckets(
     if files and all(file.source is None and file.problems[0].kind == "type" for file in files):
         raise ValueError(files[0].problems[0].message)  # The fault is in the names that were given.
     declared = _declared_types(files, keys, types, layout)
+    # Only its spelling tells a varchar, which Hive 1 places unlike a string.
+    spelled = [
+        own if isinstance(own, str) and VARCHAR.fullmatch(own) else None
+        for own in types_in_order(types, keys)
+    ]
     meter = Meter(progress, "Checking", sum(sizes.values()))
 
     opened = [file for file in files if file.source]
@@ -177,7 +123,7 @@ def verify_buckets(
     )
 
     def check(file: _File) -> None:
-        _check_name(file, count, layout)
+        _check_name(file, count, layout, kind)
         try:
             if file.source:
                 _check_rows(
@@ -185,6 +131,7 @@ def verify_buckets(
                     file.source,
                     declared,
                     SCHEMES[scheme](count),
+                    spelled,
                     sorted_on,
                     ahead[file.name].batches(columns, budget=budget, meter=meter),
                 )
@@ -203,6 +150,7 @@ def verify_buckets(
             ),
         )
     suspects = [file for file in files if any(problem.rows for problem in file.problems)][:_SAMPLED_FILES]
+    last_bucket = max((file.bucket or 0 for file in files), default=0)
     return Verification(
         keys,
         declared,
@@ -211,7 +159,12 @@ def verify_buckets(
         len(files),
         sum(file.num_rows for file in files),
         problems,
-        explain([sample for sample in run_each(_sample, suspects) if sample], declared, count),
+        explain(
+            [sample for sample in run_each(lambda file: _sample(file, last_bucket), suspects) if sample],
+            declared,
+            count,
+            scheme,
+        ),
     )
 
 
@@ -254,9 +207,12 @@ def _declared_types(files: list[_File], keys: list[str], types: Types, layout: L
     ]
 
 
-def _check_name(file: _File, count: int, layout: Layout | None) -> None:
+def _check_name(file: _File, count: int, layout: Layout | None, kind: type[Layout]) -> None:
     if file.bucket is None:
-        file.report("name", "its name gives no bucket (as in x_00003.parquet), so a bucketed scan fails")
+        file.report(
+            "name",
+            f"its name gives no bucket (as in {kind.file_name('x', 3, 0, 'none')}), so a bucketed scan fails or misreads it",
+        )
     elif file.bucket >= count:
         file.report("bucket", f"there is no bucket {file.bucket} among {count}, so joins skip this file")
     if layout:
@@ -271,11 +227,12 @@ def _check_rows(
     source: Files,
     declared: list[str],
     partitioner: Partitioner,
+    spelled: Types,
     sort_by: list[str],
     batches: Batches,
 ) -> None:
     keys = source.keys
-    types = None
+    types = spelled
     if file.key_types != declared:
         file.report(
             "type",
@@ -290,7 +247,7 @@ def _check_rows(
             try:
                 ids = partitioner.assign(batch.select(keys), types=types)
             except (ValueError, TypeError):
-                if types is None:
+                if types is spelled:
                     raise
                 ids = np.empty(0, np.int32)  # Spark cannot read these values as the table's type either.
             wrong = np.flatnonzero(ids != file.bucket)
@@ -308,9 +265,14 @@ def _check_rows(
         file.report("order", f"row {disorder} breaks the order by {', '.join(sort_by)}")
 
 
-def _sample(file: _File) -> Sample | None:
+def _sample(file: _File, last_bucket: int) -> Sample | None:
     """Return rows from all over the first batch, since a sorted file may start with one key."""
     assert file.source and file.bucket is not None
     batch = next(file.source.batches(file.source.keys))
     rows = np.unique(np.linspace(0, batch.num_rows - 1, _SAMPLED_ROWS).astype(np.int64))
-    return Sample(file.name, file.bucket, take_table(as_table(batch), rows).combine_chunks().to_batches()[0])
+    return Sample(
+        file.name,
+        file.bucket,
+        take_table(as_table(batch), rows).combine_chunks().to_batches()[0],
+        last_bucket,
+    )

@@ -3,20 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import pyarrow as pa
 
 from fastpart._checks import check_choice
 from fastpart._sizes import parse_size
-from fastpart.buckets.existing import (
-    Existing,
-    files_within,
-    in_table_terms,
-    open_for,
-    own_source,
-    types_by_name,
-)
+from fastpart.buckets.conforming import in_table_terms, open_for, types_by_name
+from fastpart.buckets.existing import Existing, files_within, own_source
+from fastpart.buckets.table import open_table
 from fastpart.io.base import Source, Stream
 from fastpart.io.budget import SpillDir
 from fastpart.io.commit import warn
@@ -26,7 +21,7 @@ from fastpart.io.footers import CODED
 from fastpart.io.listing import Snapshot
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
 from fastpart.io.parquet_out import ParquetStyle
-from fastpart.io.paths import PathLike, locate
+from fastpart.io.paths import locate
 from fastpart.io.progress import Progress
 from fastpart.io.sink import Sink
 from fastpart.io.staging import Stage
@@ -34,7 +29,7 @@ from fastpart.io.stores import without_secrets
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy, SortColumn, as_names, has_column, parse_sort_by
 from fastpart.keys.types import plain_type
-from fastpart.layouts import SPARK, Layout, layout_class
+from fastpart.layouts import SPARK, Layout, is_iceberg, layout_class
 from fastpart.layouts.targets import Target
 from fastpart.layouts.writer import BucketWriter, WrittenFile, stage_files
 from fastpart.lineage.building import partitioned
@@ -42,6 +37,10 @@ from fastpart.lineage.jobs import Job, plan_of
 from fastpart.lineage.operators.rows import Transform
 from fastpart.lineage.output import write_plan
 from fastpart.lineage.plan import Node, narrow
+from fastpart.partitioners import SqlHashPartitioner
+
+if TYPE_CHECKING:
+    from fastpart.layouts.iceberg.layout import IcebergLayout
 
 MODES = ("error", "append", "overwrite", "overwrite_partitions", "replace")
 _MIN_FILE_BYTES, _SPOOLED_BYTES = 16 << 10, 16 << 20
@@ -60,7 +59,7 @@ class BucketedTable:
     """
 
     path: str
-    layout: Layout
+    layout: "Layout | IcebergLayout"
     location: str
     needs_registering: bool
     added_columns: list[str]
@@ -74,21 +73,24 @@ class BucketedTable:
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
-    def ddl(self, name: str | Sequence[str], *, location: str | None = None) -> list[str]:
-        """Return the statements that make the table known to Spark, or that tell it of `added_columns`.
+    def ddl(
+        self, name: str | Sequence[str], *, location: str | None = None, dialect: str | None = None
+    ) -> list[str]:
+        """Return the statements that make the table known to a system, or that tell it of `added_columns`.
 
         Dots in ``name`` part a catalog, a database and a table; a list gives the parts as they are.
-        ``location`` is the folder as Spark sees it, if that differs from `location`.
+        ``location`` is the folder as Spark sees it, if that differs from `location`. ``dialect`` is "spark", "trino"
+        or "athena"; by default Trino's for Hive's layout. One that would misread the buckets is told of none.
 
         Raises:
             ValueError: The name is empty, or Spark would read the location as a pattern.
         """
-        return self.layout.ddl(name, without_secrets(location or self.location), self.added_columns)
+        return self.layout.ddl(name, without_secrets(location or self.location), self.added_columns, dialect)
 
 
 def write_buckets(
     source: Any,
-    path: PathLike,
+    path: Any,
     by: Names | None = None,
     num_buckets: int | None = None,
     sort_by: SortBy | None = None,
@@ -102,7 +104,7 @@ def write_buckets(
     spill_dir: SpillDir = None,
     max_file_size: int | str | None = None,
     write_empty: bool = False,
-    compression: str | None = "snappy",
+    compression: str | None = None,
     engine: Any = None,
     filesystem: Any = None,
     format: str | None = None,
@@ -119,8 +121,8 @@ def write_buckets(
     Args:
         source: Paths, a Dataset, or whatever `Dataset.from_table` takes, of any size.
         path, filesystem: The table's folder, and the pyarrow or fsspec filesystem that holds it. A source elsewhere
-            is a local path or a URI.
-        by, num_buckets, scheme: The key, the count and the rule.
+            is a local path or a URI. A PyIceberg table may stand for either path.
+        by, num_buckets, scheme: The key, the count and the rule: "spark-sql", "hive-v1" or "hive-v2".
         sort_by: The columns that order each file.
         partition_by: The columns of ``column=value`` folders, each with its own buckets.
         mode: "error", "append", "overwrite" or "overwrite_partitions" (those that the rows fall in), which keep the
@@ -129,7 +131,7 @@ def write_buckets(
         types: Casts columns first: by name, or one for each key.
         max_file_size: Starts another file for a bucket before this size.
         write_empty: Whether empty buckets get a file.
-        compression: "snappy", "zstd", "gzip" or "none".
+        compression: "snappy", "zstd", "gzip" or "none"; by default Snappy, or an Iceberg table's own.
         engine, memory_limit, spill_dir, progress: As in `Dataset.partitions`.
         format, csv, csv_options, infer_types: As in `Dataset.read`.
 
@@ -145,9 +147,39 @@ def write_buckets(
     (3, [0, 1, 3])
     """
     check_choice(mode, "mode", MODES)
-    job, target = Job.of(engine, memory_limit, spill_dir, progress), Target.find(locate(path, filesystem))
+    job, reading = (
+        Job.of(engine, memory_limit, spill_dir, progress),
+        ReadOptions.of(format, csv, csv_options, infer_types),
+    )
+    source = open_table(source).dataset() if is_iceberg(source) else source
     cap = None if max_file_size is None else parse_size(max_file_size, "max_file_size", low=_MIN_FILE_BYTES)
     Sink.of("parquet", compression)
+    if is_iceberg(path):
+        from fastpart.buckets.iceberg import load
+        from fastpart.layouts.iceberg.writing import IcebergWriter
+
+        unfit = {
+            "partition_by=": partition_by,
+            "add_columns=": add_columns,
+            "write_empty=": write_empty,
+            "engine=": engine,
+            "filesystem=": filesystem,
+        }
+        for option in (
+            name for name, value in (unfit | {f"mode={mode!r}": mode in MODES[3:]}).items() if value
+        ):
+            raise NotImplementedError(f"{option} does not go with an Iceberg table")
+        loader = IcebergWriter(path, job.budget, compression, cap)
+        loader.layout.check_stated(by, num_buckets, sort_by, scheme)
+        return BucketedTable(
+            path.location(),
+            loader.layout,
+            path.location(),
+            False,
+            [],
+            load(source, loader, mode, types, reading, job),
+        )
+    target = Target.find(locate(path, filesystem))
     kind = layout_class(scheme := scheme or (target.layout.scheme if target.layout else SPARK))
     keys = as_names(by) if by is not None or not target.layout else target.layout.by
     stated, is_replaced = types_by_name(types, keys), mode == "replace" and not target.prefix
@@ -162,7 +194,7 @@ def write_buckets(
         )
     known = old.layout.schema if old and not is_replaced else pa.schema([])
     source = own_source(source, path, target) if mode == "replace" else source
-    rows = open_for(known, source, keys, stated, ReadOptions.of(format, csv, csv_options, infer_types))
+    rows = open_for(known, source, keys, stated, reading, SqlHashPartitioner(1))
     schema, new_columns = rows.schema, []
     if old and not is_replaced:
         old = old.with_folder_types(rows)

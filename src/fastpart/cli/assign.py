@@ -13,6 +13,7 @@ from fastpart.cli.terminal import progress_bar
 @click.command(short_help="Add each row's partition as a column.")
 @click.argument("source")
 @options.by_option()
+@click.option("-n", "--num-partitions", "count", type=int, metavar="N", help="The number of partitions.")
 @options.partitioner_options
 @click.option(
     "-o", "--output", metavar="OUT", help="A .parquet, .arrow or .csv file.  [default: CSV on stdout]"

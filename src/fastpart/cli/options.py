@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fastpart._checks import MAX_JAVA_INT, check_choice
+from fastpart._checks import MAX_JAVA_INT, check_choice, require
 from fastpart.cli.terminal import show
 from fastpart.io.options import FORMATS, CsvKeywords, ReadOptions
 
@@ -39,10 +39,6 @@ def by_option(*, required: bool = True) -> Decorator:
     )
 
 
-def count_option(help: str) -> Decorator:
-    return click.option("-n", "--num-partitions", "count", type=int, metavar="N", help=help)
-
-
 memory_options = _together(
     click.option(
         "--memory-limit",
@@ -55,13 +51,24 @@ memory_options = _together(
         help="Where to spill.  [default: beside a local table, else the temporary folder]",
     ),
 )
+table_options = _together(
+    click.option(
+        "--scheme",
+        metavar="NAME",
+        help="The layout: spark-sql, hive-v1 or hive-v2.  [default: the manifest's, or spark-sql]",
+    ),
+    click.option(
+        "--catalog",
+        metavar="NAME",
+        help="Take the table as an Iceberg table's name in this catalog of PyIceberg's configuration.",
+    ),
+)
 compression_option = click.option(
     "--compression",
     metavar="CODEC",
     help="For Parquet: snappy (the default for new data), zstd, gzip or none.",
 )
 partitioner_options = _together(
-    count_option("The number of partitions."),
     click.option(
         "--scheme",
         metavar="NAME",
@@ -127,6 +134,19 @@ def parse_columns(specs: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
         if seen.setdefault(names[-1].strip().lower(), kind) != kind:
             raise ValueError(f"column {names[-1]!r} is named twice, with unlike types")
     return names, types
+
+
+def table_at(name: str, catalog: str | None) -> Any:
+    """Return a table's path as it is, or the PyIceberg table of that name."""
+    if catalog is None:
+        return name
+    require("pyiceberg", "iceberg")
+    from pyiceberg.catalog import load_catalog
+
+    try:
+        return load_catalog(catalog).load_table(name)
+    except Exception as error:  # Each kind of catalog has errors of its own.
+        raise ValueError(f"cannot load {name} from the catalog {catalog}: {error}") from error
 
 
 def typed_columns(specs: Sequence[str]) -> dict[str, Any]:
@@ -206,19 +226,19 @@ def choose_partitioner(
         keeps = settings["keep_unplaced"] and "unplaced" in signature(build).parameters
         partitioner = build(require_count(count), **{"unplaced": -1} if keeps else {})
     check_keys(source, source.keys, settings["key_types"], partitioner)
-    announce(source.schema, source.keys, scheme, partitioner.num_partitions)
+    announce(source, scheme, partitioner.num_partitions)
     return partitioner
 
 
-def announce(schema: Any, keys: Sequence[str], scheme: str, count: int, parts: str = "partitions") -> None:
+def announce(source: "Files", scheme: str, count: int) -> None:
     """Say on stderr what decides the answer, since another scheme or type gives other partitions."""
     from fastpart.keys import spark_type_name
 
     def described(name: str) -> str:
-        kind = schema.field(name).type
+        kind = source.schema.field(name).type
         try:
             return f"{name}:{spark_type_name(kind)}"
         except (TypeError, ValueError):  # Other systems have types that Spark lacks.
             return f"{name}:{kind}"
 
-    show(f"scheme {scheme}, {count} {parts}, key {', '.join(map(described, keys))}", err=True)
+    show(f"scheme {scheme}, {count} partitions, key {', '.join(map(described, source.keys))}", err=True)

@@ -14,6 +14,13 @@ from fastpart.cli.terminal import progress_bar, show
 @click.command(short_help="Show how evenly rows spread, why, and what would help.")
 @click.argument("source")
 @options.by_option()
+@click.option(
+    "-n",
+    "--num-partitions",
+    "count",
+    metavar="N[,N...]",
+    help="The number of partitions, or several to compare.",
+)
 @options.partitioner_options
 @click.option("--json", "as_json", is_flag=True, help="Print the report, with every partition, as JSON.")
 @click.option("--plot", metavar="FILE", help="Also draw it, as .png, .svg or .pdf.")
@@ -28,22 +35,30 @@ def skew(source: str, by: tuple[str, ...], as_json: bool, plot: str | None, **se
     """
     from fastpart.io.paths import locate
     from fastpart.skewness import measure
+    from fastpart.skewness.report import comparison
 
+    given = settings["count"]
+    counts = [None] if given is None else [click.INT.convert(each, None, None) for each in given.split(",")]
+    if plot and len(counts) > 1:
+        raise click.UsageError("--plot draws one count; give -n only that")
     rows = options.open_keyed(source, by, settings)
     if plot:  # Before the work, not after it.
         require("matplotlib", "plot")
         rows.check_apart_from(locate(plot))
     with progress_bar() as progress:
-        partitioner = options.choose_partitioner(rows, settings, progress)
-        report = measure.skew(
+        rules = [options.choose_partitioner(rows, settings | {"count": count}, progress) for count in counts]
+        reports = measure.skew(
             rows,
-            partitioner,
+            rules,
             rows.keys,
             types=settings["key_types"],
             memory_limit=settings["memory_limit"],
             progress=progress,
         )
     if plot:
-        report.plot(plot)
+        reports[0].plot(plot)
     block = "█" if "utf" in (sys.stdout.encoding or "").lower() else "#"
-    show(json.dumps(report.to_dict()) if as_json else report.to_text(block))
+    if len(reports) > 1:
+        show(json.dumps([each.to_dict() for each in reports]) if as_json else comparison(reports))
+    else:
+        show(json.dumps(reports[0].to_dict()) if as_json else reports[0].to_text(block))

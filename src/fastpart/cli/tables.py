@@ -36,7 +36,12 @@ from fastpart.cli.terminal import has_committed, progress_bar, show
 )
 @click.option("--unsorted", is_flag=True, help="With replace, drop the table's order.")
 @click.option("--table", metavar="NAME", help="The table's name in the DDL.  [default: OUT's name]")
-@click.option("--scheme", metavar="NAME", help="Only spark-sql has a layout that Spark reads.")
+@click.option(
+    "--dialect",
+    type=click.Choice(["spark", "trino", "athena"]),
+    help="Whose DDL to print.  [default: spark, or for Hive's layout trino]",
+)
+@options.table_options
 @click.option(
     "--partitioner", "saved", metavar="FILE.json", help="A SqlHashPartitioner's JSON, in place of -n."
 )
@@ -63,9 +68,11 @@ def bucket(
     table: str | None,
     scheme: str | None,
     saved: str | None,
+    catalog: str | None,
+    dialect: str | None,
     **rest: Any,
 ) -> None:
-    """Write SOURCE to the folder OUT as a bucketed Parquet table, and print the DDL that tells Spark of it.
+    """Write SOURCE to the folder OUT as a bucketed Parquet table, and print the DDL that declares it.
 
     A table that is there gives the layout and the column types.
 
@@ -76,9 +83,6 @@ def bucket(
     """
     from fastpart._sizes import format_count, format_size
     from fastpart.buckets.write import write_buckets
-    from fastpart.io.paths import is_partition_folder, locate
-    from fastpart.layouts.spark import check_location, quote_table
-    from fastpart.layouts.targets import Target
     from fastpart.partitioners import SCHEMES
 
     if saved is not None:
@@ -88,20 +92,9 @@ def bucket(
             (name for name, build in SCHEMES.items() if build(count) == partitioner),
             type(partitioner).__name__,
         )
-    target = Target.find(place := locate(out))
-    old = target.layout
-    if old is None and not by:
-        raise click.UsageError("Missing option '--by': OUT has no manifest to take the key from")
-    count = options.require_count(count) if count is not None or old is None else None
-    # Spark allows only letters, digits and underscores in a table's name.
-    name = table or re.sub(r"\W", "_", (target.table if target.prefix else place).name, flags=re.ASCII)
-    quote_table(name)  # Refuse what the DDL cannot say before the work.
-    check_location(
-        place.for_spark,
-        bool(rest["partition_by"])
-        or any(map(is_partition_folder, place.names() if place.is_folder() else ()))
-        or bool(old and old.partition_by),
-    )
+    place, name = options.table_at(out, catalog), table or ""
+    if catalog is None:
+        name = _name_for_ddl(out, table, dialect, scheme, bool(by), count, bool(rest["partition_by"]))
     keys, stated = options.parse_columns(by)
     types, reading = options.typed_columns(rest.pop("typed")) | stated, options.reading_keywords(rest)
     rest |= {
@@ -110,14 +103,61 @@ def bucket(
     }
     with progress_bar() as progress:
         done = write_buckets(
-            source, out, keys or None, count, scheme=scheme, types=types, progress=progress, **reading, **rest
+            source,
+            place,
+            keys or None,
+            count,
+            scheme=scheme,
+            types=types,
+            progress=progress,
+            **reading,
+            **rest,
         )
     has_committed()
     layout = done.layout
-    options.announce(layout.schema, layout.by, layout.scheme, layout.num_buckets, "buckets")
+    key = ", ".join(f"{column}:{layout.columns[column]}" for column in layout.by) or "none"
+    show(f"scheme {layout.scheme}, {layout.num_buckets} buckets, key {key}", err=True)
     written = f"{format_count(done.num_rows, 'row')} in {format_count(len(done.files), 'file')}"
     show(f"wrote {written} ({format_size(done.size)})", err=True)
-    click.echo("".join(f"{statement};\n" for statement in done.ddl(name)).encode(), nl=False)
+    try:
+        statements = [] if catalog else done.ddl(name, dialect=dialect)
+    except TypeError as error:  # The rows are written, so this is no failure.
+        show(f"Warning: no DDL, since {error}", err=True)
+        return
+    click.echo("".join(f"{statement};\n" for statement in statements).encode(), nl=False)
+
+
+def _name_for_ddl(
+    out: str,
+    table: str | None,
+    dialect: str | None,
+    scheme: str | None,
+    has_key: bool,
+    count: int | None,
+    has_folders: bool,
+) -> str:
+    """Refuse now what is missing, and what the DDL could not say after the work."""
+    from fastpart.io.paths import is_partition_folder, locate
+    from fastpart.layouts import SPARK
+    from fastpart.layouts.dialects import check_location, name_parts, quote_name
+    from fastpart.layouts.targets import Target
+
+    target = Target.find(place := locate(out))
+    if (old := target.layout) is None and not has_key:
+        raise click.UsageError("Missing option '--by': OUT has no manifest to take the key from")
+    if count is not None or old is None:
+        options.require_count(count)
+    # Spark allows only letters, digits and underscores in a table's name.
+    name = table or re.sub(r"\W", "_", (target.table if target.prefix else place).name, flags=re.ASCII)
+    for part in name_parts(name):
+        quote_name(part)
+    if dialect == "spark" or (dialect is None and (scheme or (old.scheme if old else SPARK)) == SPARK):
+        names = place.names() if place.is_folder() else ()
+        check_location(
+            place.for_spark,
+            has_folders or bool(old and old.partition_by) or any(map(is_partition_folder, names)),
+        )
+    return name
 
 
 @click.command(short_help="Print the rows of a bucketed table that have some keys.")
@@ -129,7 +169,7 @@ def bucket(
 )
 @options.by_option(required=False)
 @click.option("-n", "--num-buckets", "count", type=int, metavar="N", help="The number of buckets.")
-@click.option("--scheme", metavar="NAME", help="spark-sql (the default), hive-v1 or hive-v2.")
+@options.table_options
 def lookup(
     path: str,
     keys: tuple[str, ...],
@@ -138,6 +178,7 @@ def lookup(
     by: tuple[str, ...],
     count: int | None,
     scheme: str | None,
+    catalog: str | None,
 ) -> None:
     """Print the rows of TABLE that have any KEY, as CSV. Only their buckets are read.
 
@@ -155,7 +196,7 @@ def lookup(
     from fastpart.io.sink import Sink, borrowed, write_file
 
     names, types = options.parse_columns(by)
-    table = open_table(path, names, count, scheme=scheme, types=types or None)
+    table = open_table(options.table_at(path, catalog), names, count, scheme=scheme, types=types or None)
     wanted = (
         list(keys)
         if len(table.layout.by) == 1
@@ -165,7 +206,7 @@ def lookup(
     if output in (None, "-"):
         Sink.of("csv", None).write(lambda _: borrowed(sys.stdout.buffer), rows.schema, [rows])
         sys.stdout.flush()
-    elif locate(path).holds(locate(str(output))):
+    elif not catalog and locate(path).holds(locate(str(output))):
         raise ValueError(f"the output {locate(str(output))} lies in the table; write elsewhere")
     else:
         write_file(locate(str(output)), rows.schema, [rows])
@@ -177,10 +218,17 @@ def lookup(
 @click.option("-n", "--num-buckets", "count", type=int, metavar="N", help="The number of buckets.")
 @click.option("--sort-by", metavar="COL", multiple=True, help="Check this order too. Repeat for several.")
 @click.option("--json", "as_json", is_flag=True, help="Print every problem, as JSON.")
+@options.table_options
 def verify(
-    path: str, by: tuple[str, ...], count: int | None, sort_by: tuple[str, ...], as_json: bool
+    path: str,
+    scheme: str | None,
+    catalog: str | None,
+    by: tuple[str, ...],
+    count: int | None,
+    sort_by: tuple[str, ...],
+    as_json: bool,
 ) -> None:
-    """Check that each row of the table at PATH is where Spark will look for it, and exit with 1 if not.
+    """Check that each row of the table at PATH is where its readers will look for it, and exit with 1 if not.
 
     A table that fastpart wrote needs no options. For any other, give --by and -n as its DDL has them.
 
@@ -192,7 +240,15 @@ def verify(
 
     keys, types = options.parse_columns(by)
     with progress_bar() as progress:
-        found = verify_buckets(path, keys, count, sort_by or None, types=types, progress=progress)
+        found = verify_buckets(
+            options.table_at(path, catalog),
+            keys,
+            count,
+            sort_by or None,
+            scheme=scheme,
+            types=types,
+            progress=progress,
+        )
     show(json.dumps(found.to_dict()) if as_json else str(found))
     if not found.ok:
         raise SystemExit(1)
@@ -216,7 +272,10 @@ def verify(
 )
 @options.compression_option
 @options.memory_options
-def compact(path: str, out: str | None, sort_by: tuple[str, ...], unsorted: bool, **settings: Any) -> None:
+@options.table_options
+def compact(
+    path: str, out: str | None, catalog: str | None, sort_by: tuple[str, ...], unsorted: bool, **settings: Any
+) -> None:
     """Merge the Parquet files under PATH, in place or into the new folder OUT, never across buckets or partition folders.
 
     \b
@@ -228,7 +287,11 @@ def compact(path: str, out: str | None, sort_by: tuple[str, ...], unsorted: bool
 
     with progress_bar() as progress:
         done = compaction.compact(
-            path, out, sort_by=options.order_of(sort_by, unsorted), progress=progress, **settings
+            options.table_at(path, catalog),
+            out,
+            sort_by=options.order_of(sort_by, unsorted),
+            progress=progress,
+            **settings,
         )
     has_committed()
     for merge in done.merges if done.dry_run else ():

@@ -59,6 +59,9 @@ def coalesce_adaptive(
     ``advisory_size``, or to less if that would leave fewer than ``min_partitions``, for which Spark takes the
     cluster's cores by default. A run below ``min_size`` joins a neighbour.
 
+    The bytes are those of Spark's own shuffle files, after compression: each task's "Shuffle Read Size" in a run with
+    coalescing off. `skew`'s bytes are Arrow's, and often several times as many.
+
     >>> fp.coalesce_adaptive([30, 30, 30, 5, 90, 0, 0, 3], advisory_size=64, min_size=10).groups
     [[0, 1], [2, 3], [4, 5, 6, 7]]
     """

@@ -256,7 +256,13 @@ def _doubt_width(name: str, kinds: list[pa.DataType], column: pa.Field, use: Any
 def _declared_types(snapshots: list[Snapshot], columns: Mapping[str, pa.Array]) -> dict[str, pa.DataType]:
     """Return the types of those folder columns on which the manifests of all the roots agree."""
     tables = [each.manifest.folder_types if each.manifest else {} for each in snapshots] if columns else []
-    stated = {name: {types.get(name) for types in tables} for name in columns}
+    stated = {
+        name: {
+            next((kind for own, kind in types.items() if own.lower() == name.lower()), None)
+            for types in tables
+        }
+        for name in columns
+    }
     return {name: kinds.pop() for name, kinds in stated.items() if len(kinds) == 1 and None not in kinds}
 
 

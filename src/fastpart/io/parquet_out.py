@@ -48,6 +48,7 @@ class ParquetStyle:
     keeps_arrow_types: bool = True  # Or else every reader sees the types that Spark sees.
     is_searched: bool = False  # Whether row groups are small, since a look-up decodes one whole.
     has_all_bounds: bool = False  # Even those that could skip nothing.
+    packs_differences: bool = True  # Iceberg's reader for Spark long lacked that encoding.
     # What a compaction keeps of its inputs.
     as_int96: bool = False
     has_page_index: bool = False
@@ -134,10 +135,13 @@ def _options(
         )
         for by in flat
     ]
+    may_step = is_all and style.packs_differences and not style.as_int96
     encodings = {
         path: encoding
         for own, column in zip(leaves, first.columns, strict=True)
-        for (path, _), encoding in zip(own, encodings_for(column, len(own), group_rows, is_all), strict=True)
+        for (path, _), encoding in zip(
+            own, encodings_for(column, len(own), group_rows, may_step), strict=True
+        )
     }
     if not style.has_all_bounds:
         unbounded.update(
@@ -147,10 +151,7 @@ def _options(
         )
     options: dict[str, Any] = {
         "use_dictionary": [path for path, each in encodings.items() if each == DICTIONARY],
-        "column_encoding": {
-            path: each for path, each in encodings.items() if each == DELTA and not style.as_int96
-        }
-        or None,
+        "column_encoding": {path: each for path, each in encodings.items() if each == DELTA} or None,
         "write_statistics": [path for own in leaves for path, _ in own if path not in unbounded]
         if unbounded
         else True,

@@ -157,7 +157,10 @@ def narrowed(piece: Piece, wanted: Sequence[Wanted]) -> list[Piece]:
     """Open a piece, and return its runs of row groups that can hold rows of all that is ``wanted``."""
     if not wanted or piece.format != "parquet":
         return [piece.opened()]
-    piece = piece.opened(keeps_footer=True)
+    if (
+        piece := piece.opened(keeps_footer=True)
+    ).format != "parquet":  # Its table has another way to read it.
+        return [piece]
     groups = list(piece.row_groups or range(len(piece.contents.row_groups or ())))
     for each in wanted:
         verdicts = each.may_be_in(_bounds(piece, each.schema, groups))

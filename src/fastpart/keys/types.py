@@ -34,7 +34,7 @@ _TYPES: dict[pa.DataType, tuple[str | None, list[str]]] = {
     pa.uint64(): ("uint64", ["uint64"]),
     pa.float32(): ("float", ["float", "real", "float32"]),
     pa.float64(): ("double", ["double", "float64"]),
-    pa.string(): ("string", ["string"]),
+    pa.string(): ("string", ["string", "varchar"]),
     pa.binary(): ("binary", ["binary"]),
     pa.date32(): ("date", ["date"]),
     pa.timestamp("us", "UTC"): (None, ["timestamp", "timestamp_ltz"]),

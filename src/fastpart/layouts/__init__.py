@@ -1,20 +1,27 @@
 """What a table's files mean. Each system's module subclasses `Layout`, and is listed here by its schemes."""
 
+from fastpart._checks import is_a
 from fastpart.io.manifest import Manifest
 from fastpart.layouts.base import Layout
+from fastpart.layouts.hive import HiveLayout
 from fastpart.layouts.spark import SparkLayout
 
 SPARK = "spark-sql"
-LAYOUTS: dict[str, type[Layout]] = {SPARK: SparkLayout}
+LAYOUTS: dict[str, type[Layout]] = {SPARK: SparkLayout, "hive-v1": HiveLayout, "hive-v2": HiveLayout}
 
-__all__ = ["LAYOUTS", "SPARK", "Layout", "layout_class", "layout_in"]
+__all__ = ["LAYOUTS", "SPARK", "Layout", "is_iceberg", "layout_class", "layout_in"]
+
+
+def is_iceberg(table: object) -> bool:
+    return is_a(table, "pyiceberg.table", "Table")
 
 
 def layout_class(scheme: str) -> type[Layout]:
     if scheme not in LAYOUTS:
         known = ", ".join(map(repr, LAYOUTS))
         raise ValueError(
-            f"only {known} has a file layout that is checked against a real reader; got {scheme!r}"
+            f"only {known} have a file layout that is checked against a real reader; got {scheme!r}"
+            + ". For Iceberg, give a PyIceberg table" * (scheme == "iceberg")
         )
     return LAYOUTS[scheme]
 

@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 
-from fastpart._checks import check_count
+from fastpart._checks import check_choice, check_count
 from fastpart.io.footers import GEO, PANDAS, true_of
 from fastpart.io.manifest import MANIFEST_VERSION
 from fastpart.io.paths import folder_values, is_partition_folder
@@ -17,7 +17,8 @@ from fastpart.keys import Types, cast_key, parse_type
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.errors import AnyColumn
 from fastpart.keys.names import Names, SortBy, as_names, has_column, parse_sort_by, resolve_names
-from fastpart.keys.types import plain_type
+from fastpart.keys.types import VARCHAR, plain_type
+from fastpart.layouts.dialects import DIALECTS, Name, Statement, name_parts
 from fastpart.partitioners import SCHEMES, Partitioner
 
 MAX_BUCKETS = 100_000  # The default of spark.sql.sources.bucketing.maxBuckets.
@@ -40,6 +41,9 @@ class Layout(ABC):
     sort_by: list[str]
     partition_by: list[str]
     scheme: str
+
+    own_dialect: ClassVar[str] = "spark"
+    ending: ClassVar[str] = ".parquet"
 
     @staticmethod
     @abstractmethod
@@ -66,9 +70,17 @@ class Layout(ABC):
     def folder_texts(column: pa.Field, values: pa.Array) -> list[str | None]:
         """Return a partition column's values as the system spells them in folder names, or raise."""
 
-    @abstractmethod
-    def ddl(self, name: str | Sequence[str], location: str, added: Sequence[str] = ()) -> list[str]:
-        """Return the statements that make the table known to the system, or else tell it of the columns ``added``."""
+    def ddl(
+        self, name: Name, location: str, added: Sequence[str] = (), dialect: str | None = None
+    ) -> list[str]:
+        """Return the statements that make the table known to a system, or else tell it of the columns ``added``."""
+        check_choice(dialect := dialect or self.own_dialect, "dialect", DIALECTS)
+        return DIALECTS[dialect](Statement(self, name_parts(name), location, added))
+
+    @staticmethod
+    def folder_column(name: str) -> str:
+        """Return how a partition column is spelled in its folders' names."""
+        return name
 
     def __post_init__(self) -> None:
         check_count(self.num_buckets, "the number of buckets", high=MAX_BUCKETS)
@@ -142,6 +154,12 @@ class Layout(ABC):
         return pa.schema([(name, parse_type(kind, with_maps=True)) for name, kind in self.columns.items()])
 
     @property
+    def key_types(self) -> list[str | None] | None:
+        """The ``types=`` that places the keys, where the DDL says more than Arrow can."""
+        kinds = [self.columns[name] if VARCHAR.fullmatch(self.columns[name]) else None for name in self.by]
+        return kinds if any(kinds) else None
+
+    @property
     def is_sorted_by_key(self) -> bool:
         return bool(self.sort_by) and self.sort_by[0] in self.by
 
@@ -158,7 +176,7 @@ class Layout(ABC):
         """Tell whether a path under the table could be one of its data files."""
         folder, _, name = path.rpartition("/")
         is_placed = not folder or all(map(is_partition_folder, folder.split("/")))
-        return is_placed and name.endswith(".parquet") and cls.bucket_of(name) is not None
+        return is_placed and name.endswith(cls.ending) and cls.bucket_of(name) is not None
 
     def under(self, folders: str) -> Self:
         """Return the layout of the rows in some of the table's partition folders, such as ``day=1/``."""

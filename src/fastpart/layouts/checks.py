@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -51,6 +52,7 @@ class Claim:
     partitioner: Partitioner
     keys: tuple[str, ...]
     order: tuple[str, ...]
+    types: Any = None
 
     def checked(self, batches: Iterable[pa.RecordBatch], file: Location, bucket: int) -> Batches:
         """Pass a file's rows on, unless they belie it."""
@@ -58,7 +60,9 @@ class Claim:
         for batch in batches:
             fault = None
             if self.keys and batch.num_rows:
-                ids = self.partitioner.assign(batch.select(self.keys), out=pooled(batch.num_rows, np.int32))
+                ids = self.partitioner.assign(
+                    batch.select(self.keys), types=self.types, out=pooled(batch.num_rows, np.int32)
+                )
                 if (wrong := ids != (bucket if bucket < count else -1)).any():
                     fault = f"is bucket {bucket} of {count}, but holds a key of bucket {ids[wrong.argmax()]}"
             if self.order and batch.num_rows and order.first_fall(batch) is not None:

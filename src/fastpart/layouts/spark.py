@@ -1,7 +1,6 @@
 """Spark's bucketed tables: their file names, stored types, folder names and DDL."""
 
 import re
-from collections.abc import Sequence
 
 import pyarrow as pa
 
@@ -9,6 +8,7 @@ from fastpart.io.text_types import times_as_text
 from fastpart.keys import spark_type_name
 from fastpart.keys.types import MAX_PRECISION, as_spark_holds
 from fastpart.layouts.base import Layout
+from fastpart.layouts.dialects import quote_name
 
 # Spark's BucketingUtils takes the last such number.
 _BUCKET = re.compile(r".*_([0-9]+)(?:\..*)?")
@@ -85,49 +85,3 @@ class SparkLayout(Layout):
         return (
             times_as_text(values, column.name) if pa.types.is_date(kind) else values.cast(pa.string())
         ).to_pylist()
-
-    def ddl(self, name: str | Sequence[str], location: str, added: Sequence[str] = ()) -> list[str]:
-        table = quote_table(name)
-        check_location(location, bool(self.partition_by))
-
-        def listed(clause: str, names: list[str]) -> str:
-            return f"{clause} ({', '.join(map(quote_name, names))}) " if names else ""
-
-        typed = {column: f"{quote_name(column)} {kind}" for column, kind in self.columns.items()}
-        columns = ",\n".join(f"  {text}" for column, text in typed.items() if column not in added)
-        create = (
-            f"CREATE TABLE {'IF NOT EXISTS ' * bool(added)}{table} (\n{columns}\n) USING parquet\n"
-            f"{listed('PARTITIONED BY', self.partition_by)}{listed('CLUSTERED BY', self.by)}"
-            f"{listed('SORTED BY', self.sort_by)}INTO {self.num_buckets} BUCKETS\n"
-            f"LOCATION {_quote_text(location)}"
-        )
-        alter = f"ALTER TABLE {table} ADD COLUMNS ({', '.join(typed[column] for column in added)})"
-        return [create, *[alter] * bool(added), *[f"MSCK REPAIR TABLE {table}"] * bool(self.partition_by)]
-
-
-def check_location(location: str, is_partitioned: bool) -> None:
-    # Spark takes a partitioned table's folders from its catalog, as they are. Escapes would mend the reading of
-    # another, but not the writing.
-    if not is_partitioned and (mark := re.search(r"[*?\[\]{}\\]", location)):
-        raise ValueError(
-            f"Spark would read the {mark[0]!r} in {location} as a pattern, and so find other files or none; "
-            "give the folder another name"
-        )
-
-
-def quote_table(name: str | Sequence[str]) -> str:
-    parts = name.split(".") if isinstance(name, str) else list(name)
-    if not parts or not all(parts):
-        raise ValueError(f"{name!r} is not a table name")
-    return ".".join(map(quote_name, parts))
-
-
-def quote_name(name: str) -> str:
-    if "${" in name:  # Spark fills in ${env:X} before it parses, and names have no escape for it.
-        raise ValueError(f"Spark would read the '${{' in {name!r} as a variable; rename it")
-    return "`" + name.replace("`", "``") + "`"
-
-
-def _quote_text(text: str) -> str:
-    escaped = text.replace("\\", "\\\\").replace("'", "\\'")
-    return "'" + re.sub(r"[\x00-\x1f]|\$(?=\{)", lambda char: f"\\u{ord(char[0]):04X}", escaped) + "'"

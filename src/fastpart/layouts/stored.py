@@ -13,7 +13,9 @@ from fastpart.io.options import ReadOptions
 from fastpart.io.paths import folder_values
 from fastpart.io.pieces import Piece
 from fastpart.keys import Types
+from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import Names, SortBy, as_names, find_column, has_column
+from fastpart.keys.types import VARCHAR
 from fastpart.layouts import Layout, layout_in
 from fastpart.layouts.checks import BrokenTableError, Claim
 
@@ -21,7 +23,7 @@ from fastpart.layouts.checks import BrokenTableError, Claim
 @dataclass(frozen=True)
 class StoredTable:
     files: Files
-    claim: Claim
+    claim: Claim | None  # None if its files are not all in one layout; each is then a group of its own.
     buckets: list[list[Piece]]
 
     @classmethod
@@ -40,7 +42,11 @@ class StoredTable:
             ):
                 raise BrokenTableError(f"{file.file} does not lie in the table's partition folders")
             buckets[bucket].append(file)
-        return cls(files, Claim(layout.partitioner, tuple(layout.by), tuple(layout.sort_by)), buckets)
+        return cls(
+            files,
+            Claim(layout.partitioner, tuple(layout.by), tuple(layout.sort_by), layout.key_types),
+            buckets,
+        )
 
     @classmethod
     def listed(cls, layout: Layout, snapshot: Snapshot) -> Self:
@@ -123,6 +129,17 @@ def described(
         for name in folder_values(files.files[0].name)
     ]
     layout = kind.plan(files.schema, by, num_buckets, sort_by, folders, scheme)
+    given = dict(zip(files.schema.names, types_in_order(types, files.schema.names, layout.by), strict=True))
+    varchars = {
+        name: own.lower()
+        for name in layout.by
+        if isinstance(own := given[name], str) and VARCHAR.fullmatch(own)
+    }
+    if scheme == "hive-v1" and varchars:
+        layout = replace(layout, columns=layout.columns | varchars)
+        files = replace(
+            files, doubts={name: each for name, each in files.doubts.items() if name not in varchars}
+        )
     check_keys(files, layout.by, None, layout.partitioner)
     if is_whole:
         _refuse_opaque(files, files.schema.names)

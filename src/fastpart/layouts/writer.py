@@ -145,7 +145,7 @@ class BucketWriter(Writer):
 
     def store(self, batches: Iterable[pa.RecordBatch]) -> Batches:
         """Cast rows to what is hashed and written."""
-        for batch in cast_batches(map(self._padded, batches), self.schema, _store):
+        for batch in cast_batches(map(self._padded, batches), self.schema, store_column):
             for name in self.layout.partition_by:
                 if (
                     logical_type(batch[name].type) == pa.string()
@@ -271,14 +271,17 @@ class BucketWriter(Writer):
 
     def _folder_names(self, column: pa.Field, values: pa.Array) -> Iterator[str]:
         for text in self.layout.folder_texts(column, values):
-            if is_hidden(name := folder_name(column.name, text)) or text == NULL_FOLDER:
+            if (
+                is_hidden(name := folder_name(self.layout.folder_column(column.name), text))
+                or text == NULL_FOLDER
+            ):
                 raise ValueError(
                     f"Spark would not read {text!r} of column {column.name!r} back from a folder {name!r}"
                 )
             yield name
 
 
-def _store(column: pa.Array, kind: pa.DataType, name: str) -> pa.Array:
+def store_column(column: pa.Array, kind: pa.DataType, name: str) -> pa.Array:
     if is_view(column.type) and plain_type(column.type) == plain_type(kind):
         return change_form(column, kind, name)
     with suppress(TypeError):  # cast_key knows every physical form and names a bad value, but takes no maps.

@@ -140,7 +140,7 @@ def regrouped(parent: Node, wanted: Placement) -> Node | None:
             Merge(parent.schema, parent.order),
         )
     elif many.num_partitions <= _MOST_REREADS * few.num_partitions:
-        link, step = SplitDependency(parent, owners), KeepOwn(many, own.keys)  # type: ignore[assignment]
+        link, step = SplitDependency(parent, owners), KeepOwn(many, own.keys, own.types)  # type: ignore[assignment]
     else:
         return None
     label, placed = f"{'merge' if is_fewer else 'split'} buckets", replace(wanted, is_stored=True)

@@ -23,6 +23,7 @@ from fastpart.io.sink import Sink
 from fastpart.io.sources import load_source
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy
+from fastpart.layouts import is_iceberg
 from fastpart.layouts.stored import table_in
 from fastpart.layouts.targets import Target
 from fastpart.layouts.writer import PlainWriter
@@ -104,7 +105,7 @@ class Dataset:
         A folder with a manifest is read as `Table.dataset` is, unless its partitions or its key's types are stated.
 
         Args:
-            path: A file, a folder, a glob or a list of those.
+            path: A file, a folder, a glob or a list of those; or a PyIceberg table.
             num_partitions: Packs files and row groups into at most that many instead.
             format: "parquet", "arrow", "csv" or "text"; by default what the names or first bytes say.
             types: Casts columns by name, without loss or not at all.
@@ -118,6 +119,14 @@ class Dataset:
             ValueError: A file cannot be read, or the files do not agree.
         """
         reading = ReadOptions.of(format, csv, csv_options, infer_types, filesystem)
+        if is_iceberg(path):
+            from fastpart.layouts.iceberg.reading import stored_table
+
+            if any(each is not None for each in (num_partitions, types, hosts, sizes)):
+                raise ValueError(
+                    "an Iceberg table gives its own partitions and types; read it with no options"
+                )
+            return dataset_of(bucketed(stored_table(path)[1]))
         snapshots = take_snapshots(path, filesystem)
         if (
             num_partitions is None

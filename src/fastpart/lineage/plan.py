@@ -72,9 +72,13 @@ def order_in(node: Node, names: Collection[str]) -> tuple[str, ...]:
 
 def bucketed(table: StoredTable) -> Node:
     """Return a scan of one partition a bucket, which knows their keys and their order."""
-    claim, scan = table.claim, FileScan(table.buckets, claim=table.claim)
+    scan = FileScan(table.buckets, claim=table.claim)
+    if (claim := table.claim) is None:
+        return scanned(f"read({format_count(len(table.buckets), 'file')})", table.files, scan)
     label = f"read({format_count(len(table.files.files), 'file')} in {format_count(len(table.buckets), 'bucket')})"
-    placement = replace(Placement.of(claim.partitioner, table.files.schema, claim.keys), is_stored=True)
+    placement = replace(
+        Placement.of(claim.partitioner, table.files.schema, claim.keys, claim.types), is_stored=True
+    )
     return replace(scanned(label, table.files, scan), placement=placement, order=claim.order)
 
 

@@ -7,6 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastpart._checks import check_count
+from fastpart._kernels.columns import Column
 from fastpart._kernels.rules import Rule
 from fastpart.keys import Types, key_table, read_keys
 from fastpart.keys.buffers import structs_of
@@ -66,6 +67,10 @@ class Partitioner:
         """
         found = self._kernel.apply_to_one(key) if types is None else self._place_typed(key, types)
         return self._place_as_column(key, types) if found is None else found
+
+    def kernel_for(self, keys: list[Column], types: Types) -> Rule | None:
+        """Return the kernel that places columns like these, which have been read as ``types``, if they need no cast."""
+        return self._kernel
 
     def own_types(self, types: Types) -> Types:
         """Return ``types`` with any that this system hashes as another type replaced by that one."""

@@ -166,15 +166,11 @@ class RangePartitioner(Partitioner):
     ) -> NDArray[np.int32]:
         """Do as `Partitioner.assign`. Numbers compare exactly with bounds of another numeric type."""
         keys = read_keys(columns, types)
-        if tuple([_QUICK_KINDS.get(key.kind, key.kind) for key in keys]) == self._kinds or not keys:
+        if self._is_own_kind(keys):
             return self._scheme.apply(self._kernel, keys, out)
         labels = [label_of(keys, at) for at in range(len(keys))]
         arrays = [to_arrow(key, label) for key, label in zip(keys, labels, strict=True)]
-        key_types = tuple(plain_type(array.type) for array in arrays)
-        if (lookup := self._lookups.get(key_types)) is None:
-            if len(self._lookups) >= _KEY_TYPES_KEPT:
-                self._lookups.clear()
-            lookup = self._lookups[key_types] = self._build_lookup(key_types, labels)
+        lookup = self._lookup_for(tuple(plain_type(array.type) for array in arrays), labels)
         for at, cast in enumerate(lookup.casts):
             if cast is not None:
                 name, keys[at] = (
@@ -188,6 +184,27 @@ class RangePartitioner(Partitioner):
         """Do as `Partitioner.get_partition`."""
         found = self._kernel.apply_to_one(key, self._kinds) if types is None else None
         return self._place_as_column(key, types) if found is None else found
+
+    def kernel_for(self, keys: list[Column], types: Types) -> Rule | None:
+        """Do as `Partitioner.kernel_for`."""
+        if self._is_own_kind(keys):
+            return self._kernel
+        lookup = (
+            self._lookup_for(tuple(plain_type(key.values.type) for key in keys), [None] * len(keys))
+            if types is None
+            else None
+        )
+        return lookup.kernel if lookup and all(cast is None for cast in lookup.casts) else None
+
+    def _is_own_kind(self, keys: list[Column]) -> bool:
+        return tuple([_QUICK_KINDS.get(key.kind, key.kind) for key in keys]) == self._kinds or not keys
+
+    def _lookup_for(self, key_types: tuple[pa.DataType, ...], labels: list[Any]) -> _Lookup:
+        if (lookup := self._lookups.get(key_types)) is None:
+            if len(self._lookups) >= _KEY_TYPES_KEPT:
+                self._lookups.clear()
+            lookup = self._lookups[key_types] = self._build_lookup(key_types, labels)
+        return lookup
 
     def _has_columns(self) -> bool:
         return (

@@ -8,26 +8,35 @@
 [(165, 42)]
 """
 
+import atexit
+import os
 import re
+import shutil
+import tempfile
 import uuid
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from fastpart import __version__
 from fastpart._checks import require
+from fastpart._kernels import in_duckdb
 from fastpart.keys import Types, cast_key, parse_type
 from fastpart.keys.buffers import from_numbers
 from fastpart.keys.errors import describe_column
 from fastpart.partitioners import Partitioner
-from fastpart.plugins._ids import arrow_ids
+from fastpart.plugins._ids import allow_unplaced, arrow_ids
+from fastpart.plugins._native import DUCKDB_TYPES, Task, can_run, number_of
 
-require("duckdb", "duckdb")
+duckdb = require("duckdb", "duckdb")
 
 MAX_KEY_COLUMNS = 32
 
+_NATIVE = rf"(({'|'.join(name for name, _ in DUCKDB_TYPES.values())}|DECIMAL\(([5-9]|\d\d),\d+\));)+"
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
 # Types that reach Python in the guise of another.
 _DISGUISED_NAMES = "UUID|U?HUGEINT|BIGNUM|VARINT|BIT|TIME WITH TIME ZONE|INTERVAL|UNION|VARIANT|GEOMETRY"
@@ -41,6 +50,8 @@ def register(
 
     ``rule`` is a partitioner, a count for Spark SQL's, or a function of `fastpart.hashes`. Arguments keep their SQL types, with no
     implicit cast; ``types`` gives those that they have in the other system, in order.
+
+    It runs natively if the connection was made with ``allow_unsigned_extensions``, and else calls Python for each batch.
     """
     if not isinstance(name, str):
         raise TypeError(f"the function's name must be a string, got {name!r}")
@@ -69,17 +80,57 @@ def register(
     typed = f"{plain}_typed"
     for inner, function in (plain, call), (typed, call_typed):
         connection.create_function(inner, function, None, returns, type="arrow", null_handling="special")
+    task = Task(rule if callable(rule) else allow_unplaced(rule), declared)
+    native = (
+        f"fastpart_{returns.lower()}({number_of(task)}, "
+        if can_run(task.rule) and _load_extension(connection)
+        else None
+    )
     counts = [len(declared)] if declared else range(1, MAX_KEY_COLUMNS + 1)
-    overloads = ", ".join(_overload(count, plain, typed) for count in counts)
+    overloads = ", ".join(_overload(count, plain, typed, native) for count in counts)
     quoted = name.replace('"', '""')
     connection.execute(f'CREATE OR REPLACE TEMP MACRO "{quoted}"{overloads}')
 
 
-def _overload(count: int, plain: str, typed: str) -> str:
+def _load_extension(connection: Any) -> bool:
+    """Load the native functions if the user's settings allow it, and tell whether they do."""
+    query = "SELECT current_setting('allow_unsigned_extensions') AND current_setting('enable_external_access'), platform FROM pragma_platform()"
+    ((is_allowed, platform),) = connection.execute(query).fetchall()
+    if is_allowed:
+        try:
+            connection.execute("LOAD '" + _extension_file(platform).replace("'", "''") + "'")
+        except (
+            duckdb.IOException,
+            duckdb.PermissionException,
+            OSError,
+        ):  # As where no code may run from the temporary folder.
+            return False
+    return is_allowed
+
+
+@cache
+def _extension_file(platform: str) -> str:
+    """Return a private copy of the library, with the footer that makes it an extension."""
+    folder, owner = tempfile.mkdtemp(prefix="fastpart-"), os.getpid()
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
+    fields = ["", "", "", "C_STRUCT", __version__, "v1.2.0", platform, "4"]
+    footer = b"".join(field.encode().ljust(32, b"\0") for field in fields) + bytes(256)
+    Path(path := f"{folder}/fastpart.duckdb_extension").write_bytes(
+        Path(in_duckdb.__file__).read_bytes() + footer
+    )
+    return path
+
+
+def _overload(count: int, plain: str, typed: str, native: str | None) -> str:
     keys = ", ".join(f"key{at}" for at in range(1, count + 1))
     sql_types = ", ".join(f"typeof(key{at})" for at in range(1, count + 1))
+    first = (
+        f"WHEN regexp_full_match(concat_ws(';', {sql_types}, ''), '{_NATIVE}') THEN {native}{keys}) "
+        if native
+        else ""
+    )
     return (
-        f"({keys}) AS CASE WHEN regexp_matches(concat({sql_types}), 'BOOLEAN|{_DISGUISED_NAMES}') "
+        f"({keys}) AS CASE {first}WHEN regexp_matches(concat({sql_types}), 'BOOLEAN|{_DISGUISED_NAMES}') "
         f"THEN {typed}({sql_types}, {keys}) ELSE {plain}({keys}) END"
     )
 

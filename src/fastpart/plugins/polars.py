@@ -7,28 +7,22 @@
 [(165,), (42,)]
 """
 
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import fastpart as fp
 from fastpart._checks import require
+from fastpart._kernels import in_polars
 from fastpart.keys import RefusedKeyError, Types
 from fastpart.keys.errors import describe_column
 from fastpart.partitioners import Partitioner
 from fastpart.plugins._ids import allow_unplaced, arrow_ids
+from fastpart.plugins._native import Task, can_run
 
 if TYPE_CHECKING:
     from fastpart.shuffle.splitting import Parts
     from fastpart.skewness.report import SkewReport
 
 pl = require("polars", "polars")
-
-_INTEGERS = {pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32, pl.UInt64}
-
-
-def _is_plain_integers(series: Any) -> bool:
-    """Tell whether NumPy can view the series as it is."""
-    return type(series.dtype) in _INTEGERS and not series.has_nulls() and series.n_chunks() == 1
 
 
 @pl.api.register_expr_namespace("fastpart")
@@ -46,6 +40,16 @@ class ExprNamespace:
         keys = [self._expr, *(pl.col(key) if isinstance(key, str) else key for key in more_keys)]
         if strays := [key for key in keys if not isinstance(key, pl.Expr)]:
             raise TypeError(f"each further key must be a column name or an expression, got {strays[0]!r:.80}")
+        if can_run(partitioner):
+            return pl.plugins.register_plugin_function(
+                plugin_path=in_polars.__file__,
+                function_name="place",
+                args=keys,
+                kwargs={"task": Task(partitioner, types)},
+                is_elementwise=True,
+                input_wildcard_expansion=True,
+                use_abs_path=True,
+            ).alias("partition")
         # Polars would run the function once for each column of pl.col("a", "b"), so those travel as a struct.
         is_packed = [key.meta.has_multiple_outputs() for key in keys]
 
@@ -56,10 +60,6 @@ class ExprNamespace:
             if len(inputs) > 1:  # A literal arrives as one row.
                 rows = next((len(column) for column in columns if len(column) != 1), 1)
                 columns = [each.new_from_index(0, rows) if len(each) == 1 else each for each in columns]
-            # Each export through Arrow lets go of the GIL, which costs more than placing a small batch.
-            if partitioner.unplaced is None and all(map(_is_plain_integers, columns)):
-                with suppress(ValueError, TypeError):  # Refused again below, with the column's name.
-                    return pl.Series(partitioner.assign(*(each.to_numpy() for each in columns), types=types))
             try:
                 return pl.Series(ids(*columns))
             except RefusedKeyError as error:

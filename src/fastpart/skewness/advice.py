@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastpart._kernels import sampling
+from fastpart.io.take import flags_of
 from fastpart.partitioners import (
     GridPartitioner,
     Partitioner,
@@ -27,6 +28,7 @@ _HOT_SHARE = 0.25  # Of the mean partition.
 _MAX_HOT_KEYS = 1000
 _MAX_SALTED_KEYS = 1 << 20
 _COUNTS_TRIED = 32
+_SALT_PER_PARTITION, _LARGE_SALT = 4, 1024
 _WORTH_IT = 0.9  # A change must cut the largest partition to this share.
 
 
@@ -94,6 +96,8 @@ def advise(
 ) -> Advice | None:
     """Return the best change found. ``counted`` holds the sizes under `rivals`."""
     n = len(sizes)
+    if cause == "hot key" and (aside := _without_nulls(frequent, ids, sizes)):
+        return aside
     options = []
     if cause != "hot key":
         if frequent.is_exact:  # The summary is then the whole input, so that any count can be tried.
@@ -117,6 +121,13 @@ def advise(
     return best
 
 
+def _without_nulls(frequent: FrequentKeys, ids: NDArray[np.int32], sizes: Sizes) -> Advice | None:
+    """A key with a null in it joins nothing, so its rows need no salt: they can stay out of the shuffle."""
+    has_null = np.logical_or.reduce([flags_of(column.is_null()) for column in frequent.keys.columns])
+    rest = sizes - count_ids(ids, len(sizes), frequent.counts * has_null)
+    return Advice(rest, without_nulls=True) if rest.max() <= _WORTH_IT * sizes.max() else None
+
+
 def _best_salt(
     partitioner: Partitioner,
     frequent: FrequentKeys,
@@ -125,7 +136,10 @@ def _best_salt(
     *,
     all_keys: bool,
 ) -> Advice | None:
-    """Double the salt until the spread is even. Keys that the summary dropped are taken to spread evenly."""
+    """Return the least salt that does about as well as any up to a few times the number of partitions.
+
+    A join copies the other side's rows for each value of a salt. Keys that the summary dropped are taken to spread evenly.
+    """
     n, total = len(sizes), int(sizes.sum())
     counts = np.where(ids < 0, 0, frequent.counts)
     salted = np.arange(len(ids)) if all_keys else hot_positions(frequent, sizes)
@@ -144,11 +158,13 @@ def _best_salt(
         return None
     rest = total - int(counts.sum())
     base = spread(unsalted, 1) + rest // n + (np.arange(n) < rest % n)
+    # Few keys need many values each before chance evens them out.
+    most = min(max(_SALT_PER_PARTITION * n, _LARGE_SALT * (frequent.num_distinct < n)), max(n, _LARGE_SALT))
     tried, factor = [], 2
-    while factor * len(salted) <= _MAX_SALTED_KEYS and factor < 2 * counts[salted].max():
+    while factor * len(salted) <= _MAX_SALTED_KEYS and factor <= min(2 * counts[salted].max() - 1, most):
         tried.append(Advice(base + spread(salted, factor), salt=factor, salt_all_keys=all_keys))
         if tried[-1].imbalance <= EVEN:
             return tried[-1]
         factor *= 2
     lowest = min((advice.imbalance for advice in tried), default=0)
-    return next((advice for advice in tried if _WORTH_IT * advice.imbalance <= lowest), None)
+    return next((advice for advice in tried if advice.imbalance <= EVEN * lowest), None)

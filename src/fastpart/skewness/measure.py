@@ -1,8 +1,8 @@
 """Counts rows, bytes and keys in one pass."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import accumulate, chain, islice
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
@@ -35,7 +35,7 @@ _MAX_STEPS_HELD = 4
 
 def skew(
     source: Any,
-    partitioner: Partitioner | int,
+    partitioner: Partitioner | int | Sequence[Partitioner | int],
     by: Names | None = None,
     *,
     types: Types = None,
@@ -46,12 +46,13 @@ def skew(
     spill_dir: SpillDir = None,
     progress: Progress | None = None,
     **csv_options: Unpack[CsvKeywords],
-) -> SkewReport:
+) -> Any:
     """Report how evenly ``partitioner`` spreads the rows of ``source``, the cause if it does not, and a cure.
 
     Args:
         source: Paths, a Dataset, or whatever `Dataset.from_table` takes. It is read once, in bounded memory.
-        partitioner: A partitioner, or a count for a `SqlHashPartitioner`.
+        partitioner: A partitioner, or a count for a `SqlHashPartitioner`. A list of those gives a list of reports, from
+            the one pass.
         by: The key columns. Without it, the source is the key itself: a column, or a table of key columns.
         types: Casts columns first: by name, or one for each key.
         format, filesystem, csv, csv_options: As in `Dataset.read`.
@@ -65,12 +66,13 @@ def skew(
     >>> report.cause, report.hot_keys[0].key, report.hot_keys[0].share
     ('hot key', 7, 0.9)
     """
-    partitioner, budget = as_partitioner(partitioner), Budget.of(memory_limit, spill_dir)
-    if partitioner.num_partitions > MAX_PARTITIONS:
-        raise ValueError(
-            f"skew lists at most {MAX_PARTITIONS:,} partitions, got {partitioner.num_partitions:,}"
-        )
-    types = partitioner.own_types(types)
+    given: Any = partitioner if isinstance(partitioner, list | tuple) else [partitioner]
+    rules = list(map(as_partitioner, given))
+    if not rules or any(rule.own_types(types) != rules[0].own_types(types) for rule in rules[1:]):
+        raise ValueError("give at least one partitioner, and only such as read these types alike")
+    if (total := sum(rule.num_partitions for rule in rules)) > MAX_PARTITIONS:
+        raise ValueError(f"skew lists at most {MAX_PARTITIONS:,} partitions, got {total:,}")
+    types, budget = rules[0].own_types(types), Budget.of(memory_limit, spill_dir)
     if is_path(source) and by is None and not isinstance(source, list | tuple):
         raise TypeError("by must name the key columns")
     if hasattr(source, "__fastpart_source__"):
@@ -82,13 +84,15 @@ def skew(
         raise ValueError("by must name at least one key column")
     else:
         reading = ReadOptions.of(format, csv, csv_options, False, filesystem)
-        rows = open_source(source, by, types, reading, partitioner=partitioner, only_measured=True)
+        rows = open_source(source, by, types, reading, partitioner=rules[0], only_measured=True)
     key_schema = pa.schema((key, plain_type(rows.schema.field(key).type)) for key in rows.keys)
-    partitioner.assign(pa.Table.from_batches([], key_schema))
-    census, meter = _Census(partitioner, key_schema), Meter(progress, "Counting", rows.size)
+    for rule in rules:
+        rule.assign(pa.Table.from_batches([], key_schema))
+    census, meter = _Census(rules, key_schema), Meter(progress, "Counting", rows.size)
     census.take(rows.batches(budget=replace(budget, threads=1), meter=meter))
     meter.finish()
-    return census.report()
+    reports = [census.report(at) for at in range(len(rules))]
+    return reports if isinstance(partitioner, list | tuple) else reports[0]
 
 
 class _Step(NamedTuple):
@@ -135,10 +139,12 @@ def _row_bytes(batch: pa.RecordBatch) -> NDArray[np.float64]:
 
 
 class _Census:
-    def __init__(self, partitioner: Partitioner, key_schema: pa.Schema) -> None:
-        self._partitioners = [partitioner, *advice.rivals(partitioner)]
+    def __init__(self, rules: list[Partitioner], key_schema: pa.Schema) -> None:
+        rivals = list(map(advice.rivals, rules))
+        self._partitioners = [*rules, *chain(*rivals)]
+        self._rivals_from = list(accumulate(map(len, rivals), initial=len(rules)))
         self._sizes = [np.zeros(each.num_partitions, np.int64) for each in self._partitioners]
-        self._bytes = np.zeros(partitioner.num_partitions, np.int64)
+        self._bytes = [np.zeros(rule.num_partitions, np.int64) for rule in rules]
         self._frequent = FrequentKeys(key_schema)
         self._rows = 0
 
@@ -154,22 +160,27 @@ class _Census:
         for counted in run_each(self._count, steps):
             self._add(*counted)
 
-    def _count(self, step: _Step) -> tuple[list[Sizes], Sizes, Tally]:
+    def _count(self, step: _Step) -> tuple[list[Sizes], Tally]:
         try:
             placed = [each.assign(step.keys) for each in self._partitioners]
         except RefusedKeyError as error:
             raise error.shifted(step.rows_before) from None
         sizes = [count_ids(ids, len(totals)) for ids, totals in zip(placed, self._sizes, strict=True)]
-        return sizes, count_ids(placed[0], len(self._bytes), step.row_bytes), Tally.of(step.keys)
+        sizes += [
+            count_ids(ids, len(totals), step.row_bytes)
+            for ids, totals in zip(placed, self._bytes, strict=False)
+        ]
+        return sizes, Tally.of(step.keys)
 
-    def _add(self, sizes: list[Sizes], stored: Sizes, tally: Tally) -> None:
-        for totals, more in zip([*self._sizes, self._bytes], [*sizes, stored], strict=True):
+    def _add(self, sizes: list[Sizes], tally: Tally) -> None:
+        for totals, more in zip([*self._sizes, *self._bytes], sizes, strict=True):
             totals += more
         self._rows += tally.keys.num_rows
         self._frequent.add(tally)
 
-    def report(self) -> SkewReport:
-        partitioner, frequent, (sizes, *counted) = self._partitioners[0], self._frequent, self._sizes
+    def report(self, at: int) -> SkewReport:
+        partitioner, frequent, sizes = self._partitioners[at], self._frequent, self._sizes[at]
+        counted = self._sizes[self._rivals_from[at] : self._rivals_from[at + 1]]
         ids = partitioner.assign(frequent.keys)
         hot = advice.hot_positions(frequent, sizes)
         keys = zip(*(column.to_pylist() for column in frequent.keys.take(hot).columns), strict=True)
@@ -177,7 +188,7 @@ class _Census:
         return SkewReport(
             by=tuple(frequent.keys.schema.names),
             sizes=sizes,
-            bytes=self._bytes,
+            bytes=self._bytes[at],
             unplaced=self._rows - int(sizes.sum()),
             distinct_keys=min(frequent.num_distinct, self._rows),
             is_exact=frequent.is_exact,

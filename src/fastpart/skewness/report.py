@@ -44,7 +44,7 @@ class HotKey:
 
 @dataclass(frozen=True, eq=False)
 class Advice:
-    """Another count, or a salt, with the rows that each partition would then hold.
+    """Another count, a salt, or leaving out the keys that hold a null; with the rows that each partition would then hold.
 
     The salt is one more key column, an int spread evenly over ``0..salt - 1``. Unless ``salt_all_keys``, it is
     so only for the hot keys, and 0 for the others.
@@ -53,6 +53,7 @@ class Advice:
     sizes: NDArray[np.int64] = field(repr=False)
     salt: int | None = None
     salt_all_keys: bool = False
+    without_nulls: bool = False
 
     @property
     def num_partitions(self) -> int:
@@ -63,7 +64,9 @@ class Advice:
         return _imbalance(self.sizes)
 
     def __str__(self) -> str:
-        if self.salt is None:
+        if self.without_nulls:
+            change = "set the rows with a null key aside: a join matches none of them, and a group-by can take them apart"
+        elif self.salt is None:
             change = f"use {self.num_partitions:,} partitions"
         elif self.salt_all_keys:
             change = f"salt by {self.salt:,}: add a key column that cycles through 0..{self.salt - 1}"
@@ -127,6 +130,7 @@ class SkewReport:
                 "num_partitions": advice.num_partitions,
                 "salt": advice.salt,
                 "salt_all_keys": advice.salt_all_keys,
+                "without_nulls": advice.without_nulls,
                 "imbalance": advice.imbalance,
                 "largest": int(advice.sizes.max()),
             },
@@ -212,6 +216,21 @@ class SkewReport:
             f"Cause: {why[self.cause]}.",
             f"Advice: {self.advice or 'no count or salt that was tried does better'}.",
         ]
+
+
+def comparison(reports: list[SkewReport]) -> str:
+    """Return a line for each of several reports on the same rows."""
+    rows = [
+        [
+            f"{len(each.sizes):,}",
+            f"{each.empty_partitions:,}",
+            f"{each.sizes.max():,}",
+            f"{each.imbalance:.2f}",
+            each.cause or "even",
+        ]
+        for each in reports
+    ]
+    return "\n".join(_table(["partitions", "empty", "largest", "imbalance", "cause"], rows))
 
 
 def _bar(value: int, largest: int, block: str) -> str:

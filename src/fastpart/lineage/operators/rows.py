@@ -155,11 +155,14 @@ class KeepOwn:
 
     partitioner: Partitioner
     keys: tuple[str, ...]
+    types: Any
 
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
         own = partition if partition < self.partitioner.num_partitions else -1
         for batch in inputs[0]:
-            yield from kept_rows(batch, from_numbers(self.partitioner.assign(batch.select(self.keys)) == own))
+            yield from kept_rows(
+                batch, from_numbers(self.partitioner.assign(batch.select(self.keys), types=self.types) == own)
+            )
 
 
 class MapPartitions:

@@ -114,7 +114,7 @@ class Pieces:
         schema, claim = select(pieces[0].schema, self.columns), self.claim
         if claim:  # What is not read is not relied on.
             order = tuple(takewhile(schema.names.__contains__, claim.order))
-            claim = Claim(claim.partitioner, claim.keys * set(claim.keys).issubset(schema.names), order)
+            claim = replace(claim, keys=claim.keys * set(claim.keys).issubset(schema.names), order=order)
         each = budget.for_streams(min(len(files), FAN_IN)) if claim and claim.order else budget
 
         def rows(file: list[Piece]) -> Batches:
@@ -195,7 +195,10 @@ class FileScan:
         ):
             rows = np.indices(tuple(map(len, values))).reshape(len(values), -1)
             buckets = set(
-                (self.claim.partitioner.assign(*map(take_array, values, rows)) % len(groups)).tolist()
+                (
+                    self.claim.partitioner.assign(*map(take_array, values, rows), types=self.claim.types)
+                    % len(groups)
+                ).tolist()
             )
             groups = [group if at in buckets else [] for at, group in enumerate(groups)]
         verdicts = iter(condition.may_be_under([piece for group in groups for piece in group]))
@@ -205,9 +208,16 @@ class FileScan:
     def count(self) -> int | None:
         """Return the number of rows, if the footers tell it."""
         pieces = [piece for group in self.groups for piece in group]
-        if any(piece.format != "parquet" for piece in pieces):
-            return None
-        return sum(run_each(lambda piece: piece.opened().num_rows or 0, pieces, waits=self.is_remote))
+
+        def rows_in(piece: Piece) -> int | None:
+            return (
+                piece.num_rows or 0
+                if piece.format == "parquet" and (piece := piece.opened()).format == "parquet"
+                else None
+            )
+
+        counts = run_each(rows_in, pieces, waits=self.is_remote)
+        return None if None in counts else sum(filter(None, counts))
 
     def __getitem__(self, partition: int) -> Pieces:
         return Pieces(self.groups[partition], self.columns, self.wanted, self.claim, partition)

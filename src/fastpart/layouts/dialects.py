@@ -1,0 +1,197 @@
+"""The statements that make a table known to Spark, Trino or Athena. One that would misread the buckets is told of none."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from fastpart.keys import spark_type_name
+
+Name = str | Sequence[str]
+
+_TRINO_TYPES = {"int": "integer", "float": "real", "string": "varchar", "binary": "varbinary"}
+_ATHENA_KEYS = ("boolean", "tinyint", "smallint", "int", "bigint", "float", "double", "string", "date")
+
+
+@dataclass(frozen=True)
+class Statement:
+    layout: Any
+    name: list[str]
+    location: str
+    added: Sequence[str]
+
+    def columns(
+        self, quote: Callable[[str], str], spell: Callable[[str], str], names: Sequence[str]
+    ) -> list[str]:
+        return [f"{quote(name)} {spell(name)}" for name in names]
+
+    @property
+    def known(self) -> list[str]:
+        return [name for name in self.layout.columns if name not in self.added]
+
+    @property
+    def create(self) -> str:
+        return "TABLE IF NOT EXISTS" if self.added else "TABLE"
+
+
+def name_parts(name: Name) -> list[str]:
+    parts = name.split(".") if isinstance(name, str) else list(name)
+    if not parts or not all(parts):
+        raise ValueError(f"{name!r} is not a table name")
+    return parts
+
+
+def _spark(about: Statement) -> list[str]:
+    layout, table = about.layout, ".".join(map(quote_name, about.name))
+    check_location(about.location, bool(layout.partition_by))
+    buckets = ""
+    if layout.scheme == "spark-sql":
+        buckets = f"{_listed('CLUSTERED BY', layout.by)}{_listed('SORTED BY', layout.sort_by)}INTO {layout.num_buckets} BUCKETS"
+    clauses = f"{_listed('PARTITIONED BY', layout.partition_by)}{buckets}".strip()
+    columns = about.columns(quote_name, layout.columns.get, about.known)
+    create = f"CREATE {about.create} {table} {_block(columns)} USING parquet\n{clauses}{chr(10) * bool(clauses)}LOCATION {_escaped(about.location)}"
+    return [create, *_hive_upkeep(about, table, layout.columns.get)]
+
+
+def _athena(about: Statement) -> list[str]:
+    layout, table = about.layout, ".".join(map(quote_name, about.name))
+    schema = layout.schema
+
+    def spell(name: str) -> str:
+        return _hive_type(schema.field(name).type, name)
+
+    # Athena's manual gives no way to state Hive's version 2, and lists the keys that it can place.
+    is_bucketed = layout.scheme != "hive-v2" and all(
+        layout.columns[name] in _ATHENA_KEYS for name in layout.by
+    )
+    stored = [name for name in about.known if name not in layout.partition_by]
+    lines = [f"CREATE EXTERNAL {about.create} {table} {_block(about.columns(quote_name, spell, stored))}"]
+    if layout.partition_by:
+        lines.append(f"PARTITIONED BY ({', '.join(about.columns(quote_name, spell, layout.partition_by))})")
+    if is_bucketed:
+        lines.append(f"{_listed('CLUSTERED BY', layout.by)}INTO {layout.num_buckets} BUCKETS")
+    lines += ["STORED AS PARQUET", f"LOCATION {_escaped(_plain_s3(about.location).rstrip('/') + '/')}"]
+    if is_bucketed and layout.scheme == "spark-sql":
+        lines.append("TBLPROPERTIES ('bucketing_format' = 'spark')")
+    return ["\n".join(lines), *_hive_upkeep(about, table, spell)]
+
+
+def _hive_upkeep(about: Statement, table: str, spell: Callable[[str], str]) -> list[str]:
+    alter = f"ALTER TABLE {table} ADD COLUMNS ({', '.join(about.columns(quote_name, spell, about.added))})"
+    return [alter] * bool(about.added) + [f"MSCK REPAIR TABLE {table}"] * bool(about.layout.partition_by)
+
+
+def _trino(about: Statement) -> list[str]:
+    layout, table = about.layout, ".".join(map(_double_quoted, about.name))
+    schema = layout.schema
+
+    def spell(name: str) -> str:
+        return (
+            layout.columns[name]
+            if layout.columns[name].startswith("varchar")
+            else _trino_type(schema.field(name).type, name)
+        )
+
+    def listed(names: list[str]) -> str:
+        return f"ARRAY[{', '.join(_single_quoted(name.lower()) for name in names)}]"
+
+    settings = {"format": "'PARQUET'", "external_location": _single_quoted(_plain_s3(about.location))}
+    if layout.partition_by:
+        settings["partitioned_by"] = listed(layout.partition_by)
+    if layout.scheme.startswith("hive-v"):
+        settings |= {
+            "bucketed_by": listed(layout.by),
+            "bucket_count": str(layout.num_buckets),
+            "bucketing_version": layout.scheme[-1],
+        }
+        # Trino reads a direction from the end of each name.
+        if layout.sort_by and not any(name.upper().endswith((" ASC", " DESC")) for name in layout.sort_by):
+            settings["sorted_by"] = listed(layout.sort_by)
+    columns = about.columns(_double_quoted, spell, about.known)
+    found = [
+        f"CREATE {about.create} {table} {_block(columns)} WITH {_block([f'{key} = {value}' for key, value in settings.items()])}"
+    ]
+    found += [
+        f"ALTER TABLE {table} ADD COLUMN {column}"
+        for column in about.columns(_double_quoted, spell, about.added)
+    ]
+    if layout.partition_by:
+        *catalog, database, own = [None, *about.name][-3:] if len(about.name) < 3 else about.name
+        prefix = "".join(f"{_double_quoted(part)}." for part in catalog if part)
+        home = "current_schema" if database is None else _single_quoted(database.lower())
+        found.append(
+            f"CALL {prefix}system.sync_partition_metadata({home}, {_single_quoted(str(own).lower())}, 'ADD', false)"
+        )
+    return found
+
+
+DIALECTS = {"spark": _spark, "trino": _trino, "athena": _athena}
+
+
+def _trino_type(kind: pa.DataType, column: str) -> str:
+    if pa.types.is_map(kind):
+        return f"map({_trino_type(kind.key_type, column)}, {_trino_type(kind.item_type, column)})"
+    if pa.types.is_list(kind):
+        return f"array({_trino_type(kind.value_type, column)})"
+    if pa.types.is_struct(kind):
+        return f"row({', '.join(f'{_double_quoted(part.name)} {_trino_type(part.type, column)}' for part in kind)})"
+    return _TRINO_TYPES.get(name := _hive_type(kind, column), name)
+
+
+def _hive_type(kind: pa.DataType, column: str) -> str:
+    if pa.types.is_map(kind):
+        return f"map<{_hive_type(kind.key_type, column)},{_hive_type(kind.item_type, column)}>"
+    if pa.types.is_list(kind):
+        return f"array<{_hive_type(kind.value_type, column)}>"
+    if pa.types.is_struct(kind):
+        return (
+            f"struct<{','.join(f'{quote_name(part.name)}:{_hive_type(part.type, column)}' for part in kind)}>"
+        )
+    if pa.types.is_duration(kind):
+        raise TypeError(
+            f"a Hive table has no type for the intervals in column {column!r}; store them as bigint"
+        )
+    return "timestamp" if pa.types.is_timestamp(kind) else spark_type_name(kind)
+
+
+def check_location(location: str, is_partitioned: bool) -> None:
+    # Spark takes a partitioned table's folders from its catalog, as they are. Escapes would mend the reading of
+    # another, but not the writing.
+    if not is_partitioned and (mark := re.search(r"[*?\[\]{}\\]", location)):
+        raise ValueError(
+            f"Spark would read the {mark[0]!r} in {location} as a pattern, and so find other files or none; "
+            "give the folder another name"
+        )
+
+
+def quote_name(name: str) -> str:
+    if "${" in name:  # Spark fills in ${env:X} before it parses, and names have no escape for it.
+        raise ValueError(f"Spark would read the '${{' in {name!r} as a variable; rename it")
+    return "`" + name.replace("`", "``") + "`"
+
+
+def _listed(clause: str, names: list[str]) -> str:
+    return f"{clause} ({', '.join(map(quote_name, names))}) " if names else ""
+
+
+def _block(lines: list[str]) -> str:
+    return "(\n  " + ",\n  ".join(lines) + "\n)"
+
+
+def _plain_s3(location: str) -> str:
+    return re.sub(r"^s3a://", "s3://", location)
+
+
+def _escaped(text: str) -> str:
+    escaped = text.replace("\\", "\\\\").replace("'", "\\'")
+    return "'" + re.sub(r"[\x00-\x1f]|\$(?=\{)", lambda char: f"\\u{ord(char[0]):04X}", escaped) + "'"
+
+
+def _double_quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _single_quoted(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"

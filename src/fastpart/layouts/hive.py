@@ -1,0 +1,50 @@
+"""Hive's bucketed tables, as Trino and Athena read them. Their types and folders are Spark's."""
+
+import re
+from typing import ClassVar
+
+import pyarrow as pa
+
+from fastpart.keys import parse_type
+from fastpart.layouts.spark import SparkLayout
+
+# As Hive and Trino name a bucket's files, and as Presto once did.
+_BUCKET = re.compile(r"(0[0-9]+)_[0-9]+.*|[0-9]{8}_[0-9]{6}_[0-9]{5}_[a-z0-9]{5}_bucket-([0-9]+)(?:[-_.].*)?")
+
+
+class HiveLayout(SparkLayout):
+    own_dialect: ClassVar[str] = "trino"
+    ending: ClassVar[str] = ""  # Trino gives its files none.
+
+    @staticmethod
+    def bucket_of(file_name: str) -> int | None:
+        """Return the bucket that Trino reads from a file's name.
+
+        >>> HiveLayout.bucket_of("000003_0_copy_1"), HiveLayout.bucket_of("part-00000-x_00003.c000.parquet")
+        (3, None)
+        """
+        match = _BUCKET.fullmatch(file_name)
+        return int(match[1] or match[2]) if match else None
+
+    @staticmethod
+    def file_name(job: str, bucket: int, number: int, codec: str) -> str:
+        # It ends in no number that Spark could take for a bucket.
+        return f"{bucket:06d}_0_{job}-c{number:03d}.parquet"
+
+    @staticmethod
+    def folder_column(name: str) -> str:
+        return name.lower()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in self.by:
+            kind, types = parse_type(self.columns[name], with_maps=True), pa.types
+            if not (
+                types.is_signed_integer(kind)
+                or types.is_floating(kind)
+                or kind in (pa.bool_(), pa.string(), pa.date32())
+            ):
+                raise TypeError(
+                    f"Trino cannot bucket by {name!r} of type {self.columns[name]}; the key of a Hive table is a boolean, "
+                    "an integer, a float, a date or a string"
+                )

@@ -1,0 +1,64 @@
+"""Hive's layout, and each system's statements."""
+
+from decimal import Decimal
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from click.testing import CliRunner
+
+import fastpart as fp
+from fastpart.cli import cli
+
+ROWS = pa.table({"name": [f"n{at % 90}" for at in range(300)], "n": range(300), "day": [1, 2] * 150})
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_table_is_written_joined_compacted_and_verified(version):
+    for _ in range(2):
+        done = fp.write_buckets(
+            ROWS, "t", "name", 4, "name", partition_by="day", scheme=f"hive-v{version}", mode="append"
+        )
+    table = fp.open_table("t")
+    assert table.partitioner == fp.HivePartitioner(4, version) and done.files[0].name.startswith(
+        "day=1/000000_0_"
+    )
+    assert len(table.lookup(["n7"])) == 8 and len(table.dataset().join(table.dataset(), "name").stages()) == 1
+    Path("t/_fastpart.json").unlink()
+    with pytest.raises(ValueError, match="Give its scheme="):
+        fp.compact("t")
+    assert fp.compact("t", scheme=f"hive-v{version}").files_after == 8
+    assert fp.verify_buckets("t", "name", 4, "name", scheme=f"hive-v{version}").num_rows == 600
+    assert fp.verify_buckets("t", "name", 4, scheme=f"hive-v{3 - version}").explanations == [
+        f"They would be in place with the scheme hive-v{version}."
+    ]
+    first, second = sorted(Path("t/day=1").iterdir())[:2]
+    pq.write_table(pa.concat_tables([pq.ParquetFile(first).read(), pq.ParquetFile(second).read()[:1]]), first)
+    assert fp.verify_buckets("t", "name", 4, scheme=f"hive-v{version}").misplaced_rows == 1
+
+
+@pytest.mark.parametrize("key", [Decimal(1), b"x", [1]])
+def test_a_key_that_trino_lacks_is_refused(key):
+    with pytest.raises(TypeError, match="Trino cannot bucket by 'k'"):
+        fp.write_buckets(pa.table({"k": [key]}), "t", "k", 2, scheme="hive-v1")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "told"),
+    [("spark-sql", {"spark", "athena"}), ("hive-v1", {"trino", "athena"}), ("hive-v2", {"trino"})],
+)
+def test_only_a_dialect_that_reads_the_buckets_is_told_of_them(scheme, told):
+    done = fp.write_buckets(ROWS, "t", "name", 4, scheme=scheme)
+    said = {
+        dialect: done.ddl("it's.t", dialect=dialect, location="s3a://b/it's")[0]
+        for dialect in ("spark", "trino", "athena")
+    }
+    assert {dialect for dialect, text in said.items() if "bucket" in text.lower()} == told
+    assert ("bucketing_format" in said["athena"]) == (scheme == "spark-sql") and "'s3://b/it''s'" in said[
+        "trino"
+    ]
+    printed = CliRunner().invoke(
+        cli, ["bucket", "t", "u", "--by", "name", "-n", "4", "--scheme", scheme, "--dialect", "trino"]
+    )
+    assert printed.stdout.startswith('CREATE TABLE "u"')

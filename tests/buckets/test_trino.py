@@ -1,0 +1,88 @@
+"""Real Trino reads our tables, and we read its."""
+
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+
+import fastpart as fp
+from tests.buckets.iceberg_tables import ROWS, new_table
+from tests.oracle.trino import trino_server
+
+pytestmark = pytest.mark.live
+
+PLAIN = ROWS.drop_columns("code").append_column("Part", pa.array(["a/b", "é"] * 201 + [None]))
+PLAIN = PLAIN.append_column("tags", pa.array([[{"a b": 1.5}]] * len(PLAIN)))
+LITERALS = {"n": "{}", "id": "{}", "name": "'{}'", "day": "DATE '{}'", "price": "{}", "code": "UUID '{}'"}
+
+
+@pytest.fixture(scope="module")
+def sql(tmp_path_factory):
+    with trino_server(tmp_path_factory.mktemp("trino")) as run:
+        yield run
+
+
+def check_finds_every_key(sql, name, key, prunes=True):
+    values = [LITERALS[key].format(value) for value in ROWS[key].to_pylist()[:20]]
+    # Each is a look-up of its own, which a wrong bucket would leave empty.
+    counts = " UNION ALL ".join(
+        f"SELECT count(*) FROM {name} WHERE {test}"
+        for test in [*(f"{key} = {each}" for each in values), f"{key} IS NULL"]
+    )
+    found, read = sql(counts)
+    assert sorted(found) == [[3]] + [[20]] * 20
+    assert not prunes or read < 21 * 403 / 2
+
+
+@pytest.mark.parametrize(
+    ("scheme", "key"),
+    [("hive-v1", "name"), ("hive-v1", "id"), ("hive-v2", "day"), ("hive-v2", "name"), ("spark-sql", "id")],
+)
+def test_our_folders(sql, scheme, key):
+    rows = PLAIN.rename_columns({"Part": "part"}) if scheme == "spark-sql" else PLAIN
+    done = fp.write_buckets(rows, "t", key, 7, key, partition_by="Part", scheme=scheme)
+    for statement in done.ddl(name := f"{scheme.replace('-', '_')}_{key}", dialect="trino"):
+        sql(statement)
+    check_finds_every_key(sql, name, key, scheme != "spark-sql")
+    wider = fp.write_buckets(PLAIN[:1].append_column("more", [[5]]), "t", mode="append", add_columns=True)
+    for statement in wider.ddl(f"shop.{name}", dialect="trino"):
+        sql(statement)
+    assert sql(
+        f'SELECT sum(more), count(DISTINCT part), max(tags[1]."a b"), cast(min("at") AS varchar) FROM {name}'
+    )[0] == [[5, 2, 1.5, "1969-12-30 00:00:00.000"]]
+
+
+@pytest.mark.parametrize(("version", "kind"), [(1, "varchar"), (1, "varchar(9)"), (2, "varchar")])
+def test_its_folders(sql, version, kind):
+    Path("t").mkdir()
+    name, scheme = f"theirs_{version}_{len(kind)}", f"hive-v{version}"
+    sql(
+        f"CREATE TABLE {name} (k {kind}, n bigint) WITH (format = 'PARQUET', external_location = '{Path('t').absolute().as_uri()}', "
+        f"bucketed_by = ARRAY['k'], sorted_by = ARRAY['k'], bucket_count = 7, bucketing_version = {version})"
+    )
+    for _ in range(2):
+        sql(
+            f"INSERT INTO {name} SELECT cast('é' || cast(n AS varchar) AS {kind}), n FROM UNNEST(sequence(1, 200)) t(n)"
+        )
+    assert fp.compact("t", sort_by="k", scheme=scheme).files_after == 7
+    assert fp.verify_buckets("t", "k", 7, "k", scheme=scheme, types=kind).ok
+    table = fp.open_table("t", "k", 7, "k", scheme=scheme, types=kind)
+    assert (
+        table.lookup(["é17"])["n"].to_pylist() == [17, 17]
+        and table.dataset().combine_by_key("k", {"n": "sum"}).count() == 200
+    )
+    assert sql(f"SELECT n FROM {name} WHERE k = 'é17'")[0] == [[17], [17]]
+
+
+@pytest.mark.parametrize("key", ["id", "name", "day", "price", "code"])
+def test_our_iceberg_tables(sql, key):
+    table = new_table(key, count=7)
+    fp.write_buckets(ROWS, table)
+    sql(f"CALL iceberg.system.register_table('shop', 'by_{key}', '{table.location()}')")
+    check_finds_every_key(sql, f"iceberg.shop.by_{key}", key, key != "code")  # It skips no bucket for a UUID.
+    if key == "id":
+        sql("DELETE FROM iceberg.shop.by_id WHERE row < 100")
+        latest = max(Path("shop/t/metadata").glob("*.metadata.json"))
+        deleted = table.catalog.register_table("shop.deleted", latest.absolute().as_uri())
+        assert any(task.delete_files for task in deleted.scan().plan_files())
+        assert fp.Dataset.read(deleted).count() == 303 and len(fp.open_table(deleted).lookup([0])) == 15

@@ -7,7 +7,7 @@ import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-KERNELS = Path("src/fastpart/_kernels")
+PACKAGE = Path("src/fastpart")
 
 # Most kernels walk raw pointers, which Cython's own bounds checks cannot see, so the sanitizers join them.
 CHECKED = os.environ.get("FASTPART_CHECKED") == "1"
@@ -18,7 +18,7 @@ SEMANTICS = ["-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing"]
 
 extensions = [
     Extension(
-        f"fastpart._kernels.{source.stem}",
+        f"fastpart.{source.parent.name}.{source.stem}",
         [source.as_posix()],
         include_dirs=[numpy.get_include()],
         define_macros=[
@@ -28,7 +28,7 @@ extensions = [
         extra_compile_args=[*OPTIMIZE, *SEMANTICS, *SANITIZE],
         extra_link_args=SANITIZE,
     )
-    for source in sorted(KERNELS.glob("*.pyx"))
+    for source in sorted(PACKAGE.glob("*/*.pyx"))
 ]
 BUILD = "build/checked" if CHECKED else "build/release"
 

@@ -1,4 +1,4 @@
-"""Runs every benchmark once, and writes docs/performance.md and the README's headline.
+"""Runs every benchmark once, prints its tables, and writes docs/performance.md and the README's headline.
 
 It needs the `oracles` extra and Java 17. Other arguments go to pytest, as in `python -m bench -k split` or
 `python -m bench bench/test_sizes.py`; the tables of such a run are printed, and no page is written.
@@ -63,6 +63,7 @@ def main():
         # The pages are thrown away. Writing them shows a case that cannot be reported before a long run does.
         with TemporaryDirectory() as folder:
             return report.write_pages(run, Path(folder, "page.md"), Path(folder, "README.md"))
+    report.print_tables(run)
     print(f"Writing {report.PAGE} and {report.README}")
     return report.write_pages(run)
 

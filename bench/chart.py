@@ -13,7 +13,7 @@ def colours(ratios):
 
 
 def draw_headline(axes, rows):
-    ratios = [min(case.goal_peer.ratio for case in cases) for _, _, cases in rows]
+    ratios = [min(ratio for _, ratio in cases) for _, _, cases in rows]
     bars = axes.barh([label.replace("`", "") for label, _, _ in rows], ratios, 0.6, color=colours(ratios))
     labels = [
         f"{'at least ' * (len(cases) > 1)}{format_ratio(ratio, 2)} {peer.replace('`', '')}"
@@ -21,7 +21,7 @@ def draw_headline(axes, rows):
     ]
     axes.bar_label(bars, labels, padding=4)
     axes.set_xlim(0, 1.7 * max(ratios, default=1))
-    axes.set_title("Times faster on 10 million rows", loc="left", weight="bold")
+    axes.set_title("Times faster than the peer", loc="left", weight="bold")
 
 
 def draw_sections(axes, ratios):

@@ -1,4 +1,4 @@
-"""Fixtures that every benchmark shares. A module's docstring is its section in docs/performance.md."""
+"""Fixtures that every benchmark shares. A module's docstring heads its printed table."""
 
 import inspect
 

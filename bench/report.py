@@ -32,11 +32,17 @@ PACKAGES = [
     *["numpy", "pyarrow", "pandas", "polars", "duckdb", "dask", "numba", "pyspark"],
     *["pyiceberg-core", "kafka-python", "mmh3"],
 ]
-FIRST_SECTIONS = ["Every operation, by size", "Other keys", "Assigning keys", "Splitting a table"]
 METHOD = """\
-`python -m bench` wrote this page from one run, in which every answer was checked. A time is the best of several
-rounds, or the only one for some slow cases, and uses every core unless it says otherwise. A ratio is the peer's time
-divided by fastpart's: above 1, fastpart is faster, and a goal of 0.5x allows it to take twice as long."""
+`python -m bench` wrote this page from one run, and prints every other figure. Every answer was checked. A time is the best of
+several rounds, as many for a whole job as for its peers. A ratio is the peer's time divided by fastpart's. In whole jobs
+fastpart syncs and commits its files, and checks buckets as it reads; the peers do neither, and use their own hashes."""
+INPUTS = """\
+lineitem and orders are TPC-H's at scale 1, and flights is Hadley Wickham's nycflights13; each of those jobs starts from
+Parquet files, and stands beside its fastest peer. The other rows are 10 million made-up keys, hashed on one thread."""
+SHARES = """\
+A share is of a job's CPU time. What holds the GIL cannot use more cores, so a job that holds it for a tenth gains at most
+tenfold. Nothing was run on more cores than these."""
+REMARKED = (", by its shares", "into Iceberg under 128 MB", "bucketed tables of 10 million rows")
 GRID_KEY = f"""\
 A cell has fastpart's time, then how many times faster that is than the best peer; losses are bold. {OWN_HASH} marks a peer that
 uses its own hash, so its rows do not land where Spark's would."""
@@ -86,44 +92,35 @@ def section_parts(section):
     return [f"## {section.title}", section.prose, section.cases[0].cell and filled(key), table]
 
 
-def link_to(title):
-    anchor = re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
-    return f"[{title}](#{anchor})"
-
-
 def results(run, sections, left_out):
     cases = all_cases(sections)
-    goals = [peer for case in cases for peer in case.peers if peer.goal]
-    score = f"It met {sum(peer.met for peer in goals)} of the {len(goals)} goals."
-    links = [link_to(section.title) for section in sections]
+    goals = [[peer.met for peer in case.peers if peer.goal] for case in cases if case.goal_peer]
+    score = f"{sum(map(all, goals))} of its {len(goals)} cases that have a goal met it."
     parts = [
+        "## Headline figures",
+        tables.headline(cases),
+        filled(INPUTS),
         f"![The headline ratios, and each case beside its best peer]({CHART})",
-        " ·\n".join([*links, link_to("Ranking")]),
         "## Method",
-        filled(METHOD),
-        filled(f"{machine(run)} {score}"),
+        filled(f"{METHOD} {machine(run)} {score}"),
+        left_out and "These failed, and are left out:\n\n" + "\n".join(f"- `{name}`" for name in left_out),
+        "## Memory, and more cores",
+        filled(SHARES),
+        tables.remarks(cases, REMARKED),
+        "## The losses that remain",
+        tables.losses(sections, tables.RANKED),
     ]
-    if left_out:
-        parts += ["These failed, and are left out:", "\n".join(f"- `{name}`" for name in left_out)]
-    for section in sections:
-        parts += section_parts(section)
-    parts += ["## Ranking", "Only the worst cell of each row of a grid is listed.", *ranking(cases)]
     return "\n\n".join(filter(None, parts))
 
 
 def headline(run, cases):
-    line = (
-        f"One run on {hardware(run)}. Assigning is on one thread; splitting and writing use every core. "
-        "[Performance](docs/performance.md) has the method, every other figure and the losses."
-    )
+    line = f"{INPUTS} One run on {hardware(run)}; [Performance](docs/performance.md) has the method and the losses."
     return f"\n{tables.headline(cases)}\n\n{filled(line)}\n\n"
 
 
 def write_pages(run, page=PAGE, readme=README):
     """Write the page and the README, and return what had to be left out of them."""
     sections, left_out = read_run(run)
-    order = {title: at for at, title in enumerate(FIRST_SECTIONS)}
-    sections.sort(key=lambda section: order.get(section.title, len(order)))
     before, after = NOTES.read_text(encoding="utf-8").split(MARKER)
     page.write_text(before + results(run, sections, left_out) + after, encoding="utf-8")
     draw_chart(sections, page.with_name(CHART))
@@ -137,7 +134,11 @@ def write_pages(run, page=PAGE, readme=README):
 
 def print_tables(run):
     sections, left_out = read_run(run)
-    print(*map(tables.section_table, sections), *ranking(all_cases(sections)), sep="\n\n")
+    print(
+        *filter(None, (part for each in sections for part in section_parts(each))),
+        *ranking(all_cases(sections)),
+        sep="\n\n",
+    )
     return left_out
 
 

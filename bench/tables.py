@@ -3,23 +3,42 @@
 import math
 
 RANKED = 10
-# Each row's label, its peer and the cases that it shows.
+# Each row's label, its peer (None for the fastest) and the cases that it shows.
 HEADLINE = [
-    ("`hashCode` of int64", "Spark, in a warm JVM loop", ["hashCode of int64, 1 thread"]),
-    ("SQL hash of int64", "Spark, in a warm JVM loop", ["SQL hash of int64, 1 thread"]),
-    ("SQL hash of strings", "Spark, in a warm JVM loop", ["SQL hash of 4 to 32 byte strings, 1 thread"]),
     (
-        "Ranges: 127, 1,023, 50,000 bounds",
-        "Polars `search_sorted`",
+        "lineitem into 64 buckets; sorted",
+        None,
+        ["lineitem into 64 buckets", "lineitem into 64 buckets, sorted"],
+    ),
+    ("flights into 64 buckets; sorted", None, ["flights into 64 buckets", "flights into 64 buckets, sorted"]),
+    ("Join lineitem and orders", None, ["join lineitem and orders in 32 sorted buckets, seven columns"]),
+    ("Sum lineitem by its key", None, ["sum lineitem by its bucket key"]),
+    (
+        "Look up 1 key; 100 keys",
+        None,
+        ["open lineitem and look up 1 key", "open lineitem and look up 100 keys"],
+    ),
+    ("Load lineitem into Iceberg", None, ["load lineitem into Iceberg"]),
+    ("`fastpart assign` on lineitem", None, ["`fastpart assign`, lineitem to Parquet, whole process"]),
+    ("`hashCode` of int64", "Spark's JVM loop", ["hashCode of int64, 1 thread"]),
+    (
+        "SQL hash of int64; strings",
+        "Spark's JVM loop",
+        ["SQL hash of int64, 1 thread", "SQL hash of 4 to 32 byte strings, 1 thread"],
+    ),
+    (
+        "Ranges: 127; 1,023; 50,000 bounds",
+        "Polars",
         [f"range of int64, {count:,} bounds, 1 thread" for count in (127, 1023, 50_000)],
     ),
-    (
-        "Grid: int32, int64",
-        "NumPy",
-        [f"grid of {dtype} cells, 1 thread" for dtype in ("int32", "int64")],
-    ),
-    ("Split a table", "Polars, with its own hash", ["10,000,000 rows into 200 parts, numbers"]),
+    ("Grid: int32; int64", "NumPy", [f"grid of {dtype} cells, 1 thread" for dtype in ("int32", "int64")]),
+    ("Split a table", "Polars", ["10,000,000 rows into 200 parts, numbers"]),
     ("Write 64 sorted buckets", "Spark", ["write 64 sorted buckets, 10 million rows"]),
+    (
+        "In DuckDB: int64; strings",
+        "DuckDB's own hash",
+        ["DuckDB, 10 million int64", "DuckDB, 10 million strings"],
+    ),
 ]
 
 
@@ -126,23 +145,46 @@ def behind_copy(cases, count=RANKED):
 
 
 def headline_cases(cases):
-    """Return each headline row that the run has whole: its label, its peer and its cases."""
-    raced = {case.name: case for case in cases if case.goal_peer}
-    return [
-        (label, peer, [raced[name] for name in names])
-        for label, peer, names in HEADLINE
-        if raced.keys() >= set(names)
-    ]
+    """Return each headline row that the run has whole: its label, its peers' names, and each case with its ratio."""
+    raced, rows = {case.name: case for case in cases if case.goal_peer}, []
+    for label, peer, names in HEADLINE:
+        if raced.keys() >= set(names):
+            pairs = [
+                (raced[name], raced[name].goal_peer if peer else raced[name].best_peer) for name in names
+            ]
+            shown = peer or "; ".join(dict.fromkeys(each.name for _, each in pairs))
+            rows.append((label, shown, [(case, each.ratio) for case, each in pairs]))
+    return rows
 
 
 def headline(cases):
     rows = [
         {
-            "10 million rows": label,
-            "fastpart": ", ".join(format_seconds(case.seconds) for case in found),
-            "Times faster": ", ".join(format_ratio(case.goal_peer.ratio, 2) for case in found),
+            "Job": label,
+            "fastpart": "; ".join(format_seconds(case.seconds) for case, _ in found),
+            "Times faster": "; ".join(format_ratio(ratio, 2) for _, ratio in found),
             "Than": peer,
         }
         for label, peer, found in headline_cases(cases)
     ]
-    return rows and markdown(rows, {"10 million rows", "Than"})
+    return rows and markdown(rows, {"Job", "Than"})
+
+
+def losses(sections, count):
+    """Return the bulk cases furthest behind their best peer, with at most three of a section."""
+    beaten = [
+        [case for case in section.cases if case.is_bulk and case.best_peer and case.best_peer.ratio < 1]
+        for section in sections
+    ]
+    return behind_peers(
+        [case for own in beaten for case in worst(own, lambda each: -each.best_peer.ratio, 3)], count
+    )
+
+
+def remarks(cases, names):
+    rows = [
+        {"Job": case.name.removesuffix(", by its shares"), "Measured": case.note}
+        for case in cases
+        if any(map(case.name.endswith, names))
+    ]
+    return rows and markdown(rows, {"Job", "Measured"})

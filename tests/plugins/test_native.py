@@ -42,6 +42,7 @@ COLUMNS = {
     "zoned": pa.array(TIMES, pa.timestamp("us", "UTC")),
     "day": pa.array(TIMES).cast(pa.date32()),
     "clock": pa.array(TIMES).cast(pa.time64("us")),
+    "cell": pa.array([0, 1, 7, 100, 3]),
     "flag": pa.array([True, False, True, False, None]),
     "text": pa.array(TEXTS),
     "bytes": pa.array(TEXTS).cast(pa.binary()),
@@ -50,7 +51,7 @@ COLUMNS = {
     "pair": pa.array([{"a": 1, "b": text} for text in TEXTS]),
 }
 TABLE = pa.table(COLUMNS).take(np.random.default_rng(0).integers(0, 5, 2100))
-KEYS = [*([name] for name in COLUMNS), ["int32", "text"], ["int64", "int8"]]
+KEYS = [*([name] for name in COLUMNS), ["int32", "text"], ["cell", "int8"]]
 RULES = {
     **{name: build(37) for name, build in SCHEMES.items()},
     "numbers": fp.RangePartitioner([1, 50], order="sql"),

@@ -80,7 +80,7 @@ def test_split_and_skew():
 
 
 def test_bad_input():
-    with pytest.raises(TypeError, match="'double' has type double"):
+    with pytest.raises(pl.exceptions.ComputeError, match="'double' has type double"):
         FRAME.select(pl.col("double").fastpart.assign(fp.IcebergPartitioner(4)))
     with pytest.raises(TypeError, match="expected a partitioner"):
         pl.col("int").fastpart.assign("200")
@@ -89,5 +89,5 @@ def test_bad_input():
 
 
 def test_a_refused_integer_names_its_column():
-    with pytest.raises(ValueError, match="'slot'"):
+    with pytest.raises(pl.exceptions.ComputeError, match="'slot'"):
         pl.DataFrame({"slot": [0, 9]}).select(pl.col("slot").fastpart.assign(fp.PartitionIdPassthrough(4)))

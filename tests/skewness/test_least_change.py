@@ -13,7 +13,7 @@ KEYS = np.r_[np.zeros(500_000, np.int64), np.arange(1, 50_000)]
 
 def test_a_salt_stays_near_the_count():
     report = fp.skew(KEYS, 200)
-    assert report.advice.salt <= 512 and report.advice.imbalance < report.imbalance / 10
+    assert report.advice.salt <= 256 and report.advice.imbalance < report.imbalance / 10
 
 
 def test_null_keys_are_set_aside():

@@ -47,7 +47,8 @@ def test_every_kind_of_source_gives_one_answer(tmp_path):
 def test_the_salt_that_is_advised_does_what_is_predicted():
     keys = np.concatenate([np.full(20_000, -1), np.arange(20_000)])
     report = fp.skew(keys, SQL)
-    assert report.cause == "hot key" and report.hot_keys[0].share == 0.5 and report.advice.imbalance <= 1.25
+    assert report.cause == "hot key" and report.hot_keys[0].share == 0.5
+    assert report.advice.salt == 16 and report.advice.imbalance < report.imbalance / 5
     salt = np.where(keys == -1, np.arange(len(keys)) % report.advice.salt, 0).astype(np.int32)
     assert np.bincount(SQL.assign(keys, salt)).tolist() == report.advice.sizes.tolist()
 

@@ -24,7 +24,7 @@ def number_words(const uint8_t[::1] items, int width, uint64_t[::1] words):
 
 
 def text_words(const int32_t[::1] offsets, const uint8_t[::1] text, uint64_t[::1] words):
-    """Fill ``words`` from strings, each as its bytes and then its length. Return False if one is too long, or damaged."""
+    """Fill ``words`` from strings, each as its bytes and then its length. Return False if one does not fit."""
     cdef int64_t row, size, begin, longest = 0, shortest = MOST_BYTES
     cdef uint64_t word
     cdef int length_bits

@@ -200,7 +200,7 @@ def argsort(keys, bint descending=False):
 
 
 def match_sorted(const int64_t[::1] ours, const int64_t[::1] theirs):
-    """Both ascend. Return, for each of ours, how many of theirs are lower and how many equal; and if that is always 1."""
+    """Both ascend. Return, for each of ours, how many of theirs are lower and how many equal, and if always 1."""
     lower_array, equal_array = pooled(2 * ours.shape[0], np.int64).reshape(2, -1)
     cdef int64_t[::1] lower = lower_array, equal = equal_array
     cdef int64_t row, start = 0, stop = 0, others = 0

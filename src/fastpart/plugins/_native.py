@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from fastpart._checks import require
 from fastpart._kernels.columns import Column
 from fastpart._kernels.rules import Rule
 from fastpart.hashes import kernel_of
 from fastpart.keys import RefusedKeyError, Types, read_keys
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.errors import describe_column
-from fastpart.keys.types import plain_kind
+from fastpart.keys.types import holds, plain_kind
 from fastpart.partitioners import CustomPartitioner, Partitioner
 
 # By DuckDB's type id: the type's name there, and the Arrow type that has its bytes.
@@ -42,6 +43,7 @@ DUCKDB_TYPES = {
     31: ("TIMESTAMP WITH TIME ZONE", pa.timestamp("us", "UTC")),
 }
 _DECIMAL, _NUMBER_BYTES = 19, 4
+_ADDRESS = pa.binary(8)
 
 
 class Task(NamedTuple):
@@ -92,6 +94,11 @@ def duckdb_fields(types: bytes) -> list[pa.Field]:
     return [pa.field("", arrow_type(*types[at : at + 3])) for at in range(0, len(types), 3)]
 
 
+def holds_objects(field: pa.Field) -> bool:
+    """Polars 1 and 2 have no bytes of a fixed size, and hand over an Object column as its addresses in that form."""
+    return field.type == _ADDRESS and int(require("polars", "polars").__version__.partition(".")[0]) <= 2
+
+
 def bind(spec: bytes, fields: list[pa.Field]) -> tuple[Rule | None, list[Column], bool]:
     """Return a kernel and the keys' types as it must see them; or no kernel, if the keys must be cast or are refused."""
     (rule, types), empty = _task(spec), [pa.nulls(0, each.type) for each in fields]
@@ -124,9 +131,11 @@ def place(spec: bytes, fields: list[pa.Field], columns: list[Any], room: memoryv
     return isinstance(task.rule, Partitioner) and task.rule.unplaced is not None
 
 
-def _repeated(literal: pa.ChunkedArray, rows: int) -> Any:
+def _repeated(literal: Any, rows: int) -> Any:
     from fastpart.io.take import take_chunks
 
+    if isinstance(literal, list):
+        return literal * rows if len(literal) == 1 else literal
     return (
         pa.chunked_array(take_chunks(literal.chunks, np.zeros(rows, np.int64)), literal.type)
         if len(literal) == 1
@@ -135,11 +144,20 @@ def _repeated(literal: pa.ChunkedArray, rows: int) -> Any:
 
 
 def _assign(task: Task, fields: list[pa.Field], columns: list[Any], out: Any) -> None:
-    for each in fields:
-        if b"ARROW:extension:name" in (each.metadata or {}):  # Such as Polars' Object, which holds addresses.
+    types, names = task.types, [each.name for each in fields]
+    for each, column in zip(fields, columns, strict=True):
+        is_read = isinstance(column, list)
+        if b"ARROW:extension:name" in (each.metadata or {}) or (
+            not is_read and holds(each.type, _ADDRESS.equals)
+        ):
             raise TypeError(
-                f"{describe_column(each.name)} holds objects, or has a type that no other system has; convert it first"
+                f"{describe_column(each.name)} has a type that no other system has; convert it first"
             )
-    is_named = all(each.name for each in fields) and len({len(column) for column in columns}) == 1
-    keys = [pa.Table.from_arrays(columns, [each.name for each in fields])] if is_named else columns
-    (task.rule.assign if isinstance(task.rule, Partitioner) else task.rule)(*keys, types=task.types, out=out)
+    keys = columns
+    if all(names) and all(
+        not isinstance(column, list) and len(column) == len(columns[0]) for column in columns
+    ):
+        keys = [pa.Table.from_arrays(columns, names)]  # So that a refusal names its column.
+    else:
+        types = types and types_in_order(types, names)
+    (task.rule.assign if isinstance(task.rule, Partitioner) else task.rule)(*keys, types=types, out=out)

@@ -24,11 +24,11 @@ import pyarrow as pa
 
 from fastpart import __version__
 from fastpart._checks import require
-from fastpart._kernels import in_duckdb
 from fastpart.keys import Types, cast_key, parse_type
 from fastpart.keys.buffers import from_numbers
 from fastpart.keys.errors import describe_column
 from fastpart.partitioners import Partitioner
+from fastpart.plugins import _in_duckdb
 from fastpart.plugins._ids import allow_unplaced, arrow_ids
 from fastpart.plugins._native import DUCKDB_TYPES, Task, can_run, number_of
 
@@ -116,7 +116,7 @@ def _extension_file(platform: str) -> str:
     fields = ["", "", "", "C_STRUCT", __version__, "v1.2.0", platform, "4"]
     footer = b"".join(field.encode().ljust(32, b"\0") for field in fields) + bytes(256)
     Path(path := f"{folder}/fastpart.duckdb_extension").write_bytes(
-        Path(in_duckdb.__file__).read_bytes() + footer
+        Path(_in_duckdb.__file__).read_bytes() + footer
     )
     return path
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import fastpart as fp
 from fastpart._checks import require
-from fastpart._kernels import in_polars
 from fastpart.keys import RefusedKeyError, Types
 from fastpart.keys.errors import describe_column
 from fastpart.partitioners import Partitioner
+from fastpart.plugins import _in_polars
 from fastpart.plugins._ids import allow_unplaced, arrow_ids
 from fastpart.plugins._native import Task, can_run
 
@@ -42,7 +42,7 @@ class ExprNamespace:
             raise TypeError(f"each further key must be a column name or an expression, got {strays[0]!r:.80}")
         if can_run(partitioner):
             return pl.plugins.register_plugin_function(
-                plugin_path=in_polars.__file__,
+                plugin_path=_in_polars.__file__,
                 function_name="place",
                 args=keys,
                 kwargs={"task": Task(partitioner, types)},

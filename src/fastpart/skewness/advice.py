@@ -28,7 +28,7 @@ _HOT_SHARE = 0.25  # Of the mean partition.
 _MAX_HOT_KEYS = 1000
 _MAX_SALTED_KEYS = 1 << 20
 _COUNTS_TRIED = 32
-_SALT_PER_PARTITION, _LARGE_SALT = 4, 1024
+_SMALL_SALT, _FEW_KEYS_SALT = 256, 1024
 _WORTH_IT = 0.9  # A change must cut the largest partition to this share.
 
 
@@ -136,7 +136,7 @@ def _best_salt(
     *,
     all_keys: bool,
 ) -> Advice | None:
-    """Return the least salt that does about as well as any up to a few times the number of partitions.
+    """Return the least salt that does about as well as any up to the number of partitions, or a few hundred.
 
     A join copies the other side's rows for each value of a salt. Keys that the summary dropped are taken to spread evenly.
     """
@@ -159,7 +159,7 @@ def _best_salt(
     rest = total - int(counts.sum())
     base = spread(unsalted, 1) + rest // n + (np.arange(n) < rest % n)
     # Few keys need many values each before chance evens them out.
-    most = min(max(_SALT_PER_PARTITION * n, _LARGE_SALT * (frequent.num_distinct < n)), max(n, _LARGE_SALT))
+    most = max(n, _FEW_KEYS_SALT if frequent.num_distinct < n else _SMALL_SALT)
     tried, factor = [], 2
     while factor * len(salted) <= _MAX_SALTED_KEYS and factor <= min(2 * counts[salted].max() - 1, most):
         tried.append(Advice(base + spread(salted, factor), salt=factor, salt_all_keys=all_keys))

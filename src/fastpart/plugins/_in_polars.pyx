@@ -3,10 +3,11 @@
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
 from libc.stdlib cimport calloc, free, malloc
-from libc.string cimport memcpy, memset, strlen
+from libc.string cimport memcpy, memset, strcmp, strlen
 
 from fastpart._kernels.arrays cimport Array, Fault
 from fastpart._kernels.bindings cimport Binding, find, learn, let_go
+from fastpart._kernels.bits cimport read64
 from fastpart._kernels.columns cimport count_nodes, describe_buffers
 from fastpart._kernels.interface cimport ArrowArray, ArrowSchema
 from fastpart._kernels.rules cimport Rule, place_chunks
@@ -20,7 +21,7 @@ cdef extern from *:
     /* A plan from another process opens this library without importing it. */
     static int import_self(void) {
         PyGILState_STATE state = PyGILState_Ensure();
-        Py_XDECREF(PyImport_ImportModule("fastpart._kernels.in_polars"));
+        Py_XDECREF(PyImport_ImportModule("fastpart.plugins._in_polars"));
         PyErr_Clear();
         PyGILState_Release(state);
         if (!is_imported) strcpy(last_error, "this plan was made with another installation of fastpart");
@@ -128,8 +129,8 @@ cdef bint spell(const ArrowSchema *schema, char *text, size_t *size) noexcept no
 
 
 cdef bint is_extension(const ArrowSchema *schema) noexcept nogil:
-    """Of Polars' own metadata, only a categorical's leaves the values as they are."""
-    return schema.metadata != NULL and schema.dictionary == NULL
+    """Of Polars' own metadata, only a categorical's leaves the values as they are. Objects come as bare addresses."""
+    return (schema.metadata != NULL and schema.dictionary == NULL) or not strcmp(schema.format, "w:8")
 
 
 cdef int64_t length_of(const Series *series) noexcept nogil:
@@ -140,7 +141,9 @@ cdef int64_t length_of(const Series *series) noexcept nogil:
     return length
 
 
-cdef bint place_natively(const Binding *binding, const Series *inputs, size_t count, int32_t *ids, int64_t length) noexcept nogil:
+cdef bint place_natively(
+    const Binding *binding, const Series *inputs, size_t count, int32_t *ids, int64_t length
+) noexcept nogil:
     cdef size_t at, chunk, nodes = 0
     for at in range(count):
         nodes += inputs[at].num_chunks * count_nodes(binding.blanks[at])
@@ -177,7 +180,14 @@ cdef list fields_of(Series *inputs, size_t count):
     return fields
 
 
-cdef Binding *bind(Series *inputs, size_t count, const uint8_t *spec, size_t spec_size, const char *types, size_t size) noexcept with gil:
+cdef list objects_at(addresses):
+    cdef bytes address
+    return [None if address is None else <object><void *>read64(<char *>address) for address in addresses.to_pylist()]
+
+
+cdef Binding *bind(
+    Series *inputs, size_t count, const uint8_t *spec, size_t spec_size, const char *types, size_t size
+) noexcept with gil:
     try:
         from fastpart.plugins import _native
 
@@ -186,7 +196,9 @@ cdef Binding *bind(Series *inputs, size_t count, const uint8_t *spec, size_t spe
         return NULL
 
 
-cdef int place_in_python(Series *inputs, size_t count, const uint8_t *spec, size_t spec_size, int32_t *ids, int64_t length) noexcept with gil:
+cdef int place_in_python(
+    Series *inputs, size_t count, const uint8_t *spec, size_t spec_size, int32_t *ids, int64_t length
+) noexcept with gil:
     """Return whether -1 stands for null; or -1, with the error set."""
     cdef size_t at, chunk
     try:
@@ -199,8 +211,10 @@ cdef int place_in_python(Series *inputs, size_t count, const uint8_t *spec, size
             chunks = []
             for chunk in range(inputs[at].num_chunks):
                 chunks.append(pa.Array._import_from_c(<size_t>inputs[at].chunks[chunk], fields[at].type))
-            columns.append(pa.chunked_array(chunks, fields[at].type))
-        return _native.place(spec[:spec_size], fields, columns, PyMemoryView_FromMemory(<char *>ids, 4 * length, PyBUF_WRITE))
+            column = pa.chunked_array(chunks, fields[at].type)
+            columns.append(objects_at(column) if _native.holds_objects(fields[at]) else column)
+        room = PyMemoryView_FromMemory(<char *>ids, 4 * length, PyBUF_WRITE)
+        return _native.place(spec[:spec_size], fields, columns, room)
     except BaseException as error:
         text = (str(error) or repr(error)).encode(errors="replace")
         fail(text)

@@ -14,7 +14,7 @@ cdef extern from *:
     /* DuckDB loads a copy of this library, whose module is never set up, so the copy hands over to the real one. */
     __attribute__((visibility("default"))) _Bool fastpart_init_c_api(void *info, void *access) {
         PyGILState_STATE state = PyGILState_Ensure();
-        PyObject *module = PyImport_ImportModule("fastpart._kernels.in_duckdb");
+        PyObject *module = PyImport_ImportModule("fastpart.plugins._in_duckdb");
         PyObject *done = module ? PyObject_CallMethod(module, "start", "KK", (uint64_t)info, (uint64_t)access) : NULL;
         int is_done = done == Py_True;
         Py_XDECREF(done);
@@ -84,7 +84,7 @@ cdef void *api[SET_ERROR + 1]
 
 
 def start(uint64_t info, uint64_t access):
-    """Register the functions with the database that is loading the extension. Only `fastpart_init_c_api` may call it."""
+    """Register the functions with the database that is loading the extension. It is for `fastpart_init_c_api`."""
     cdef void **table = (<Access *>access).get_api(<void *>info, "v1.2.0")
     cdef void *connection = NULL
     cdef int slot

@@ -14,7 +14,7 @@ from fastpart.io.fetch import unchanged
 from fastpart.io.files import open_snapshots
 from fastpart.io.listing import Snapshot
 from fastpart.io.options import ReadOptions
-from fastpart.io.parquet_out import ParquetStyle
+from fastpart.io.parquet_out import SEARCHED_BYTES, ParquetStyle
 from fastpart.io.paths import Location
 from fastpart.io.pieces import Piece, reading_ahead
 from fastpart.io.progress import Meter
@@ -122,7 +122,7 @@ class Merger:
         style = ParquetStyle(
             tuple(order),
             any(each.has_arrow_types for each in manners),
-            self.is_searched,
+            SEARCHED_BYTES if self.is_searched else None,
             as_int96=set().union(*(each.time_forms for each in manners)) == {"INT96"},
             has_page_index=any(each.has_page_index for each in manners),
             bloom_filters=frozenset().union(*(each.bloom_filters for each in manners)),

@@ -20,7 +20,7 @@ from fastpart.io.files import Files, open_snapshots
 from fastpart.io.footers import CODED
 from fastpart.io.listing import Snapshot
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
-from fastpart.io.parquet_out import ParquetStyle
+from fastpart.io.parquet_out import SEARCHED_BYTES, ParquetStyle
 from fastpart.io.paths import locate
 from fastpart.io.progress import Progress
 from fastpart.io.sink import Sink
@@ -245,7 +245,9 @@ def write_buckets(
                 else schema
             )
     style = ParquetStyle(
-        tuple(map(SortColumn, layout.sort_by)), keeps_arrow_types=False, is_searched=layout.is_sorted_by_key
+        tuple(map(SortColumn, layout.sort_by)),
+        keeps_arrow_types=False,
+        small_group_bytes=SEARCHED_BYTES if layout.is_sorted_by_key else None,
     )
     sink = Sink.of(
         "parquet", compression, row_group_bytes=job.budget.row_group, max_file_bytes=cap, parquet=style

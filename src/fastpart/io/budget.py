@@ -109,7 +109,7 @@ class Budget:
     @property
     def window(self) -> int:
         """What a join holds of each side."""
-        return min(max(self.limit // 4, 256 * _KIB), 4 * BATCH_BYTES)
+        return min(max(self.limit // 4, 256 * _KIB), BATCH_BYTES)
 
     def _per_thread(self, parts: int, least: int, most: int, per_column: int = 0) -> int:
         return max(

@@ -25,7 +25,7 @@ from fastpart.io.footers import CODED, UTC_TIME
 from fastpart.keys.names import SortColumn
 from fastpart.keys.types import holds
 
-_SMALL_GROUP_BYTES, _SMALL_GROUP_ROWS = 1 << 20, 8192
+SEARCHED_BYTES, _SMALL_GROUP_ROWS = 1 << 20, 8192
 _FLAT = {
     kind.id for kind in (pa.int32(), pa.int64(), pa.float64(), pa.string(), pa.date32(), pa.decimal128(1))
 }
@@ -46,7 +46,9 @@ _FIXED = {
 class ParquetStyle:
     sorted_by: tuple[SortColumn, ...] = ()  # What the footer declares.
     keeps_arrow_types: bool = True  # Or else every reader sees the types that Spark sees.
-    is_searched: bool = False  # Whether row groups are small, since a look-up decodes one whole.
+    small_group_bytes: int | None = (
+        None  # For a table that is searched, since a look-up decodes a row group whole.
+    )
     has_all_bounds: bool = False  # Even those that could skip nothing.
     packs_differences: bool = True  # Iceberg's reader for Spark long lacked that encoding.
     # What a compaction keeps of its inputs.
@@ -56,10 +58,11 @@ class ParquetStyle:
     footer: Mapping[bytes, bytes] = field(default_factory=dict)
 
     def rows_per_group(self, table: pa.Table) -> int:
-        if not self.is_searched or len(table) <= _SMALL_GROUP_ROWS:
+        if not self.small_group_bytes or len(table) <= _SMALL_GROUP_ROWS:
             return len(table)
         return -(
-            -len(table) // max(min(weigh(table) // _SMALL_GROUP_BYTES, len(table) // _SMALL_GROUP_ROWS), 1)
+            -len(table)
+            // max(min(weigh(table) // self.small_group_bytes, len(table) // _SMALL_GROUP_ROWS), 1)
         )
 
 

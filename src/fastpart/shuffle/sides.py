@@ -148,7 +148,10 @@ class Sides:
 
     def sorted(self, table: pa.Table) -> pa.Table:
         """Return one partition's rows in order. It does not aggregate."""
-        return take_table(table, sorted_rows(table, self._order)) if self._order else table
+        if not self._order:
+            return table
+        rows = sorted_rows(table, self._order)
+        return table if (rows[1:] > rows[:-1]).all() else take_table(table, rows)
 
     def reduce_stream(self, tables: Iterable[pa.Table], limit: int, disk: Disk) -> Iterator[pa.Table]:
         """Yield the finished rows of one partition, working on about ``limit`` bytes of it at a time."""

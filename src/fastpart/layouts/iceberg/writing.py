@@ -46,6 +46,7 @@ from fastpart.layouts.writer import WrittenFile, store_column
 PART = "fastpart: part"
 _UNBUCKETED_PARTS, _TRIES = 32, 12
 _TARGET_BYTES = 512 << 20
+_SEARCHED_BYTES = 4 << 20  # PyIceberg walks every row group's statistics in Python.
 _CODECS = {"uncompressed": "none", **{name: name for name in ("zstd", "snappy", "gzip", "brotli", "lz4")}}
 _WRITE_ID = "fastpart.write-id"
 _REFUSALS = (BadRequestError, ForbiddenError, NoSuchTableError, UnauthorizedError)
@@ -105,7 +106,7 @@ class IcebergWriter:
         style = ParquetStyle(
             declared,
             keeps_arrow_types=False,
-            is_searched=is_searched,
+            small_group_bytes=_SEARCHED_BYTES if is_searched else None,
             has_all_bounds=True,
             packs_differences=False,
         )

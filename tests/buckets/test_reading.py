@@ -344,3 +344,16 @@ def test_a_table_of_the_first_release_takes_all_of_this():
         fp.write_buckets("t", "t", num_buckets=3, mode="replace")
     odd = ROWS.take(list(range(1, 12, 2)))
     assert bag(fp.Dataset.read("t")) == bag(pa.concat_tables([ROWS[:1], odd, odd])) and fp.verify_buckets("t")
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [pa.timestamp("s"), pa.timestamp("ms", "UTC"), pa.timestamp("ns"), pa.date64(), pa.date32()],
+    ids=str,
+)
+def test_times_are_skipped_in_the_unit_that_they_are_stored_in(kind, reads):
+    days = pa.array([dt.datetime(2020, 1, day) for day in range(1, 9)]).cast(kind)
+    pq.write_table(pa.table({"at": days}), "times.parquet", row_group_size=2)
+    rows = fp.Dataset.read("times.parquet")
+    assert rows.filter(pc.field("at") > days.cast(rows.schema.types[0])[5]).count() == 2
+    assert reads["groups"] == 1 or kind in (pa.timestamp("s"), pa.date64())

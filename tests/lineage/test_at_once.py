@@ -86,3 +86,10 @@ def test_a_containers_quota_is_read(tmp_path, line, files, cpus):
 def test_a_dask_worker_keeps_to_its_threads(tmp_path):
     with two_workers(tmp_path) as client:
         assert client.submit(fp.get_num_threads).result() == 1
+
+
+def test_a_small_join_of_many_matches_streams():
+    rows = fp.Dataset.from_table(pa.table({"k": [1] * 4000}), 8)
+    assert (
+        run_at_once(rows.join(rows, "k")._node, DEFAULT) is None and rows.join(rows, "k").count() == 4000**2
+    )

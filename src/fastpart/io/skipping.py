@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from fastpart.io.pieces import Piece
 from fastpart.keys.types import plain_type
 
+_TICKS = {"ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _MOST_VALUES = 256  # Proving that a filter passes no others takes time that grows with their square.
 
 
@@ -118,7 +119,7 @@ class Condition:
         guesses = [pa.nulls(0, kind)]
         with suppress(pa.ArrowException):
             for each in pa.ipc.open_file(self.expression.__reduce__()[1][0]).get_batch(0).columns:
-                with suppress(pa.ArrowException, KeyError):
+                with suppress(pa.ArrowException, KeyError, AttributeError):
                     guesses.append(
                         (each.field("value_set").flatten() if each.type.num_fields else each).cast(kind)
                     )
@@ -187,6 +188,12 @@ def _bounds(piece: Piece, schema: pa.Schema, groups: list[int]) -> list[Known]:
         if not is_same or not _has_bounds(kind) or own.name in doubtful or leaves.count(own.name) != 1:
             continue
         leaf, is_raw = leaves.index(own.name), _comparable(kind) != kind
+        if (
+            pa.types.is_temporal(kind)
+            and _TICKS.get(getattr(kind, "unit", ""), "Date")
+            not in about.footer.schema.column(leaf).logical_type.to_json()
+        ):
+            continue  # It is stored in another unit than it is read in.
         for group, found in zip(map(about.footer.row_group, groups), known, strict=True):
             if (stats := group.column(leaf).statistics) is None:
                 continue

@@ -270,11 +270,16 @@ class IcebergWriter:
                 )
             self.check_mode(mode)
             transaction = self._transaction(mode)
+            created, self._created = (
+                self._created,
+                [],
+            )  # From here, none may go unless it is known not to be listed.
             try:
                 transaction.commit_transaction()
             except BaseException as error:
                 if self._has_landed(error):
                     return
+                self._created = created
                 if not isinstance(error, CommitFailedException | ValidationException):
                     raise
                 time.sleep(random.uniform(0, min(0.05 * 2**attempt, 2)))
@@ -313,7 +318,6 @@ class IcebergWriter:
             is_refusal = False
         if is_refusal or isinstance(error, _REFUSALS):
             return False
-        self._created = []
         raise CommitUnknownError(
             f"the catalog did not say whether the write to {'.'.join(self._table.name())} committed ({error!r}), so its files "
             f"are kept. It has if a snapshot's summary has {_WRITE_ID} = {self._job}; if not, they are orphans"

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart._kernels.threads import run_each
+from fastpart.io.batches import weigh
 from fastpart.io.budget import Budget
 from fastpart.io.take import Rows, flags_of, take_table
 from fastpart.keys.names import SortColumn
@@ -130,7 +131,12 @@ def _joined(node: Node, step: Join, tables: list[pa.Table], budget: Budget) -> W
         streams.append(
             iter(take_table(rows, sorted_rows(rows, list(map(SortColumn, side.keys)))).to_batches())
         )
-    rows = pa.Table.from_batches(step.merge(streams, budget), node.schema)
+    batches, room = [], min(_MOST_BYTES, budget.held // 2)
+    for batch in step.merge(streams, budget):
+        batches.append(batch)
+        if (room := room - weigh(batch)) < 0:
+            raise OverflowError("so many rows match that they must stream")
+    rows = pa.Table.from_batches(batches, node.schema)
     sides = Sides(
         ShuffleSpec(settled(node.placement.rule), node.placement.keys, node.placement.types), node.schema
     )

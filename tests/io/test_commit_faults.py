@@ -1,6 +1,9 @@
-"""Each mode's commit fails, or is killed, at each of its steps. The table is always the old one or the new."""
+"""Each mode's commit fails, or is killed, at each of its steps. The table is always the old one or the new.
 
-import itertools
+By default each case takes a share of the steps, which differs from case to case. HYPOTHESIS_PROFILE=long takes all.
+"""
+
+import os
 import random
 import threading
 from contextlib import suppress
@@ -15,6 +18,11 @@ from tests.io.faulty import KILLED, RAISED, RETURNED, UNKNOWN, faulty_writer, ro
 OLD, NEW, RIVALS, LAST = [0, 1, 2, 3], [10, 11, 12, 13], [20, 21], [30]
 BYSTANDERS = ["_notes", ".git/config", "day=0/_SUCCESS"]
 MODES = ["error", "append", "overwrite", "replace"]
+
+
+def chosen_steps(stride, *case):
+    stride = 1 if os.environ.get("HYPOTHESIS_PROFILE") == "long" else stride
+    return range(random.Random(repr(case)).randrange(stride), 99, stride)
 
 
 def ids(path, filesystem):
@@ -80,10 +88,15 @@ def try_step(folder, s3, mode, fault, step, with_rival):
 @pytest.mark.parametrize("fault", ["denial", "lost answer", "outage", "interrupt", "kill"])
 @pytest.mark.parametrize("mode", MODES)
 def test_on_a_disk(mode, fault, with_rival, tmp_path):
-    steps = (
-        try_step(f"{tmp_path}/{step}/t", None, mode, fault, step, with_rival) for step in itertools.count()
+    steps = chosen_steps(3, mode, fault, with_rival)
+    assert (
+        next(
+            step
+            for step in steps
+            if not try_step(f"{tmp_path}/{step}/t", None, mode, fault, step, with_rival)
+        )
+        > 8
     )
-    assert len(list(itertools.takewhile(bool, steps))) > 8
 
 
 @pytest.mark.parametrize("with_rival", [False, pytest.param(True, marks=pytest.mark.live)])
@@ -93,8 +106,14 @@ def test_on_s3(mode, is_killed, with_rival, s3):
     faults = random.Random(f"{mode} {with_rival}").choices(
         ["denial", "lost answer", "outage", "silence"], k=99
     )
-    steps = (
-        try_step(s3.new_folder(), s3, mode, "kill" if is_killed else fault, step, with_rival)
-        for step, fault in enumerate(faults)
+    steps = chosen_steps(6 if with_rival or is_killed else 3, mode, is_killed, with_rival)
+    assert (
+        next(
+            step
+            for step in steps
+            if not try_step(
+                s3.new_folder(), s3, mode, "kill" if is_killed else faults[step], step, with_rival
+            )
+        )
+        > 8
     )
-    assert 8 < len(list(itertools.takewhile(bool, steps))) < 99

@@ -3,6 +3,7 @@
 import ctypes
 import datetime
 import mmap
+import sysconfig
 
 import numpy as np
 import pyarrow as pa
@@ -175,5 +176,8 @@ def test_a_list_that_changes_while_it_is_read():
             return datetime.timedelta(0)
 
     keys = [datetime.datetime(2020, 1, 1, tzinfo=Emptying()) for _ in range(50)]
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):  # There a copy is read.
+        assert len(SQL.assign(keys)) == 50
+        return
     with pytest.raises(ValueError, match="changed size"):
         SQL.assign(keys)

@@ -10,11 +10,15 @@ from pathlib import Path
 
 def usable_cpus() -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(count, quota() or count, _worker_threads() or count)
+    return min(count, _own_quota() or count, _worker_threads() or count)
 
 
 @cache
-def quota(groups: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup") -> int | None:
+def _own_quota() -> int | None:
+    return quota("/proc/self/cgroup", "/sys/fs/cgroup")
+
+
+def quota(groups: str, root: str) -> int | None:
     """Return the tightest CPU quota of this process's control group and those above it, rounded up."""
     folders = [Path(root), Path(root, "cpu")]
     with suppress(OSError):

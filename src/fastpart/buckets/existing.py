@@ -48,7 +48,11 @@ class Existing:
         types: Mapping[str, Any],
     ) -> Self | None:
         """Check the files of a folder that has no manifest, if there are any, against the layout that is stated."""
-        if not (present := target.listing().data):
+        try:  # What a commit has yet to add does not count.
+            snapshot = take_snapshot(target.table) if target.listing().data else None
+        except FileNotFoundError:
+            return None
+        if snapshot is None or snapshot.manifest or not (present := snapshot.files):
             return None
         kind = layout_class(scheme)
         if odd := [name for name in present if not kind.owns(name)]:
@@ -56,7 +60,7 @@ class Existing:
         if not as_names(by) or num_buckets is None or tables_above(target.table):
             remedy = ". If it is one, name its top folder, and give by=, num_buckets= and sort_by= as its DDL has them"
             raise target.not_a_table(mode, present, remedy)
-        snapshot, folders = take_snapshot(target.table), list(folder_values(min(present)))
+        folders = list(folder_values(min(present)))
         stated = {name: own for name, own in types.items() if has_column(folders, name)}
         layout, _ = described(kind, snapshot, as_names(by), num_buckets, sort_by, scheme, stated, True)
         found = verify_buckets(target.table, layout.by, num_buckets, layout.sort_by, scheme=scheme)

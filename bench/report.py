@@ -95,7 +95,8 @@ def section_parts(section):
 def results(run, sections, left_out):
     cases = all_cases(sections)
     goals = [[peer.met for peer in case.peers if peer.goal] for case in cases if case.goal_peer]
-    score = f"{sum(map(all, goals))} of its {len(goals)} cases that have a goal met it."
+    titles = "; ".join(section.title for section in sections)
+    score = f"It took cases from these groups: {titles}. {sum(map(all, goals))} of the {len(goals)} that have a goal met it."
     parts = [
         "## Headline figures",
         tables.headline(cases),

@@ -34,11 +34,12 @@ PACKAGES = [
 ]
 METHOD = """\
 `python -m bench` wrote this page from one run, and prints every other figure. Every answer was checked. A time is the best of
-several rounds, as many for a whole job as for its peers. A ratio is the peer's time divided by fastpart's. In whole jobs
+several rounds, as many for a job on real data as for its peers. A ratio is the peer's time divided by fastpart's. In whole jobs
 fastpart syncs and commits its files, and checks buckets as it reads; the peers do neither, and use their own hashes."""
 INPUTS = """\
 lineitem and orders are TPC-H's at scale 1, and flights is Hadley Wickham's nycflights13; each of those jobs starts from
-Parquet files, and stands beside its fastest peer. The other rows are 10 million made-up keys, hashed on one thread."""
+Parquet files, and stands beside its fastest peer. The other rows have 10 million made-up keys: hashes, ranges and
+the grid on one thread, and the rest on every core."""
 SHARES = """\
 A share is of a job's CPU time. What holds the GIL cannot use more cores, so a job that holds it for a tenth gains at most
 tenfold. Nothing was run on more cores than these."""

@@ -98,7 +98,9 @@ def in_duckdb(db, key):
 
 
 @pytest.mark.parametrize(
-    "rule", [*RULES.values(), fp.hashes.spark_hash, partial(fp.hashes.spark_xxhash64, seed=1)], ids=repr
+    "rule",
+    [*RULES.values(), fp.hashes.spark_hash, partial(fp.hashes.spark_xxhash64, seed=1)],
+    ids=[*RULES, "hash", "xxhash64"],
 )
 def test_duckdb_gives_the_same_by_both_routes(databases, rule):
     for db in databases:
@@ -116,7 +118,7 @@ def test_duckdb_casts_alike(databases, types):
     ]
 
 
-@pytest.mark.parametrize("rule", RULES.values(), ids=repr)
+@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 def test_polars_gives_the_same_by_both_routes(rule, monkeypatch):
     frame = pl.from_arrow(TABLE)
     frame = pl.concat([frame[3:900], frame[900:]], rechunk=False)

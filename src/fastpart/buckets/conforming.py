@@ -43,12 +43,11 @@ def open_for(
 
     rows: Source
     if is_path(source):
-        rows = open_files(source, replace(reading, infer_types=False), keys, types)
-        rows = (
-            open_files(source, reading, keys, types | settled(list(rows.doubts)))
-            if reading.infer_types
-            else rows
-        )
+        stated = types
+        if reading.infer_types and known.names:  # The table's own columns must not be inferred.
+            text = open_files(source, replace(reading, infer_types=False), keys, types)
+            stated = types | settled(list(text.doubts))
+        rows = open_files(source, reading, keys, stated)
     else:
         # A timestamp's zone, or the order of a struct's fields, must not be taken for granted.
         plain = {

@@ -46,15 +46,16 @@ def encoding_for(column: pa.ChunkedArray, group_rows: int, is_all: bool) -> str:
         return DICTIONARY
     if len(column) - column.null_count <= _FEW_ROWS:
         return PLAIN
-    if kind in (pa.float32(), pa.float64()):
-        return _for_integers(
-            one_array(column.drop_null() if column.null_count else column), group_rows, False
-        )
+    is_float = kind in (
+        pa.float32(),
+        pa.float64(),
+    )  # Its bits show its repeats, but have no useful differences.
     is_counted = types.is_signed_integer(kind) or types.is_date32(kind) or types.is_timestamp(kind)
-    if (is_counted or (types.is_decimal128(kind) and kind.precision <= 18)) and kind.byte_width >= 4:
-        return _for_integers(
-            one_array(column.drop_null() if column.null_count else column), group_rows, is_all
-        )
+    if (
+        is_float or is_counted or (types.is_decimal128(kind) and kind.precision <= 18)
+    ) and kind.byte_width >= 4:
+        present = one_array(column.drop_null() if column.null_count else column)
+        return _for_integers(present, group_rows, is_all and not is_float)
     sample = _sampled_runs(column)
     sample = (
         sample[0]

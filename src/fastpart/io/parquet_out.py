@@ -26,9 +26,6 @@ from fastpart.keys.names import SortColumn
 from fastpart.keys.types import holds
 
 SEARCHED_BYTES, _SMALL_GROUP_ROWS = 1 << 20, 8192
-_FLAT = {
-    kind.id for kind in (pa.int32(), pa.int64(), pa.float64(), pa.string(), pa.date32(), pa.decimal128(1))
-}
 _FIXED = {
     "version": "2.6",
     "data_page_version": "1.0",  # As Spark writes. Some readers get version 2 wrong.
@@ -95,6 +92,7 @@ def parquet_writer(
         writer.write_table(_without_null_entries(table), max(style.rows_per_group(table), 1))
 
     options = _options(schema, style, first, is_all, group_rows)
+    del first  # Or else this frame would hold that row group until the file ends.
     stores_schema = style.keeps_arrow_types and not carried
     with pq.ParquetWriter(
         stream, written, compression=codec, store_schema=stores_schema, **_FIXED, **options
@@ -121,9 +119,7 @@ def _options(
         if is_float and not (is_all and _lacks_nan(column))
     }
     in_utc = {
-        UTC_TIME in (each.metadata or {}): each.name
-        for each in schema
-        if each.type.id not in _FLAT and holds(each.type, pa.types.is_time)
+        UTC_TIME in (each.metadata or {}): each.name for each in schema if holds(each.type, pa.types.is_time)
     }
     if len(in_utc) > 1:
         raise ValueError(
@@ -173,8 +169,6 @@ def _options(
 def _leaves(column: pa.Field) -> list[tuple[str, bool]]:
     """Return the path of each Parquet column that a field becomes, and whether it holds floats."""
     kind = column.type
-    if kind.id in _FLAT:
-        return [(column.name, pa.types.is_floating(kind))]
     if not holds(kind, lambda each: pa.types.is_nested(each) or pa.types.is_interval(each)):
         return [(column.name, holds(kind, pa.types.is_floating))]
     empty = pa.BufferOutputStream()

@@ -60,9 +60,9 @@ def _athena(about: Statement) -> list[str]:
     schema = layout.schema
 
     def spell(name: str) -> str:
-        return _hive_type(schema.field(name).type, name)
+        return nested_name(schema.field(name).type, lambda kind: _hive_leaf(kind, name))
 
-    # Athena's manual gives no way to state Hive's version 2, and lists the keys that it can place.
+    # Athena was not run, so it is told nothing of Hive's version 2, nor of keys beyond the plain types.
     is_bucketed = layout.scheme != "hive-v2" and all(
         layout.columns[name] in _ATHENA_KEYS for name in layout.by
     )
@@ -130,6 +130,18 @@ def _trino(about: Statement) -> list[str]:
 DIALECTS = {"spark": _spark, "trino": _trino, "athena": _athena}
 
 
+def nested_name(kind: pa.DataType, leaf_name: Callable[[pa.DataType], str]) -> str:
+    """Spell maps, arrays and structs as Spark and Hive both do."""
+    if pa.types.is_map(kind):
+        return f"map<{nested_name(kind.key_type, leaf_name)},{nested_name(kind.item_type, leaf_name)}>"
+    if pa.types.is_list(kind):
+        return f"array<{nested_name(kind.value_type, leaf_name)}>"
+    if pa.types.is_struct(kind):
+        fields = (f"{quote_name(part.name)}:{nested_name(part.type, leaf_name)}" for part in kind)
+        return f"struct<{','.join(fields)}>"
+    return leaf_name(kind)
+
+
 def _trino_type(kind: pa.DataType, column: str) -> str:
     if pa.types.is_map(kind):
         return f"map({_trino_type(kind.key_type, column)}, {_trino_type(kind.item_type, column)})"
@@ -137,18 +149,10 @@ def _trino_type(kind: pa.DataType, column: str) -> str:
         return f"array({_trino_type(kind.value_type, column)})"
     if pa.types.is_struct(kind):
         return f"row({', '.join(f'{_double_quoted(part.name)} {_trino_type(part.type, column)}' for part in kind)})"
-    return _TRINO_TYPES.get(name := _hive_type(kind, column), name)
+    return _TRINO_TYPES.get(name := _hive_leaf(kind, column), name)
 
 
-def _hive_type(kind: pa.DataType, column: str) -> str:
-    if pa.types.is_map(kind):
-        return f"map<{_hive_type(kind.key_type, column)},{_hive_type(kind.item_type, column)}>"
-    if pa.types.is_list(kind):
-        return f"array<{_hive_type(kind.value_type, column)}>"
-    if pa.types.is_struct(kind):
-        return (
-            f"struct<{','.join(f'{quote_name(part.name)}:{_hive_type(part.type, column)}' for part in kind)}>"
-        )
+def _hive_leaf(kind: pa.DataType, column: str) -> str:
     if pa.types.is_duration(kind):
         raise TypeError(
             f"a Hive table has no type for the intervals in column {column!r}; store them as bigint"

@@ -1,4 +1,4 @@
-"""Spark's bucketed tables: their file names, stored types, folder names and DDL."""
+"""Spark's bucketed tables: their file names, stored types and folder names."""
 
 import re
 
@@ -8,7 +8,7 @@ from fastpart.io.text_types import times_as_text
 from fastpart.keys import spark_type_name
 from fastpart.keys.types import MAX_PRECISION, as_spark_holds
 from fastpart.layouts.base import Layout
-from fastpart.layouts.dialects import quote_name
+from fastpart.layouts.dialects import nested_name
 
 # Spark's BucketingUtils takes the last such number.
 _BUCKET = re.compile(r".*_([0-9]+)(?:\..*)?")
@@ -52,18 +52,10 @@ class SparkLayout(Layout):
             else as_spark_holds(kind)
         )
 
-    @classmethod
-    def type_name(cls, kind: pa.DataType) -> str:
+    @staticmethod
+    def type_name(kind: pa.DataType) -> str:
         """Return a stored type's name. Unlike keys, other columns may hold maps."""
-        if pa.types.is_map(kind):
-            return f"map<{cls.type_name(kind.key_type)},{cls.type_name(kind.item_type)}>"
-        if pa.types.is_list(kind):
-            return f"array<{cls.type_name(kind.value_type)}>"
-        if pa.types.is_struct(kind):
-            return (
-                f"struct<{','.join(f'{quote_name(part.name)}:{cls.type_name(part.type)}' for part in kind)}>"
-            )
-        return spark_type_name(kind)
+        return nested_name(kind, spark_type_name)
 
     @staticmethod
     def folder_texts(column: pa.Field, values: pa.Array) -> list[str | None]:

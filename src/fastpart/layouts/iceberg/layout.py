@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import pyarrow as pa
@@ -60,7 +61,7 @@ class Derived:
             )
         return cls(source.name, field.transform, source.field_type)
 
-    @property
+    @cached_property
     def rule(self) -> IcebergPartitioner | None:
         return (
             IcebergPartitioner(self.transform.num_buckets, unplaced=-1)

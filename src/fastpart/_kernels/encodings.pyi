@@ -1,5 +1,5 @@
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
-def survey(items: NDArray[np.uint8], width: int) -> tuple[int, int, int, float]: ...
-def widest_step(items: NDArray[np.uint8], width: int) -> int: ...
+FINDINGS: tuple[int, int, int, int, int]
+
+def survey(batches: list[Any], groups: int, is_all: bool, may_step: bool) -> bytes: ...

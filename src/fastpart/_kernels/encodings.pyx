@@ -1,85 +1,284 @@
-"""Measures a column, to tell which of Parquet's encodings suits it."""
+"""Looks at all the columns of a row group in one call, to tell how Parquet should store each."""
 
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
-from libc.string cimport memcpy, memset
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from libc.math cimport INFINITY, log, log2
+from libc.stdint cimport INT64_MAX, int64_t, uint8_t, uint64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memset, strchr, strcmp, strncmp
 
-from fastpart._kernels.bits cimport leading_zeros, read64
+from fastpart._kernels.bits cimport leading_zeros, read32, read64
+from fastpart._kernels.interface cimport ArrowArray, ArrowSchema, is_valid, number_at, offset_width
+
+cdef enum:
+    # At most one of the first two; with neither, values are stored plain.
+    CODES = 1
+    STEPS = 2
+    MAY_HOLD_NAN = 4
+    IDLE_BOUNDS = 8  # Long text in no order at all, whose costly bounds could never skip a row.
+    MANY_ENTRIES = 16  # It comes with a dictionary, which is too large to be worth storing.
+
+FINDINGS = CODES, STEPS, MAY_HOLD_NAN, IDLE_BOUNDS, MANY_ENTRIES
 
 cdef enum:
     RUN = 32  # Parquet packs this many differences at one width.
-    RUNS = 64
-    SLOT_BITS = 13
+    FEWEST_RUNS = 16
+    MOST_RUNS = 64
+    SEEN_BITS = 16
+    MOST_DELTA_BITS = 28  # Wider differences save little, and fastparquet misreads them.
+    MANY_ROWS = 50_000
+    HASHED_BYTES = 256
+
+cdef enum Shape:
+    OPAQUE
+    INTEGER  # Of 4, 8 or 16 bytes, of which the first 8 hold the value.
+    SECONDS  # Parquet stores them as milliseconds, so their differences are not these.
+    FLOAT
+    BYTES  # Of one width.
+    TEXT  # The width is that of its offsets.
 
 
-cdef inline int64_t value_at(const uint8_t *items, int width, int64_t row) noexcept nogil:
-    cdef int32_t narrow
-    if width == 4:
-        memcpy(&narrow, items + 4 * row, 4)
-        return narrow
-    return read64(items + width * row)
+cdef struct Span:
+    # One batch's rows of a leaf.
+    const ArrowArray *array
+    int64_t first
+    int64_t rows
 
 
-cdef inline uint64_t spread_of(const uint8_t *items, int width, int64_t rows) noexcept nogil:
-    """Return all the bits that any difference has, without its sign."""
+cdef struct Leaf:
+    Shape shape
+    int64_t width
+    bint is_nested
+    Span *spans
+    int64_t num_spans
+
+
+cdef struct Sample:
+    double rows
+    double changes  # Rows that differ from the one before.
+    double distinct
+    double step_bits  # Of a packed difference, on average.
+    bint is_unordered
+
+
+cdef inline uint64_t hash_bytes(const uint8_t *text, int64_t size) noexcept nogil:
+    cdef uint64_t state = size
+    cdef int64_t at
+    if size < 8:
+        for at in range(size):
+            state = state << 8 | text[at]
+        return state
+    for at in range(min(size, HASHED_BYTES) // 8):
+        state = (state ^ state >> 29 ^ read64(text + 8 * at)) * 0xD6E8FEB86659FD93ULL
+    return state ^ state >> 29 ^ read64(text + size - 8)
+
+
+cdef Sample take_sample(const Leaf *leaf, int64_t rows) noexcept nogil:
+    """Look at runs of values all over a leaf. Each sets a bit, from which the number of distinct ones follows."""
+    cdef uint64_t[1 << (SEEN_BITS - 6)] seen
+    cdef int64_t runs = min(max(rows // (8 * RUN), FEWEST_RUNS), MOST_RUNS, rows // RUN), passed = 0
+    cdef int64_t run, at, stop, count, value, before = 0, step, low, high, begin, size, width = leaf.width
+    cdef int64_t taken = 0, changes = 0, bits_set = 0, step_bits = 0
+    cdef int lowest, highest, last_start = 0, first_end = 255
+    cdef uint64_t bit
+    cdef const Span *span = leaf.spans
+    cdef const uint8_t *items
+    memset(seen, 0, sizeof(seen))
+    for run in range(runs):
+        while rows // runs * run >= passed + span.rows:
+            passed, span = passed + span.rows, span + 1
+        at, items = span.first + rows // runs * run - passed, span.array.buffers[1]
+        stop = min(at + rows // runs, span.first + span.rows, at + 64 * RUN)
+        count, low, high, lowest, highest = 0, INT64_MAX, -INT64_MAX, 255, 0
+        while at < stop and count < RUN:
+            at += 1
+            if not is_valid(span.array, at - 1):
+                continue
+            if leaf.shape == TEXT:
+                begin = number_at(items, width, at - 1)
+                size = max(number_at(items, width, at) - begin, 0)
+                value = hash_bytes(span.array.buffers[2] + begin, size)
+                step = span.array.buffers[2][begin] if size else 0
+                lowest, highest = min(lowest, step), max(highest, step)
+            elif leaf.shape == BYTES:
+                value = hash_bytes(items + width * (at - 1), width)
+            else:
+                value = number_at(items, width, at - 1)
+            if count:
+                step = <uint64_t>value - <uint64_t>before
+                low, high = min(low, step), max(high, step)
+            changes += not count or value != before
+            before, count = value, count + 1
+            bit = <uint64_t>value * 0x9E3779B97F4A7C15ULL
+            bit = (bit ^ bit >> 32) * 0xD6E8FEB86659FD93ULL >> (64 - SEEN_BITS)
+            bits_set += 1 - (seen[bit >> 6] >> (bit & 63) & 1)
+            seen[bit >> 6] |= 1ULL << (bit & 63)
+        if count > 1:
+            step_bits += count * (64 - leading_zeros(<uint64_t>high - <uint64_t>low | 1))
+        taken, last_start, first_end = taken + count, max(last_start, lowest), min(first_end, highest)
+    cdef double room = 1 << SEEN_BITS
+    return Sample(taken, changes, min(-room * log(1 - bits_set / room), <double>changes),
+                  <double>step_bits / max(taken, 1), last_start < first_end)
+
+
+cdef inline uint64_t spread_of(const uint8_t *items, int64_t width, int64_t rows) noexcept nogil:
     cdef int64_t row, step
     cdef uint64_t spread = 0
     for row in range(1, rows):
-        step = <uint64_t>value_at(items, width, row) - <uint64_t>value_at(items, width, row - 1)
+        step = <uint64_t>number_at(items, width, row) - <uint64_t>number_at(items, width, row - 1)
         spread |= step ^ step >> 63
     return spread
 
 
-cdef int64_t count_items(const uint8_t[::1] items, int width) except -1:
-    if width not in (4, 8, 16):
-        raise ValueError("an integer has 4, 8 or 16 bytes")
-    return items.shape[0] // width
-
-
-def survey(const uint8_t[::1] items, int width):
-    """Look at runs of rows all over a column of integers of 4 or 8 bytes, or at the low halves of those of 16.
-
-    Return how many rows that was, how many differ from the row before, how many values are distinct, and the mean bits
-    of a packed difference.
-    """
-    cdef int64_t rows = count_items(items, width), runs = min(rows // RUN, RUNS)
-    if not runs:
-        return 0, 0, 0, 0.0
-    cdef int64_t[1 << SLOT_BITS] slots
-    cdef uint8_t[1 << SLOT_BITS] used
-    cdef int64_t run, row, first, value, before, step, low, high, changes = 0, distinct = 0, bits = 0
-    cdef uint64_t at
-    cdef const uint8_t *data = &items[0]
-    with nogil:
-        memset(used, 0, sizeof(used))
-        for run in range(runs):
-            first = rows // runs * run
-            before = value_at(data, width, first)
-            low = high = <uint64_t>value_at(data, width, first + 1) - <uint64_t>before
-            for row in range(first, first + RUN):
-                value = value_at(data, width, row)
-                if row > first:
-                    step = <uint64_t>value - <uint64_t>before
-                    low, high = min(low, step), max(high, step)
-                changes += row == first or value != before
-                before = value
-                at = <uint64_t>value * 0x9E3779B97F4A7C15ULL >> (64 - SLOT_BITS)
-                while used[at] and slots[at] != value:
-                    at = (at + 1) & ((1 << SLOT_BITS) - 1)
-                distinct += not used[at]
-                used[at], slots[at] = 1, value
-            bits += 64 - leading_zeros(<uint64_t>high - <uint64_t>low | 1)
-    return runs * RUN, changes, distinct, <double>bits / runs
-
-
-def widest_step(const uint8_t[::1] items, int width):
-    """Return the bits that the differences between such a column's neighbours span."""
-    cdef int64_t rows = count_items(items, width)
-    cdef uint64_t spread
-    if rows < 2:
-        return 0
-    with nogil:
-        if width == 4:
-            spread = spread_of(&items[0], 4, rows)
-        else:
-            spread = spread_of(&items[0], 8, rows) if width == 8 else spread_of(&items[0], 16, rows)
+cdef int widest_step(const Leaf *leaf) noexcept nogil:
+    """Return the bits that the differences between neighbours span, with nulls left out."""
+    cdef int64_t at, row, step, value, before = 0, width = leaf.width
+    cdef uint64_t spread = 0
+    cdef bint has_begun = False, is_dense
+    cdef const uint8_t *items
+    cdef const Span *span
+    for at in range(leaf.num_spans):
+        span = leaf.spans + at
+        items, is_dense = span.array.buffers[1] + width * span.first, not span.array.null_count
+        for row in range(min(span.rows, 1) if is_dense else span.rows):
+            if is_valid(span.array, span.first + row):
+                value = number_at(items, width, row)
+                step = <uint64_t>value - <uint64_t>before if has_begun else 0
+                spread |= step ^ step >> 63
+                before, has_begun = value, True
+        if is_dense and span.rows:  # The constants make the compiler write a loop for each width.
+            spread |= (spread_of(items, 4, span.rows) if width == 4 else spread_of(items, 8, span.rows) if width == 8
+                       else spread_of(items, 16, span.rows))
+            before = number_at(items, width, span.rows - 1)
     return 65 - leading_zeros(spread | 1)
+
+
+cdef inline bint is_nan(const uint8_t *items, int64_t width, int64_t at) noexcept nogil:
+    if width == 4:
+        return read32(items + 4 * at) & 0x7FFFFFFFU > 0x7F800000U
+    return read64(items + 8 * at) & INT64_MAX > 0x7FF0000000000000ULL
+
+
+cdef bint holds_nan(const Leaf *leaf) noexcept nogil:
+    cdef int64_t at, row
+    cdef const Span *span
+    for at in range(leaf.num_spans):
+        span = leaf.spans + at
+        for row in range(span.first, span.first + span.rows):
+            if is_nan(span.array.buffers[1], leaf.width, row) and is_valid(span.array, row):
+                return True
+    return False
+
+
+cdef int judge(const Leaf *leaf, double groups, bint is_all, bint may_step) noexcept nogil:
+    cdef int64_t at, rows = 0
+    cdef bint has_nulls = False
+    cdef double entries, group_rows, code_bits = INFINITY
+    cdef int found = MAY_HOLD_NAN
+    cdef const ArrowArray *own = leaf.spans.array.dictionary
+    for at in range(leaf.num_spans):
+        rows, has_nulls = rows + leaf.spans[at].rows, has_nulls or leaf.spans[at].array.null_count
+    group_rows = max(rows / groups, 1.0)
+    if own and own.length * (8 if groups > 1 else 2) > group_rows:  # Each row group stores it whole.
+        found |= MANY_ENTRIES
+    if leaf.shape == OPAQUE:
+        return found | CODES
+    if leaf.shape == FLOAT and is_all and not leaf.is_nested and not holds_nan(leaf):
+        found = 0
+    if rows <= RUN:
+        return found
+    cdef Sample sample = take_sample(leaf, rows)
+    if leaf.shape == TEXT or leaf.shape == BYTES:
+        if sample.distinct < 0.95 * sample.rows:
+            return found | CODES
+        return found | IDLE_BOUNDS * (sample.is_unordered and rows >= MANY_ROWS and not (has_nulls or leaf.is_nested))
+    if sample.rows and sample.distinct < 0.9 * sample.changes + 1:
+        # Even draws from d values repeat about n² / 2d times in n.
+        entries = sample.distinct * sample.changes / (2 * (sample.changes - sample.distinct) + 1)
+        entries = min(max(sample.distinct, entries), group_rows)
+        code_bits = log2(entries + 1) * min(2 * sample.changes / sample.rows, 1.0) + 32 * entries / group_rows
+        code_bits -= 1  # Codes are also quicker to write and to read.
+    # Every difference in the file must be known.
+    if may_step and is_all and leaf.shape == INTEGER and not leaf.is_nested and sample.step_bits < code_bits:
+        if widest_step(leaf) <= MOST_DELTA_BITS:
+            return found | STEPS
+    return found | CODES * (code_bits < INFINITY)
+
+
+cdef describe(const ArrowSchema *schema, Leaf *leaf):
+    """Set a leaf's shape and width from its format in Arrow's C data interface."""
+    cdef const char *name = schema.format
+    cdef int precision, bits
+    leaf.shape, leaf.width = OPAQUE, 0
+    if schema.dictionary:
+        return
+    if not name[1] and strchr(b"ilfguzUZcCsSeIL", name[0]):
+        leaf.width = 8 if strchr(b"lgUZL", name[0]) else 4 if strchr(b"ifuzI", name[0]) else 2 - (name[0] | 32 == b"c")
+        leaf.shape = (INTEGER if strchr(b"il", name[0]) else FLOAT if strchr(b"fg", name[0])
+                      else TEXT if strchr(b"uzUZ", name[0]) else BYTES)
+    elif name[0] == b"d":
+        precision, _, bits = [*map(int, (<bytes>name)[2:].split(b",")), 128][:3]
+        leaf.shape, leaf.width = INTEGER if precision <= 18 and bits <= 128 else BYTES, bits // 8
+    elif name[0] == b"w":
+        leaf.shape, leaf.width = BYTES, int((<bytes>name)[2:])
+    elif not strncmp(name, b"ts", 2):
+        leaf.shape, leaf.width = SECONDS if name[2] == b"s" else INTEGER, 8
+    elif not strcmp(name, b"tdD"):
+        leaf.shape, leaf.width = INTEGER, 4
+    elif name[0] == b"t" and name[1] != b"i":
+        leaf.shape, leaf.width = BYTES, 4 if not strcmp(name, b"tts") or not strcmp(name, b"ttm") else 8
+
+
+cdef int64_t count_leaves(const ArrowSchema *schema) noexcept:
+    cdef int64_t at, count = not schema.n_children
+    for at in range(schema.n_children):
+        count += count_leaves(schema.children[at])
+    return count
+
+
+cdef Leaf *find_leaves(const ArrowSchema *schema, const ArrowArray *array, int64_t first, int64_t rows, int depth,
+                       Leaf *leaf) except NULL:
+    """Add one batch's rows to each leaf within a column. Return the leaf after those."""
+    cdef const char *name = schema.format
+    cdef int64_t at, width
+    first += array.offset
+    if not schema.n_children:
+        if not leaf.num_spans:
+            describe(schema, leaf)
+        leaf.spans[leaf.num_spans] = Span(array, first, rows)
+        leaf.num_spans, leaf.is_nested = leaf.num_spans + 1, depth > 1
+        return leaf + 1
+    if rows and (width := offset_width(schema)):
+        first, rows = number_at(array.buffers[1], width, first), number_at(array.buffers[1], width, first + rows)
+        rows -= first
+    elif name[1] != b"s":
+        first, rows = 0, array.children[0].length * (rows > 0)
+    for at in range(schema.n_children):
+        first = min(max(first, 0), array.children[at].length)
+        leaf = find_leaves(schema.children[at], array.children[at], first,
+                           min(max(rows, 0), array.children[at].length - first), depth + 1, leaf)
+    return leaf
+
+
+def survey(list batches not None, int64_t groups, bint is_all, bint may_step):
+    """Return the findings for each leaf of some batches, which become so many row groups and may be all of a file."""
+    exported = [batch.__arrow_c_array__() for batch in batches]
+    cdef const ArrowSchema *schema = <ArrowSchema *>PyCapsule_GetPointer(exported[0][0], "arrow_schema")
+    cdef const ArrowArray *array
+    cdef int64_t at, count = count_leaves(schema), num_spans = len(exported)
+    found = bytearray(count)
+    cdef char *findings = found
+    cdef Leaf *leaves = <Leaf *>calloc(count, sizeof(Leaf) + num_spans * sizeof(Span))
+    if not leaves:
+        raise MemoryError
+    try:
+        for at in range(count):
+            leaves[at].spans = <Span *>(leaves + count) + at * num_spans
+        for _, capsule in exported:
+            array = <ArrowArray *>PyCapsule_GetPointer(capsule, "arrow_array")
+            find_leaves(schema, array, 0, array.length, 0, leaves)
+        with nogil:
+            for at in range(count):
+                findings[at] = judge(leaves + at, max(groups, 1), is_all, may_step)
+    finally:
+        free(leaves)
+    return bytes(found)

@@ -1,12 +1,13 @@
 """Gives a source the names and types of the table that it is written to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from fastpart.io.base import Source
+from fastpart.io.carrying import is_carried, marked
 from fastpart.io.files import Files, open_files
 from fastpart.io.options import ReadOptions
 from fastpart.io.sources import check_doubts, is_path, open_source
@@ -100,3 +101,18 @@ def may_become(own: pa.DataType, wanted: pa.DataType) -> bool:
     if types.is_timestamp(own) or types.is_date(own):  # pandas holds dates as times.
         return {own, wanted} == {pa.date32(), pa.timestamp("us")}
     return (is_number(own) and is_number(wanted)) or (types.is_integer(own) and wanted == pa.string())
+
+
+def with_carried(
+    rows: Source, stored: Sequence[pa.Field], placing: Collection[str]
+) -> tuple[Source, dict[str, pa.Field]]:
+    """Have files give their columns, which become ``stored``, in carried forms. Return the stored fields that are so."""
+    if not isinstance(rows, Files):
+        return rows, {}
+    pairs = {
+        own: each for own, each in zip(rows.schema.names, stored, strict=False) if each.name not in placing
+    }
+    rows = rows.carried({own: each.type for own, each in pairs.items()})
+    return rows, {
+        pairs[own.name].name: marked(pairs[own.name], own.type) for own in rows.schema if is_carried(own)
+    }

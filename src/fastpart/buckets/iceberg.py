@@ -9,11 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastpart._kernels.threads import run_each
-from fastpart.buckets.conforming import in_table_terms, may_become, open_for, types_by_name
+from fastpart.buckets.conforming import in_table_terms, may_become, open_for, types_by_name, with_carried
 from fastpart.buckets.findings import Problem, Verification
 from fastpart.io.budget import Budget
-from fastpart.io.files import Files
-from fastpart.io.footers import CODED
 from fastpart.io.options import ReadOptions
 from fastpart.io.progress import Meter, Progress
 from fastpart.io.take import flags_of
@@ -38,16 +36,12 @@ def load(
     rows = open_for(known, source, writer.layout.by, stated, reading, None)
     named = in_table_terms(rows.schema, known, ())
     _check_columns(named, known)
-    if isinstance(rows, Files):
-        texts = {
-            own: each.name
-            for own, each in zip(rows.schema.names, named, strict=True)
-            if known.field(each.name).type == pa.string() and each.name not in writer.placing
-        }
-        rows = rows.coded(texts)
-        for each in rows.schema:
-            if CODED in (each.metadata or {}):
-                writer.carry([texts[each.name]], each.type)
+    stored_as = [known.field(name) for name in named.names]
+    # Nested fields have ids in the files, which a carried form would lose.
+    rows, carried = with_carried(
+        rows, stored_as, writer.placing | {each.name for each in known if each.type.num_fields}
+    )
+    writer.carry(carried.values())
     job = replace(job, budget=job.budget.beside_sinks)
     stored = narrow(
         plan_of(rows, job.budget),

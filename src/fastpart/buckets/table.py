@@ -12,7 +12,7 @@ from fastpart.io.batches import recast
 from fastpart.io.listing import take_snapshot
 from fastpart.io.manifest import MANIFEST
 from fastpart.io.paths import locate
-from fastpart.io.pieces import Piece, coded_schema, select
+from fastpart.io.pieces import Piece, carried_schema, select
 from fastpart.io.skipping import Keys, narrowed
 from fastpart.io.stores import without_secrets
 from fastpart.io.take import kept_rows, one_array, take_table
@@ -85,6 +85,7 @@ class Table:
         shown = None if columns is None else resolve_names(self.schema.names, columns, as_key=True)
         read = shown and list(dict.fromkeys(shown + names))
         schema = select(self.schema, read)
+        others = {each.name: each.type for each in schema if each.name not in names}
         claim, visits = stored.claim and replace(stored.claim, order=()), []
         ids = claim.partitioner.assign(wanted, types=claim.types) % len(stored.buckets) if claim else None
         for bucket in (
@@ -100,7 +101,7 @@ class Table:
             if not (parts := narrowed(piece, [own])):
                 return []
             # Few rows are kept, so text that repeats is spelled out only for those.
-            coded = coded_schema(parts[:1], piece.schema, set(schema.names).difference(names))
+            coded = carried_schema(parts[:1], piece.schema, others, narrows=False)
             batches = (batch for part in parts for batch in replace(part, schema=coded).batches(read))
             return [
                 recast(kept, schema)

@@ -9,15 +9,14 @@ import pyarrow as pa
 
 from fastpart._checks import check_choice
 from fastpart._sizes import parse_size
-from fastpart.buckets.conforming import in_table_terms, open_for, types_by_name
+from fastpart.buckets.conforming import in_table_terms, open_for, types_by_name, with_carried
 from fastpart.buckets.existing import Existing, files_within, own_source
 from fastpart.buckets.table import open_table
 from fastpart.io.base import Source, Stream
 from fastpart.io.budget import SpillDir
 from fastpart.io.commit import warn
 from fastpart.io.doubts import check_order
-from fastpart.io.files import Files, open_snapshots
-from fastpart.io.footers import CODED
+from fastpart.io.files import open_snapshots
 from fastpart.io.listing import Snapshot
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
 from fastpart.io.parquet_out import SEARCHED_BYTES, ParquetStyle
@@ -28,7 +27,6 @@ from fastpart.io.staging import Stage
 from fastpart.io.stores import without_secrets
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy, SortColumn, as_names, has_column, parse_sort_by
-from fastpart.keys.types import plain_type
 from fastpart.layouts import SPARK, Layout, is_iceberg, layout_class
 from fastpart.layouts.targets import Target
 from fastpart.layouts.writer import BucketWriter, WrittenFile, stage_files
@@ -229,21 +227,8 @@ def write_buckets(
         rows,
         [own for own, name in zip(rows.schema.names, schema.names, strict=False) if name in layout.sort_by],
     )
-    if isinstance(rows, Files):
-        placing = [*layout.by, *layout.sort_by, *layout.partition_by]
-        rows = rows.coded(
-            [
-                own.name
-                for own, each in zip(rows.schema, schema, strict=False)
-                if each.name not in placing and plain_type(each.type) == pa.string()
-            ]
-        )
-        for at, own in enumerate(rows.schema):
-            schema = (
-                schema.set(at, pa.field(schema.names[at], own.type, metadata={CODED: "string"}))
-                if CODED in (own.metadata or {})
-                else schema
-            )
+    rows, carried = with_carried(rows, list(schema), [*layout.by, *layout.sort_by, *layout.partition_by])
+    schema = pa.schema([carried.get(each.name, each) for each in schema], schema.metadata)
     style = ParquetStyle(
         tuple(map(SortColumn, layout.sort_by)),
         keeps_arrow_types=False,

@@ -73,7 +73,7 @@ def assign(
     # Columns pass through as they were, but CSV keys keep the type that was given where the output has types.
     rows = typed if typed.format == "csv" and format != "csv" else typed.as_stored()
     if format == "parquet":
-        rows = rows.coded(set(rows.schema.names).difference(rows.keys))
+        rows = rows.carried({each.name: each.type for each in rows.schema if each.name not in rows.keys})
     schema = rows.schema.append(pa.field(column, pa.int32()))
 
     def with_ids(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -10,7 +10,7 @@ from fastpart.io.take import VIEW_WIDTH, joined, take_array
 from fastpart.keys.buffers import to_numbers
 from fastpart.keys.casts import cast_key, change_form
 from fastpart.keys.errors import AnyColumn, map_numbered
-from fastpart.keys.types import holds, is_list_view, is_view, plain_type
+from fastpart.keys.types import by_schema, holds, is_list_view, is_view, plain_type
 
 Batches = Iterator[pa.RecordBatch]
 Cast = Callable[[Any, pa.DataType, str], Any]
@@ -22,6 +22,7 @@ _FIXED_WIDTH = {
         pa.bool_(),
         pa.date32(),
         pa.timestamp("us"),
+        pa.decimal64(1),
         pa.decimal128(1),
         *map(pa.from_numpy_dtype, "bhiqBHIQfd"),
     )
@@ -96,14 +97,19 @@ def _is_sharing(kind: pa.DataType) -> bool:
 
 def weigh(table: pa.Table | pa.RecordBatch) -> int:
     """Return about how many bytes a `trimmed` copy of the rows takes."""
-    kinds, total = table.schema.types, 0
-    for at, kind in enumerate(kinds):
-        if kind.id in _FIXED_WIDTH:
-            total += len(table) * kind.bit_width // 8  # Many times quicker than nbytes.
-        else:
-            column = table.column(at)
-            total += _weigh(column) if isinstance(column, pa.Array) else sum(map(_weigh, column.chunks))
+    bits, uneven = _shape(table.schema)
+    total = len(table) * bits // 8  # Many times quicker than nbytes.
+    for column in map(table.column, uneven):
+        total += _weigh(column) if isinstance(column, pa.Array) else sum(map(_weigh, column.chunks))
     return total
+
+
+@by_schema
+def _shape(schema: pa.Schema) -> tuple[int, list[int]]:
+    """Return the bits that a row has in the columns of fixed width, and where the others are."""
+    kinds = schema.types
+    bits = sum(kind.bit_width for kind in kinds if kind.id in _FIXED_WIDTH)
+    return bits, [at for at, kind in enumerate(kinds) if kind.id not in _FIXED_WIDTH]
 
 
 def _weigh(array: pa.Array) -> int:
@@ -159,13 +165,14 @@ def gather(
     row_bytes: int = 0,
     *,
     max_rows: int = 1 << 62,
+    cuts: bool = False,
     keep: Callable[[pa.Table], pa.Table] | None = None,
     join: Callable[[list[pa.Table]], pa.Table] = pa.concat_tables,
 ) -> Iterator[pa.Table]:
     """Join small parts, without a copy, into tables of up to ``limit`` bytes, and cut them at ``max_rows``.
 
     A part of over half the limit is passed on before the next is asked for. The others pass through ``keep``, if it
-    is given, and are then joined only with each other.
+    is given, and are then joined only with each other. If it ``cuts``, a part over the limit is `cut` first.
     """
     waiting: list[pa.Table] = []
     total = rows = 0
@@ -180,8 +187,13 @@ def gather(
         while rest:
             table = rest.pop()
             if rows + len(table) > max_rows:
-                rest, table = [table.slice(max_rows - rows)], table.slice(0, max_rows - rows)
-            weight = weigh(table) + len(table) * row_bytes + overhead(table)
+                rest.append(table.slice(max_rows - rows))
+                table = table.slice(0, max_rows - rows)
+            weight = weigh(table) + len(table) * row_bytes
+            if cuts and weight > limit and len(table) > 1:
+                rest += reversed([piece for piece, _ in cut(table, limit, row_bytes)])
+                continue
+            weight += overhead(table)
             is_large = weight > limit // 2
             if waiting and (total + weight > limit or (is_large and keep)):
                 yield flush()

@@ -20,7 +20,7 @@ from fastpart.io.formats import UNOPENED, Contents, detect_format, format_from_n
 from fastpart.io.listing import Snapshot, take_snapshot
 from fastpart.io.options import CsvOptions, ReadOptions
 from fastpart.io.paths import Location, PathLike, folder_values, is_hidden, locate
-from fastpart.io.pieces import Piece, coded_schema, reading_ahead
+from fastpart.io.pieces import Piece, carried_schema, reading_ahead
 from fastpart.io.progress import Meter
 from fastpart.io.schemas import common_schema
 from fastpart.keys import Types, spark_type_name
@@ -113,9 +113,9 @@ class Files(Source):
         )
         return replace(self, schema=schema)._with_pieces(schema=schema)
 
-    def coded(self, names: Iterable[str]) -> Self:
-        """Read those of these columns as dictionaries that are stored as small ones, for a Parquet writer to take over."""
-        schema = coded_schema(self.files, self.schema, names)
+    def carried(self, kinds: Mapping[str, pa.DataType]) -> Self:
+        """Read columns that a Parquet writer will store as ``kinds`` in the forms that are cheapest for both."""
+        schema = carried_schema(self.files, self.schema, kinds)
         return self if schema is self.schema else replace(self, schema=schema)._with_pieces(schema=schema)
 
     def under(self, schema: pa.Schema) -> Self:

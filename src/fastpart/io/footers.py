@@ -10,7 +10,6 @@ import pyarrow as pa
 GEO, PANDAS = b"geo", b"pandas"
 SPARK_VERSION, SPARK_SCHEMA = b"org.apache.spark.version", b"org.apache.spark.sql.parquet.row.metadata"
 UTC_TIME = b"fastpart:utc_time"  # On a field: its times of day are adjusted to UTC.
-CODED = b"fastpart:coded"  # On a field: its dictionary only carries strings, of the type named, to a Parquet writer.
 # Other writers' notes on their own schema, calendar or rows. Spark would trust a stale schema over the real one.
 _STALE = (
     b"org.apache.spark.",

@@ -18,7 +18,7 @@ from fastpart.io.fetch import FileChangedError, Span, stamp_of, unchanged
 from fastpart.io.footers import PANDAS
 from fastpart.io.meaning import Meaning, read_meaning
 from fastpart.io.options import CsvOptions
-from fastpart.io.parquet import column_spans, group_sizes, open_parquet, read_parquet
+from fastpart.io.parquet import Coded, column_spans, group_sizes, open_parquet, read_parquet
 from fastpart.io.paths import Location
 
 _SUFFIXES = {
@@ -152,7 +152,7 @@ def read_file(
     row_groups: Sequence[int] | None,
     budget: Budget,
     fetched: pa.NativeFile | None,
-    coded: Sequence[str] = (),
+    coded: Coded | None = None,
 ) -> Iterator[pa.RecordBatch]:
     """Yield the columns at these positions, in this order, in batches of the budget's size. ``coded`` ones are dictionaries."""
     budget = budget.for_columns(len(columns))
@@ -187,7 +187,7 @@ def read_file(
                 row_groups,
                 budget,
                 4 * buffer_bytes or _LOCAL_BUFFER_BYTES,
-                coded,
+                coded or {},
             )
 
 

@@ -1,9 +1,9 @@
 """Reads Parquet files through pyarrow."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from itertools import chain
+from itertools import chain, compress, islice, pairwise, starmap
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from fastpart._kernels.threads import spare_threads
 from fastpart.io.budget import Budget
+
+Coded = Mapping[str, Sequence[bool]]  # Which leaves of some columns are read as dictionaries.
 
 _FEW_ROWS, _CAREFUL_ROWS, _MAX_BATCH_ROWS = 512, 32, 1 << 18
 _LEAST_BUFFER_BYTES = 16 << 10
@@ -28,7 +30,7 @@ def open_parquet(
     stream: pa.NativeFile,
     buffer_bytes: int = 0,
     footer: pq.FileMetaData | None = None,
-    coded: Sequence[str] = (),
+    coded: Sequence[int] = (),
 ) -> pq.ParquetFile:
     return pq.ParquetFile(
         stream,
@@ -54,17 +56,26 @@ def group_sizes(about: pq.FileMetaData, file_bytes: int | None) -> tuple[tuple[i
     )
 
 
-def repeating_columns(about: pq.FileMetaData) -> frozenset[str]:
-    """Return the columns of text whose first row group is little but codes."""
+def repeating_leaves(about: pq.FileMetaData) -> list[list[bool]]:
+    """Tell for each leaf of each column whether it is text whose first row group is little but codes."""
     if not about.num_row_groups or (group := about.row_group(0)).num_rows < _FEW_ROWS:
-        return frozenset()
-    return frozenset(
-        chunk.path_in_schema
-        for chunk in map(group.column, range(group.num_columns))
-        if chunk.physical_type == "BYTE_ARRAY"
+        return []
+    flags = (
+        chunk.physical_type == "BYTE_ARRAY"
         and chunk.has_dictionary_page
-        and chunk.total_uncompressed_size < _CODED_BYTES * group.num_rows
+        and chunk.total_uncompressed_size < _CODED_BYTES * chunk.num_values
+        for chunk in map(group.column, range(group.num_columns))
     )
+    return [
+        list(islice(flags, len(leaves)))
+        for leaves in _leaves_by_column(open_parquet(pa.BufferReader(b""), footer=about))
+    ]
+
+
+def _leaves_by_column(parquet: pq.ParquetFile) -> list[range]:
+    paths = parquet.reader.column_paths
+    firsts = [at for at, path in enumerate(paths) if not at or len(path) == 1 or path[0] != paths[at - 1][0]]
+    return list(starmap(range, pairwise([*firsts, len(paths)])))
 
 
 def first_entries(
@@ -98,9 +109,15 @@ def read_parquet(
     row_groups: Sequence[int] | None,
     budget: Budget,
     buffer_bytes: int,
-    coded: Sequence[str],
+    coded: Coded,
 ) -> Iterator[pa.RecordBatch]:
-    parquet = open_parquet(stream, buffer_bytes // len(columns), footer, coded)
+    as_codes: list[int] = []
+    if coded:
+        parquet = open_parquet(stream, footer=footer)
+        footer, paths = parquet.metadata, parquet.reader.column_paths
+        for own in _leaves_by_column(parquet):
+            as_codes += compress(own, coded.get(paths[own[0]][0], ()))
+    parquet = open_parquet(stream, buffer_bytes // len(columns), footer, as_codes)
     schema, about, paths = parquet.schema_arrow, parquet.metadata, parquet.reader.column_paths
     names = schema.names
     stored = sorted(set(columns))
@@ -289,7 +306,7 @@ def _round(rows: int) -> int:
 def column_spans(parquet: pq.ParquetFile) -> NDArray[np.int64]:
     """Return where each column starts and stops in the file, by row group."""
     about, paths = parquet.metadata, parquet.reader.column_paths
-    firsts = [at for at, path in enumerate(paths) if not at or len(path) == 1 or path[0] != paths[at - 1][0]]
+    firsts = [own[0] for own in _leaves_by_column(parquet)]
     spans = np.zeros((about.num_row_groups, len(paths), 2), np.int64)
     for group in range(about.num_row_groups):
         for at, chunk in enumerate(map(about.row_group(group).column, range(len(paths)))):

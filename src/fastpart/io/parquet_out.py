@@ -1,7 +1,7 @@
 """The one set of Parquet options. Each is stated, so that files do not change with pyarrow's defaults."""
 
 import base64
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -11,21 +11,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fastpart.io.batches import weigh
-from fastpart.io.encodings import (
-    DELTA,
-    DICTIONARY,
-    PLAIN,
-    encodings_for,
-    has_idle_bounds,
-    is_worth_carrying,
-    with_used_entries,
-)
-from fastpart.io.footers import CODED, UTC_TIME
+from fastpart._kernels.carrying import untidy_columns
+from fastpart._kernels.encodings import FINDINGS, survey
+from fastpart.io.batches import recast, weigh
+from fastpart.io.carrying import CARRIED, is_carried, meant_type, with_used_entries
+from fastpart.io.footers import UTC_TIME
 from fastpart.keys.names import SortColumn
 from fastpart.keys.types import holds
 
 SEARCHED_BYTES, _SMALL_GROUP_ROWS = 1 << 20, 8192
+_CODES, _STEPS, _MAY_HOLD_NAN, _IDLE_BOUNDS, _MANY_ENTRIES = FINDINGS
 _FIXED = {
     "version": "2.6",
     "data_page_version": "1.0",  # As Spark writes. Some readers get version 2 wrong.
@@ -54,70 +49,125 @@ class ParquetStyle:
     bloom_filters: frozenset[str] = frozenset()
     footer: Mapping[bytes, bytes] = field(default_factory=dict)
 
-    def rows_per_group(self, table: pa.Table) -> int:
+    def count_groups(self, table: pa.Table) -> int:
         if not self.small_group_bytes or len(table) <= _SMALL_GROUP_ROWS:
-            return len(table)
-        return -(
-            -len(table)
-            // max(min(weigh(table) // self.small_group_bytes, len(table) // _SMALL_GROUP_ROWS), 1)
-        )
+            return 1
+        return max(min(weigh(table) // self.small_group_bytes, len(table) // _SMALL_GROUP_ROWS), 1)
 
 
-@contextmanager
-def parquet_writer(
-    stream: pa.NativeFile,
-    schema: pa.Schema,
-    codec: str,
-    style: ParquetStyle,
-    ahead: list[pa.Table],
-    is_all: bool,
-) -> Iterator[Callable[[pa.Table], None]]:
-    """Yield a function that writes a row group. ``ahead`` starts with the first, which may be all that there is."""
-    first = ahead[0]
-    group_rows = max(style.rows_per_group(first), 1)
-    carried = [at for at, each in enumerate(schema) if CODED in (each.metadata or {})]
-    declared = written = pa.schema(map(_unmarked, schema), schema.metadata)
-    for at in carried:
-        declared = declared.set(
-            at, declared.field(at).with_type(pa.type_for_alias(schema.field(at).metadata[CODED].decode()))
-        )
-        if not is_worth_carrying(first.column(at), group_rows):
-            written = written.set(at, declared.field(at))
+class ParquetFiles:
+    """What all files of one schema and style share, worked out once: a small file's rows take less time than that."""
 
-    def write(table: pa.Table) -> None:
-        for at in carried:
-            column, own = table.column(at), written.field(at)
-            is_kept = own.type == column.type
-            table = table.set_column(at, own, with_used_entries(column) if is_kept else column.cast(own.type))
-        writer.write_table(_without_null_entries(table), max(style.rows_per_group(table), 1))
-
-    options = _options(schema, style, first, is_all, group_rows)
-    del first  # Or else this frame would hold that row group until the file ends.
-    stores_schema = style.keeps_arrow_types and not carried
-    with pq.ParquetWriter(
-        stream, written, compression=codec, store_schema=stores_schema, **_FIXED, **options
-    ) as writer:
-        footer = {**({} if stores_schema else schema.metadata or {}), **style.footer}
+    def __init__(self, schema: pa.Schema, codec: str, style: ParquetStyle) -> None:
+        self._style = style
+        self._meant = {at: meant_type(each) for at, each in enumerate(schema) if is_carried(each)}
+        self._schema = pa.schema(map(_unmarked, schema), schema.metadata)
+        self._coded = [at for at, each in enumerate(schema.types) if holds(each, pa.types.is_dictionary)]
+        leaves = list(map(_leaves, self._schema))
+        self._leaves = [(at, *leaf) for at, own in enumerate(leaves) for leaf in own]
+        stores_schema = style.keeps_arrow_types and not self._meant
+        self._footer = {**({} if stores_schema else schema.metadata or {}), **style.footer}
         if (
-            style.keeps_arrow_types and carried
+            style.keeps_arrow_types and self._meant
         ):  # As pyarrow would store it, but with the types that are meant.
-            footer[b"ARROW:schema"] = base64.b64encode(declared.serialize())
-        if footer:
-            writer.add_key_value_metadata(footer)
-        yield write
+            self._footer[b"ARROW:schema"] = base64.b64encode(self._spelled_out(self._meant).serialize())
+        flat = takewhile(lambda by: not schema.field(by.name).type.num_fields, style.sorted_by)
+        sorting = [
+            pq.SortingColumn(
+                sum(map(len, leaves[: schema.names.index(by.name)])),
+                by.descending,
+                by.descending == by.flips_nulls,
+            )
+            for by in flat
+        ]
+        self._options = _FIXED | {
+            "compression": codec,
+            "store_schema": stores_schema,
+            "use_deprecated_int96_timestamps": style.as_int96,
+            "write_time_adjusted_to_utc": _has_utc_times(schema),
+            "write_page_index": style.has_page_index,
+            "sorting_columns": sorting or None,
+        }
+
+    @contextmanager
+    def writer(
+        self, stream: pa.NativeFile, ahead: list[pa.Table], is_all: bool
+    ) -> Iterator[Callable[[pa.Table], None]]:
+        """Yield a function that writes what `tidied` gave. ``ahead`` starts with the first, which may be all."""
+        groups = self._style.count_groups(ahead[0])
+        findings = self._survey(ahead[0], groups, is_all)
+        bulky = {
+            at
+            for (at, _, _), found in zip(self._leaves, findings, strict=True)
+            if found & _MANY_ENTRIES and at in self._meant
+        }
+        schema = self._spelled_out(bulky)
+        if bulky:
+            ahead[0] = recast(ahead[0], schema)
+            findings = self._survey(ahead[0], groups, is_all)
+
+        def write(table: pa.Table) -> None:
+            table = recast(table, schema)
+            writer.write_table(table, max(-(-len(table) // self._style.count_groups(table)), 1))
+
+        options = self._own_options(findings, len(ahead[0]) // groups)
+        with pq.ParquetWriter(stream, schema, **self._options, **options) as writer:
+            if self._footer:
+                writer.add_key_value_metadata(self._footer)
+            yield write
+
+    def tidied(self, table: pa.Table) -> pa.Table:
+        """Return a row group whose dictionaries are fit to be stored."""
+        if not self._coded:
+            return table
+        batches, columns = table.to_batches(), None
+        for at in untidy_columns(batches[0]) if len(batches) == 1 else self._coded:
+            columns = columns or table.columns
+            columns[at] = (with_used_entries if at in self._meant else _without_null_entries)(columns[at])
+        return pa.Table.from_arrays(columns, schema=table.schema) if columns else table
+
+    def _spelled_out(self, places: Iterable[int]) -> pa.Schema:
+        """Return the schema with these carried columns in their plain form."""
+        schema = self._schema
+        for at in places:
+            schema = schema.set(at, schema.field(at).with_type(self._meant[at]))
+        return schema
+
+    def _survey(self, table: pa.Table, groups: int, is_all: bool) -> bytes:
+        if not (batches := table.to_batches()) or not self._leaves:
+            return bytes(len(self._leaves))
+        findings = survey(batches, groups, is_all, self._style.packs_differences and not self._style.as_int96)
+        # Some of Arrow's types, such as run ends, have other leaves in Parquet.
+        return (
+            findings
+            if len(findings) == len(self._leaves)
+            else bytes([_CODES | _MAY_HOLD_NAN]) * len(self._leaves)
+        )
+
+    def _own_options(self, findings: bytes, group_rows: int) -> dict[str, Any]:
+        codes, steps, bounded = [], {}, []
+        idle = 0 if self._style.has_all_bounds else _IDLE_BOUNDS
+        for (_, path, is_float), found in zip(self._leaves, findings, strict=True):
+            if found & _CODES:
+                codes.append(path)
+            elif found & _STEPS:
+                steps[path] = "DELTA_BINARY_PACKED"
+            # Spark orders NaN last, and pyarrow leaves it out of a column's bounds, by which Spark would then skip its rows.
+            if not found & (idle | _MAY_HOLD_NAN * is_float):
+                bounded.append(path)
+        options: dict[str, Any] = {
+            "use_dictionary": codes,
+            "column_encoding": steps or None,
+            "write_statistics": len(bounded) == len(findings) or bounded,
+        }
+        if self._style.bloom_filters:
+            options["bloom_filter_options"] = {
+                path: {"ndv": max(group_rows, 1), "fpp": 0.01} for path in self._style.bloom_filters
+            }
+        return options
 
 
-def _options(
-    schema: pa.Schema, style: ParquetStyle, first: pa.Table, is_all: bool, group_rows: int
-) -> dict[str, Any]:
-    leaves = list(map(_leaves, schema))
-    # Spark orders NaN last, and pyarrow leaves it out of a column's bounds, by which Spark would then skip its rows.
-    unbounded = {
-        path
-        for own, column in zip(leaves, first.columns, strict=True)
-        for path, is_float in own
-        if is_float and not (is_all and _lacks_nan(column))
-    }
+def _has_utc_times(schema: pa.Schema) -> bool:
     in_utc = {
         UTC_TIME in (each.metadata or {}): each.name for each in schema if holds(each.type, pa.types.is_time)
     }
@@ -125,45 +175,7 @@ def _options(
         raise ValueError(
             f"column {in_utc[True]!r} has times of day in UTC and {in_utc[False]!r} local ones, which pyarrow cannot write to one file"
         )
-    flat = takewhile(lambda by: not schema.field(by.name).type.num_fields, style.sorted_by)
-    sorting = [
-        pq.SortingColumn(
-            sum(map(len, leaves[: schema.names.index(by.name)])),
-            by.descending,
-            by.descending == by.flips_nulls,
-        )
-        for by in flat
-    ]
-    may_step = is_all and style.packs_differences and not style.as_int96
-    encodings = {
-        path: encoding
-        for own, column in zip(leaves, first.columns, strict=True)
-        for (path, _), encoding in zip(
-            own, encodings_for(column, len(own), group_rows, may_step), strict=True
-        )
-    }
-    if not style.has_all_bounds:
-        unbounded.update(
-            name
-            for name, column in zip(schema.names, first.columns, strict=True)
-            if encodings.get(name) == PLAIN and has_idle_bounds(column)
-        )
-    options: dict[str, Any] = {
-        "use_dictionary": [path for path, each in encodings.items() if each == DICTIONARY],
-        "column_encoding": {path: each for path, each in encodings.items() if each == DELTA} or None,
-        "write_statistics": [path for own in leaves for path, _ in own if path not in unbounded]
-        if unbounded
-        else True,
-        "use_deprecated_int96_timestamps": style.as_int96,
-        "write_time_adjusted_to_utc": True in in_utc,
-        "write_page_index": style.has_page_index,
-        "sorting_columns": sorting or None,
-    }
-    if style.bloom_filters:
-        options["bloom_filter_options"] = {
-            path: {"ndv": group_rows, "fpp": 0.01} for path in style.bloom_filters
-        }
-    return options
+    return True in in_utc
 
 
 def _leaves(column: pa.Field) -> list[tuple[str, bool]]:
@@ -185,16 +197,12 @@ def _leaves(column: pa.Field) -> list[tuple[str, bool]]:
     ]
 
 
-def _lacks_nan(column: pa.ChunkedArray) -> bool:
-    return column.type in (pa.float32(), pa.float64()) and not pc.any(pc.is_nan(column)).as_py()
-
-
 def _unmarked(column: pa.Field) -> pa.Field:
-    marks = {key: value for key, value in (column.metadata or {}).items() if key not in (UTC_TIME, CODED)}
+    marks = {key: value for key, value in (column.metadata or {}).items() if key not in (UTC_TIME, CARRIED)}
     return column.with_metadata(marks) if column.metadata else column
 
 
-def _without_null_entries(table: pa.Table) -> pa.Table:
+def _without_null_entries(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Parquet's writer refuses a dictionary that holds a null."""
 
     def mended(chunk: pa.DictionaryArray) -> pa.Array:
@@ -202,9 +210,6 @@ def _without_null_entries(table: pa.Table) -> pa.Table:
         codes = pc.index_in(chunk.dictionary, entries).take(chunk.indices).cast(chunk.type.index_type)
         return pa.DictionaryArray.from_arrays(codes, entries, ordered=chunk.type.ordered)
 
-    for at, column in enumerate(table.schema):
-        if pa.types.is_dictionary(column.type) and any(
-            each.dictionary.null_count for each in table[at].chunks
-        ):
-            table = table.set_column(at, column, pa.chunked_array(map(mended, table[at].chunks), column.type))
-    return table
+    if pa.types.is_dictionary(column.type) and any(each.dictionary.null_count for each in column.chunks):
+        return pa.chunked_array(map(mended, column.chunks), column.type)
+    return column

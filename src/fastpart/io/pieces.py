@@ -1,6 +1,6 @@
 """A file, or some row groups of one, read under the schema of the source that it belongs to."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -10,11 +10,11 @@ import pyarrow as pa
 from fastpart.io import text_types
 from fastpart.io.batches import Batches, cast_exactly
 from fastpart.io.budget import DEFAULT, Budget
+from fastpart.io.carrying import as_carried, carrier, coded_leaves, is_carried, may_carry, meant_type
 from fastpart.io.fetch import Fetch, FileChangedError, ReadAhead, coalesced
-from fastpart.io.footers import CODED
 from fastpart.io.formats import Contents, inspect_file, read_file
 from fastpart.io.options import CsvOptions
-from fastpart.io.parquet import repeating_columns
+from fastpart.io.parquet import Coded, repeating_leaves
 from fastpart.io.paths import Location, folder_values
 from fastpart.io.progress import Meter
 from fastpart.keys import RefusedKeyError, logical_type, spark_type_name
@@ -23,7 +23,6 @@ from fastpart.keys.casts import change_form
 from fastpart.keys.names import find_column, has_column, resolve_names
 from fastpart.keys.types import plain_type, widened
 
-_TEXT, _CODES = (pa.string(), pa.large_string(), pa.string_view()), pa.dictionary(pa.int32(), pa.string())
 _FETCHES_AHEAD = 4  # The largest fetch is this share of the room for all.
 
 
@@ -148,15 +147,13 @@ class Piece:
         groups = about.row_groups or ()
         rows_before = sum(rows for rows, _ in groups[: self.row_groups[0]]) if self.row_groups else 0
         num_rows, unread = self.num_rows, float(self.size)
-        coded = (
-            [
-                own
-                for name, own in spelled.items()
-                if CODED in (schema.field(name).metadata or {}) and about.schema.field(own).type in _TEXT
-            ]
-            if _CODES in schema.types
-            else []
-        )
+        coded = {
+            own: coded_leaves(each.type)
+            for each in schema
+            if is_carried(each)
+            and (own := spelled.get(each.name))
+            and _is_alike(about.schema.field(own).type, meant_type(each))
+        }
         for batch in self._read(columns, budget, coded):
             yield self._rebuilt(batch, schema, spelled, folders, rows_before)
             rows_before += batch.num_rows
@@ -238,7 +235,7 @@ class Piece:
         places = {name: at for at, name in enumerate(self.contents.stored or own)}
         return [places[own[at]] for at in self.own_columns(columns).values() if own[at] in places] or [0]
 
-    def _read(self, columns: Sequence[str] | None, budget: Budget, coded: list[str]) -> Batches:
+    def _read(self, columns: Sequence[str] | None, budget: Budget, coded: Coded) -> Batches:
         ahead, visits = (
             self.ahead
             or reading_ahead([self], columns, budget.in_transit)[0].ahead
@@ -268,8 +265,8 @@ class Piece:
                 self.contents.meaning.check(own, column)
             if column.type == wanted.type:
                 return column
-            if wanted.type == _CODES and CODED in (wanted.metadata or {}):
-                return cast_exactly(column, pa.string(), wanted.name).dictionary_encode()
+            if is_carried(wanted):
+                return as_carried(column, wanted)
             if own and self.format == "parquet":  # As its writer meant it.
                 column = change_form(column, self.contents.schema.field(own).type, wanted.name)
             try:
@@ -283,25 +280,35 @@ class Piece:
 
 
 def _fits(own: pa.DataType, kind: pa.DataType) -> bool:
-    return widened(logical_type(own), kind) == plain_type(kind) or plain_type(own) == plain_type(kind)
+    return widened(logical_type(own), kind) == plain_type(kind) or _is_alike(own, kind)
 
 
-def coded_schema(pieces: Sequence[Piece], schema: pa.Schema, names: Iterable[str]) -> pa.Schema:
-    """Mark the columns of text that repeat, going by the largest of the files."""
-    texts = [name for name in names if schema.names.count(name) == 1 and schema.field(name).type in _TEXT]
-    if not texts or not pieces or pieces[0].format != "parquet":
+def _is_alike(own: pa.DataType, kind: pa.DataType) -> bool:
+    return own == kind or plain_type(own) == plain_type(kind)
+
+
+def carried_schema(
+    pieces: Sequence[Piece], schema: pa.Schema, kinds: Mapping[str, pa.DataType], *, narrows: bool = True
+) -> pa.Schema:
+    """Have the columns that will be written as ``kinds`` carried where that pays, going by the largest of the files."""
+    if not pieces or pieces[0].format != "parquet" or len(set(schema.names)) < len(schema):
         return schema
-    largest = max(pieces, key=lambda piece: piece.size).opened(keeps_footer=True)
-    own, about = largest.own_columns(texts), largest.contents
-    repeating = repeating_columns(about.footer)
-    for name in (name for name, at in own.items() if about.schema.names[at] in repeating):
-        marks = (schema.field(name).metadata or {}) | {
-            CODED: "string" if schema.field(name).type == pa.string() else "large_string"
-        }
-        schema = schema.set(
-            schema.names.index(name), schema.field(name).with_type(_CODES).with_metadata(marks)
-        )
-    return schema
+    fields = {each.name: each for each in schema}
+    kinds = {name: kind for name, kind in kinds.items() if _is_alike(fields[name].type, kind)}
+    repeats = {}
+    if texts := [name for name, kind in kinds.items() if may_carry(kind) and may_carry(fields[name].type)]:
+        largest = max(pieces, key=lambda piece: piece.size).opened(keeps_footer=True)
+        stored = largest.contents.stored or largest.contents.schema.names
+        found = dict(zip(stored, repeating_leaves(largest.contents.footer), strict=False))
+        names = largest.contents.schema.names
+        repeats = {name: found.get(names[at], ()) for name, at in largest.own_columns(texts).items()}
+    changed = {
+        name: own
+        for name, kind in kinds.items()
+        if (name in repeats or pa.types.is_decimal(kind))
+        and is_carried(own := carrier(fields[name].with_type(kind), repeats.get(name, ()), narrows))
+    }
+    return pa.schema((fields | changed).values(), schema.metadata) if changed else schema
 
 
 def select(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:

@@ -17,7 +17,7 @@ from fastpart.io.budget import ROW_GROUP_BYTES
 from fastpart.io.footers import true_of
 from fastpart.io.formats import COMPRESSIONS, format_from_name, suffix_of
 from fastpart.io.options import EXTENSIONS, FORMATS
-from fastpart.io.parquet_out import ParquetStyle, parquet_writer
+from fastpart.io.parquet_out import ParquetFiles, ParquetStyle
 from fastpart.io.paths import Location
 from fastpart.io.single import whole_file
 from fastpart.io.stores import MOST_OBJECT_BYTES
@@ -37,7 +37,7 @@ _SHARED_BYTES = 1 << 18  # Less is written sooner than another thread wakes.
 # Under a cap, a row group is this share of it, so that files end close to it.
 _GROUPS_PER_CAP = 4
 _FOOTER_BYTES_PER_CHUNK = 400
-_last_schema: tuple[pa.Schema, str, pa.Schema] | None = None
+_last_job: tuple[pa.Schema, "Sink", pa.Schema, ParquetFiles | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -75,18 +75,21 @@ class Sink:
         self, create: Callable[[int], AbstractContextManager[Any]], schema: pa.Schema, batches: Iterable[Any]
     ) -> list[tuple[int, int]]:
         """Write at least one file, to the stream that ``create(number)`` opens. Return each one's rows and bytes."""
-        schema = self._written_schema(schema)
-        rest = self._units(schema, batches)
+        schema, parquet = self._prepared(schema)
+        rest = self._units(schema, batches, parquet)
         held = list(islice(rest, 1)) or [pa.Table.from_batches([], schema)]
         written: list[tuple[int, int]] = []
-        looks_ahead = self.format == "parquet"  # Its options depend on whether the first rows are all.
         while held:
-            if looks_ahead:
+            if parquet:  # Its options depend on whether the first rows are all.
                 held.extend(islice(rest, 2 - len(held)))
-            is_all = looks_ahead and len(held) == 1
+            is_all = parquet is not None and len(held) == 1
             with create(len(written)) as stream:
                 rows = footer = 0
-                with self._encoder(stream, schema, held, is_all) as write:
+                with (
+                    parquet.writer(stream, held, is_all)
+                    if parquet
+                    else self._encoder(stream, schema) as write
+                ):
                     while held:
                         size = weigh(held[0]) if self.max_file_bytes or not is_all else 0
                         footer += _FOOTER_BYTES_PER_CHUNK * len(schema)
@@ -105,13 +108,17 @@ class Sink:
                 written.append((rows, stream.tell()))
         return written
 
-    def _written_schema(self, schema: pa.Schema) -> pa.Schema:
-        """A job's files all have one schema, so the last answer is kept."""
-        global _last_schema
-        last = _last_schema
-        if last is None or last[0] is not schema or last[1] != self.format:
-            last = _last_schema = schema, self.format, self._writable(schema)
-        return last[2]
+    def _prepared(self, schema: pa.Schema) -> tuple[pa.Schema, ParquetFiles | None]:
+        """Return the schema that is written. A job's files all have one, so the last answer is kept."""
+        global _last_job
+        last = _last_job
+        if last is None or last[0] is not schema or last[1] != self:
+            written = self._writable(schema)
+            parquet = (
+                ParquetFiles(written, self.compression, self.parquet) if self.format == "parquet" else None
+            )
+            last = _last_job = schema, self, written, parquet
+        return last[2:]
 
     def _writable(self, schema: pa.Schema) -> pa.Schema:
         def writable(kind: pa.DataType) -> pa.DataType:
@@ -134,27 +141,21 @@ class Sink:
         ]
         return true_of(pa.schema(fields, schema.metadata))
 
-    def _units(self, schema: pa.Schema, batches: Iterable[Any]) -> Iterator[pa.Table]:
+    def _units(
+        self, schema: pa.Schema, batches: Iterable[Any], parquet: ParquetFiles | None
+    ) -> Iterator[pa.Table]:
         """Yield what is written in one go: for Parquet, row groups."""
         size = min(self.row_group_bytes, (self.max_file_bytes or 1 << 62) // _GROUPS_PER_CAP)
-        parts = (part for batch in batches if len(batch) for part, _ in cut(recast(batch, schema), size))
-        return (
-            gather(parts, size, max_rows=_ROW_GROUP_ROWS)
-            if self.format == "parquet"
-            else map(as_table, parts)
-        )
+        parts = (recast(batch, schema) for batch in batches if len(batch))
+        if parquet:
+            return map(parquet.tidied, gather(parts, size, max_rows=_ROW_GROUP_ROWS, cuts=True))
+        return (as_table(piece) for part in parts for piece, _ in cut(part, size))
 
     @contextmanager
-    def _encoder(
-        self, stream: pa.NativeFile, schema: pa.Schema, ahead: list[pa.Table], is_all: bool
-    ) -> Iterator[Write]:
+    def _encoder(self, stream: pa.NativeFile, schema: pa.Schema) -> Iterator[Write]:
         codec = None if self.compression == "none" else self.compression
         with ExitStack() as stack:
-            if self.format == "parquet":
-                yield stack.enter_context(
-                    parquet_writer(stream, schema, self.compression, self.parquet, ahead, is_all)
-                )
-            elif self.format == "arrow":
+            if self.format == "arrow":
                 ipc = pa.ipc.IpcWriteOptions(compression=codec)
                 yield stack.enter_context(pa.ipc.new_file(stream, schema, options=ipc)).write_table
             else:

@@ -20,6 +20,7 @@ from fastpart.io.paths import Location, sync_handle
 STAGED = ".fastpart-staged-"
 ABANDONED_SECONDS = 24 * 3600
 _BUFFERED_BYTES = 8 << 20
+_LOCAL_BUFFER_BYTES = 128 << 10  # Or else each page, and each header, is a system call.
 
 
 def prefix_beside(target: Location) -> str:
@@ -97,9 +98,10 @@ class Stage:
     def create(self, name: str) -> Iterator[pa.NativeFile]:
         file = self.folder / name
         if file.is_local:
-            with file.create() as stream:
+            with file.create() as raw, pa.BufferedOutputStream(raw, _LOCAL_BUFFER_BYTES) as stream:
                 yield stream
-                handle = os.dup(stream.fileno())
+                stream.flush()
+                handle = os.dup(raw.fileno())
             self._finish(partial(_sync_and_close, handle), 0)
         else:
             upload = _Upload(file, min(_BUFFERED_BYTES, self._room // 4))

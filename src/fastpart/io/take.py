@@ -1,7 +1,7 @@
 """Picks rows from Arrow columns of any type and size.
 
 pyarrow's own take has no kernel for views or run-end encoding at any depth, and it joins a column's chunks first,
-which fails past 2 GiB of strings or past the range of a dictionary's indices.
+which fails past 2 GiB of strings or past the range of a dictionary's indices. It is also slow on lists.
 """
 
 from collections.abc import Callable
@@ -12,13 +12,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fastpart._kernels.lists import items_of
 from fastpart.keys.buffers import from_numbers, to_numbers
-from fastpart.keys.types import holds, is_list_view, is_view
+from fastpart.keys.types import by_schema, holds, is_list_view, is_view
 
 Rows = NDArray[np.int64]
 Mend = Callable[[pa.Array], pa.Array]
 
 VIEW_WIDTH = 16
+_OFFSET_LISTS = {
+    each.id for each in (pa.list_(pa.null()), pa.large_list(pa.null()), pa.map_(pa.int8(), pa.null()))
+}
 _CANNOT_JOIN = (pa.ArrowInvalid, pa.ArrowCapacityError, pa.ArrowNotImplementedError)
 
 
@@ -61,8 +65,20 @@ def _take_apart(chunks: list[pa.Array], owners: Rows, rows: Rows) -> list[pa.Arr
 def take_table(table: pa.Table, rows: Rows) -> pa.Table:
     if not len(rows):
         return table.slice(0, 0)
+    if (
+        _pyarrow_takes(table.schema) and len(batches := table.to_batches()) == 1
+    ):  # The common case, in one call.
+        return pa.Table.from_batches(
+            [pc.take(batches[0], from_numbers(rows), boundscheck=False)], table.schema
+        )
     columns = [pa.chunked_array(take_chunks(column.chunks, rows), column.type) for column in table.columns]
     return pa.Table.from_arrays(columns, schema=table.schema)
+
+
+@by_schema
+def _pyarrow_takes(schema: pa.Schema) -> bool:
+    kinds = schema.types
+    return not any(isinstance(kind, pa.BaseExtensionType) or holds(kind, _needs_own_take) for kind in kinds)
 
 
 def flags_of(mask: pa.Array | pa.ChunkedArray) -> Any:
@@ -96,7 +112,7 @@ def take_array(array: pa.Array, rows: Rows, mend: Mend | None = None) -> pa.Arra
 
 
 def _needs_own_take(kind: pa.DataType) -> bool:
-    return is_view(kind) or pa.types.is_run_end_encoded(kind)
+    return is_view(kind) or pa.types.is_run_end_encoded(kind) or kind.id in _OFFSET_LISTS
 
 
 def _validity(array: pa.Array, rows: Rows) -> pa.Buffer | None:
@@ -139,12 +155,10 @@ def _take_lists(array: pa.Array, rows: Rows, mend: Mend | None) -> pa.Array:
         items = ((rows + array.offset)[:, None] * kind.list_size + np.arange(kind.list_size)).ravel()
     else:
         old = _integers(array.offsets)
-        sizes = _integers(array.sizes)[rows] if is_list_view(kind) else old[rows + 1] - old[rows]
-        offsets = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
-        if offsets[-1] > np.iinfo(old.dtype).max:
+        begins, stops = (old, old + _integers(array.sizes)) if is_list_view(kind) else (old[:-1], old[1:])
+        valid = None if buffers[0] is None else np.frombuffer(buffers[0], np.uint8)
+        offsets, items = items_of(begins, stops, rows, valid, len(array.values))
+        if items is None:
             raise ValueError(f"these rows have too many items for one {kind}; use its large form")
-        items = np.repeat(old[rows] - offsets[:-1], sizes) + np.arange(offsets[-1])
-        buffers.append(pa.py_buffer(offsets.astype(old.dtype)))
-        if is_list_view(kind):
-            buffers.append(pa.py_buffer(sizes))
+        buffers += map(pa.py_buffer, [offsets, np.diff(offsets)] if is_list_view(kind) else [offsets])
     return pa.Array.from_buffers(kind, len(rows), buffers, children=[take_array(array.values, items, mend)])

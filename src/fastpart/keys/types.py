@@ -1,9 +1,10 @@
 """The one table of key types, their names in Spark, and their plain Arrow forms."""
 
 import re
+from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import pyarrow as pa
 
@@ -11,6 +12,7 @@ from fastpart._kernels.columns import KINDS, MAX_NESTING
 
 KeyType: TypeAlias = str | pa.DataType
 TypeChange: TypeAlias = Callable[[pa.DataType], pa.DataType]
+Result = TypeVar("Result")
 
 MAX_PRECISION = 38
 WIDEST_DECIMAL = 76  # Digits in Arrow's widest, which holds a value on its way to its real type.
@@ -143,6 +145,20 @@ def holds(type_: pa.DataType, test: Callable[[pa.DataType], bool]) -> bool:
     if not type_.num_fields:
         return test(type_)
     return test(type_) or any(holds(type_.field(at).type, test) for at in range(type_.num_fields))
+
+
+def by_schema(describe: Callable[[pa.Schema], Result]) -> Callable[[pa.Schema], Result]:
+    """Keep a function's last few answers. Comparing schemas is far quicker than hashing one, or than walking it."""
+    known: deque[tuple[pa.Schema, Result]] = deque(maxlen=8)
+
+    def remembered(schema: pa.Schema) -> Result:
+        for old, answer in tuple(known):
+            if old.equals(schema):
+                return answer
+        known.appendleft((schema, answer := describe(schema)))
+        return answer
+
+    return remembered
 
 
 def plain_type(type_: pa.DataType, then: TypeChange | None = None) -> pa.DataType:

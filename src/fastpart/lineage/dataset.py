@@ -37,7 +37,7 @@ from fastpart.lineage.operators.scans import FileScan, TableScan
 from fastpart.lineage.output import write_plan
 from fastpart.lineage.placement import settled
 from fastpart.lineage.plan import Hosts, Node, bucketed, child, scanned
-from fastpart.lineage.pushdown import coded, with_footers
+from fastpart.lineage.pushdown import carried, with_footers
 from fastpart.lineage.stages import cut_stages
 from fastpart.partitioners import Partitioner, PartitionIdPassthrough
 from fastpart.shuffle.routing import MAX_PARTS
@@ -411,7 +411,7 @@ class Dataset:
         check_choice(mode, "mode", ("error", "append", "overwrite"))
         for source in self._node.inputs:
             source.check_apart_from(target)
-        node = coded(with_footers(self._node)) if sink.format == "parquet" else with_footers(self._node)
+        node = carried(with_footers(self._node)) if sink.format == "parquet" else with_footers(self._node)
         writer = PlainWriter(Target.find(target), mode, node.schema, sink, self._node.most_partitions)
         return sum(file.num_rows for file in write_plan(node, writer, job))
 

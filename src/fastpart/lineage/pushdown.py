@@ -6,7 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from fastpart.io.footers import GEO, PANDAS, shared_metadata
-from fastpart.io.pieces import coded_schema, select
+from fastpart.io.pieces import carried_schema, select
 from fastpart.io.skipping import Condition
 from fastpart.lineage.operators.expressions import Filter
 from fastpart.lineage.operators.rows import Select
@@ -79,15 +79,15 @@ def filtering(parent: Node, label: str, step: Filter | Select) -> Node:
     return narrow(parent, label, step, order=parent.order, narrowed=narrowed)
 
 
-def coded(node: Node) -> Node:
-    """Let a scan that goes straight to a Parquet writer keep its files' dictionaries."""
+def carried(node: Node) -> Node:
+    """Let a scan that goes straight to a Parquet writer give it the forms that it writes quickest."""
     if (
         not isinstance(scan := node.scan, FileScan)
         or node.order
         or not (pieces := [piece for group in scan.groups for piece in group])
     ):
         return node
-    whole = coded_schema(pieces, pieces[0].schema, node.schema.names)
+    whole = carried_schema(pieces, pieces[0].schema, {each.name: each.type for each in node.schema})
     if whole is pieces[0].schema:
         return node
     groups = [[replace(piece, schema=whole) for piece in group] for group in scan.groups]

@@ -31,8 +31,8 @@ from pyiceberg.typedef import Record
 from fastpart.hashes import spark_hash
 from fastpart.io.batches import Batches, cast_batches
 from fastpart.io.budget import Budget
+from fastpart.io.carrying import marked
 from fastpart.io.commit import CommitUnknownError
-from fastpart.io.footers import CODED
 from fastpart.io.parquet_out import ParquetStyle
 from fastpart.io.paths import Location
 from fastpart.io.sink import Sink, borrowed
@@ -124,14 +124,12 @@ class IcebergWriter:
             each.name for each in self.order
         }
 
-    def carry(self, names: Iterable[str], kind: pa.DataType) -> None:
-        """Take these columns of text as dictionaries."""
-        for at in map(self.schema.names.index, names):
-            own = self._written.field(at)
-            self._written = self._written.set(
-                at, own.with_type(kind).with_metadata(own.metadata | {CODED: "string"})
-            )
-            self.schema = self.schema.set(at, self.schema.field(at).with_type(kind))
+    def carry(self, fields: Iterable[pa.Field]) -> None:
+        """Take these columns in their carried form."""
+        for each in fields:
+            at = self.schema.names.index(each.name)
+            self._written = self._written.set(at, marked(self._written.field(at), each.type))
+            self.schema = self.schema.set(at, self.schema.field(at).with_type(each.type))
 
     def store(self, batches: Iterable[pa.RecordBatch]) -> Batches:
         """Give rows the table's columns, and after them those that place and order them."""

@@ -5,10 +5,13 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import pyarrow as pa
 
+from fastpart._kernels.threads import run_each
 from fastpart.io.budget import Budget
+from fastpart.io.carrying import is_carried
 from fastpart.io.take import Rows
 from fastpart.shuffle.sides import Sides
 from fastpart.shuffle.spill.disk import Disk
@@ -31,7 +34,9 @@ class RoutedPartitions:
 
     def __init__(self, blocks: list[tuple[pa.Table, Rows]], sides: Sides) -> None:
         self._sides, self._blocks = sides, []
-        for table, bounds in blocks:  # A batch is sliced several times quicker than a table.
+        for table, bounds in _with_shared_dictionaries(
+            blocks
+        ):  # A batch is sliced several times quicker than a table.
             start = 0
             for batch in table.to_batches():
                 self._blocks.append((batch, (bounds - start).clip(0, len(batch)).tolist()))
@@ -46,6 +51,23 @@ class RoutedPartitions:
         with suppress(pa.ArrowException):  # One array may not hold them all.
             slices = [pa.concat_batches(slices)]
         return self._sides.sorted(pa.Table.from_batches(slices))
+
+
+def _with_shared_dictionaries(blocks: list[tuple[pa.Table, Rows]]) -> list[tuple[pa.Table, Rows]]:
+    """Merge the blocks' dictionaries once, or else every partition would. The blocks are taken out of their list."""
+    bounds, table = [own for _, own in blocks], pa.concat_tables([table for table, _ in blocks])
+    schema, columns = table.schema, table.columns
+    del blocks[:], table
+
+    def share(at: int) -> None:
+        columns[at] = columns[at].unify_dictionaries()
+
+    run_each(share, [at for at, each in enumerate(schema) if is_carried(each) and len(bounds) > 1])
+    table, starts = (
+        pa.Table.from_arrays(columns, schema=schema),
+        accumulate((own[-1] for own in bounds), initial=0),
+    )
+    return [(table.slice(start, own[-1]), own) for start, own in zip(starts, bounds, strict=False)]
 
 
 @dataclass

@@ -46,8 +46,8 @@ def recast(rows: Any, schema: pa.Schema, cast: Cast = change_form) -> Any:
         return rows
     columns = []
     for column, field in zip(rows.columns, schema, strict=True):
-        columns.append(column if column.type == field.type else cast(column, field.type, field.name))
-        if column.null_count and not field.nullable:
+        columns.append(column if column.type.equals(kind := field.type) else cast(column, kind, field.name))
+        if not field.nullable and column.null_count:
             raise ValueError(f"column {field.name!r} has nulls, but is not nullable in the schema")
     return type(rows).from_arrays(columns, schema=schema)
 
@@ -78,7 +78,7 @@ def conformed(rows: Any, schema: pa.Schema) -> Any:
             raise UnlikeSchemaError(
                 f"the batches have unlike schemas: column {field.name!r} has other members later"
             )
-        if plain_type(kind) not in (plain_type(field.type), pa.null()):
+        if kind != field.type and plain_type(kind) not in (plain_type(field.type), pa.null()):
             raise UnlikeSchemaError(
                 f"the batches have unlike schemas: column {field.name!r} is {field.type} at first, but {kind} "
                 "later; cast them all to one schema, since a key's type decides its partition"

@@ -112,7 +112,7 @@ def read_parquet(
     coded: Coded,
 ) -> Iterator[pa.RecordBatch]:
     as_codes: list[int] = []
-    if coded:
+    if any(map(any, coded.values())):
         parquet = open_parquet(stream, footer=footer)
         footer, paths = parquet.metadata, parquet.reader.column_paths
         for own in _leaves_by_column(parquet):

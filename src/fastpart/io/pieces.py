@@ -1,8 +1,10 @@
 """A file, or some row groups of one, read under the schema of the source that it belongs to."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from operator import is_
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +33,19 @@ class _Visit(NamedTuple):
 
     row_groups: Sequence[int] | None
     fetch: Fetch | None
+
+
+class _Fit(NamedTuple):
+    """How a file's columns become the wanted ones."""
+
+    schema: pa.Schema
+    fields: list[tuple[pa.Field, str | None]]  # Each with its name in the file, if it is there.
+    ready: list[pa.DataType | None]  # A column that is read as this needs no check and no cast.
+    positions: list[int]
+    coded: Coded
+
+
+_fitted_lately: deque[tuple[Any, Any, _Fit]] = deque(maxlen=8)
 
 
 @dataclass(frozen=True)
@@ -123,10 +138,38 @@ class Piece:
         if not self.is_open:
             yield from self.opened().batches(columns, budget=budget, meter=meter)
             return
-        schema, about = select(self.schema, columns), self.contents
-        if not about.schema or self.num_rows == 0:
+        about = self.contents
+        if not about.schema or (num_rows := self.num_rows) == 0:
             return
-        names, folders = about.schema.names, self.in_folders(schema)
+        fit = self._fit(columns)
+        folders = self.in_folders(fit.schema)
+        groups = about.row_groups or ()
+        rows_before = sum(rows for rows, _ in groups[: self.row_groups[0]]) if self.row_groups else 0
+        unread = float(self.size)
+        for batch in self._read(columns, budget, fit):
+            yield self._rebuilt(batch, fit, folders, rows_before)
+            rows_before += batch.num_rows
+            if meter:
+                share = self.size * len(batch) / num_rows if num_rows else min(batch.nbytes, unread / 2)
+                meter.add(share)
+                unread -= share
+        if meter:
+            meter.add(unread)
+
+    def _fit(self, columns: Sequence[str] | None) -> _Fit:
+        """Match the file's columns to those that are wanted. A table's files nearly all match alike."""
+        about = self.contents
+        same = self.schema, about.schema, about.meaning, about.stored
+        equal = (
+            None if columns is None else list(columns),
+            list(folder_values(self.name)),
+            self.typed,
+            self.keys,
+        )
+        for old_same, old_equal, fit in tuple(_fitted_lately):
+            if all(map(is_, same, old_same)) and equal == old_equal:
+                return fit
+        schema, names = select(self.schema, columns), about.schema.names
         spelled = {name: names[at] for name, at in self.own_columns(columns).items()}
         if (
             columns is None
@@ -144,50 +187,42 @@ class Piece:
                     f"column {name!r} of {self.file} is {about.meaning.opaque[own]}, which fastpart cannot keep; leave it "
                     f"out, or take its stored values with types={kind!r}"
                 )
-        groups = about.row_groups or ()
-        rows_before = sum(rows for rows, _ in groups[: self.row_groups[0]]) if self.row_groups else 0
-        num_rows, unread = self.num_rows, float(self.size)
+        fields = [(each, spelled.get(each.name)) for each in schema]
         coded = {
             own: coded_leaves(each.type)
-            for each in schema
-            if is_carried(each)
-            and (own := spelled.get(each.name))
-            and _is_alike(about.schema.field(own).type, meant_type(each))
+            for each, own in fields
+            if own and is_carried(each) and _is_alike(about.schema.field(own).type, meant_type(each))
         }
-        for batch in self._read(columns, budget, coded):
-            yield self._rebuilt(batch, schema, spelled, folders, rows_before)
-            rows_before += batch.num_rows
-            if meter:
-                share = self.size * len(batch) / num_rows if num_rows else min(batch.nbytes, unread / 2)
-                meter.add(share)
-                unread -= share
-        if meter:
-            meter.add(unread)
+        is_trusted = self.format != "csv" and not (about.meaning.old_dates or about.meaning.int96)
+        fit = _Fit(
+            schema,
+            fields,
+            schema.types if is_trusted else [None] * len(schema),
+            self._positions(columns),
+            coded,
+        )
+        _fitted_lately.appendleft((same, equal, fit))
+        return fit
 
     def _rebuilt(
-        self,
-        batch: pa.RecordBatch,
-        schema: pa.Schema,
-        spelled: dict[str, str],
-        folders: dict[str, pa.Scalar],
-        rows_before: int,
+        self, batch: pa.RecordBatch, fit: _Fit, folders: dict[str, pa.Scalar], rows_before: int
     ) -> pa.RecordBatch:
-        about = self.contents
-        stored, arrays = iter(batch.columns), []
-        for wanted in schema:
-            if (own := spelled.get(wanted.name)) is None:
+        stored, arrays, counts = iter(batch.columns), [], self.contents.meaning.counted
+        for (wanted, own), ready in zip(fit.fields, fit.ready, strict=True):
+            if own is None:
                 column = (
                     pa.repeat(folders[wanted.name], len(batch))
                     if wanted.name in folders
                     else pa.nulls(len(batch), wanted.type)
                 )
-            elif counted := about.meaning.counted.get(own):
+            elif counted := counts.get(own):
                 values = counted[rows_before : rows_before + len(batch)]
                 column = from_numbers(np.arange(values.start, values.stop, values.step, dtype=np.int64))
             else:
                 column = next(stored)
-            arrays.append(self._conform(column, wanted, rows_before, own))
-        return pa.RecordBatch.from_arrays(arrays, schema=schema) if arrays else batch.select([])
+            is_ready = ready is not None and column.type.equals(ready)
+            arrays.append(column if is_ready else self._conform(column, wanted, rows_before, own))
+        return pa.RecordBatch.from_arrays(arrays, schema=fit.schema) if arrays else batch.select([])
 
     def plan_visits(self, columns: Sequence[str] | None, most: int) -> Iterator[_Visit]:
         """Cut the reading into fetches of up to ``most`` bytes. What is larger by itself is streamed."""
@@ -235,7 +270,7 @@ class Piece:
         places = {name: at for at, name in enumerate(self.contents.stored or own)}
         return [places[own[at]] for at in self.own_columns(columns).values() if own[at] in places] or [0]
 
-    def _read(self, columns: Sequence[str] | None, budget: Budget, coded: Coded) -> Batches:
+    def _read(self, columns: Sequence[str] | None, budget: Budget, fit: _Fit) -> Batches:
         ahead, visits = (
             self.ahead
             or reading_ahead([self], columns, budget.in_transit)[0].ahead
@@ -248,11 +283,11 @@ class Piece:
                 self.contents,
                 self.format,
                 self.csv,
-                self._positions(columns),
+                fit.positions,
                 groups,
                 budget,
                 fetched,
-                coded,
+                fit.coded,
             )
 
     def _conform(

@@ -23,6 +23,7 @@ VIEW_WIDTH = 16
 _OFFSET_LISTS = {
     each.id for each in (pa.list_(pa.null()), pa.large_list(pa.null()), pa.map_(pa.int8(), pa.null()))
 }
+_UNCHECKED = pc.TakeOptions(boundscheck=False)
 _CANNOT_JOIN = (pa.ArrowInvalid, pa.ArrowCapacityError, pa.ArrowNotImplementedError)
 
 
@@ -68,9 +69,7 @@ def take_table(table: pa.Table, rows: Rows) -> pa.Table:
     if (
         _pyarrow_takes(table.schema) and len(batches := table.to_batches()) == 1
     ):  # The common case, in one call.
-        return pa.Table.from_batches(
-            [pc.take(batches[0], from_numbers(rows), boundscheck=False)], table.schema
-        )
+        return pa.Table.from_batches([_take(batches[0], rows)], table.schema)
     columns = [pa.chunked_array(take_chunks(column.chunks, rows), column.type) for column in table.columns]
     return pa.Table.from_arrays(columns, schema=table.schema)
 
@@ -107,8 +106,12 @@ def take_array(array: pa.Array, rows: Rows, mend: Mend | None = None) -> pa.Arra
         views = pa.py_buffer(to_numbers(array, f"V{VIEW_WIDTH}").take(rows))
         taken = pa.Array.from_buffers(kind, len(rows), [_validity(array, rows), views, *array.buffers()[2:]])
     else:
-        taken = pc.take(array, from_numbers(rows), boundscheck=False)
+        taken = _take(array, rows)
     return mend(taken) if mend else taken
+
+
+def _take(values: Any, rows: Rows) -> Any:
+    return pc.call_function("take", [values, from_numbers(rows)], _UNCHECKED)
 
 
 def _needs_own_take(kind: pa.DataType) -> bool:

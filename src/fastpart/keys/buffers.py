@@ -1,10 +1,13 @@
 """NumPy memory as Arrow arrays and back. pyarrow's own conversions would import pandas."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+
+_type_of = lru_cache(64)(pa.from_numpy_dtype)
 
 
 def _bits(flags: NDArray[np.bool_]) -> pa.Buffer:
@@ -27,9 +30,10 @@ def from_numbers(
     values: NDArray[Any], mask: NDArray[np.bool_] | None = None, type_: pa.DataType | None = None
 ) -> pa.Array:
     """Wrap fixed-width values, without a copy if they are contiguous, aligned and in native byte order."""
-    values = np.require(values, values.dtype.newbyteorder("="), ["C", "A"])
+    if not (values.flags.c_contiguous and values.flags.aligned and values.dtype.isnative):
+        values = np.require(values, values.dtype.newbyteorder("="), ["C", "A"])
     data = _bits(values) if values.dtype == bool else values.view(np.uint8)
-    return from_parts(type_ or pa.from_numpy_dtype(values.dtype), len(values), mask, data)
+    return from_parts(type_ or _type_of(values.dtype), len(values), mask, data)
 
 
 def dtype_of(type_: pa.DataType) -> np.dtype[Any]:

@@ -32,9 +32,8 @@ from fastpart.shuffle.spill.store import Stats, Store
 
 # Unless they are to be combined, rows gain nothing from blocks larger than this.
 _PLAIN_BLOCK_BYTES = 4 << 20
-_ROUTED_BLOCK_BYTES = 32 << 20
 _FEW_CHUNKS = 8
-# A block is routed as it comes, while it is in the cache, if each part then gets a slice that is worth keeping track of.
+# A block is routed as it comes, which frees its input, if each part then gets a slice that is worth keeping track of.
 _SLICE_BYTES, _PARTS_PER_THREAD = 16 << 10, 2
 
 
@@ -286,7 +285,7 @@ class Shuffle:
             self._budget.block if self._spec.map_side_combine else min(self._budget.block, _PLAIN_BLOCK_BYTES)
         )
         if self._is_trusting and self._routes_blocks:
-            yield from zip(gather(tables, min(self._budget.block, _ROUTED_BLOCK_BYTES)), repeat(False))
+            yield from zip(gather(tables, self._budget.block), repeat(False))
             return
         kept = 0  # The rows of copies that are yet to be passed on.
 
@@ -318,13 +317,8 @@ class Shuffle:
             and not self._store.has_spilled
             and weigh(table) >= _SLICE_BYTES * self._num_parts
         )
-        limit = (
-            min(self._budget.block, _ROUTED_BLOCK_BYTES)
-            if routes
-            else self._budget.block
-            if owned
-            else min(self._budget.block, max(share, _PLAIN_BLOCK_BYTES))
-        )
+        limit = self._budget.block
+        limit = limit if routes or owned else min(limit, max(share, _PLAIN_BLOCK_BYTES))
 
         def slices() -> Iterator[slice]:
             start = 0

@@ -49,7 +49,7 @@ class RoutedPartitions:
             if (size := bounds[part + 1] - bounds[part])
         ]
         with suppress(pa.ArrowException):  # One array may not hold them all.
-            slices = [pa.concat_batches(slices)]
+            slices = [pa.concat_batches(slices)] if len(slices) > 1 else slices
         return self._sides.sorted(pa.Table.from_batches(slices))
 
 

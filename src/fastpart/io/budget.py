@@ -24,6 +24,7 @@ class Budget:
     spill_dir: SpillDir = None
     is_stated: bool = True  # Or else the limit is this machine's default.
     columns: int = 1  # Each costs Python time in every unit of work, so wide rows need larger units.
+    most_batch: int = BATCH_BYTES
 
     @classmethod
     def of(cls, memory_limit: int | str | None, spill_dir: SpillDir = None, *, is_here: bool = True) -> Self:
@@ -68,13 +69,18 @@ class Budget:
         return replace(self, limit=self.limit - self.limit // 4)
 
     @property
+    def in_bulk(self) -> Self:
+        """Read in larger batches, which cost less Python time, rows that will be gathered anyway."""
+        return replace(self, most_batch=ROW_GROUP_BYTES)
+
+    @property
     def row_group(self) -> int:
         return self._per_thread(4, 64 * _KIB, ROW_GROUP_BYTES)
 
     @property
     def batch(self) -> int:
         """What one thread reads at a time."""
-        return self._per_thread(16, 64 * _KIB, BATCH_BYTES, 4 * _KIB)
+        return self._per_thread(16, 64 * _KIB, self.most_batch, 4 * _KIB)
 
     @property
     def decoders(self) -> int:

@@ -19,8 +19,9 @@ from fastpart.lineage.dependencies import ShuffleDependency
 from fastpart.lineage.engines.base import Task, sorts_per_task
 from fastpart.lineage.engines.program import Context, Program, Stopped, compile_stage, mark
 from fastpart.lineage.operators.exchange import map_side, reduce_side
-from fastpart.lineage.operators.rows import MapPartitions
+from fastpart.lineage.operators.rows import Cast, MapPartitions, Select, Transform
 from fastpart.lineage.operators.scans import FileScan, StreamScan
+from fastpart.lineage.plan import Node
 from fastpart.lineage.stages import Stage, last_readers
 from fastpart.partitioners import PartitionIdPassthrough
 from fastpart.shuffle.shuffler import Shuffle
@@ -93,7 +94,7 @@ class Threads:
 
     def stream(self, stage: Stage, meter: Meter | None) -> Batches:
         """Yield a stage's rows in order. Each thread reads a partition, and keeps about a batch of it ahead."""
-        program, context = self._compile(stage, range(stage.num_tasks))
+        program, context = self._compile(stage, range(stage.num_tasks), False)
 
         def rows(partition: int) -> Any:
             with program.task(partition, context) as batches:
@@ -139,7 +140,7 @@ class Threads:
             for shuffle, _ in self._shuffles.values():
                 stack.callback(shuffle.close)
 
-    def _compile(self, stage: Stage, partitions: Sequence[int]) -> tuple[Program, Context]:
+    def _compile(self, stage: Stage, partitions: Sequence[int], gathers: bool) -> tuple[Program, Context]:
         program, inputs = compile_stage(stage)
         budget = self._budget.share(
             max(sorts_per_task(stage), 1) * min(self._budget.threads, len(partitions))
@@ -151,9 +152,11 @@ class Threads:
                 (own for input, own in reads if input == at), self._budget.share(len(remote)).in_transit
             )
 
+        reading = self._budget.in_bulk if gathers and all(map(_is_plain, stage.members)) else self._budget
+
         def read(at: int, partition: int) -> Batches:
             if not isinstance(item := inputs[at], ShuffleDependency):
-                return item[partition].batches(budget=self._budget, meter=self._reading)
+                return item[partition].batches(budget=reading, meter=self._reading)
             shuffle, sides = self._shuffles[item]
             rows = shuffle.read(partition)
             return (batch for batch in rows) if sides is None else reduce_side(sides, rows, budget)
@@ -161,7 +164,7 @@ class Threads:
         return program, Context(read, budget, threading.Event())
 
     def _run(self, stage: Stage, work: Callable[[int, Batches], Any], partitions: Any) -> list[Any]:
-        program, context = self._compile(stage, partitions)
+        program, context = self._compile(stage, partitions, True)
         failures: list[BaseException] = []
 
         def run_one(partition: int) -> Any:
@@ -183,3 +186,8 @@ class Threads:
         finally:
             context.stop.set()
         raise first
+
+
+def _is_plain(node: Node) -> bool:
+    """Tell whether a step's memory is no more than a batch or two, and none of it the user's."""
+    return node.step is None or isinstance(node.step, Cast | Select | Transform)

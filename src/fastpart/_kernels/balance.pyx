@@ -201,11 +201,15 @@ cdef struct Runs:
 
 cdef Runs fill_runs(const double[::1] totals, double limit) noexcept nogil:
     cdef Runs runs = Runs(0, 0, INFINITY)
-    cdef Py_ssize_t last = totals.shape[0] - 1, start = 0, stop
+    cdef Py_ssize_t last = totals.shape[0] - 1, start = 0, stop, step
     while start < last:
-        stop = start + 1
-        while stop < last and totals[stop + 1] - totals[start] <= limit:
-            stop += 1
+        stop, step = start + 1, 1
+        while stop + step <= last and totals[stop + step] - totals[start] <= limit:
+            stop, step = stop + step, 2 * step
+        while step > 1:
+            step //= 2
+            if stop + step <= last and totals[stop + step] - totals[start] <= limit:
+                stop += step
         runs.count += 1
         if stop > start + 1:
             runs.largest = max(runs.largest, totals[stop] - totals[start])

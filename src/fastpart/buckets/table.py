@@ -15,8 +15,9 @@ from fastpart.io.paths import locate
 from fastpart.io.pieces import Piece, carried_schema, select
 from fastpart.io.skipping import Keys, narrowed
 from fastpart.io.stores import without_secrets
-from fastpart.io.take import kept_rows, one_array, take_table
+from fastpart.io.take import kept_rows, take_table
 from fastpart.keys import Types, order_keys
+from fastpart.keys.buffers import one_array
 from fastpart.keys.casts import decode
 from fastpart.keys.columns import read_column
 from fastpart.keys.names import Names, SortBy, as_names, resolve_names

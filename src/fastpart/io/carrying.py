@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from fastpart._kernels.carrying import low_halves, renumber
 from fastpart.io.batches import cast_exactly
-from fastpart.io.take import one_array, take_array
-from fastpart.keys.buffers import from_numbers, null_mask, to_numbers
+from fastpart.io.take import take_array
+from fastpart.keys.buffers import from_numbers, null_mask, one_array, to_numbers
 from fastpart.keys.casts import change_form
 from fastpart.keys.types import decoded_form, holds, map_type
 

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fastpart._kernels.lists import items_of
-from fastpart.keys.buffers import from_numbers, to_numbers
+from fastpart.keys.buffers import from_numbers, one_array, to_numbers
 from fastpart.keys.types import by_schema, holds, is_list_view, is_view
 
 Rows = NDArray[np.int64]
@@ -25,12 +25,6 @@ _OFFSET_LISTS = {
 }
 _UNCHECKED = pc.TakeOptions(boundscheck=False)
 _CANNOT_JOIN = (pa.ArrowInvalid, pa.ArrowCapacityError, pa.ArrowNotImplementedError)
-
-
-def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    if isinstance(column, pa.Array):
-        return column
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def joined(chunks: list[pa.Array]) -> pa.Array | None:

@@ -36,6 +36,12 @@ def from_numbers(
     return from_parts(type_ or _type_of(values.dtype), len(values), mask, data)
 
 
+def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if isinstance(column, pa.Array):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
 def dtype_of(type_: pa.DataType) -> np.dtype[Any]:
     """Return the dtype that has a fixed-width type's bits. Dates and times are counts."""
     letter = "f" if pa.types.is_floating(type_) else "u" if pa.types.is_unsigned_integer(type_) else "i"
@@ -53,7 +59,13 @@ def to_numbers(array: pa.Array, dtype: Any = None) -> NDArray[Any]:
 def null_mask(array: pa.Array) -> NDArray[np.bool_] | None:
     if not array.null_count:
         return None
-    return to_numbers(array.is_null().cast(pa.uint8()), bool)
+    if (validity := array.buffers()[0]) is None or not (
+        pa.types.is_primitive(array.type) or array.type == pa.string()
+    ):
+        return to_numbers(array.is_null().cast(pa.uint8()), bool)
+    start, skipped = divmod(array.offset, 8)
+    bits = ~np.frombuffer(validity, np.uint8, (skipped + len(array) + 7) // 8, start)
+    return np.unpackbits(bits, bitorder="little")[skipped : skipped + len(array)].view(np.bool_)
 
 
 def lists_of(lengths: NDArray[Any], mask: NDArray[np.bool_] | None, elements: pa.Array) -> pa.Array:

@@ -11,7 +11,7 @@ from fastpart._kernels.columns import KINDS, Column
 from fastpart._kernels.order import OrderBytes, OrderCodes
 from fastpart._kernels.rules import Refusal
 from fastpart._kernels.threads import run_ranges
-from fastpart.keys.buffers import from_numbers, from_parts, to_numbers
+from fastpart.keys.buffers import from_numbers, from_parts, one_array, to_numbers
 from fastpart.keys.columns import read_keys
 from fastpart.keys.schemes import INTEGERS, Scheme
 from fastpart.keys.types import kind_mask, plain_type
@@ -97,9 +97,7 @@ def plain_integers(*columns: Any) -> NDArray[Any] | None:
     column = columns[0]
     if len(columns) > 1 or column.type.id not in COUNTS or column.null_count:
         return None
-    if isinstance(column, pa.ChunkedArray):
-        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    return to_numbers(column)
+    return to_numbers(one_array(column))
 
 
 def ascending_rows(keys: NDArray[np.uint64] | pa.Array) -> NDArray[np.bool_]:

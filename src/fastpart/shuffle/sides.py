@@ -13,7 +13,7 @@ from fastpart.keys import RefusedKeyError
 from fastpart.keys.names import SortColumn, parse_sort_by, resolve_names
 from fastpart.keys.order import plain_integers
 from fastpart.shuffle.aggregate.combiner import Combiner
-from fastpart.shuffle.ordering import sort_rows, sorted_rows, table_keys
+from fastpart.shuffle.ordering import narrow_keys, sort_rows, sorted_rows, table_keys
 from fastpart.shuffle.routing import Ids, Routing, count_parts
 from fastpart.shuffle.spec import ShuffleSpec
 from fastpart.shuffle.spill.disk import Disk
@@ -22,6 +22,7 @@ from fastpart.shuffle.spill.merge import sort_stream
 _SORTING_BYTES = 64  # For each row: its key twice, its number, and two entries in the radix sort.
 _WORTHWHILE_ROWS_PER_KEY = 1.75
 _CACHED_KEYS = 1 << 15  # More keys are grouped faster part by part, in hash tables that fit the cache.
+_CACHED_CODES = 1 << 17  # Narrow keys are compared within the table, and so gain later.
 
 # A budget leaves room for several copies of the rows that it counts, but working memory is needed only once.
 _COPIES = 3
@@ -85,16 +86,19 @@ class Sides:
                 by_part = (
                     ids is not None and ids.min() != ids.max()
                 )  # They may send one key to several parts.
-                num_keys = 0 if by_part else self.combiner.guess_keys(table)
+                table = self.combiner.with_whole_keys(table)
+                codes = None if by_part else narrow_keys(table.select(self.combiner.keys))
+                num_keys = 0 if by_part else self.combiner.guess_keys(table, codes)
+                most_keys = _CACHED_KEYS if codes is None else _CACHED_CODES
                 if num_keys * _WORTHWHILE_ROWS_PER_KEY > table.num_rows:
                     table = self.combiner.uncombined(table)
-                elif by_part or (ids is None and 1 < self.num_parts < _CACHED_KEYS < num_keys):
+                elif by_part or (ids is None and 1 < self.num_parts < most_keys < num_keys):
                     ids = self._assign(table) if ids is None else ids
                     routing = Routing(ids, self.num_parts)
                     table, moved = self.combiner.combine(routing.move_table(table), False, routing.bounds)
                     ids = routing.move_numpy(ids)[moved]
                 else:
-                    table, firsts = self.combiner.combine(table, merging=False)
+                    table, firsts = self.combiner.combine(table, merging=False, codes=codes)
                     ids = None if ids is None else ids[firsts]
             return table, self._assign(table) if ids is None else ids
         except RefusedKeyError as error:
@@ -121,14 +125,16 @@ class Sides:
             if bounds[0] == bounds[-1]:
                 return pa.Table.from_batches([], self.schema), np.diff(bounds)
             piece, bounds = table[bounds[0] : bounds[-1]], bounds - bounds[0]
-            states, firsts = combiner.combine(piece, self.spec.map_side_combine, bounds)
-            results, bounds, rows = (
-                combiner.finish(states),
-                firsts.searchsorted(bounds),
-                np.arange(len(firsts)),
+            descending = self._key_order[0].descending
+            states, firsts = combiner.combine(
+                piece, self.spec.map_side_combine, bounds, descending=descending
             )
-            sort_rows(table_keys(results, self._order), rows, bounds)
-            return take_table(results, rows), np.diff(bounds)
+            # The first rows are in order by part, which is all that this search needs.
+            results, bounds = combiner.finish(states), firsts.searchsorted(bounds)
+            if self._chosen_order:
+                sort_rows(table_keys(results, self._chosen_order), rows := np.arange(len(firsts)), bounds)
+                results = take_table(results, rows)
+            return results, np.diff(bounds)
 
         tables, sizes = zip(*run_each(aggregate, routing.whole_parts()), strict=True)
         return pa.concat_tables(tables), np.cumsum(np.concatenate([[0], *sizes]))

@@ -16,9 +16,8 @@ from fastpart.io.budget import Budget, SpillDir
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
 from fastpart.io.progress import Meter, Progress
 from fastpart.io.sources import is_path, key_tables, open_source
-from fastpart.io.take import one_array
 from fastpart.keys import RefusedKeyError, Types
-from fastpart.keys.buffers import from_numbers, to_numbers
+from fastpart.keys.buffers import from_numbers, one_array, to_numbers
 from fastpart.keys.errors import map_numbered
 from fastpart.keys.names import Names, as_names
 from fastpart.keys.types import plain_type

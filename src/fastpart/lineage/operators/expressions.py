@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 
 from fastpart.io.batches import Batches, as_table
 from fastpart.io.budget import Budget
-from fastpart.io.take import kept_rows, one_array
+from fastpart.io.take import kept_rows
+from fastpart.keys.buffers import one_array
 
 
 def _evaluate(expressions: Sequence[pc.Expression], table: pa.Table) -> list[pa.ChunkedArray]:

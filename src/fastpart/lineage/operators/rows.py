@@ -14,9 +14,9 @@ from fastpart.io.base import Source
 from fastpart.io.batches import Batches, cast_batches, cast_exactly, describe, gather, recast
 from fastpart.io.budget import Budget
 from fastpart.io.sources import each_source
-from fastpart.io.take import flags_of, kept_rows, one_array, take_table
+from fastpart.io.take import flags_of, kept_rows, take_table
 from fastpart.keys import key_table, order_keys
-from fastpart.keys.buffers import from_numbers
+from fastpart.keys.buffers import from_numbers, one_array
 from fastpart.keys.casts import change_form
 from fastpart.keys.types import holds, plain_type
 from fastpart.lineage.operators.exchange import merged, within

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from fastpart._kernels.sampling import low_draws
 from fastpart.io.batches import copied
 from fastpart.io.take import Rows, take_table
 from fastpart.partitioners import RangePartitioner
@@ -32,13 +33,10 @@ class Sampler:
     def __call__(self, partition: int, batches: pa.RecordBatchReader) -> Sample:
         tables, draws, seen = [pa.Table.from_batches([], batches.schema)], [np.zeros(0, np.uint32)], 0
         for batch in batches:
-            drawn = np.arange(len(batch), dtype=np.uint32)
-            drawn += np.uint32((seen + partition * _GOLDEN) % 2**32)
-            drawn *= np.uint32(_GOLDEN)
-            seen += len(batch)
-            rows = np.flatnonzero(drawn <= self._highest_draw(seen))
+            first, seen = (seen + partition * _GOLDEN) % 2**32, seen + len(batch)
+            rows = low_draws(first, len(batch), _GOLDEN, self._highest_draw(seen))
             tables.append(copied(take_table(pa.Table.from_batches([batch]), rows)))
-            draws.append(drawn[rows])
+            draws.append((rows + first).astype(np.uint32) * np.uint32(_GOLDEN))
         rows = np.flatnonzero(np.concatenate(draws) <= self._highest_draw(seen))
         return Sample(copied(take_table(pa.concat_tables(tables), rows)), seen)
 

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from fastpart._checks import require
 from fastpart._jit import UserFunction, compile_errors, compile_function
-from fastpart.io.take import one_array
-from fastpart.keys.buffers import from_numbers, from_parts, null_mask, to_numbers
+from fastpart.keys.buffers import from_numbers, from_parts, null_mask, one_array, to_numbers
 from fastpart.shuffle.aggregate.functions import Deferred, Function, Groups
 
 _Fields = tuple[NDArray[Any], ...]

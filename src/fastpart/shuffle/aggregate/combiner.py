@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from fastpart._checks import check_choice
 from fastpart._kernels.combine import group_rows, group_runs
-from fastpart.io.take import Rows, take_array, take_table
+from fastpart._kernels.sort import sort_parts
+from fastpart.io.take import Rows, joined, take_array, take_table
 from fastpart.keys.buffers import from_numbers, null_mask, to_numbers
 from fastpart.keys.casts import change_form
 from fastpart.keys.names import find_column
@@ -70,20 +71,46 @@ class Combiner:
                 table = table.set_column(at, field, pa.chunked_array(chunks, field.type))
         return table
 
-    def combine(self, table: pa.Table, merging: bool, bounds: Any = None) -> tuple[pa.Table, Rows]:
-        """Return a row of states for each key in each part, as the keys first appear, and where they do."""
-        keys = table.select(self.keys)
-        ids, firsts = group_rows(comparable(keys), [0, table.num_rows] if bounds is None else bounds)
-        return self._fold(table, take_table(keys, firsts), Groups(ids, len(firsts)), merging), firsts
+    def with_whole_keys(self, table: pa.Table) -> pa.Table:
+        """Join the chunks of the key columns of what `made_alike` gave, or else each later step would."""
+        for at, column in enumerate(table.columns[: len(self.keys)]):
+            if column.num_chunks > 1 and (whole := joined(column.chunks)) is not None:
+                table = table.set_column(at, table.field(at), whole)
+        return table
 
-    def guess_keys(self, table: pa.Table) -> float:
+    def combine(
+        self,
+        table: pa.Table,
+        merging: bool,
+        bounds: Any = None,
+        *,
+        codes: Any = None,
+        descending: bool | None = None,
+    ) -> tuple[pa.Table, Rows]:
+        """Return a row of states for each key in each part, and where the keys first appear.
+
+        They come in that order, or sorted if ``descending`` is stated. ``codes`` may give the keys, if `comparable`.
+        """
+        keys, bounds = table.select(self.keys), [0, table.num_rows] if bounds is None else bounds
+        codes = comparable(keys) if codes is None else codes
+        ids, firsts = group_rows(codes, bounds)
+        if descending is not None:
+            sort_parts(codes, firsts, firsts.searchsorted(bounds), descending)
+            ranks = np.empty(len(firsts), np.int32)
+            ranks[ids[firsts]] = np.arange(len(firsts), dtype=np.int32)
+            ids = ranks.take(ids)
+        groups = Groups(ids, len(firsts), descending is not None)
+        return self._fold(table, take_table(keys, firsts), groups, merging), firsts
+
+    def guess_keys(self, table: pa.Table, codes: Any) -> float:
         """Return about how many keys there are, from the repeats in a sample. Hot keys make it an underestimate."""
         rows = table.num_rows
         if rows < _MIN_SAMPLED_ROWS:
             return 0
         drawn = np.random.default_rng(0).integers(0, rows, 16 * math.isqrt(rows))
         sample = drawn[group_rows(drawn.view(np.uint64), [0, len(drawn)])[1]]
-        _, distinct = group_rows(comparable(take_table(table.select(self.keys), sample)), [0, len(sample)])
+        keys = comparable(take_table(table.select(self.keys), sample)) if codes is None else codes[sample]
+        _, distinct = group_rows(keys, [0, len(sample)])
         # If a row shares its key with r others, about r * n**2 / (2 * rows) of n sampled rows repeat a key.
         return rows / (1 + (len(sample) - len(distinct)) * 2 * rows / len(sample) ** 2)
 

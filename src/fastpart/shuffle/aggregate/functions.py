@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from fastpart._kernels.combine import SUM_BYTES, round_sums, sum_floats, sum_integers
 from fastpart._kernels.sampling import count_ids
 from fastpart._kernels.sort import argsort
-from fastpart.io.take import one_array, take_chunks
+from fastpart.io.take import take_chunks
 from fastpart.keys import order_keys
-from fastpart.keys.buffers import from_numbers, from_parts, null_mask, to_numbers
+from fastpart.keys.buffers import from_numbers, from_parts, null_mask, one_array, to_numbers
 
 Deferred = Callable[[], Any]
 
@@ -31,15 +31,18 @@ class SumOverflowError(OverflowError, ValueError):
 
 
 class Groups:
-    """Each row's group, numbered from 0 as they appear. What `ask` is given is answered by one pyarrow group-by."""
+    """Each row's group, numbered from 0 as they appear unless ``are_ranked``.
 
-    def __init__(self, ids: NDArray[np.int32], count: int) -> None:
-        self.ids, self.count = ids, count
+    What `ask` is given is answered by one pyarrow group-by.
+    """
+
+    def __init__(self, ids: NDArray[np.int32], count: int, are_ranked: bool = False) -> None:
+        self.ids, self.count, self._are_rows = ids, count, count == len(ids) and not are_ranked
         self._asked: list[tuple[pa.ChunkedArray, str]] = []
         self._answers: pa.Table | None = None
 
     def ask(self, column: pa.ChunkedArray, function: str) -> Deferred:
-        if self.count == len(self.ids):  # Each row is a group of its own.
+        if self._are_rows:  # Each row is a group of its own.
             return lambda: column.is_valid().cast(pa.int64()) if function == "count" else column
         name = f"{len(self._asked)}_{function}"
         self._asked.append((column, function))

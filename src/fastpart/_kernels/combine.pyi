@@ -7,7 +7,7 @@ _Bytes = NDArray[np.uint8]
 SUM_BYTES: int
 
 def group_rows(
-    keys: NDArray[np.uint64] | pa.LargeBinaryArray, bounds: ArrayLike
+    keys: NDArray[np.uint64] | pa.LargeBinaryArray, bounds: ArrayLike, expected: int = 0
 ) -> tuple[NDArray[np.int32], NDArray[np.int64]]: ...
 def group_runs(
     keys: NDArray[np.uint64] | pa.LargeBinaryArray,

@@ -165,8 +165,11 @@ cdef bint group_close_numbers(const Keys *keys, int64_t start, int64_t stop, int
     return True
 
 
-def group_rows(keys, bounds):
-    """Number each part's keys as they appear. Return each row's group and each group's first row."""
+def group_rows(keys, bounds, int64_t expected=0):
+    """Number each part's keys as they appear. Return each row's group and each group's first row.
+
+    Room is made at once for as many keys as are ``expected`` in a part.
+    """
     cdef const int64_t[::1] cuts = np.array(bounds, np.int64)
     cdef Keys view = read_keys(keys)
     cdef int64_t part, start, stop, found = 0
@@ -190,7 +193,9 @@ def group_rows(keys, bounds):
                 table = Table(NULL, 0)
             elif table.slots:
                 memset(table.slots, 0, sizeof(Slot) << table.bits)
-            if view.text_size < 0:
+            if expected > 0 and not make_room(&table, min(expected, stop - start)):
+                outcome = NO_MEMORY
+            elif view.text_size < 0:
                 outcome = group_part(&view, False, start, stop, &table, &groups[0], &firsts[0], &found)
             else:
                 outcome = group_part(&view, True, start, stop, &table, &groups[0], &firsts[0], &found)

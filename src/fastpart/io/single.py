@@ -1,16 +1,20 @@
 """Replaces one file, whole or not at all."""
 
 import os
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 import pyarrow as pa
 from pyarrow import fs
 
+from fastpart._kernels.threads import start
 from fastpart.io.commit import CommitUnknownError, warn
 from fastpart.io.locks import new_writer
-from fastpart.io.paths import Location, PathLike, locate
+from fastpart.io.paths import Location, PathLike, locate, sync_handle
 from fastpart.io.staging import abandoned, prefix_beside
+
+_SYNC_SECONDS = 0.2
 
 
 @contextmanager
@@ -36,7 +40,8 @@ def whole_file(path: PathLike | Location) -> Iterator[pa.NativeFile]:
             with staged.create() as stream:
                 if target.is_local and before.is_file:
                     _copy_access(target.path, staged.path)
-                yield stream
+                with _syncing(stream) if target.is_local else nullcontext():
+                    yield stream
             staged.sync()
             try:
                 staged.place_at(target)
@@ -52,6 +57,22 @@ def whole_file(path: PathLike | Location) -> Iterator[pa.NativeFile]:
             staged.delete()
         except (OSError, KeyboardInterrupt) as error:
             warn(f"{target} has been written, but the write could not clean up ({error!r})")
+
+
+@contextmanager
+def _syncing(stream: pa.NativeFile) -> Iterator[None]:
+    """Send a file to its disk while it grows, so that little is left to wait for at its end."""
+    handle, has_ended = os.dup(stream.fileno()), threading.Event()
+
+    def keep_up() -> None:
+        while not has_ended.wait(_SYNC_SECONDS):
+            sync_handle(handle)
+
+    with ExitStack() as stack:
+        stack.callback(os.close, handle)
+        stack.callback(start(keep_up, 1))
+        stack.callback(has_ended.set)
+        yield
 
 
 def _copy_access(old: str, new: str) -> None:

@@ -76,13 +76,15 @@ class Sink:
     ) -> list[tuple[int, int]]:
         """Write at least one file, to the stream that ``create(number)`` opens. Return each one's rows and bytes."""
         schema, parquet = self._prepared(schema)
-        rest = self._units(schema, batches, parquet)
+        parts = _Ahead(recast(batch, schema) for batch in batches if len(batch))
+        rest = self._units(parts, parquet)
         held = list(islice(rest, 1)) or [pa.Table.from_batches([], schema)]
         written: list[tuple[int, int]] = []
         while held:
-            if parquet:  # Its options depend on whether the first rows are all.
+            # Parquet's options depend on whether the first rows are all.
+            if is_all := parquet is not None and not parts.has_more():
                 held.extend(islice(rest, 2 - len(held)))
-            is_all = parquet is not None and len(held) == 1
+                is_all = len(held) == 1
             with create(len(written)) as stream:
                 rows = footer = 0
                 with (
@@ -141,12 +143,9 @@ class Sink:
         ]
         return true_of(pa.schema(fields, schema.metadata))
 
-    def _units(
-        self, schema: pa.Schema, batches: Iterable[Any], parquet: ParquetFiles | None
-    ) -> Iterator[pa.Table]:
+    def _units(self, parts: Iterable[Any], parquet: ParquetFiles | None) -> Iterator[pa.Table]:
         """Yield what is written in one go: for Parquet, row groups."""
         size = min(self.row_group_bytes, (self.max_file_bytes or 1 << 62) // _GROUPS_PER_CAP)
-        parts = (recast(batch, schema) for batch in batches if len(batch))
         if parquet:
             return map(parquet.tidied, gather(parts, size, max_rows=_ROW_GROUP_ROWS, cuts=True))
         return (as_table(piece) for part in parts for piece, _ in cut(part, size))
@@ -162,6 +161,21 @@ class Sink:
                 if codec:
                     stream = stack.enter_context(pa.CompressedOutputStream(borrowed(stream), codec))
                 yield text_writer(stream, schema, self.delimiter if self.format == "csv" else None)
+
+
+class _Ahead:
+    """An iterator that can tell whether it has ended."""
+
+    def __init__(self, items: Iterator[Any]) -> None:
+        self._items, self._next = items, list[Any]()
+
+    def has_more(self) -> bool:
+        self._next += islice(self._items, 1 - len(self._next))
+        return bool(self._next)
+
+    def __iter__(self) -> Iterator[Any]:
+        while self.has_more():
+            yield self._next.pop()
 
 
 def borrowed(stream: Any) -> pa.NativeFile:

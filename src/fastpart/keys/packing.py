@@ -1,15 +1,19 @@
 """Narrow keys as one number a row."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastpart._kernels.memory import pooled
 from fastpart._kernels.packing import append_numbers, text_words
+from fastpart._kernels.threads import run_each
 from fastpart.keys.buffers import null_mask, one_array, to_numbers
 from fastpart.keys.order import COUNTS
 
-_LEAST_ROWS, _MOST_TEXT_BYTES = 512, 7
+_LEAST_ROWS, _SHARED_ROWS = 512, 1 << 18
+_MOST_TEXT_BYTES, _MOST_COLUMNS = 7, 8
 
 
 def packed_keys(table: pa.Table | pa.RecordBatch) -> NDArray[np.uint64] | None:
@@ -20,24 +24,26 @@ def packed_keys(table: pa.Table | pa.RecordBatch) -> NDArray[np.uint64] | None:
     columns, rows = table.columns, len(table)
     if (
         rows < _LEAST_ROWS
-        or not columns
+        or not 0 < len(columns) <= _MOST_COLUMNS
         or not all(each.type.id in COUNTS or _is_short(each) for each in columns)
     ):
         return None
+    prepared = run_each(_as_numbers, columns) if rows >= _SHARED_ROWS else map(_as_numbers, columns)
     packed, used = pooled(rows, np.uint64), 0
-    for column in map(one_array, columns):
-        if column.type.id in COUNTS:
-            values = to_numbers(column)
-        else:
-            values = pooled(rows, np.int64)
-            if not text_words(_offsets(column), np.frombuffer(column.buffers()[2] or b"", np.uint8), values):
-                return None
-        nulls = null_mask(column)
-        if (
-            used := append_numbers(packed, used, values, None if nulls is None else nulls.view(np.uint8))
-        ) > 64:
+    for values, nulls in prepared:
+        if values is None or (used := append_numbers(packed, used, values, nulls)) > 64:
             return None
     return packed
+
+
+def _as_numbers(column: pa.Array | pa.ChunkedArray) -> tuple[Any, NDArray[np.uint8] | None]:
+    """Return a column's values, or None if its text is too long, and its nulls."""
+    array = one_array(column)
+    nulls = None if (mask := null_mask(array)) is None else mask.view(np.uint8)
+    if array.type.id in COUNTS:
+        return to_numbers(array), nulls
+    words, text = pooled(len(array), np.int64), np.frombuffer(array.buffers()[2] or b"", np.uint8)
+    return words if text_words(_offsets(array), text, words) else None, nulls
 
 
 def _offsets(text: pa.Array) -> NDArray[np.int32]:

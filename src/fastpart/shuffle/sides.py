@@ -98,7 +98,9 @@ class Sides:
                     table, moved = self.combiner.combine(routing.move_table(table), False, routing.bounds)
                     ids = routing.move_numpy(ids)[moved]
                 else:
-                    table, firsts = self.combiner.combine(table, merging=False, codes=codes)
+                    table, firsts = self.combiner.combine(
+                        table, merging=False, codes=codes, expected=num_keys
+                    )
                     ids = None if ids is None else ids[firsts]
             return table, self._assign(table) if ids is None else ids
         except RefusedKeyError as error:

@@ -85,15 +85,17 @@ class Combiner:
         bounds: Any = None,
         *,
         codes: Any = None,
+        expected: float = 0,
         descending: bool | None = None,
     ) -> tuple[pa.Table, Rows]:
         """Return a row of states for each key in each part, and where the keys first appear.
 
-        They come in that order, or sorted if ``descending`` is stated. ``codes`` may give the keys, if `comparable`.
+        They come in that order, or sorted if ``descending`` is stated. ``codes`` may give the keys, if `comparable`,
+        and ``expected`` their number.
         """
         keys, bounds = table.select(self.keys), [0, table.num_rows] if bounds is None else bounds
         codes = comparable(keys) if codes is None else codes
-        ids, firsts = group_rows(codes, bounds)
+        ids, firsts = group_rows(codes, bounds, int(expected))
         if descending is not None:
             sort_parts(codes, firsts, firsts.searchsorted(bounds), descending)
             ranks = np.empty(len(firsts), np.int32)

@@ -6,7 +6,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fastpart.keys.buffers import dtype_of, from_numbers, lists_of, null_mask, structs_of, to_numbers
+from fastpart._kernels.memory import pooled
+from fastpart._kernels.views import spell_out
+from fastpart.keys.buffers import (
+    dtype_of,
+    from_numbers,
+    from_parts,
+    lists_of,
+    null_mask,
+    structs_of,
+    to_numbers,
+)
 from fastpart.keys.errors import AnyColumn, RefusedKeyError, describe_column, map_numbered
 from fastpart.keys.types import (
     NANO_TIMESTAMP,
@@ -24,6 +34,7 @@ from fastpart.keys.types import (
 _UUID_TEXT = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
 _DECIMAL_TEXT = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?$"
 _VALUE_SHOWN = 80
+_MANY_VIEWS = 4096
 _SPELLINGS = [
     (pa.types.is_timestamp, "a timestamp is ISO text with a UTC offset, and a timestamp_ntz one without"),
     (pa.types.is_date, "a date is ISO text, as in 2024-03-01"),
@@ -54,6 +65,8 @@ def cast_key(values: Any, key_type: KeyType, name: str | int | None = None) -> A
 
 def change_form(array: pa.Array, target: pa.DataType, name: str) -> pa.Array:
     """Cast as pyarrow does, also from the forms that it cannot cast, or (list views) casts to wrong lists."""
+    if isinstance(array, pa.StringViewArray) and (text := _spelled_out(array, target)) is not None:
+        return text
     try:
         if holds(target, is_list_view) or not holds(array.type, is_list_view):
             with suppress(pa.ArrowNotImplementedError):
@@ -62,6 +75,17 @@ def change_form(array: pa.Array, target: pa.DataType, name: str) -> pa.Array:
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         kind = ValueError if isinstance(error, pa.ArrowInvalid) else TypeError
         raise kind(f"column {name!r} of type {array.type} cannot become {target}: {error}") from None
+
+
+def _spelled_out(views: pa.Array, target: pa.DataType) -> pa.Array | None:
+    if target not in (pa.string(), pa.large_string()) or len(views) < _MANY_VIEWS:
+        return None
+    buffers = [(each.address, each.size) if each else (0, 0) for each in views.buffers()[2:]] or [(0, 0)]
+    addresses, sizes = np.array(buffers, np.int64).T.copy()
+    offsets, mask = pooled(len(views) + 1, np.int32 if target == pa.string() else np.int64), null_mask(views)
+    items = to_numbers(views, "V16").view(np.uint8)
+    text = spell_out(items, None if mask is None else mask.view(np.uint8), addresses, sizes, offsets)
+    return None if text is None else from_parts(target, len(views), mask, offsets, text)
 
 
 def check_intact(values: Any, name: str | int | None, *, full: bool) -> None:

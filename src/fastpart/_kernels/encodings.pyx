@@ -75,7 +75,7 @@ cdef inline uint64_t hash_bytes(const uint8_t *text, int64_t size) noexcept nogi
 cdef Sample take_sample(const Leaf *leaf, int64_t rows) noexcept nogil:
     """Look at runs of values all over a leaf. Each sets a bit, from which the number of distinct ones follows."""
     cdef uint64_t[1 << (SEEN_BITS - 6)] seen
-    cdef int64_t runs = min(max(rows // (8 * RUN), FEWEST_RUNS), MOST_RUNS, rows // RUN), passed = 0
+    cdef int64_t runs = min(max(rows // (16 * RUN), FEWEST_RUNS), MOST_RUNS, rows // RUN), passed = 0
     cdef int64_t run, at, stop, count, value, before = 0, step, low, high, begin, size, width = leaf.width
     cdef int64_t taken = 0, changes = 0, bits_set = 0, step_bits = 0
     cdef int lowest, highest, last_start = 0, first_end = 255
@@ -158,13 +158,24 @@ cdef inline bint is_nan(const uint8_t *items, int64_t width, int64_t at) noexcep
     return read64(items + 8 * at) & INT64_MAX > 0x7FF0000000000000ULL
 
 
+cdef inline int64_t count_nan(const uint8_t *items, int64_t width, int64_t first, int64_t rows) noexcept nogil:
+    cdef int64_t row, count = 0
+    for row in range(first, first + rows):
+        count += is_nan(items, width, row)
+    return count
+
+
 cdef bint holds_nan(const Leaf *leaf) noexcept nogil:
-    cdef int64_t at, row
+    cdef int64_t at, row, count
     cdef const Span *span
+    cdef const uint8_t *items
     for at in range(leaf.num_spans):
         span = leaf.spans + at
-        for row in range(span.first, span.first + span.rows):
-            if is_nan(span.array.buffers[1], leaf.width, row) and is_valid(span.array, row):
+        items = span.array.buffers[1]
+        count = (count_nan(items, 4, span.first, span.rows) if leaf.width == 4
+                 else count_nan(items, 8, span.first, span.rows))
+        for row in range(span.first, span.first + span.rows * (count > 0)):  # They may all lie under nulls.
+            if is_nan(items, leaf.width, row) and is_valid(span.array, row):
                 return True
     return False
 

@@ -22,7 +22,7 @@ cdef extern from *:
 cdef enum:
     CACHE_LINE = 64
     PARTS_AHEAD = 4
-    SHORT_STRING = 32  # Up to this many bytes are copied in one step of fixed size.
+    SHORT_STRING = 48  # Up to this many bytes are copied in one step of fixed size.
     INLINE_VIEW = 12  # A longer string's view holds the number of a buffer.
 
 

@@ -82,7 +82,7 @@ class Sink:
         written: list[tuple[int, int]] = []
         while held:
             # Parquet's options depend on whether the first rows are all.
-            if is_all := parquet is not None and not parts.has_more():
+            if is_all := parquet is not None and not parts.peek(1):
                 held.extend(islice(rest, 2 - len(held)))
                 is_all = len(held) == 1
             with create(len(written)) as stream:
@@ -143,12 +143,21 @@ class Sink:
         ]
         return true_of(pa.schema(fields, schema.metadata))
 
-    def _units(self, parts: Iterable[Any], parquet: ParquetFiles | None) -> Iterator[pa.Table]:
+    def _units(self, parts: "_Ahead", parquet: ParquetFiles | None) -> Iterator[pa.Table]:
         """Yield what is written in one go: for Parquet, row groups."""
         size = min(self.row_group_bytes, (self.max_file_bytes or 1 << 62) // _GROUPS_PER_CAP)
-        if parquet:
-            return map(parquet.tidied, gather(parts, size, max_rows=_ROW_GROUP_ROWS, cuts=True))
-        return (as_table(piece) for part in parts for piece, _ in cut(part, size))
+        if not parquet:
+            yield from (as_table(piece) for part in parts for piece, _ in cut(part, size))
+            return
+        # Most files are one small batch, which need not be weighed.
+        is_one = (
+            len(parts.peek(1)) == 1
+            and len(parts.peek(1)[0]) <= _ROW_GROUP_ROWS
+            and parts.peek(1)[0].get_total_buffer_size() <= size
+            and len(parts.peek(2)) == 1
+        )
+        groups = map(as_table, parts) if is_one else gather(parts, size, max_rows=_ROW_GROUP_ROWS, cuts=True)
+        yield from map(parquet.tidied, groups)
 
     @contextmanager
     def _encoder(self, stream: pa.NativeFile, schema: pa.Schema) -> Iterator[Write]:
@@ -164,18 +173,18 @@ class Sink:
 
 
 class _Ahead:
-    """An iterator that can tell whether it has ended."""
+    """An iterator that can show what is to come."""
 
     def __init__(self, items: Iterator[Any]) -> None:
         self._items, self._next = items, list[Any]()
 
-    def has_more(self) -> bool:
-        self._next += islice(self._items, 1 - len(self._next))
-        return bool(self._next)
+    def peek(self, count: int) -> list[Any]:
+        self._next += islice(self._items, max(count - len(self._next), 0))
+        return self._next[:count]
 
     def __iter__(self) -> Iterator[Any]:
-        while self.has_more():
-            yield self._next.pop()
+        while self.peek(1):
+            yield self._next.pop(0)
 
 
 def borrowed(stream: Any) -> pa.NativeFile:

@@ -14,6 +14,7 @@ from fastpart._kernels.memory import pooled
 from fastpart._kernels.scatter import Scatterer
 from fastpart._kernels.threads import row_ranges, run_each
 from fastpart.io.take import Rows, joined, take_array, take_chunks
+from fastpart.keys.buffers import from_parts, to_numbers
 from fastpart.keys.types import is_view
 from fastpart.shuffle.ordering import SortKey, sort_rows
 
@@ -196,6 +197,8 @@ class Routing:
                 for at, field in enumerate(kind)
             ]
             buffers = None if any(child is None for child in children) else []
+        elif pa.types.is_list(kind) or pa.types.is_large_list(kind):
+            buffers, children = self._scatter_lists(chunks) or (None, None)
         elif not kind.num_fields and not pa.types.is_null(kind) and not pa.types.is_union(kind):
             buffers = [pa.py_buffer(self._scatter(sources.value_source(chunks, kind.byte_width)))]
         else:
@@ -215,6 +218,30 @@ class Routing:
             return None if whole is None else self._scatter_dictionary([whole], kind)
         indices = self._scatter_arrow([chunk.indices for chunk in chunks], kind.index_type)
         return pa.DictionaryArray.from_arrays(indices, dictionary, ordered=kind.ordered, safe=False)
+
+    def _scatter_lists(self, chunks: list[pa.Array]) -> tuple[list[pa.Buffer], list[pa.Array]] | None:
+        """Move lists of numbers or of codes, none of them null, as strings of their bytes."""
+        kind = chunks[0].type.value_type
+        is_coded = pa.types.is_dictionary(kind)
+        stored = kind.index_type if is_coded else kind
+        if not (pa.types.is_integer(stored) or pa.types.is_floating(stored)):
+            return None
+        # A null list that has items would keep them, and Parquet's writer refuses that.
+        if (
+            any(chunk.null_count or chunk.values.null_count for chunk in chunks)
+            or (whole := joined(chunks)) is None
+        ):
+            return None
+        items, offsets, shift = whole.values, to_numbers(whole.offsets), stored.byte_width.bit_length() - 1
+        data = to_numbers(items.indices if is_coded else items).view(np.uint8)
+        text = from_parts(
+            pa.large_binary(), len(whole), None, np.left_shift(offsets, shift, dtype=np.int64), data
+        )
+        ends, moved = self._scatter_text([text], 8) or ()
+        child = pa.Array.from_buffers(stored, moved.size >> shift, [None, moved])
+        if is_coded:
+            child = pa.DictionaryArray.from_arrays(child, items.dictionary, ordered=kind.ordered, safe=False)
+        return [pa.py_buffer((np.frombuffer(ends, np.int64) >> shift).astype(offsets.dtype))], [child]
 
     def _scatter_text(self, chunks: list[pa.Array], width: int) -> list[pa.Buffer] | None:
         source, places = sources.text_source(chunks, width == 8), self._places

@@ -1,9 +1,11 @@
-"""Spells out string views, in a third of the time that pyarrow's cast takes."""
+"""Spells out string views, in half the time that pyarrow's cast takes."""
 
+from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t
 from libc.string cimport memcpy
 
 from fastpart._kernels.bits cimport read32
+from fastpart._kernels.interface cimport ArrowArray, ArrowSchema, is_valid
 
 import numpy as np
 
@@ -18,21 +20,26 @@ cdef enum:
     SHORT = 48  # Up to this many bytes are copied in one step of fixed size.
 
 
-def spell_out(const uint8_t[::1] views, const uint8_t[::1] nulls, const int64_t[::1] addresses,
-              const int64_t[::1] sizes, offset[::1] offsets):
+def spell_out(column, offset[::1] offsets):
     """Fill ``offsets`` and return the text; or None if it is too long for them, or a view points outside its buffer."""
-    cdef int64_t row, total = 0, rows = offsets.shape[0] - 1, buffers = min(addresses.shape[0], sizes.shape[0])
-    cdef int64_t size, number, begin, room, is_long
+    exported = column.__arrow_c_array__()
+    cdef const ArrowSchema *schema = <ArrowSchema *>PyCapsule_GetPointer(exported[0], "arrow_schema")
+    cdef const ArrowArray *array = <ArrowArray *>PyCapsule_GetPointer(exported[1], "arrow_array")
+    cdef int64_t row, size, number, begin, room, is_long, total = 0, rows = array.length
+    if schema.format[0] != b"v" or not rows or offsets.shape[0] != rows + 1:
+        raise ValueError("each row needs a view and an offset")
+    cdef int64_t buffers = array.n_buffers - 3, nothing = 0
+    cdef const int64_t *sizes = <const int64_t *>array.buffers[array.n_buffers - 1] if buffers else &nothing
+    cdef const uint8_t *views = array.buffers[1] + 16 * array.offset
     cdef const uint8_t *view
     cdef const uint8_t *text
     cdef uint8_t *target
-    cdef bint has_nulls = nulls is not None, is_sound = True
-    if rows < 1 or not buffers or views.shape[0] != 16 * rows or (has_nulls and nulls.shape[0] != rows):
-        raise ValueError("each row needs a view and an offset")
+    cdef bint is_sound = True
+    buffers = max(buffers, 1)
     offsets[0] = 0
     with nogil:
         for row in range(rows):
-            total += 0 if has_nulls and nulls[row] else read32(&views[16 * row])
+            total += read32(views + 16 * row) if is_valid(array, array.offset + row) else 0
             offsets[row + 1] = total
     if total > INT32_MAX:
         return None
@@ -45,7 +52,7 @@ def spell_out(const uint8_t[::1] views, const uint8_t[::1] nulls, const int64_t[
             number, begin = read32(view + 8) & is_long, read32(view + 12)
             is_sound &= number < buffers
             number = min(number, buffers - 1)
-            text = <const uint8_t *>((addresses[number] + begin) & is_long | <int64_t>(view + 4) & ~is_long)
+            text = <const uint8_t *>((<size_t>array.buffers[2 + number] + begin) & is_long | <size_t>(view + 4) & ~is_long)
             room = (sizes[number] - begin) & is_long | (16 * (rows - row) - 4) & ~is_long
             if size <= SHORT <= room:
                 memcpy(target, text, SHORT)  # The next string overwrites the excess.

@@ -224,7 +224,7 @@ def overhead(table: pa.Table) -> int:
 
 def copied(table: pa.Table) -> pa.Table:
     """Return a copy in few chunks, which keeps no larger table alive and which the caller cannot overwrite."""
-    if not any(map(_shares_memory, table.schema.types)) and len(batches := table.to_batches()) == 1:
+    if not _sharing_columns(table.schema) and len(batches := table.to_batches()) == 1:
         return pa.Table.from_batches([pa.concat_batches(batches)])  # The common case, in one call.
     columns = []
     for column in table.columns:
@@ -240,10 +240,38 @@ def copied(table: pa.Table) -> pa.Table:
 
 def trimmed(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Return the batch without the data of rows that were sliced off, in the types that would write that too."""
-    if not any(sharing := [_shares_memory(kind) for kind in batch.schema.types]):
-        return batch
-    columns = [_trim(each) if shares else each for each, shares in zip(batch.columns, sharing, strict=True)]
-    return pa.RecordBatch.from_arrays(columns, schema=batch.schema)
+    for at in _sharing_columns(batch.schema):
+        if not _is_lean(column := batch.column(at), len(batch)):
+            batch = batch.set_column(at, batch.schema.field(at), _trim(column))
+    return batch
+
+
+def with_own_text(table: pa.Table) -> pa.Table:
+    """Give columns of views their own text, in the order of their rows and in one buffer a chunk."""
+    for at in _sharing_columns(table.schema):
+        if is_view(kind := table.field(at).type):
+            table = table.set_column(
+                at, table.field(at), pa.chunked_array(map(_trim_leaf, table[at].chunks), kind)
+            )
+    return table
+
+
+@by_schema
+def _sharing_columns(schema: pa.Schema) -> list[int]:
+    return [at for at, kind in enumerate(schema.types) if _shares_memory(kind)]
+
+
+def _is_lean(array: pa.Array, rows: int) -> bool:
+    """Tell whether all that so many rows share with others is small dictionaries."""
+    if isinstance(array, pa.DictionaryArray):
+        return (
+            array.dictionary.get_total_buffer_size() <= _SMALL_DICTIONARY + _DICTIONARY_BYTES_PER_ROW * rows
+        )
+    if isinstance(array, pa.StructArray):
+        return all(_is_lean(array.field(at), rows) for at in range(array.type.num_fields))
+    if isinstance(array, pa.ListArray | pa.LargeListArray):
+        return _is_lean(array.values, rows)
+    return not _shares_memory(array.type)
 
 
 def _trim(array: pa.Array) -> pa.Array:
@@ -253,12 +281,10 @@ def _trim(array: pa.Array) -> pa.Array:
 def _trim_leaf(array: pa.Array) -> pa.Array:
     kind = array.type
     if is_view(kind):
-        plain = array.view(pa.binary_view()).cast(pa.large_binary())
-        return plain.cast(pa.binary_view()).view(kind)
+        plain = change_form(array.view(pa.string_view()), pa.large_string(), "")
+        return plain.cast(pa.string_view()).view(kind)
     # An ordered dictionary stays whole: joining parts of it would lose its order.
-    if not pa.types.is_dictionary(kind) or kind.ordered:
-        return array
-    if array.dictionary.get_total_buffer_size() <= _SMALL_DICTIONARY + _DICTIONARY_BYTES_PER_ROW * len(array):
+    if not pa.types.is_dictionary(kind) or kind.ordered or _is_lean(array, len(array)):
         return array
     recoded = array.indices.dictionary_encode()
     entries = take_array(

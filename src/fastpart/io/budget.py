@@ -83,6 +83,11 @@ class Budget:
         return self._per_thread(16, 64 * _KIB, self.most_batch, 4 * _KIB)
 
     @property
+    def at_worst(self) -> int:
+        """What a batch may come to in a case so unlikely that ruling it out is not worth a second read."""
+        return self._per_thread(4, 0, 1536 * _MIB)
+
+    @property
     def decoders(self) -> int:
         """What one thread's Parquet reader may hold in pages and dictionaries."""
         return self._per_thread(2, 16 * _MIB, 1 << 62)

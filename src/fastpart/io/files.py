@@ -42,19 +42,20 @@ class Files(Source):
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
-    def pieces(self, target_bytes: int = 0) -> list[Piece]:
-        """Cut Parquet files into runs of row groups of at least ``target_bytes``; other files stay whole."""
+    def pieces(self, target_bytes: int = 0, *, on_average: bool = False) -> list[Piece]:
+        """Cut Parquet files into runs of row groups of ``target_bytes``, at least or ``on_average``; other files stay whole."""
         pieces = []
         for file in self.files:
             groups = file.contents.row_groups
             if not groups:
                 pieces.append(file)
                 continue
-            start = size = 0
+            start = size = excess = 0
             for stop, (_, group_bytes) in enumerate(groups, 1):
                 size += group_bytes
-                if size >= target_bytes or stop == len(groups):
+                if size + excess >= target_bytes or stop == len(groups):
                     pieces.append(replace(file, size=size, row_groups=range(start, stop)))
+                    excess = (size + excess) % target_bytes if on_average else 0
                     start, size = stop, 0
         return pieces
 

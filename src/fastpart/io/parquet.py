@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from fastpart._kernels.threads import spare_threads
 from fastpart.io.budget import Budget
 
-Coded = Mapping[str, Sequence[bool]]  # Which leaves of some columns are read as dictionaries.
+# The columns that are read as dictionaries, each nested one with a flag for each of its leaves.
+Coded = Mapping[str, Sequence[bool] | None]
 
 _FEW_ROWS, _CAREFUL_ROWS, _MAX_BATCH_ROWS = 512, 32, 1 << 18
 _LEAST_BUFFER_BYTES = 16 << 10
@@ -30,7 +31,7 @@ def open_parquet(
     stream: pa.NativeFile,
     buffer_bytes: int = 0,
     footer: pq.FileMetaData | None = None,
-    coded: Sequence[int] = (),
+    coded: Sequence[int | str] = (),
 ) -> pq.ParquetFile:
     return pq.ParquetFile(
         stream,
@@ -111,12 +112,12 @@ def read_parquet(
     buffer_bytes: int,
     coded: Coded,
 ) -> Iterator[pa.RecordBatch]:
-    as_codes: list[int] = []
-    if any(map(any, coded.values())):
+    as_codes: list[int | str] = [name for name, leaves in coded.items() if leaves is None]
+    if len(as_codes) < len(coded):
         parquet = open_parquet(stream, footer=footer)
         footer, paths = parquet.metadata, parquet.reader.column_paths
         for own in _leaves_by_column(parquet):
-            as_codes += compress(own, coded.get(paths[own[0]][0], ()))
+            as_codes += compress(own, coded.get(paths[own[0]][0]) or ())
     parquet = open_parquet(stream, buffer_bytes // len(columns), footer, as_codes)
     schema, about, paths = parquet.schema_arrow, parquet.metadata, parquet.reader.column_paths
     names = schema.names
@@ -191,14 +192,19 @@ def _read_in_bands(
         bands[-1].append(at)
         held += size
     if len(bands) <= _FEW_BANDS:
-        yield from _read_run(stream, parquet, run, widths, budget.batch)
+        yield from _read_run(stream, parquet, run, widths, budget.batch, budget.at_worst)
         return
     with ExitStack() as files:
         readers = []
         for band in bands:
             file = files.enter_context(tempfile.TemporaryFile(dir=budget.spill_dir))
             batches = _read_run(
-                stream, parquet, run, {at: widths[at] for at in band}, budget.batch * len(band) // len(widths)
+                stream,
+                parquet,
+                run,
+                {at: widths[at] for at in band},
+                budget.batch * len(band) // len(widths),
+                0,
             )
             first = next(batches)
             with pa.ipc.new_stream(file, first.schema) as writer:
@@ -232,6 +238,7 @@ def _read_run(
     run: list[int],
     widths: dict[int, int | None],
     batch_bytes: int,
+    worst_bytes: int,
 ) -> Iterator[pa.RecordBatch]:
     """Size each batch by what has come so far, and by what the footer says may be yet to come."""
     reader, leaves = parquet.reader, list(widths)
@@ -256,7 +263,8 @@ def _read_run(
         if coded := [
             at
             for at, chunk in texts.items()
-            if chunk.total_uncompressed_size * chunk.num_values * len(run) > alarm and _may_repeat_much(chunk)
+            if chunk.total_uncompressed_size * chunk.num_values * len(run) > max(alarm, worst_bytes)
+            and _may_repeat_much(chunk)
         ]:
             entries = first_entries(stream, parquet.metadata, group, coded)
             longest = sum(

@@ -189,9 +189,12 @@ class Piece:
                 )
         fields = [(each, spelled.get(each.name)) for each in schema]
         coded = {
-            own: coded_leaves(each.type)
+            own: coded_leaves(each.type) if each.type.num_fields or "." in own else None
             for each, own in fields
-            if own and is_carried(each) and _is_alike(about.schema.field(own).type, meant_type(each))
+            if own
+            and is_carried(each)
+            and any(coded_leaves(each.type))
+            and _is_alike(about.schema.field(own).type, meant_type(each))
         }
         is_trusted = self.format != "csv" and not (about.meaning.old_dates or about.meaning.int96)
         fit = _Fit(

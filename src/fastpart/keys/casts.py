@@ -34,7 +34,7 @@ from fastpart.keys.types import (
 _UUID_TEXT = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
 _DECIMAL_TEXT = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?$"
 _VALUE_SHOWN = 80
-_MANY_VIEWS = 4096
+_MANY_VIEWS = 2048
 _SPELLINGS = [
     (pa.types.is_timestamp, "a timestamp is ISO text with a UTC offset, and a timestamp_ntz one without"),
     (pa.types.is_date, "a date is ISO text, as in 2024-03-01"),
@@ -80,12 +80,9 @@ def change_form(array: pa.Array, target: pa.DataType, name: str) -> pa.Array:
 def _spelled_out(views: pa.Array, target: pa.DataType) -> pa.Array | None:
     if target not in (pa.string(), pa.large_string()) or len(views) < _MANY_VIEWS:
         return None
-    buffers = [(each.address, each.size) if each else (0, 0) for each in views.buffers()[2:]] or [(0, 0)]
-    addresses, sizes = np.array(buffers, np.int64).T.copy()
-    offsets, mask = pooled(len(views) + 1, np.int32 if target == pa.string() else np.int64), null_mask(views)
-    items = to_numbers(views, "V16").view(np.uint8)
-    text = spell_out(items, None if mask is None else mask.view(np.uint8), addresses, sizes, offsets)
-    return None if text is None else from_parts(target, len(views), mask, offsets, text)
+    offsets = pooled(len(views) + 1, np.int32 if target == pa.string() else np.int64)
+    text = spell_out(views, offsets)
+    return None if text is None else from_parts(target, len(views), null_mask(views), offsets, text)
 
 
 def check_intact(values: Any, name: str | int | None, *, full: bool) -> None:

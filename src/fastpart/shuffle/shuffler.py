@@ -12,7 +12,7 @@ import pyarrow as pa
 from fastpart._checks import check_count
 from fastpart._kernels.threads import run_each
 from fastpart.io.base import InMemory
-from fastpart.io.batches import as_table, conformed, copied, cut, drain, gather, weigh
+from fastpart.io.batches import as_table, conformed, copied, cut, drain, gather, weigh, with_own_text
 from fastpart.io.budget import Budget, SpillDir
 from fastpart.io.doubts import check_keys, check_order
 from fastpart.io.sources import each_source, is_sequence
@@ -333,7 +333,7 @@ class Shuffle:
                 block, own_ids = map_side(block, own_ids, rows_before + rows.start)
             if routes:
                 block, bounds = routed(block, own_ids, self._num_parts)
-                return block, None, bounds
+                return with_own_text(block), None, bounds
             return copied(block) if combining else block, own_ids, None
 
         pending = slices()

@@ -29,7 +29,7 @@ from fastpart.shuffle.serializers import ArrowSerializer, realigned
 _BATCH_ROWS = 1 << 20
 # A large Parquet file is cut by its size alone, so that the partitions are the same on every machine.
 _LEAST_CUT_BYTES, _MOST_CUT_BYTES, _CUTS = 16 << 20, 128 << 20, 8
-_TASK_BYTES, _TASKS_PER_THREAD = 16 << 20, 4
+_TASK_BYTES, _LEAST_PIECE_BYTES, _TASKS_PER_THREAD = 32 << 20, 4 << 20, 4
 _MOST_KEYS = 1 << 16  # That a filter's values may make together.
 
 
@@ -159,8 +159,9 @@ class FileScan:
     @classmethod
     def for_threads(cls, source: Files, threads: int) -> Self:
         """Cut files into tasks for a shuffle, whose result does not show them. Small files share one."""
-        pieces = source.pieces(_TASK_BYTES)
-        task_bytes = min(_TASK_BYTES, source.size // (_TASKS_PER_THREAD * threads) + 1)
+        rounds = max(-(-source.size // (_TASK_BYTES * threads)), _TASKS_PER_THREAD)
+        task_bytes = source.size // (rounds * threads) + 1
+        pieces = source.pieces(max(task_bytes, _LEAST_PIECE_BYTES), on_average=True)
         starts = accumulate((piece.size for piece in pieces), initial=0)
         return cls([list(run) for _, run in groupby(pieces, lambda _: next(starts) // task_bytes)])
 

@@ -80,3 +80,27 @@ def test_carried_text_stays_text():
     )
     assert pq.read_table("copy")[:COUNT] == ROWS == pq.read_table("out.parquet").drop_columns("partition")
     assert not pq.read_schema("out.parquet").field("kind").metadata
+
+
+def written(table, **options):
+    fp.write_buckets(table, "t", "id", 1, **options)
+    (file,) = Path("t").glob("*.parquet")
+    return pq.read_metadata(file).row_group(0).column(1)
+
+
+@pytest.mark.parametrize("kind", [pa.int32(), pa.int64(), pa.timestamp("us")])
+@pytest.mark.parametrize("gap", [[], [None] * 3])
+@pytest.mark.parametrize(("jump", "is_packed"), [(1 << 20, True), (1 << 29, False)])
+def test_a_wide_difference_is_seen_between_batches_and_across_nulls(kind, gap, jump, is_packed):
+    parts = [pa.array([*range(500), *gap], kind), pa.array(range(jump, jump + 500), kind)]
+    fp.Dataset.from_table(pa.table({"a": pa.chunked_array(parts)}), 1).write("t")
+    (file,) = Path("t").glob("*.parquet")
+    assert ("DELTA_BINARY_PACKED" in pq.read_metadata(file).row_group(0).column(0).encodings) == is_packed
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float64])
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_only_a_nan_that_is_not_null_costs_a_column_its_bounds(kind, is_hidden):
+    values = np.r_[np.arange(999), np.nan].astype(kind)
+    column = pa.array(values, mask=np.isnan(values) & is_hidden)
+    assert written(pa.table({"id": np.arange(1000), "a": column})).is_stats_set == is_hidden

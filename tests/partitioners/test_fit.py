@@ -86,3 +86,41 @@ def test_a_null_outside_the_sample_is_still_refused():
     keys[123_457] = None
     with pytest.raises(ValueError, match="no place for null"):
         fp.RangePartitioner.fit(keys, 2)
+
+
+def narrow_keys(rows):
+    random = np.random.default_rng(rows)
+    zipf, few, gaps = random.zipf(1.3, rows), random.integers(-50, 900, rows), random.random(rows) < 0.1
+    wide = random.integers(-(1 << 63), (1 << 63) - 1, rows)
+    floats = np.where(gaps, -0.0, random.normal(size=rows).round(2))
+    floats[::97] = np.nan
+    text = pa.array(["", "a", "é", "ab\0", "ab", "😀", "\uffff", *map(str, range(3000))]).take(
+        np.minimum(zipf - 1, 3006)
+    )
+    lone = [
+        zipf,
+        wide,
+        few.astype(np.int32),
+        wide.view(np.uint64),
+        floats,
+        gaps,
+        pa.array(few, mask=gaps),
+        text,
+    ]
+    lone += [np.sort(each, kind="stable") for each in (zipf, wide, few, floats)]
+    lone.append(pa.array(few).view(pa.decimal64(9, 2)).cast(pa.decimal128(9, 2)))
+    return [
+        *(pa.table({"a": each}) for each in lone),
+        pa.table({"a": few % 7, "b": text, "c": few.astype("M8[D]")}),
+    ]
+
+
+@pytest.mark.parametrize(("rows", "n"), [(600, 7), (70_001, 3), (70_001, 3000), (600_000, 200)])
+@pytest.mark.parametrize("order", ["sql", "jvm"])
+def test_keys_in_memory_get_the_very_bounds_of_a_stream(rows, n, order):
+    for keys in narrow_keys(rows):
+        if order == "sql" or not keys[0].null_count:
+            whole, streamed = (
+                fp.RangePartitioner.fit(each, n, order=order) for each in (keys, keys.to_reader(50_000))
+            )
+            assert whole.to_json() == streamed.to_json(), keys.schema

@@ -289,3 +289,14 @@ def test_many_keys_are_combined_part_by_part(kind, monkeypatch):
     assert all((partitioner.assign(part["k"]) == at).all() for at, part in enumerate(parts))
     expected = table.group_by("k").aggregate([("v", "sum"), ("v", "count")])
     assert pa.concat_tables(parts).sort_by("k").to_pydict() == expected.sort_by("k").to_pydict()
+
+
+@pytest.mark.parametrize("ordering", ["ascending", "descending"])
+def test_keys_that_each_come_once_keep_their_own_values(ordering):
+    keys = np.random.default_rng(0).permutation(1000)
+    rows = pa.table({"key": keys, "value": pa.array(keys * 3, mask=keys % 2 == 0)})
+    shuffle = fp.Shuffle(1, "key", aggregator={"value": ["min", "count"]}, key_ordering=ordering)
+    assert shuffle.write(rows)[0].to_pylist() == [
+        {"key": key, "value_min": key * 3 if key % 2 else None, "value_count": key % 2}
+        for key in sorted(range(1000), reverse=ordering == "descending")
+    ]

@@ -354,3 +354,26 @@ def test_an_abandoned_shuffle_leaves_nothing(leaves_nothing):
     assert reader.read_next_batch().num_rows
     del reader
     gc.collect()
+
+
+@pytest.mark.parametrize("form", ["views", "views in a struct", "dictionary"])
+@pytest.mark.parametrize("rows", [10, 200_000])
+def test_a_stream_may_reuse_the_memory_that_its_rows_point_to(monkeypatch, form, rows):
+    monkeypatch.setenv("FASTPART_NUM_THREADS", "2")
+    text, views = bytearray(20), np.tile(np.array([20, 0, 0, 0], np.int32), (rows, 1))
+
+    def refilled(_):
+        for letter in b"ab":
+            text[:], views[:, 1] = [letter] * 20, letter * 0x01010101
+            column = pa.Array.from_buffers(pa.string_view(), rows, [None, *map(pa.py_buffer, (views, text))])
+            if form == "dictionary":
+                entries = pa.Array.from_buffers(
+                    pa.string(), 1, [None, *map(pa.py_buffer, (np.int32([0, 20]), text))]
+                )
+                column = pa.DictionaryArray.from_arrays(np.zeros(rows, np.int64), entries)
+            column = pa.StructArray.from_arrays([column], ["a"]) if "struct" in form else column
+            yield pa.record_batch({"key": np.arange(rows), "other": np.arange(rows), "text": column})
+
+    source = fp.Dataset.from_table(pa.table({"a": [1]}), 1).map_partitions(refilled)
+    found = source.partition_by(fp.SqlHashPartitioner(8), "key").collect().flatten()[2].cast(pa.string())
+    assert found.value_counts().to_pylist() == [{"values": each * 20, "counts": rows} for each in "ab"]

@@ -78,7 +78,7 @@ def count_ids(const int32_t[::1] ids, Py_ssize_t num_partitions):
 
 
 def jitter(int64_t[::1] hashes, int64_t first_row, int64_t stride):
-    """Turn the hash of each stretch of ``stride`` rows into a row within it. The first stretch starts at ``first_row``."""
+    """Turn the hash of each stretch of ``stride`` rows, from ``first_row`` on, into a row within it."""
     cdef int64_t at, rest
     if stride < 1:
         raise ValueError("the stride must be positive")

@@ -52,7 +52,8 @@ def spell_out(column, offset[::1] offsets):
             number, begin = read32(view + 8) & is_long, read32(view + 12)
             is_sound &= number < buffers
             number = min(number, buffers - 1)
-            text = <const uint8_t *>((<size_t>array.buffers[2 + number] + begin) & is_long | <size_t>(view + 4) & ~is_long)
+            text = <const uint8_t *>((<size_t>array.buffers[2 + number] + begin) & is_long
+                                     | <size_t>(view + 4) & ~is_long)
             room = (sizes[number] - begin) & is_long | (16 * (rows - row) - 4) & ~is_long
             if size <= SHORT <= room:
                 memcpy(target, text, SHORT)  # The next string overwrites the excess.

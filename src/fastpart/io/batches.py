@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fastpart.io.take import VIEW_WIDTH, joined, take_array
+from fastpart.io.take import VIEW_WIDTH, Mend, joined, take_array
 from fastpart.keys.buffers import to_numbers
 from fastpart.keys.casts import cast_key, change_form
 from fastpart.keys.errors import AnyColumn, map_numbered
@@ -224,12 +224,12 @@ def overhead(table: pa.Table) -> int:
 
 def copied(table: pa.Table) -> pa.Table:
     """Return a copy in few chunks, which keeps no larger table alive and which the caller cannot overwrite."""
-    if not _sharing_columns(table.schema) and len(batches := table.to_batches()) == 1:
+    if not sharing_columns(table.schema) and len(batches := table.to_batches()) == 1:
         return pa.Table.from_batches([pa.concat_batches(batches)])  # The common case, in one call.
     columns = []
     for column in table.columns:
         sharing = _shares_memory(column.type)
-        chunks = [_trim(chunk) for chunk in column.chunks] if sharing else column.chunks
+        chunks = [_trim(chunk, _copy_leaf) for chunk in column.chunks] if sharing else column.chunks
         if len(chunks) > 1 and (whole := joined(chunks)) is not None:
             chunks = [whole]
         elif not sharing:
@@ -240,7 +240,7 @@ def copied(table: pa.Table) -> pa.Table:
 
 def trimmed(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Return the batch without the data of rows that were sliced off, in the types that would write that too."""
-    for at in _sharing_columns(batch.schema):
+    for at in sharing_columns(batch.schema):
         if not _is_lean(column := batch.column(at), len(batch)):
             batch = batch.set_column(at, batch.schema.field(at), _trim(column))
     return batch
@@ -248,7 +248,7 @@ def trimmed(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 def with_own_text(table: pa.Table) -> pa.Table:
     """Give columns of views their own text, in the order of their rows and in one buffer a chunk."""
-    for at in _sharing_columns(table.schema):
+    for at in sharing_columns(table.schema):
         if is_view(kind := table.field(at).type):
             table = table.set_column(
                 at, table.field(at), pa.chunked_array(map(_trim_leaf, table[at].chunks), kind)
@@ -257,7 +257,8 @@ def with_own_text(table: pa.Table) -> pa.Table:
 
 
 @by_schema
-def _sharing_columns(schema: pa.Schema) -> list[int]:
+def sharing_columns(schema: pa.Schema) -> list[int]:
+    """Return the columns whose rows, when they are moved, may still point to their old memory."""
     return [at for at, kind in enumerate(schema.types) if _shares_memory(kind)]
 
 
@@ -274,8 +275,16 @@ def _is_lean(array: pa.Array, rows: int) -> bool:
     return not _shares_memory(array.type)
 
 
-def _trim(array: pa.Array) -> pa.Array:
-    return take_array(array, np.arange(len(array)), _trim_leaf)
+def _trim(array: pa.Array, mend: Mend | None = None) -> pa.Array:
+    return take_array(array, np.arange(len(array)), mend or _trim_leaf)
+
+
+def _copy_leaf(array: pa.Array) -> pa.Array:
+    if not isinstance(array, pa.DictionaryArray) or not _is_lean(array, len(array)):
+        return _trim_leaf(array)
+    return pa.DictionaryArray.from_arrays(
+        array.indices, _trim(array.dictionary), ordered=array.type.ordered, safe=False
+    )
 
 
 def _trim_leaf(array: pa.Array) -> pa.Array:

@@ -85,7 +85,7 @@ class Budget:
     @property
     def at_worst(self) -> int:
         """What a batch may come to in a case so unlikely that ruling it out is not worth a second read."""
-        return self._per_thread(4, 0, 1536 * _MIB)
+        return self._per_thread(2, 0, 2047 * _MIB)
 
     @property
     def decoders(self) -> int:

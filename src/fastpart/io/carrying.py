@@ -5,17 +5,16 @@ the plain form. A field that is carried has a mark, which holds the type that is
 """
 
 import base64
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from fastpart._kernels.carrying import low_halves, renumber
-from fastpart.io.batches import cast_exactly
 from fastpart.io.take import take_array
 from fastpart.keys.buffers import from_numbers, null_mask, one_array, to_numbers
 from fastpart.keys.casts import change_form
-from fastpart.keys.types import decoded_form, holds, map_type
+from fastpart.keys.types import decoded_form, holds, is_alike, map_type
 
 CARRIED = b"fastpart:carried"
 _TEXT, _CODES = (pa.string(), pa.large_string(), pa.string_view()), pa.dictionary(pa.int32(), pa.string())
@@ -69,19 +68,19 @@ def coded_leaves(kind: pa.DataType) -> Sequence[bool]:
     return [flag for at in range(kind.num_fields) for flag in coded_leaves(kind.field(at).type)]
 
 
-def as_carried(column: pa.Array, wanted: pa.Field) -> pa.Array:
-    """Bring what a file gave to a carried field's form."""
+def as_carried(column: pa.Array, wanted: pa.Field, conform: Callable[[pa.Field], pa.Array]) -> pa.Array:
+    """Bring what a file gave to a carried field's form. ``conform`` would give the column any plain type."""
     kind, own = wanted.type, column.type
-    if pa.types.is_decimal64(kind) and own == pa.decimal128(kind.precision, kind.scale):
-        # pyarrow's checked cast takes as long as the writer would save.
-        halves = low_halves(to_numbers(column, "V16").view(np.uint8))
-        return (
-            change_form(column, kind, wanted.name)
-            if halves is None
-            else from_numbers(halves, null_mask(column), kind)
-        )
-    if not (kind.num_fields and coded_leaves(own) == coded_leaves(kind)):
-        column = cast_exactly(column, meant_type(wanted), wanted.name)
+    is_narrow = pa.types.is_decimal64(kind)
+    if is_narrow:
+        is_ready = own == pa.decimal128(kind.precision, kind.scale)
+    else:
+        is_ready = is_alike(own, kind) and coded_leaves(own) == coded_leaves(kind)
+    if not is_ready:
+        column = conform(pa.field(wanted.name, meant_type(wanted)))
+    # pyarrow's checked cast takes as long as the writer would save.
+    if is_narrow and (halves := low_halves(to_numbers(column, "V16").view(np.uint8))) is not None:
+        return from_numbers(halves, null_mask(column), kind)
     return change_form(column, kind, wanted.name)
 
 

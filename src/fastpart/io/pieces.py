@@ -23,7 +23,7 @@ from fastpart.keys import RefusedKeyError, logical_type, spark_type_name
 from fastpart.keys.buffers import from_numbers
 from fastpart.keys.casts import change_form
 from fastpart.keys.names import find_column, has_column, resolve_names
-from fastpart.keys.types import plain_type, widened
+from fastpart.keys.types import is_alike, plain_type, widened
 
 _FETCHES_AHEAD = 4  # The largest fetch is this share of the room for all.
 
@@ -194,7 +194,7 @@ class Piece:
             if own
             and is_carried(each)
             and any(coded_leaves(each.type))
-            and _is_alike(about.schema.field(own).type, meant_type(each))
+            and is_alike(about.schema.field(own).type, meant_type(each))
         }
         is_trusted = self.format != "csv" and not (about.meaning.old_dates or about.meaning.int96)
         fit = _Fit(
@@ -304,7 +304,9 @@ class Piece:
             if column.type == wanted.type:
                 return column
             if is_carried(wanted):
-                return as_carried(column, wanted)
+                return as_carried(
+                    column, wanted, lambda plain: self._conform(column, plain, rows_before, own)
+                )
             if own and self.format == "parquet":  # As its writer meant it.
                 column = change_form(column, self.contents.schema.field(own).type, wanted.name)
             try:
@@ -318,11 +320,7 @@ class Piece:
 
 
 def _fits(own: pa.DataType, kind: pa.DataType) -> bool:
-    return widened(logical_type(own), kind) == plain_type(kind) or _is_alike(own, kind)
-
-
-def _is_alike(own: pa.DataType, kind: pa.DataType) -> bool:
-    return own == kind or plain_type(own) == plain_type(kind)
+    return widened(logical_type(own), kind) == plain_type(kind) or is_alike(own, kind)
 
 
 def carried_schema(
@@ -332,7 +330,7 @@ def carried_schema(
     if not pieces or pieces[0].format != "parquet" or len(set(schema.names)) < len(schema):
         return schema
     fields = {each.name: each for each in schema}
-    kinds = {name: kind for name, kind in kinds.items() if _is_alike(fields[name].type, kind)}
+    kinds = {name: kind for name, kind in kinds.items() if is_alike(fields[name].type, kind)}
     repeats = {}
     if texts := [name for name, kind in kinds.items() if may_carry(kind) and may_carry(fields[name].type)]:
         largest = max(pieces, key=lambda piece: piece.size).opened(keeps_footer=True)

@@ -169,6 +169,11 @@ def plain_type(type_: pa.DataType, then: TypeChange | None = None) -> pa.DataTyp
     return map_type(type_, _plain if then is None else lambda each: then(_plain(each)))
 
 
+def is_alike(type_: pa.DataType, other: pa.DataType) -> bool:
+    """Tell whether two types differ in no more than their physical form."""
+    return type_ == other or plain_type(type_) == plain_type(other)
+
+
 def _plain(type_: pa.DataType) -> pa.DataType:
     if isinstance(type_, pa.DictionaryType | pa.RunEndEncodedType):
         return type_.value_type

@@ -237,7 +237,9 @@ class Routing:
         text = from_parts(
             pa.large_binary(), len(whole), None, np.left_shift(offsets, shift, dtype=np.int64), data
         )
-        ends, moved = self._scatter_text([text], 8) or ()
+        buffers = self._scatter_text([text], 8)
+        assert buffers is not None
+        ends, moved = buffers
         child = pa.Array.from_buffers(stored, moved.size >> shift, [None, moved])
         if is_coded:
             child = pa.DictionaryArray.from_arrays(child, items.dictionary, ordered=kind.ordered, safe=False)

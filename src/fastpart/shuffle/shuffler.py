@@ -12,7 +12,17 @@ import pyarrow as pa
 from fastpart._checks import check_count
 from fastpart._kernels.threads import run_each
 from fastpart.io.base import InMemory
-from fastpart.io.batches import as_table, conformed, copied, cut, drain, gather, weigh, with_own_text
+from fastpart.io.batches import (
+    as_table,
+    conformed,
+    copied,
+    cut,
+    drain,
+    gather,
+    sharing_columns,
+    weigh,
+    with_own_text,
+)
 from fastpart.io.budget import Budget, SpillDir
 from fastpart.io.doubts import check_keys, check_order
 from fastpart.io.sources import each_source, is_sequence
@@ -320,6 +330,8 @@ class Shuffle:
         limit = self._budget.block
         limit = limit if routes or owned else min(limit, max(share, _PLAIN_BLOCK_BYTES))
 
+        is_moved_out = routes and (self._is_trusting or not sharing_columns(table.schema))
+
         def slices() -> Iterator[slice]:
             start = 0
             for piece, _ in cut(table, limit, row_bytes):
@@ -327,7 +339,7 @@ class Shuffle:
 
         def prepare(rows: slice) -> tuple[pa.Table, Any, Rows | None]:
             block, own_ids = table[rows], None if ids is None else ids[rows]
-            if not owned and not combining and not routes:
+            if not owned and not combining and not is_moved_out:
                 block = copied(block)
             if map_side is not None:
                 block, own_ids = map_side(block, own_ids, rows_before + rows.start)

@@ -1,0 +1,24 @@
+"""One file is replaced whole or not at all."""
+
+import errno
+import threading
+from pathlib import Path
+
+import pytest
+
+from fastpart.io import single
+
+
+def test_a_sync_that_fails_while_the_file_grows_fails_the_write(tmp_path, monkeypatch):
+    has_failed = threading.Event()
+
+    def fail(handle):
+        has_failed.set()
+        raise OSError(errno.EIO, "the disk failed")  # The system tells of it only once.
+
+    monkeypatch.setattr(single, "sync_handle", fail)
+    (file := Path(tmp_path, "f")).write_text("old")
+    with pytest.raises(OSError, match="the disk failed"), single.whole_file(file) as stream:
+        stream.write(b"new")
+        assert has_failed.wait(60)
+    assert list(tmp_path.iterdir()) == [file] and file.read_text() == "old"

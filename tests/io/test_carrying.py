@@ -83,9 +83,10 @@ def test_buckets_hold_the_same_rows_and_no_others_values(name, sort_by, limit):
         by_id(duckdb.read_parquet("t/*/*.parquet", hive_partitioning=True).to_arrow_table())
         == rows.to_pylist()
     )
-    assert fp.open_table("t").lookup([8, 4001]).sort_by("id").to_pylist() == [
-        rows.to_pylist()[at] for at in (8, 4001)
-    ]
+    assert (
+        fp.open_table("t").lookup(keys := range(8, COUNT, 499)).sort_by("id").to_pylist()
+        == rows.take(list(keys)).to_pylist()
+    )
 
 
 @pytest.mark.parametrize("name", COLUMNS)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -29,6 +30,8 @@ from fastpart.partitioners import Partitioner
 if TYPE_CHECKING:
     from fastpart.layouts.iceberg.layout import IcebergLayout
     from fastpart.lineage.dataset import Dataset
+
+_FEW_FILES, _FEW_KEYS = 2, 4
 
 
 @dataclass(frozen=True)
@@ -96,20 +99,25 @@ class Table:
             bounded, matches = Keys.of(own), _matcher(own)
             visits += [(piece, bucket, bounded, matches) for piece in stored.buckets[bucket]]
 
+        carried: list[pa.Schema] = []
+
         def visit(
             piece: Piece, bucket: int, own: Keys, matches: Callable[[pa.RecordBatch], pa.Array]
         ) -> list[pa.RecordBatch]:
-            if not (parts := narrowed(piece, [own])):
-                return []
-            # Few rows are kept, so text that repeats is spelled out only for those.
-            coded = carried_schema(parts[:1], piece.schema, others, narrows=False)
-            batches = (batch for part in parts for batch in replace(part, schema=coded).batches(read))
-            return [
-                recast(kept, schema)
+            parts = narrowed(piece, [own])
+            # Few rows are kept, so text that repeats is spelled out only for those. The first file tells which does.
+            if parts and parts[0].format == "parquet" and len(visits) > _FEW_FILES:
+                if not carried:
+                    carried.append(carried_schema(parts[:1], piece.schema, others, narrows=False))
+                parts = [replace(part, schema=carried[0]) for part in parts]
+            batches = (batch for part in parts for batch in part.batches(read))
+            kept = [
+                rows
                 for batch in (claim.checked(batches, piece.file, bucket) if claim else batches)
-                for kept in kept_rows(batch, matches(batch))
-                if len(kept)
+                for rows in kept_rows(batch, matches(batch))
+                if len(rows)
             ]
+            return recast(pa.Table.from_batches(kept), schema).to_batches() if kept else []
 
         found = run_each(
             lambda each: visit(*each), visits, waits=bool(visits) and not visits[0][0].file.is_local
@@ -146,8 +154,10 @@ def _matcher(keys: pa.Table) -> Callable[[pa.RecordBatch], pa.Array]:
     kind, names = keys.schema.types[0], keys.schema.names
     if len(names) == 1 and (pa.types.is_integer(kind) or kind in (pa.string(), pa.date32())):
         values = one_array(keys.column(0))
-        if len(values) == 1 and not values.null_count:
-            return lambda batch: pc.equal(decode(batch.column(names[0])), values[0])
+        if len(values) <= _FEW_KEYS and not values.null_count:
+            return lambda batch: reduce(
+                pc.or_, map(partial(pc.equal, decode(batch.column(names[0]))), values)
+            )
         return lambda batch: pc.is_in(decode(batch.column(names[0])), values)
     coded = order_keys(keys, binary=True)
     return lambda batch: pc.is_in(order_keys(batch.select(names), binary=True), coded)

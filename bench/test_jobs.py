@@ -68,8 +68,8 @@ def check_answer(rows, query):
     assert ours == right and len(rows)
 
 
-def with_polars(path, out, key, sort_by):
-    rows = pl.scan_parquet(path).with_columns(bucket=pl.col(key).hash() % BUCKETS)
+def with_polars(path, out, key, sort_by, count=BUCKETS):
+    rows = pl.scan_parquet(path).with_columns(bucket=pl.col(key).hash() % count)
     rows = rows.sort(sort_by) if sort_by else rows
     rows.sink_parquet(pl.PartitionBy(out, key="bucket", include_key=False), compression="snappy", mkdir=True)
 
@@ -116,6 +116,23 @@ def test_write(race, file, out, quick, name, is_sorted, contender):
             == pq.read_metadata(path).num_rows
         )
     assert quick or contender != "Polars" or sizes.get((case, "fastpart"), 0) <= 1.03 * size
+
+
+@pytest.mark.parametrize("contender", ["fastpart", "Polars"])
+@pytest.mark.parametrize(("files", "count"), [(300, 32), (1, 1000)])
+def test_many_files(race, file, out, quick, files, count, contender):
+    rows, count = pq.read_table(file("orders")), count // 10 if quick else count
+    (folder := out.with_name("in")).mkdir()
+    for at, part in enumerate(rows.to_batches(-(-len(rows) // files)) if files > 1 else [rows]):
+        pq.write_table(pa.table(part), folder / f"{at}.parquet", 1 << 17)
+    pattern = f"{folder}/*.parquet"
+    work = {
+        "fastpart": lambda: fp.write_buckets(pattern, out, THEIRS[0], count),
+        "Polars": lambda: with_polars(pattern, out, THEIRS[0], None, count),
+    }[contender]
+    case = f"orders from {'small files' if files > 1 else 'one file'} into {count:,} buckets"
+    race(case, contender, work, rounds=2, warmup=0, setup=lambda: shutil.rmtree(out, ignore_errors=True))
+    assert digest(f"{out}/**/*.parquet") == digest(file("orders"))
 
 
 def joined(items, orders):

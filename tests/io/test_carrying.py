@@ -84,8 +84,7 @@ def test_buckets_hold_the_same_rows_and_no_others_values(name, sort_by, limit):
         == rows.to_pylist()
     )
     assert (
-        fp.open_table("t").lookup(keys := range(8, COUNT, 499)).sort_by("id").to_pylist()
-        == rows.take(list(keys)).to_pylist()
+        fp.open_table("t").lookup(range(8, COUNT, 499)).sort_by("id").to_pylist() == rows.to_pylist()[8::499]
     )
 
 

@@ -55,16 +55,27 @@ COLUMNS = st.one_of(
 )
 
 
-@given(st.lists(COLUMNS, min_size=1, max_size=3))
-def test_packed_keys_order_as_unpacked_ones(columns):
+def drawn(columns):
     random = np.random.default_rng(0)
-    table = pa.table(
+    return pa.table(
         {
             str(at): pa.array(values, kind).take(random.integers(0, len(values), 601))
             for at, (kind, values) in enumerate(columns)
         }
     )[1:]
+
+
+@given(st.lists(COLUMNS, min_size=1, max_size=3).map(drawn))
+def test_packed_keys_order_as_unpacked_ones(table):
     assert argsort(comparable(table)).tolist() == argsort(order_keys(table)).tolist()
+
+
+@given(st.lists(COLUMNS, min_size=1, max_size=3).map(drawn), st.booleans(), st.booleans())
+def test_narrow_keys_are_sorted_into_the_same_ranges(keys, is_sorted, ascending):
+    keys = keys.take(argsort(order_keys(keys))) if is_sorted else keys
+    rows = fp.Dataset.from_table(keys.append_column("row", [np.arange(len(keys))]), 5)
+    rows = rows.sort_by_key(keys.column_names, 5, ascending=ascending)
+    assert rows.partitions() == rows.partitions(progress=lambda *_: None)
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,13 @@ import pyarrow as pa
 
 from fastpart._checks import check_choice
 from fastpart._sizes import parse_size
-from fastpart.buckets.conforming import in_table_terms, open_for, types_by_name, with_carried
-from fastpart.buckets.existing import Existing, files_within, own_source
+from fastpart.buckets.conforming import with_carried
+from fastpart.buckets.existing import files_within, own_source
+from fastpart.buckets.settling import Stated, settle
 from fastpart.buckets.table import open_table
 from fastpart.io.base import Source, Stream
 from fastpart.io.budget import SpillDir
 from fastpart.io.commit import warn
-from fastpart.io.doubts import check_order
 from fastpart.io.files import open_snapshots
 from fastpart.io.listing import Snapshot
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
@@ -26,8 +26,8 @@ from fastpart.io.sink import Sink
 from fastpart.io.staging import Stage
 from fastpart.io.stores import without_secrets
 from fastpart.keys import Types
-from fastpart.keys.names import Names, SortBy, SortColumn, as_names, has_column, parse_sort_by
-from fastpart.layouts import SPARK, Layout, is_iceberg, layout_class
+from fastpart.keys.names import Names, SortBy, SortColumn
+from fastpart.layouts import Layout, is_iceberg
 from fastpart.layouts.targets import Target
 from fastpart.layouts.writer import BucketWriter, WrittenFile, stage_files
 from fastpart.lineage.building import partitioned
@@ -35,7 +35,6 @@ from fastpart.lineage.jobs import Job, plan_of
 from fastpart.lineage.operators.rows import Transform
 from fastpart.lineage.output import write_plan
 from fastpart.lineage.plan import Node, narrow
-from fastpart.partitioners import SqlHashPartitioner
 
 if TYPE_CHECKING:
     from fastpart.layouts.iceberg.layout import IcebergLayout
@@ -153,80 +152,27 @@ def write_buckets(
     cap = None if max_file_size is None else parse_size(max_file_size, "max_file_size", low=_MIN_FILE_BYTES)
     Sink.of("parquet", compression)
     if is_iceberg(path):
-        from fastpart.buckets.iceberg import load
-        from fastpart.layouts.iceberg.writing import IcebergWriter
-
         unfit = {
             "partition_by=": partition_by,
             "add_columns=": add_columns,
             "write_empty=": write_empty,
             "engine=": engine,
             "filesystem=": filesystem,
+            f"mode={mode!r}": mode in MODES[3:],
         }
-        for option in (
-            name for name, value in (unfit | {f"mode={mode!r}": mode in MODES[3:]}).items() if value
-        ):
+        if option := next((name for name, value in unfit.items() if value), None):
             raise NotImplementedError(f"{option} does not go with an Iceberg table")
+        from fastpart.buckets.iceberg import load
+        from fastpart.layouts.iceberg.writing import IcebergWriter
+
         loader = IcebergWriter(path, job.budget, compression, cap)
         loader.layout.check_stated(by, num_buckets, sort_by, scheme)
-        return BucketedTable(
-            path.location(),
-            loader.layout,
-            path.location(),
-            False,
-            [],
-            load(source, loader, mode, types, reading, job),
-        )
+        added = load(source, loader, mode, types, reading, job)
+        return BucketedTable(path.location(), loader.layout, path.location(), False, [], added)
     target = Target.find(locate(path, filesystem))
-    kind = layout_class(scheme := scheme or (target.layout.scheme if target.layout else SPARK))
-    keys = as_names(by) if by is not None or not target.layout else target.layout.by
-    stated, is_replaced = types_by_name(types, keys), mode == "replace" and not target.prefix
-    old = Existing.declared(target, add_columns and not is_replaced) if target.layout else None
-    if old is None and mode not in ("error", "replace"):
-        old = Existing.adopted(target, mode, by, num_buckets, sort_by, scheme, stated)
-    if not keys:
-        raise ValueError("by must name at least one key column")
-    if old is None and num_buckets is None:
-        raise ValueError(
-            f"{target.named} holds no bucketed table to take the number of buckets from; give num_buckets="
-        )
-    known = old.layout.schema if old and not is_replaced else pa.schema([])
     source = own_source(source, path, target) if mode == "replace" else source
-    rows = open_for(known, source, keys, stated, reading, SqlHashPartitioner(1))
-    schema, new_columns = rows.schema, []
-    if old and not is_replaced:
-        old = old.with_folder_types(rows)
-        schema = in_table_terms(schema, old.layout.schema, list(stated))
-        new_columns = [name for name in schema.names if name not in known.names and add_columns]
-        missing = [
-            each
-            for each in known
-            if each.name not in (*schema.names, *old.layout.partition_by) and add_columns
-        ]
-        schema = pa.schema([*schema, *missing], schema.metadata)
-    if old:  # A table that is replaced keeps as much of its order and its folders as the rows allow.
-        if sort_by is None:
-            taken = as_names(partition_by)
-            sort_by = [
-                name
-                for name in old.layout.sort_by
-                if not is_replaced or has_column(schema.names, name) > has_column(taken, name)
-            ]
-        if partition_by is None:
-            taken = [*keys, *(each.name for each in parse_sort_by(sort_by))]
-            partition_by = [
-                name
-                for name in old.layout.partition_by
-                if not is_replaced or has_column(schema.names, name) > has_column(taken, name)
-            ]
-        num_buckets = old.layout.num_buckets if num_buckets is None else num_buckets
-    schema = kind.stored_schema(schema)
-    layout = kind.plan(schema, rows.keys, num_buckets or 0, sort_by, partition_by, scheme)
-    _check_folders(layout, mode, target)
-    check_order(
-        rows,
-        [own for own, name in zip(rows.schema.names, schema.names, strict=False) if name in layout.sort_by],
-    )
+    stated = Stated(by, num_buckets, sort_by, partition_by, scheme, types, add_columns)
+    rows, schema, layout, old, new_columns = settle(source, reading, target, mode, stated)
     rows, carried = with_carried(rows, list(schema), [*layout.by, *layout.sort_by, *layout.partition_by])
     schema = pa.schema([carried.get(each.name, each) for each in schema], schema.metadata)
     style = ParquetStyle(
@@ -272,8 +218,10 @@ def write_buckets(
             files.check_apart_from(target.named)
     table = target.table if target.prefix else target.named
     shown = f"file:{table.path}" if table.is_local else str(table)
-    is_new = is_replaced and (
-        bool(target.layout.differences(layout)) if target.layout else writer.consumed is not None
+    is_new = (
+        mode == "replace"
+        and not target.prefix
+        and (bool(target.layout.differences(layout)) if target.layout else writer.consumed is not None)
     )
     done = partial(BucketedTable, shown, whole, table.for_spark, is_new, new_columns)
     written = write_plan(buckets, writer, job, staged)
@@ -282,20 +230,6 @@ def write_buckets(
             f"{table} has a new layout, so register the table again with its new DDL; under the old one, joins lose rows"
         )
     return done(written)
-
-
-def _check_folders(layout: Layout, mode: str, target: Target) -> None:
-    if mode == "overwrite_partitions" and not (layout.partition_by or target.prefix):
-        raise ValueError(
-            f"{target.named} has no partition columns, so there are no partitions to overwrite; give mode='overwrite'"
-        )
-    for name in layout.partition_by:
-        had = target.layout and name in target.layout.partition_by and target.layout.columns[name]
-        if layout.columns[name] == "timestamp" != had:
-            raise TypeError(
-                f"Spark names the folders of timestamp {name!r} in each session's time zone, so its own could not be sure to match "
-                "ours; partition by a date, a timestamp_ntz or a string"
-            )
 
 
 def _spooled(rows: Stream, stage: Stage, job: Job) -> Source:

@@ -11,7 +11,6 @@ from fastpart.io.batches import drain, gather, weigh
 from fastpart.io.take import Rows, take_table
 from fastpart.keys import RefusedKeyError
 from fastpart.keys.names import SortColumn, parse_sort_by, resolve_names
-from fastpart.keys.order import plain_integers
 from fastpart.shuffle.aggregate.combiner import Combiner
 from fastpart.shuffle.ordering import narrow_keys, sort_rows, sorted_rows, table_keys
 from fastpart.shuffle.routing import Ids, Routing, count_parts
@@ -26,7 +25,6 @@ _CACHED_CODES = 1 << 17  # Narrow keys are compared within the table, and so gai
 
 # A budget leaves room for several copies of the rows that it counts, but working memory is needed only once.
 _COPIES = 3
-_GLANCE_ROWS = 256
 
 
 class Sides:
@@ -140,19 +138,6 @@ class Sides:
 
         tables, sizes = zip(*run_each(aggregate, routing.whole_parts()), strict=True)
         return pa.concat_tables(tables), np.cumsum(np.concatenate([[0], *sizes]))
-
-    def is_finished(self, table: pa.Table, ids: Ids) -> bool:
-        """Tell whether rows lie by partition and in order already, as far as is quick to see."""
-        if self.combiner or len(self._order) != 1 or self._order[0].descending:
-            return False
-        keys = plain_integers(table[self._order[0].name].slice(0, _GLANCE_ROWS))
-        if (
-            keys is None
-            or (keys[1:] < keys[:-1]).any()
-            or (keys := plain_integers(table[self._order[0].name])) is None
-        ):
-            return False
-        return not (keys[1:] < keys[:-1]).any() and not (ids[1:] < ids[:-1]).any()
 
     def sorted(self, table: pa.Table) -> pa.Table:
         """Return one partition's rows in order. It does not aggregate."""

@@ -20,6 +20,7 @@ from fastpart.lineage.placement import settled
 from fastpart.lineage.plan import Node
 from fastpart.lineage.stages import parents_first
 from fastpart.shuffle.ordering import sorted_rows
+from fastpart.shuffle.range_sort import sorted_into_ranges
 from fastpart.shuffle.routing import Routing, routed
 from fastpart.shuffle.sides import Sides
 from fastpart.shuffle.spec import ShuffleSpec
@@ -113,11 +114,11 @@ def _reduced(sides: Sides, rows: pa.Table, bounds: Rows | None) -> Whole:
     count = sides.num_parts if bounds is None else len(bounds) - 1
     if not len(rows):
         return Whole(pa.Table.from_batches([], sides.schema), np.zeros(count + 1, np.int64))
+    if bounds is None and (done := sorted_into_ranges(sides, rows)):
+        return Whole(*done)
     block, ids = sides.map(
         rows, None if bounds is None else np.arange(count, dtype=np.int32).repeat(np.diff(bounds))
     )
-    if sides.is_finished(block, ids):
-        return Whole(block, ids.searchsorted(np.arange(count + 1, dtype=np.int32)))
     return Whole(*sides.reduce(block, Routing(ids, count)))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart._kernels.sampling import low_draws
-from fastpart.io.batches import copied
+from fastpart.io.batches import copied, sharing_columns
 from fastpart.io.take import Rows, take_table
 from fastpart.partitioners import RangePartitioner
 
@@ -35,13 +35,19 @@ class Sampler:
         for batch in batches:
             first, seen = (seen + partition * _GOLDEN) % 2**32, seen + len(batch)
             rows = low_draws(first, len(batch), _GOLDEN, self._highest_draw(seen))
-            tables.append(copied(take_table(pa.Table.from_batches([batch]), rows)))
+            tables.append(_picked(pa.Table.from_batches([batch]), rows))
             draws.append((rows + first).astype(np.uint32) * np.uint32(_GOLDEN))
         rows = np.flatnonzero(np.concatenate(draws) <= self._highest_draw(seen))
-        return Sample(copied(take_table(pa.concat_tables(tables), rows)), seen)
+        return Sample(_picked(pa.concat_tables(tables), rows), seen)
 
     def _highest_draw(self, seen: int) -> int:
         return min((self.quota << 32) // max(seen, 1), 2**32 - 1)
+
+
+def _picked(table: pa.Table, rows: Rows) -> pa.Table:
+    """Return rows that keep no others alive."""
+    taken = take_table(table, rows)
+    return copied(taken) if sharing_columns(table.schema) or not len(rows) else taken
 
 
 def find_ranges(

@@ -10,6 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import fastpart as fp
+from fastpart.io.budget import Budget
+from fastpart.io.files import open_files
+from fastpart.io.options import ReadOptions
 from fastpart.io.sources import open_source
 
 ROWS = pa.table({"v": [None, *range(599)], "s": [f"é{at % 7}" for at in range(600)], "k": range(600)})
@@ -147,3 +150,11 @@ def test_tuples_in_a_pandas_key_are_a_struct_as_in_assign():
         fp.Shuffle(RULE, "k").write(keys).sizes.tolist()
         == np.bincount(RULE.assign(keys), minlength=4).tolist()
     )
+
+
+def test_batches_stay_small_with_no_limit_when_a_long_value_repeats_late(tmp_path):
+    codes = (np.arange(50_000) >= 1000).astype(np.int32)
+    rows = pa.table({"s": pa.DictionaryArray.from_arrays(codes, ["", "x" * 4000])})
+    pq.write_table(rows, tmp_path / "in.parquet", store_schema=False)
+    sizes = [batch.nbytes for batch in open_files(tmp_path, ReadOptions()).batches(budget=Budget(1 << 34, 2))]
+    assert sum(sizes) > 190e6 and max(sizes) < 40e6

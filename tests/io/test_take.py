@@ -58,3 +58,16 @@ def test_views_are_spelled_out(target, longest, mask):
 @pytest.mark.parametrize("kind", [pa.int64(), pa.bool_(), pa.string(), pa.decimal128(30)])
 def test_nulls_are_found_in_a_slice(start, kind):
     assert null_mask(pa.array(SIZES, mask=GAPS).cast(kind)[start:-2]).tolist() == GAPS[start:-2].tolist()
+
+
+@pytest.mark.parametrize("has_text", [False, True])
+def test_a_short_wide_table_is_split_and_sorted(has_text):
+    numbers = pa.array(SIZES, mask=GAPS)
+    kinds = [pa.int16(), pa.float64(), pa.bool_(), pa.string() if has_text else pa.int64()]
+    table = pa.table({"id": np.arange(COUNT)} | {str(at): numbers.cast(kinds[at % 4]) for at in range(20)})
+    table = pa.concat_tables([table[:777], table[777:]])
+    ids = fp.SqlHashPartitioner(3).assign(table["id"])
+    for at, part in enumerate(
+        fp.split(table, fp.SqlHashPartitioner(3), "id", sort_by=[("id", "descending")])
+    ):
+        assert part == table.take(np.flatnonzero(ids == at)[::-1])

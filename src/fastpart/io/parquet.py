@@ -263,7 +263,8 @@ def _read_run(
         if coded := [
             at
             for at, chunk in texts.items()
-            if chunk.total_uncompressed_size * chunk.num_values * len(run) > max(alarm, worst_bytes)
+            if chunk.total_uncompressed_size * chunk.num_values * len(run)
+            > max(alarm, worst_bytes * _has_varied_codes(chunk))
             and _may_repeat_much(chunk)
         ]:
             entries = first_entries(stream, parquet.metadata, group, coded)
@@ -294,6 +295,12 @@ def _read_run(
         is_uneven = bytes_left - 2 * rows_left * size / count > alarm
         reader.set_batch_size(min(rows, _CAREFUL_ROWS) if is_uneven and not is_even else rows)
         yield batch
+
+
+def _has_varied_codes(chunk: pq.ColumnChunkMetaData) -> bool:
+    """Codes that take over a byte a row, even packed and compressed, are hardly the same few over and over."""
+    entries = chunk.data_page_offset - (chunk.dictionary_page_offset or 0)
+    return 0 < entries < chunk.total_compressed_size - chunk.num_values
 
 
 def _may_repeat_much(chunk: pq.ColumnChunkMetaData) -> bool:

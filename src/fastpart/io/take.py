@@ -5,6 +5,7 @@ which fails past 2 GiB of strings or past the range of a dictionary's indices. I
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -60,10 +61,11 @@ def _take_apart(chunks: list[pa.Array], owners: Rows, rows: Rows) -> list[pa.Arr
 def take_table(table: pa.Table, rows: Rows) -> pa.Table:
     if not len(rows):
         return table.slice(0, 0)
-    if (
-        _pyarrow_takes(table.schema) and len(batches := table.to_batches()) == 1
-    ):  # The common case, in one call.
-        return pa.Table.from_batches([_take(batches[0], rows)], table.schema)
+    if _pyarrow_takes(table.schema):  # The common case, in one call.
+        with suppress(*_CANNOT_JOIN):
+            batches = table.to_batches()
+            whole = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+            return pa.Table.from_batches([_take(whole, rows)], table.schema)
     columns = [pa.chunked_array(take_chunks(column.chunks, rows), column.type) for column in table.columns]
     return pa.Table.from_arrays(columns, schema=table.schema)
 
@@ -71,7 +73,9 @@ def take_table(table: pa.Table, rows: Rows) -> pa.Table:
 @by_schema
 def _pyarrow_takes(schema: pa.Schema) -> bool:
     kinds = schema.types
-    return not any(isinstance(kind, pa.BaseExtensionType) or holds(kind, _needs_own_take) for kind in kinds)
+    return bool(kinds) and not any(
+        isinstance(kind, pa.BaseExtensionType) or holds(kind, _needs_own_take) for kind in kinds
+    )
 
 
 def flags_of(mask: pa.Array | pa.ChunkedArray) -> Any:

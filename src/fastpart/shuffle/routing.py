@@ -13,9 +13,9 @@ from fastpart._kernels import sources
 from fastpart._kernels.memory import pooled
 from fastpart._kernels.scatter import Scatterer
 from fastpart._kernels.threads import row_ranges, run_each
-from fastpart.io.take import Rows, joined, take_array, take_chunks
+from fastpart.io.take import Rows, joined, take_array, take_chunks, take_table
 from fastpart.keys.buffers import from_parts, to_numbers
-from fastpart.keys.types import is_view
+from fastpart.keys.types import by_schema, is_view
 from fastpart.shuffle.ordering import SortKey, sort_rows
 
 Ids = NDArray[np.int32]
@@ -26,6 +26,7 @@ Moved = TypeVar("Moved")
 MAX_PARTS = 2**24
 MIN_TASK_ROWS = 1 << 15
 _CACHED_ROWS = 1 << 17
+_FEW_COLUMNS, _FEW_ROWS = 16, 1 << 13
 _MAX_NARROW_OFFSET = 2**31 - 1
 _OFFSET_WIDTHS = {
     pa.string().id: 4,
@@ -47,6 +48,11 @@ def count_parts(partitioner: Any) -> int:
 def _block_rows(num_parts: int) -> int:
     """A block should fit the cache, yet give each part a run of rows that is worth a visit to its page."""
     return max(min(max(32 * num_parts, 1 << 12), 1 << 17), 4 * num_parts)
+
+
+@by_schema
+def _plain_columns(schema: pa.Schema) -> list[int]:
+    return [at for at, kind in enumerate(schema.types) if pa.types.is_primitive(kind)]
 
 
 def _spans(counts: Rows) -> Rows:
@@ -129,7 +135,22 @@ class Routing:
     def move_table(self, table: pa.Table) -> pa.Table:
         if not self.num_rows or not table.num_columns:
             return table
-        return pa.Table.from_arrays(self.each(self.move_arrow, table.columns), schema=table.schema)
+        # Short columns cost more to set up than to move, so pyarrow takes those of numbers in one call.
+        plain = (
+            _plain_columns(table.schema)
+            if table.num_columns > _FEW_COLUMNS and self.num_rows < _FEW_ROWS
+            else []
+        )
+        if len(plain) == table.num_columns:
+            return take_table(table, self.order)
+        moved = (
+            dict(zip(plain, take_table(table.select(plain), self.order).columns, strict=True))
+            if plain
+            else {}
+        )
+        others = [at for at in range(table.num_columns) if at not in moved]
+        moved.update(zip(others, self.each(self.move_arrow, list(map(table.column, others))), strict=True))
+        return pa.Table.from_arrays([moved[at] for at in range(len(moved))], schema=table.schema)
 
     def move_arrow(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
         if not self.num_rows:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from fastpart._checks import check_count
-from fastpart._kernels.threads import run_each
+from fastpart._kernels.threads import run_each, work_and_fetch
 from fastpart.io.base import InMemory
 from fastpart.io.batches import (
     as_table,
@@ -168,12 +168,22 @@ class Shuffle:
         with self._writing(source):
             rows_before = 0
             tables = self._tables(data, hasattr(ids, "__len__"))
-            for table, owned in (
-                zip(tables, repeat(False)) if isinstance(data, pa.Table) else self._gathered(tables)
-            ):
+            blocks = zip(tables, repeat(False)) if isinstance(data, pa.Table) else self._gathered(tables)
+
+            def add(block: tuple[pa.Table, bool]) -> None:
+                nonlocal rows_before
+                table, owned = block
                 sides = self._bind(table.schema)
                 self._add(table, self._checked(ids, table), source, sides.map, owned, rows_before)
                 rows_before += table.num_rows
+
+            held = list(islice(blocks, 1))
+            while held:
+                if self._is_trusting and self._routes_blocks:  # A spare thread may then read on.
+                    work_and_fetch(add, held, blocks)
+                else:
+                    add(held.pop())
+                    held += islice(blocks, 1)
         return self
 
     def map_side(self, data: Any, ids: Any = None) -> tuple[pa.Table, Ids]:

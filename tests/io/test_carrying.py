@@ -124,12 +124,35 @@ def test_another_file_may_hold_the_column_otherwise(name, kind, value):
         )
 
 
-def test_text_that_stops_repeating_is_spelled_out():
-    text = ["a"] * 1000 + [f"{at * 7919:x}" for at in range(20_000)]
-    rows = pa.table({"id": np.arange(len(text)), "text": text})
-    pq.write_table(rows, "in.parquet", row_group_size=1000)
-    (file,) = fp.write_buckets("in.parquet", "t", "id", 1).files
-    assert pq.read_table(f"t/{file.name}") == rows
+@pytest.mark.parametrize("count", [1, 8])
+def test_text_that_repeats_only_in_the_largest_file_is_spelled_out(count):
+    ids = np.random.default_rng(0).integers(0, 1 << 62, 150_000)
+    rows = pa.table({"id": ids, "text": ["a"] * 100_000 + [f"{at * 7919:x}" for at in range(50_000)]})
+    pq.write_table(rows[:100_000], "a.parquet")
+    pq.write_table(rows[100_000:], "b.parquet")
+    assert is_carried(open_files("*.parquet", ReadOptions()).carried({"text": TEXT}).schema.field("text"))
+    fp.write_buckets("*.parquet", "t", "id", count)
+    assert pq.read_table("t").sort_by("id") == rows.sort_by("id")
+
+
+def test_text_that_stops_repeating_is_not_carried():
+    pq.write_table(pa.table({"text": ["a"] * 1000 + list(map(str, range(9000)))}), "in.parquet", 1000)
+    assert not is_carried(
+        open_files("in.parquet", ReadOptions()).carried({"text": TEXT}).schema.field("text")
+    )
+
+
+def test_a_partition_gets_only_its_own_entries_of_large_dictionaries(monkeypatch):
+    monkeypatch.setenv("FASTPART_NUM_THREADS", "2")
+    ids = np.arange(200_000)
+    parts = [
+        pa.table({"id": own, "text": pa.array(own).cast(TEXT).dictionary_encode()})
+        for own in np.split(ids, 2)
+    ]
+    rows = fp.Dataset.from_table(pa.concat_tables(parts), 2).partition_by(16, "id")
+    for part in rows.partitions(progress=lambda *_: None):
+        assert part["text"].cast(TEXT) == part["id"].cast(TEXT)
+        assert sum(len(chunk.dictionary) for chunk in part["text"].chunks) == len(part)
 
 
 def test_a_decimal_that_belies_its_precision_is_refused():

@@ -238,9 +238,9 @@ def copied(table: pa.Table) -> pa.Table:
     return pa.Table.from_arrays(columns, schema=table.schema)
 
 
-def trimmed(batch: pa.RecordBatch) -> pa.RecordBatch:
+def trimmed(batch: pa.RecordBatch, columns: Iterable[int] | None = None) -> pa.RecordBatch:
     """Return the batch without the data of rows that were sliced off, in the types that would write that too."""
-    for at in sharing_columns(batch.schema):
+    for at in sharing_columns(batch.schema) if columns is None else columns:
         if not _is_lean(column := batch.column(at), len(batch)):
             batch = batch.set_column(at, batch.schema.field(at), _trim(column))
     return batch

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from fastpart._kernels.threads import spare_threads
 from fastpart.io.budget import Budget
+from fastpart.io.take import dictionaries_in
 
 # The columns that are read as dictionaries, each nested one with a flag for each of its leaves.
 Coded = Mapping[str, Sequence[bool] | None]
@@ -21,7 +22,7 @@ _FEW_ROWS, _CAREFUL_ROWS, _MAX_BATCH_ROWS = 512, 32, 1 << 18
 _LEAST_BUFFER_BYTES = 16 << 10
 _PAGE_BYTES, _COPIES_OF_PAGE, _FEW_BANDS = 1 << 20, 3, 2
 _SHARED_BYTES = 1 << 18  # Less is decoded sooner than another thread wakes.
-_SHORT_DICTIONARY = 128
+_SHORT_DICTIONARY, _SAMPLED_GROUPS = 128, 4
 _CODED_BYTES = 2  # For each row, with its share of the dictionary.
 _SURPRISE = 4  # A batch may be this many times its planned size.
 _WIDTHS = {"INT64": 8, "DOUBLE": 8, "INT96": 8, "BOOLEAN": 0, "FIXED_LEN_BYTE_ARRAY": 16}
@@ -58,14 +59,21 @@ def group_sizes(about: pq.FileMetaData, file_bytes: int | None) -> tuple[tuple[i
 
 
 def repeating_leaves(about: pq.FileMetaData) -> list[list[bool]]:
-    """Tell for each leaf of each column whether it is text whose first row group is little but codes."""
-    if not about.num_row_groups or (group := about.row_group(0)).num_rows < _FEW_ROWS:
+    """Tell for each leaf of each column whether it is text that is little but codes, in a few row groups all over."""
+    count = about.num_row_groups
+    groups = map(
+        about.row_group, {count * at // _SAMPLED_GROUPS for at in range(_SAMPLED_GROUPS * bool(count))}
+    )
+    if not (large := [group for group in groups if group.num_rows >= _FEW_ROWS]):
         return []
     flags = (
-        chunk.physical_type == "BYTE_ARRAY"
-        and chunk.has_dictionary_page
-        and chunk.total_uncompressed_size < _CODED_BYTES * chunk.num_values
-        for chunk in map(group.column, range(group.num_columns))
+        all(
+            chunk.physical_type == "BYTE_ARRAY"
+            and chunk.has_dictionary_page
+            and chunk.total_uncompressed_size < _CODED_BYTES * chunk.num_values
+            for chunk in (group.column(at) for group in large)
+        )
+        for at in range(about.num_columns)
     )
     return [
         list(islice(flags, len(leaves)))
@@ -87,20 +95,8 @@ def first_entries(
         stream, metadata=about, read_dictionary=leaves, pre_buffer=False, buffer_size=_LEAST_BUFFER_BYTES
     ).reader
 
-    def within(column: pa.Array) -> Iterator[pa.Array]:
-        if pa.types.is_dictionary(column.type):
-            yield column.dictionary
-        elif isinstance(column.type, pa.BaseExtensionType):
-            yield from within(column.storage)
-        elif column.type.num_fields:
-            yield from (
-                found
-                for part in (column.flatten() if pa.types.is_struct(column.type) else [column.values])
-                for found in within(part)
-            )
-
     first = next(reader.iter_batches(1, [group], leaves, use_threads=False))
-    return [found for column in first.columns for found in within(column)]
+    return [found for column in first.columns for found in dictionaries_in(column)]
 
 
 def read_parquet(

@@ -4,7 +4,7 @@ pyarrow's own take has no kernel for views or run-end encoding at any depth, and
 which fails past 2 GiB of strings or past the range of a dictionary's indices. It is also slow on lists.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -34,6 +34,20 @@ def joined(chunks: list[pa.Array]) -> pa.Array | None:
         return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
     except _CANNOT_JOIN:
         return None
+
+
+def dictionaries_in(column: pa.Array) -> Iterator[pa.Array]:
+    """Yield the entries of each dictionary at any depth."""
+    if pa.types.is_dictionary(column.type):
+        yield column.dictionary
+    elif isinstance(column.type, pa.BaseExtensionType):
+        yield from dictionaries_in(column.storage)
+    elif column.type.num_fields:
+        yield from (
+            found
+            for part in (column.flatten() if pa.types.is_struct(column.type) else [column.values])
+            for found in dictionaries_in(part)
+        )
 
 
 def take_chunks(chunks: list[pa.Array], rows: Rows) -> list[pa.Array]:

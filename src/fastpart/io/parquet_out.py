@@ -67,10 +67,9 @@ class ParquetFiles:
         self._leaves = [(at, *leaf) for at, own in enumerate(leaves) for leaf in own]
         stores_schema = style.keeps_arrow_types and not self._meant
         self._footer = {**({} if stores_schema else schema.metadata or {}), **style.footer}
-        if (
-            style.keeps_arrow_types and self._meant
-        ):  # As pyarrow would store it, but with the types that are meant.
-            self._footer[b"ARROW:schema"] = base64.b64encode(self._spelled_out(self._meant).serialize())
+        if style.keeps_arrow_types and self._meant:
+            # As pyarrow would store it, but with the types that are meant.
+            self._footer[b"ARROW:schema"] = base64.b64encode(self._with_meant(self._meant).serialize())
         flat = takewhile(lambda by: not schema.field(by.name).type.num_fields, style.sorted_by)
         sorting = [
             pq.SortingColumn(
@@ -101,7 +100,7 @@ class ParquetFiles:
             for (at, _, _), found in zip(self._leaves, findings, strict=True)
             if found & _MANY_ENTRIES and at in self._meant
         }
-        schema = self._spelled_out(bulky)
+        schema = self._with_meant(bulky)
         if bulky:
             ahead[0] = recast(ahead[0], schema)
             findings = self._survey(ahead[0], groups, is_all)
@@ -126,7 +125,7 @@ class ParquetFiles:
             columns[at] = (with_used_entries if at in self._meant else _without_null_entries)(columns[at])
         return pa.Table.from_arrays(columns, schema=table.schema) if columns else table
 
-    def _spelled_out(self, places: Iterable[int]) -> pa.Schema:
+    def _with_meant(self, places: Iterable[int]) -> pa.Schema:
         """Return the schema with these carried columns in their plain form."""
         schema = self._schema
         for at in places:

@@ -164,7 +164,6 @@ class Piece:
             None if columns is None else list(columns),
             list(folder_values(self.name)),
             self.typed,
-            self.keys,
         )
         for old_same, old_equal, fit in tuple(_fitted_lately):
             if all(map(is_, same, old_same)) and equal == old_equal:

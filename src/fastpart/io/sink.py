@@ -150,12 +150,10 @@ class Sink:
             yield from (as_table(piece) for part in parts for piece, _ in cut(part, size))
             return
         # Most files are one small batch, which need not be weighed.
-        is_one = (
-            len(parts.peek(1)) == 1
-            and len(parts.peek(1)[0]) <= _ROW_GROUP_ROWS
-            and parts.peek(1)[0].get_total_buffer_size() <= size
-            and len(parts.peek(2)) == 1
+        is_small = any(
+            len(first) <= _ROW_GROUP_ROWS and first.get_total_buffer_size() <= size for first in parts.peek(1)
         )
+        is_one = is_small and len(parts.peek(2)) == 1
         groups = map(as_table, parts) if is_one else gather(parts, size, max_rows=_ROW_GROUP_ROWS, cuts=True)
         yield from map(parquet.tidied, groups)
 

@@ -411,7 +411,8 @@ class Dataset:
         check_choice(mode, "mode", ("error", "append", "overwrite"))
         for source in self._node.inputs:
             source.check_apart_from(target)
-        node = carried(with_footers(self._node)) if sink.format == "parquet" else with_footers(self._node)
+        node = with_footers(self._node)
+        node = carried(node) if sink.format == "parquet" else node
         writer = PlainWriter(Target.find(target), mode, node.schema, sink, self._node.most_partitions)
         return sum(file.num_rows for file in write_plan(node, writer, job))
 

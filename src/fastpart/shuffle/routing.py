@@ -136,18 +136,10 @@ class Routing:
         if not self.num_rows or not table.num_columns:
             return table
         # Short columns cost more to set up than to move, so pyarrow takes those of numbers in one call.
-        plain = (
-            _plain_columns(table.schema)
-            if table.num_columns > _FEW_COLUMNS and self.num_rows < _FEW_ROWS
-            else []
-        )
-        if len(plain) == table.num_columns:
-            return take_table(table, self.order)
-        moved = (
-            dict(zip(plain, take_table(table.select(plain), self.order).columns, strict=True))
-            if plain
-            else {}
-        )
+        is_short = table.num_columns > _FEW_COLUMNS and self.num_rows < _FEW_ROWS
+        moved: dict[int, pa.ChunkedArray] = {}
+        if is_short and (plain := _plain_columns(table.schema)):
+            moved.update(zip(plain, take_table(table.select(plain), self.order).columns, strict=True))
         others = [at for at in range(table.num_columns) if at not in moved]
         moved.update(zip(others, self.each(self.move_arrow, list(map(table.column, others))), strict=True))
         return pa.Table.from_arrays([moved[at] for at in range(len(moved))], schema=table.schema)

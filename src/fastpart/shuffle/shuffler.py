@@ -339,7 +339,7 @@ class Shuffle:
         )
         limit = self._budget.block
         limit = limit if routes or owned else min(limit, max(share, _PLAIN_BLOCK_BYTES))
-
+        # Routing is itself a copy, but for the text and the dictionaries that rows point to.
         is_moved_out = routes and (self._is_trusting or not sharing_columns(table.schema))
 
         def slices() -> Iterator[slice]:
@@ -349,7 +349,7 @@ class Shuffle:
 
         def prepare(rows: slice) -> tuple[pa.Table, Any, Rows | None]:
             block, own_ids = table[rows], None if ids is None else ids[rows]
-            if not owned and not combining and not is_moved_out:
+            if not (owned or combining or is_moved_out):
                 block = copied(block)
             if map_side is not None:
                 block, own_ids = map_side(block, own_ids, rows_before + rows.start)

@@ -32,6 +32,7 @@ cdef extern from *:
     uint32_t swap32 "__builtin_bswap32"(uint32_t value) noexcept nogil
     uint64_t swap64 "__builtin_bswap64"(uint64_t value) noexcept nogil
     int leading_zeros "__builtin_clzll"(uint64_t nonzero) noexcept nogil
+    int trailing_zeros "__builtin_ctzll"(uint64_t nonzero) noexcept nogil
 
 
 cdef inline uint32_t read32(const void *address) noexcept nogil:

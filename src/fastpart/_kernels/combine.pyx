@@ -10,6 +10,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcmp, memcpy, memset
 
 from fastpart._kernels.bits cimport leading_zeros, prefetch, read64
+from fastpart._kernels.hash_table cimport Slot, Table, hash_string, make_room, scramble
 from fastpart._kernels.order_keys cimport (
     DAMAGED,
     DONE,
@@ -31,7 +32,6 @@ cdef extern from *:
 
 cdef enum:
     STEP = 64  # Rows that are hashed, and their slots fetched, before any is looked up.
-    SPARSE_BITS = 15  # Up to this size a table is kept nearly empty, since each collision is a missed branch.
     NOT_A_NUMBER = 1
     PLUS_INFINITY = 2
     MINUS_INFINITY = 4
@@ -40,62 +40,12 @@ cdef enum:
 cdef uint64_t SEED = int.from_bytes(os.urandom(8), "little")
 
 
-cdef struct Slot:
-    uint64_t hash  # Among keys of one size up to 8 bytes it is one to one, so it stands for the key.
-    int32_t group  # Counted from 1; 0 is an empty slot.
-    int32_t size  # Any size above 8 is 9.
-
-
-cdef struct Table:
-    Slot *slots
-    int bits
-
-
-cdef inline uint64_t scramble(uint64_t word) noexcept nogil:
-    word *= 0x9E3779B97F4A7C15ULL
-    return (word ^ (word >> 32)) * 0xD6E8FEB86659FD93ULL
-
-
-cdef inline uint64_t hash_string(const uint8_t *text, int64_t size, int64_t readable) noexcept nogil:
-    cdef uint64_t state = SEED + size, word = 0
-    cdef int64_t at = 0
-    while at + 8 <= size:
-        state = scramble(state ^ read64(text + at))
-        state ^= state >> 29
-        at += 8
-    if at + 8 <= readable:
-        word = read64(text + at) & ~(<uint64_t>-1 << 8 * (size - at))
-    elif at < size:
-        memcpy(&word, text + at, size - at)
-    return scramble(state ^ word)
-
-
 cdef inline bint same_string(const Keys *keys, int64_t row, int64_t other) noexcept nogil:
     cdef int64_t size, other_size
     cdef int64_t begin = string_at(keys, row, &size), other_begin = string_at(keys, other, &other_size)
     if size != other_size or begin < 0 or other_begin < 0:
         return False
     return not size or not memcmp(keys.text + begin, keys.text + other_begin, size)
-
-
-cdef bint make_room(Table *table, int64_t groups) noexcept nogil:
-    cdef int bits = 64 - leading_zeros(groups)
-    bits = max(bits + 1, min(bits + 3, SPARSE_BITS))
-    if bits <= table.bits:
-        return True
-    cdef uint64_t old, at, mask = (1ULL << bits) - 1
-    cdef Slot *slots = <Slot *>calloc(mask + 1, sizeof(Slot))
-    if not slots:
-        return False
-    for old in range(1ULL << table.bits if table.slots else 0):
-        if table.slots[old].group:
-            at = table.slots[old].hash >> (64 - bits)
-            while slots[at].group:
-                at = (at + 1) & mask
-            slots[at] = table.slots[old]
-    free(table.slots)
-    table.slots, table.bits = slots, bits
-    return True
 
 
 cdef inline Outcome group_part(const Keys *keys, bint strings, int64_t start, int64_t stop, Table *table,
@@ -116,7 +66,7 @@ cdef inline Outcome group_part(const Keys *keys, bint strings, int64_t start, in
                 begin = string_at(keys, start + row, &size)
                 if begin < 0:
                     return DAMAGED
-                hashes[row] = hash_string(keys.text + begin, size, keys.text_size - begin)
+                hashes[row] = hash_string(keys.text + begin, size, keys.text_size - begin, SEED)
                 sizes[row] = min(size, 9)
             else:
                 hashes[row] = scramble(read64(keys.items + 8 * (start + row)) ^ SEED)

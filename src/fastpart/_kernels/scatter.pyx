@@ -78,6 +78,17 @@ cdef inline void copy_strided(const uint8_t *items, int64_t stride, int64_t rows
         memcpy(out + row * width, items + row * stride, width)
 
 
+cdef inline void copy_low_bytes(const uint8_t *items, int64_t stride, int64_t rows, uint8_t *out,
+                                int64_t width) noexcept nogil:
+    """The constants let the compiler move several rows at a time."""
+    if width == 1:
+        copy_strided(items, stride, rows, out, 1)
+    elif width == 2:
+        copy_strided(items, stride, rows, out, 2)
+    else:
+        copy_strided(items, stride, rows, out, 4)
+
+
 cdef hot stage_items(const Chunk *chunk, int64_t start, int64_t rows, Item item, int64_t width,
                      uint8_t *out) noexcept nogil:
     """Copy rows of one chunk to the cache, side by side. Of a wide item, only the address is copied."""
@@ -96,6 +107,10 @@ cdef hot stage_items(const Chunk *chunk, int64_t start, int64_t rows, Item item,
             (<const uint8_t **>out)[row] = items + (start + row) * stride
     elif stride == width:
         memcpy(out, items + start * stride, rows * width)
+    elif stride == 8 and width < 8:
+        copy_low_bytes(items + 8 * start, 8, rows, out, width)
+    elif stride == 4 and width < 4:
+        copy_low_bytes(items + 4 * start, 4, rows, out, width)
     elif width == 8:
         copy_strided(items + start * stride, stride, rows, out, 8)
     elif width == 4:

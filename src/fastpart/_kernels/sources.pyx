@@ -1,8 +1,13 @@
 """One buffer of a column, as the scatter kernel reads it. Each buffer's size is checked here, once."""
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
-from libc.stdint cimport int64_t, uint8_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
+
+from fastpart._kernels.bits cimport read32, read64
+
+cdef enum:
+    STEP = 1024  # Rows between looks at whether any is too wide already.
 
 
 cdef const uint8_t *address_of(object buffer, int64_t needed, int64_t *size=NULL) except? NULL:
@@ -80,9 +85,39 @@ def row_numbers(int64_t rows):
     return source
 
 
-def value_source(list arrays not None, int64_t width):
-    """Read pyarrow arrays of a fixed width in bytes."""
-    return arrow_source(arrays, width, VALUE)
+def value_source(list arrays not None, int64_t width, bint narrows=False):
+    """Read pyarrow arrays of a fixed width in bytes; if it ``narrows``, only the bytes that signed integers need."""
+    cdef ColumnChunks source = arrow_source(arrays, width, VALUE)
+    if narrows and (width == 4 or width == 8):
+        with nogil:
+            source.width = needed_width(source.chunks, source.count, width)
+    return source
+
+
+cdef inline uint64_t magnitudes(const uint8_t *items, int64_t rows, int64_t width) noexcept nogil:
+    cdef int64_t row
+    cdef uint64_t wide = 0
+    cdef uint32_t narrow = 0
+    for row in range(rows):
+        if width == 8:
+            wide |= read64(items + 8 * row) ^ <uint64_t>(<int64_t>read64(items + 8 * row) >> 63)
+        else:
+            narrow |= read32(items + 4 * row) ^ <uint32_t>(<int32_t>read32(items + 4 * row) >> 31)
+    return wide | narrow
+
+
+cdef int64_t needed_width(const Chunk *chunks, int64_t count, int64_t width) noexcept nogil:
+    cdef int64_t at, row, rows
+    cdef uint64_t seen = 0
+    for at in range(count):
+        row = 0
+        while (rows := min(chunks[at].stop_row - chunks[at].first_row - row, STEP)) > 0:
+            seen |= (magnitudes(chunks[at].items + 8 * row, rows, 8) if width == 8
+                     else magnitudes(chunks[at].items + 4 * row, rows, 4))
+            if seen >> (4 * width - 1):
+                return width
+            row += rows
+    return 4 if seen >> 15 else 2 if seen >> 7 else 1
 
 
 def view_source(list arrays not None):

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart._kernels.carrying import low_halves, renumber
-from fastpart.io.take import dictionaries_in, take_array
+from fastpart.io.take import take_array
 from fastpart.keys.buffers import from_numbers, null_mask, one_array, to_numbers
 from fastpart.keys.casts import change_form
 from fastpart.keys.types import decoded_form, holds, is_alike, map_type
@@ -19,7 +19,6 @@ from fastpart.keys.types import decoded_form, holds, is_alike, map_type
 CARRIED = b"fastpart:carried"
 _TEXT, _CODES = (pa.string(), pa.large_string(), pa.string_view()), pa.dictionary(pa.int32(), pa.string())
 _NARROW_DIGITS = 18
-_FEW_ENTRY_BYTES, _MOST_ENTRY_BYTES = 16 << 10, 256 << 20
 
 
 def may_carry(kind: pa.DataType) -> bool:
@@ -83,12 +82,6 @@ def as_carried(column: pa.Array, wanted: pa.Field, conform: Callable[[pa.Field],
     if is_narrow and (halves := low_halves(to_numbers(column, "V16").view(np.uint8))) is not None:
         return from_numbers(halves, null_mask(column), kind)
     return change_form(column, kind, wanted.name)
-
-
-def has_few_entries(column: pa.ChunkedArray) -> bool:
-    """Tell whether all of a carried column's dictionaries together are small, also beside its rows."""
-    size = sum(each.get_total_buffer_size() for chunk in column.chunks for each in dictionaries_in(chunk))
-    return size <= min(_FEW_ENTRY_BYTES * column.num_chunks + len(column), _MOST_ENTRY_BYTES)
 
 
 def with_used_entries(column: pa.Array | pa.ChunkedArray) -> pa.Array:

@@ -1,7 +1,7 @@
 """Counts ids once, then moves any number of columns so that each part's rows lie together."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -27,8 +27,9 @@ MAX_PARTS = 2**24
 MIN_TASK_ROWS = 1 << 15
 _CACHED_ROWS = 1 << 17
 _FEW_COLUMNS, _FEW_ROWS = 16, 1 << 13
+_NARROW = {1: pa.int8(), 2: pa.int16(), 4: pa.int32()}
 _MAX_NARROW_OFFSET = 2**31 - 1
-_OFFSET_WIDTHS = {
+OFFSET_WIDTHS = {
     pa.string().id: 4,
     pa.binary().id: 4,
     pa.large_string().id: 8,
@@ -132,7 +133,8 @@ class Routing:
         source = sources.numpy_source(rows.view(f"V{width}").reshape(-1))
         return self._finish_numpy(self._scatter(source).view(array.dtype).reshape(array.shape))
 
-    def move_table(self, table: pa.Table) -> pa.Table:
+    def move_table(self, table: pa.Table, narrowed: Container[int] = ()) -> pa.Table:
+        """The numbers or codes of ``narrowed`` columns may come as the narrowest signed integers that hold their bits."""
         if not self.num_rows or not table.num_columns:
             return table
         # Short columns cost more to set up than to move, so pyarrow takes those of numbers in one call.
@@ -141,21 +143,25 @@ class Routing:
         if is_short and (plain := _plain_columns(table.schema)):
             moved.update(zip(plain, take_table(table.select(plain), self.order).columns, strict=True))
         others = [at for at in range(table.num_columns) if at not in moved]
-        moved.update(zip(others, self.each(self.move_arrow, list(map(table.column, others))), strict=True))
-        return pa.Table.from_arrays([moved[at] for at in range(len(moved))], schema=table.schema)
+        results = self.each(lambda at: self.move_arrow(table.column(at), at in narrowed), others)
+        moved.update(zip(others, results, strict=True))
+        columns = [moved[at] for at in range(len(moved))]
+        if narrowed:
+            return pa.Table.from_arrays(columns, table.column_names)
+        return pa.Table.from_arrays(columns, schema=table.schema)
 
-    def move_arrow(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
+    def move_arrow(self, column: pa.ChunkedArray, narrows: bool = False) -> pa.ChunkedArray:
         if not self.num_rows:
             return column
         chunks = column.chunks
-        whole = self._scatter_arrow(chunks, column.type)
+        whole = self._scatter_arrow(chunks, column.type, narrows)
         if whole is not None:
             moved = [whole] if self._sorted is None else self._take(whole, self._sorted)
         elif (whole := joined(chunks)) is not None:
             moved = self._take(whole, self.order)
         else:
             moved = take_chunks(chunks, self.order)
-        return pa.chunked_array(moved, column.type)
+        return pa.chunked_array(moved, column.type if whole is None else whole.type)
 
     def _run(self, work: Callable[[int, Scatterer], None]) -> None:
         run_each(lambda task: work(*task), enumerate(self._scatterers))
@@ -188,17 +194,19 @@ class Routing:
     def _scatter_bits(self, chunks: list[pa.Array], which: int) -> pa.Buffer:
         return pa.py_buffer(np.packbits(self._scatter(sources.bit_source(chunks, which)), bitorder="little"))
 
-    def _scatter_arrow(self, chunks: list[pa.Array], kind: pa.DataType) -> pa.Array | None:
+    def _scatter_arrow(
+        self, chunks: list[pa.Array], kind: pa.DataType, narrows: bool = False
+    ) -> pa.Array | None:
         """Return the chunks' rows by part, or None if the kernels cannot make one array of them."""
         if isinstance(kind, pa.BaseExtensionType):
             storage = self._scatter_arrow([chunk.storage for chunk in chunks], kind.storage_type)
             return None if storage is None else pa.ExtensionArray.from_storage(kind, storage)
         if pa.types.is_dictionary(kind):
-            return self._scatter_dictionary(chunks, kind)
+            return self._scatter_dictionary(chunks, kind, narrows)
         buffers: list[Any] | None
         children = None
-        if kind.id in _OFFSET_WIDTHS:
-            buffers = self._scatter_text(chunks, _OFFSET_WIDTHS[kind.id])
+        if kind.id in OFFSET_WIDTHS:
+            buffers = self._scatter_text(chunks, OFFSET_WIDTHS[kind.id])
         elif is_view(kind):
             views = self._scatter(sources.view_source(chunks))
             buffers = [pa.py_buffer(views), *(text for chunk in chunks for text in chunk.buffers()[2:])]
@@ -213,7 +221,9 @@ class Routing:
         elif pa.types.is_list(kind) or pa.types.is_large_list(kind):
             buffers, children = self._scatter_lists(chunks) or (None, None)
         elif not kind.num_fields and not pa.types.is_null(kind) and not pa.types.is_union(kind):
-            buffers = [pa.py_buffer(self._scatter(sources.value_source(chunks, kind.byte_width)))]
+            source = sources.value_source(chunks, kind.byte_width, narrows)
+            kind = kind if source.width == kind.byte_width else _NARROW[source.width]
+            buffers = [pa.py_buffer(self._scatter(source))]
         else:
             return None
         if buffers is None:
@@ -222,14 +232,16 @@ class Routing:
         validity = self._scatter_bits(chunks, 0) if nulls else None
         return pa.Array.from_buffers(kind, self.num_rows, [validity, *buffers], nulls, children=children)
 
-    def _scatter_dictionary(self, chunks: list[pa.Array], kind: pa.DataType) -> pa.Array | None:
+    def _scatter_dictionary(
+        self, chunks: list[pa.Array], kind: pa.DataType, narrows: bool
+    ) -> pa.Array | None:
         dictionary = chunks[0].dictionary
         # Equality calls -0.0 and 0.0 the same, so only joining can tell dictionaries of floats apart.
-        exact = len(chunks) == 1 or dictionary.type.id in _OFFSET_WIDTHS
+        exact = len(chunks) == 1 or dictionary.type.id in OFFSET_WIDTHS
         if not exact or not all(chunk.dictionary.equals(dictionary) for chunk in chunks[1:]):
             whole = joined(chunks)
-            return None if whole is None else self._scatter_dictionary([whole], kind)
-        indices = self._scatter_arrow([chunk.indices for chunk in chunks], kind.index_type)
+            return None if whole is None else self._scatter_dictionary([whole], kind, narrows)
+        indices = self._scatter_arrow([chunk.indices for chunk in chunks], kind.index_type, narrows)
         return pa.DictionaryArray.from_arrays(indices, dictionary, ordered=kind.ordered, safe=False)
 
     def _scatter_lists(self, chunks: list[pa.Array]) -> tuple[list[pa.Buffer], list[pa.Array]] | None:

@@ -21,7 +21,6 @@ from fastpart.io.batches import (
     gather,
     sharing_columns,
     weigh,
-    with_own_text,
 )
 from fastpart.io.budget import Budget, SpillDir
 from fastpart.io.doubts import check_keys, check_order
@@ -31,14 +30,15 @@ from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy, resolve_names
 from fastpart.partitioners import Partitioner
 from fastpart.shuffle.aggregate.combiner import Aggregations
-from fastpart.shuffle.routing import Ids, checked_ids, count_parts, routed
+from fastpart.shuffle.routing import Ids, checked_ids, count_parts
 from fastpart.shuffle.serializers import Serializer
 from fastpart.shuffle.sides import Sides
 from fastpart.shuffle.spec import ShuffleSpec
+from fastpart.shuffle.spill.blocks import Block
 from fastpart.shuffle.spill.disk import CLOSED, Disk
 from fastpart.shuffle.spill.partitions import HeldPartitions, RoutedPartitions, SpilledPartitions
 from fastpart.shuffle.spill.runs import RunReader
-from fastpart.shuffle.spill.store import Stats, Store
+from fastpart.shuffle.spill.store import Stats, Store, Unrouted
 
 # Unless they are to be combined, rows gain nothing from blocks larger than this.
 _PLAIN_BLOCK_BYTES = 4 << 20
@@ -347,21 +347,21 @@ class Shuffle:
             for piece, _ in cut(table, limit, row_bytes):
                 yield slice(start, start := start + piece.num_rows)
 
-        def prepare(rows: slice) -> tuple[pa.Table, Any, Rows | None]:
-            block, own_ids = table[rows], None if ids is None else ids[rows]
+        def prepare(rows: slice) -> Block | Unrouted:
+            block = table[rows]
+            own_ids: Any = None if ids is None else ids[rows]
             if not (owned or combining or is_moved_out):
                 block = copied(block)
             if map_side is not None:
                 block, own_ids = map_side(block, own_ids, rows_before + rows.start)
             if routes:
-                block, bounds = routed(block, own_ids, self._num_parts)
-                return with_own_text(block), None, bounds
-            return copied(block) if combining else block, own_ids, None
+                return Block.of(block, own_ids, self._num_parts)
+            return Unrouted(copied(block) if combining else block, own_ids)
 
         pending = slices()
         while wave := list(islice(pending, self._budget.threads)):
-            for rows, (block, own_ids, bounds) in zip(wave, run_each(prepare, wave), strict=True):
-                self._store.add(block, own_ids, source, rows.stop - rows.start, bounds)
+            for rows, block in zip(wave, run_each(prepare, wave), strict=True):
+                self._store.add(block, source, rows.stop - rows.start)
 
     def _get(self, partition: int) -> pa.Table | Iterator[pa.Table]:
         try:

@@ -12,7 +12,7 @@ from fastpart.io.take import Rows, take_table
 from fastpart.keys import RefusedKeyError
 from fastpart.keys.names import SortColumn, parse_sort_by, resolve_names
 from fastpart.shuffle.aggregate.combiner import Combiner
-from fastpart.shuffle.ordering import narrow_keys, sort_rows, sorted_rows, table_keys
+from fastpart.shuffle.ordering import narrow_keys, sort_rows, table_keys
 from fastpart.shuffle.routing import Ids, Routing, count_parts
 from fastpart.shuffle.spec import ShuffleSpec
 from fastpart.shuffle.spill.disk import Disk
@@ -43,11 +43,11 @@ class Sides:
         self._key_order = [SortColumn(key, spec.key_ordering == "descending") for key in self.keys]
         self._chosen_order = parse_sort_by(spec.sort_by, self.schema.names)
         # Groups are always sorted, since the order in which they appear would depend on what was spilled.
-        self._order = self._chosen_order + (self._key_order if spec.key_ordering or self.combiner else [])
-        working = self.combiner.row_bytes if self.combiner else _SORTING_BYTES * bool(self._order)
+        self.order = self._chosen_order + (self._key_order if spec.key_ordering or self.combiner else [])
+        working = self.combiner.row_bytes if self.combiner else _SORTING_BYTES * bool(self.order)
         self.reduce_row_bytes = working // _COPIES
         self.map_row_bytes = self.reduce_row_bytes if spec.map_side_combine else 0
-        table_keys(pa.Table.from_batches([], self.schema), self._order)  # Refuses a type that has no order.
+        table_keys(pa.Table.from_batches([], self.schema), self.order)  # Refuses a type that has no order.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sides, (self.spec, self.input_schema)
@@ -57,7 +57,7 @@ class Sides:
         """The input columns whose order decides the result."""
         names = [
             column.name
-            for column in self._order[
+            for column in self.order[
                 : len(self._chosen_order) + len(self.keys) * bool(self.spec.key_ordering)
             ]
         ]
@@ -66,11 +66,6 @@ class Sides:
         return [
             column for name, column in self.combiner.picked.items() if name in names or name not in self.keys
         ]
-
-    @property
-    def has_order(self) -> bool:
-        """Whether the reduce side has more to do than to pass rows on."""
-        return bool(self._order)
 
     def map(self, table: pa.Table, ids: Ids | None, rows_before: int = 0) -> tuple[pa.Table, Ids]:
         """Return a table's block and its ids. ``rows_before`` is for error messages."""
@@ -117,7 +112,7 @@ class Sides:
     def reduce(self, table: pa.Table, routing: Routing) -> tuple[pa.Table, Rows]:
         """Return the finished rows of the partitions that ``routing`` makes of a table, and their bounds."""
         if (combiner := self.combiner) is None:
-            routing.sort(table_keys(table, self._order))
+            routing.sort(table_keys(table, self.order))
             return routing.move_table(table), routing.bounds
         table = routing.move_table(table)
 
@@ -139,20 +134,13 @@ class Sides:
         tables, sizes = zip(*run_each(aggregate, routing.whole_parts()), strict=True)
         return pa.concat_tables(tables), np.cumsum(np.concatenate([[0], *sizes]))
 
-    def sorted(self, table: pa.Table) -> pa.Table:
-        """Return one partition's rows in order. It does not aggregate."""
-        if not self._order:
-            return table
-        rows = sorted_rows(table, self._order)
-        return table if (rows[1:] > rows[:-1]).all() else take_table(table, rows)
-
     def reduce_stream(self, tables: Iterable[pa.Table], limit: int, disk: Disk) -> Iterator[pa.Table]:
         """Yield the finished rows of one partition, working on about ``limit`` bytes of it at a time."""
-        if not self._order:
+        if not self.order:
             return iter(tables)
         chunks = gather(tables, limit, self.reduce_row_bytes)
         if (combiner := self.combiner) is None:
-            return sort_stream(chunks, self._order, disk)
+            return sort_stream(chunks, self.order, disk)
         states = sort_stream(self._combined(combiner, chunks, limit), self._key_order, disk)
         results = map(combiner.finish, combiner.combine_sorted(states, merging=True))
         if self._chosen_order:

@@ -37,7 +37,7 @@ def map_side(
 
 def reduce_side(sides: Sides, blocks: Iterable[pa.RecordBatch], budget: Budget) -> Batches:
     """Yield one finished partition, given its blocks in the order of their sources."""
-    if not sides.has_order:
+    if not sides.order:
         yield from blocks
         return
     with Shuffle.of(sides, budget) as shuffle:

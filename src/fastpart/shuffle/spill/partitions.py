@@ -3,18 +3,15 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from fastpart._kernels.threads import run_each
-from fastpart.io.batches import trimmed
 from fastpart.io.budget import Budget
-from fastpart.io.carrying import has_few_entries, is_carried
 from fastpart.io.take import Rows
-from fastpart.keys.types import holds
+from fastpart.shuffle.ordering import sorted_rows
 from fastpart.shuffle.sides import Sides
+from fastpart.shuffle.spill.blocks import Block, Blocks
 from fastpart.shuffle.spill.disk import Disk
 from fastpart.shuffle.spill.runs import RunReader
 
@@ -31,41 +28,16 @@ class HeldPartitions:
 
 
 class RoutedPartitions:
-    """Each partition is a slice of every block. Its reader joins and sorts them, in its own thread and cache.
+    """Each partition is a slice of every block. Its reader joins and sorts them, in its own thread and cache."""
 
-    Joining slices merges their whole dictionaries. So that no partition pays for the entries of all, small carried
-    ones are merged once here, and any others are cut down to each slice's rows.
-    """
-
-    def __init__(self, blocks: list[tuple[pa.Table, Rows]], sides: Sides) -> None:
-        """The blocks are taken out of their list."""
-        bounds, table = [own for _, own in blocks], pa.concat_tables([table for table, _ in blocks])
-        schema, columns, self._sides, self._blocks = table.schema, table.columns, sides, []
-        del blocks[:], table
-        coded = [at for at, kind in enumerate(schema.types) if holds(kind, pa.types.is_dictionary)]
-        shared = [at for at in coded if is_carried(schema.field(at)) and has_few_entries(columns[at])]
-        self._unshared = sorted(set(coded).difference(shared))
-
-        def share(at: int) -> None:
-            columns[at] = columns[at].unify_dictionaries()
-
-        run_each(share, shared if len(bounds) > 1 else [])
-        rest = pa.Table.from_arrays(columns, schema=schema)
-        for own in bounds:  # A batch is sliced several times quicker than a table.
-            block, rest, start = rest.slice(0, own[-1]), rest.slice(own[-1]), 0
-            for batch in block.to_batches():
-                self._blocks.append((batch, (own - start).clip(0, len(batch)).tolist()))
-                start += len(batch)
+    def __init__(self, blocks: list[Block], sides: Sides) -> None:
+        self._blocks, self._order = Blocks(blocks), sides.order
+        self._names = tuple(dict.fromkeys(column.name for column in sides.order))
 
     def get(self, part: int) -> pa.Table:
-        slices = [
-            trimmed(batch.slice(bounds[part], size), self._unshared)
-            for batch, bounds in self._blocks
-            if (size := bounds[part + 1] - bounds[part])
-        ]
-        with suppress(pa.ArrowException):  # One array may not hold them all.
-            slices = [pa.concat_batches(slices)] if len(slices) > 1 else slices
-        return self._sides.sorted(pa.Table.from_batches(slices))
+        if not self._order:
+            return self._blocks.rows(part)
+        return self._blocks.rows(part, order=sorted_rows(self._blocks.rows(part, self._names), self._order))
 
 
 @dataclass

@@ -1,8 +1,9 @@
 """Holds a shuffle's blocks in memory, and spills them when they pass their share of the limit."""
 
 import threading
-from itertools import groupby
-from typing import Any, NamedTuple
+from collections import Counter
+from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,8 @@ from fastpart._kernels.threads import run_each
 from fastpart.io.batches import drain, overhead, weigh
 from fastpart.io.budget import Budget
 from fastpart.io.take import Rows
-from fastpart.shuffle.routing import Ids, Routing, routed
+from fastpart.shuffle.routing import Ids, Routing
+from fastpart.shuffle.spill.blocks import Block
 from fastpart.shuffle.spill.disk import Disk
 from fastpart.shuffle.spill.runs import SOURCE_BITS, RunReader, Runs, Slices
 
@@ -29,17 +31,15 @@ class Stats(NamedTuple):
     spills: int
 
 
-class _HeldBlock(NamedTuple):
-    source: int
+class Unrouted(NamedTuple):
     table: pa.Table
-    ids: Ids | None
-    bounds: Rows | None  # In place of ids, if its rows are in the order of their parts already.
+    ids: Ids
 
 
 class Store:
     def __init__(self, num_parts: int, budget: Budget, disk: Disk) -> None:
         self._num_parts, self._budget, self._disk = num_parts, budget, disk
-        self._held: list[_HeldBlock] = []
+        self._held: list[tuple[int, Block | Unrouted]] = []
         self._held_bytes = 0
         self._runs: Runs | None = None
         self._holding = threading.Lock()
@@ -64,14 +64,14 @@ class Store:
     def has_spilled(self) -> bool:
         return self._runs is not None
 
-    def add(
-        self, table: pa.Table, ids: Ids | None, source: int, rows_in: int, bounds: Rows | None = None
-    ) -> None:
-        weight = weigh(table)
+    def add(self, block: Block | Unrouted, source: int, rows_in: int) -> None:
+        table = block.table
+        # A spill gives narrowed numbers their width back, so they count in full.
+        weight = block.weight if isinstance(block, Block) else weigh(table)
         with self._holding:
             if self._sealed:
                 raise ValueError("the shuffle has been finished or closed, and takes no more rows")
-            self._held.append(_HeldBlock(source, table, ids, bounds))
+            self._held.append((source, block))
             self._held_bytes += weight + overhead(table) + _ROUTING_BYTES * len(table)
             self._count(rows_in=rows_in, rows_shuffled=len(table), bytes_shuffled=weight)
         if self._held_bytes > self._budget.held:
@@ -79,12 +79,10 @@ class Store:
                 if self._held_bytes > self._budget.held:
                     self._spill()
 
-    def seal(
-        self, row_bytes: int
-    ) -> tuple[pa.Table, Routing] | list[tuple[pa.Table, Rows]] | RunReader | None:
+    def seal(self, row_bytes: int) -> tuple[pa.Table, Routing] | list[Block] | RunReader | None:
         """Take no more rows. Return all of them with their routing, or a reader if they are on disk, or None.
 
-        Blocks that were routed as they came are returned as they are, with their bounds.
+        Blocks that were routed as they came are returned as they are.
 
         ``row_bytes`` is added to each row's weight, for the caller's working memory.
         """
@@ -93,7 +91,7 @@ class Store:
         with self._spilling:
             needed = self._held_bytes + row_bytes * self._counts["rows_shuffled"]
             if self._runs is None and needed <= self._budget.held:
-                if any(block.bounds is not None for block in self._held):
+                if any(isinstance(block, Block) for _, block in self._held):
                     return self._routed()
                 return self._take()[:2] if self._held else None
             if self._held:
@@ -111,38 +109,38 @@ class Store:
         for name, amount in amounts.items():
             self._counts[name] += amount
 
-    def _routed(self) -> list[tuple[pa.Table, Rows]]:
-        def route(block: _HeldBlock) -> tuple[pa.Table, Rows]:
-            return (
-                (block.table, block.bounds)
-                if block.bounds is not None
-                else routed(block.table, block.ids, self._num_parts)
-            )
+    def _routed(self) -> list[Block]:
+        def route(block: Block | Unrouted) -> Block:
+            return block if isinstance(block, Block) else Block.of(*block, self._num_parts)
 
-        blocks, self._held = run_each(route, sorted(self._held, key=lambda block: block.source)), []
-        self._sizes = np.diff(sum(bounds for _, bounds in blocks))
+        blocks, self._held = (
+            run_each(route, (block for _, block in sorted(self._held, key=itemgetter(0)))),
+            [],
+        )
+        self._sizes = np.diff(sum(block.bounds for block in blocks))
         return blocks
 
     def _take(self) -> tuple[pa.Table, Routing, dict[int, int]]:
         """Return the held rows by source, their routing, and how many came from each source."""
         with self._holding:
-            blocks, self._held, self._held_bytes = self._held, [], 0
-        if not blocks:
+            held, self._held, self._held_bytes = self._held, [], 0
+        if not held:
             raise ValueError("the shuffle is closed")
-        blocks.sort(key=lambda block: block.source)
-        sources = {
-            source: sum(len(block.table) for block in group)
-            for source, group in groupby(blocks, lambda block: block.source)
-        }
-        ids: list[Any] = [
-            block.ids
-            if block.bounds is None
-            else np.arange(self._num_parts, dtype=np.int32).repeat(np.diff(block.bounds))
-            for block in blocks
-        ]
+        held.sort(key=itemgetter(0))
+        held.reverse()
+        tables, ids, sources = [], [], Counter[int]()
+        while held:  # Each block is freed before the next is restored.
+            source, block = held.pop()
+            sources[source] += len(block.table)
+            if isinstance(block, Block):
+                block = Unrouted(
+                    block.restored(), np.arange(self._num_parts, dtype=np.int32).repeat(np.diff(block.bounds))
+                )
+            tables.append(block.table)
+            ids.append(block.ids)
         routing = Routing(np.concatenate(ids), self._num_parts)
         self._sizes = self.sizes + np.diff(routing.bounds)
-        return drain([block.table for block in blocks]), routing, sources
+        return drain(tables), routing, sources
 
     def _spill(self) -> None:
         table, routing, sources = self._take()

@@ -1,0 +1,19 @@
+from typing import Any, final
+
+import pyarrow as pa
+from numpy.typing import NDArray
+
+FORMS: tuple[int, int, int, int, int, int]
+
+@final
+class Joiner:
+    def __init__(self, batches: list[pa.RecordBatch], nodes: NDArray[Any], firsts: NDArray[Any]) -> None: ...
+    def joined(
+        self,
+        schema: pa.Schema,
+        columns: NDArray[Any],
+        starts: NDArray[Any],
+        stops: NDArray[Any],
+        order: NDArray[Any] | None,
+        size: int,
+    ) -> pa.RecordBatch: ...

@@ -55,7 +55,7 @@ def test_each_column_gets_the_encoding_that_suits_it():
     assert all(
         set(chunks[name].encodings) == {"PLAIN", "RLE"} for name in ("far", "outlier", "text", "place.x")
     )
-    assert [name for name, each in chunks.items() if not each.is_stats_set] == ["text", "place.x"]
+    assert [name for name, each in chunks.items() if not each.is_stats_set] == ["own", "text", "place.x"]
     assert pq.read_table(path) == ROWS and pl.read_parquet(path).equals(pl.from_arrow(ROWS))
     assert duckdb.read_parquet(path).to_arrow_table().to_pydict() == ROWS.to_pydict()
 
@@ -104,3 +104,18 @@ def test_only_a_nan_that_is_not_null_costs_a_column_its_bounds(kind, is_hidden):
     values = np.r_[np.arange(999), np.nan].astype(kind)
     column = pa.array(values, mask=np.isnan(values) & is_hidden)
     assert written(pa.table({"id": np.arange(1000), "a": column})).is_stats_set == is_hidden
+
+
+@pytest.mark.parametrize(
+    ("codes", "has_bounds"),
+    [
+        (RANDOM.integers(0, 5, COUNT), False),
+        (np.sort(RANDOM.integers(0, 5, COUNT)), True),
+        (RANDOM.integers(0, 200, COUNT), True),
+        (pa.array(RANDOM.integers(0, 5, COUNT), mask=np.arange(COUNT) == 7), True),
+    ],
+)
+def test_only_a_few_words_in_constant_turns_go_without_bounds(codes, has_bounds):
+    words = pa.array([f"word {at}" for at in range(200)]).take(codes)
+    pq.write_table(pa.table({"id": np.arange(COUNT), "a": words}), "words.parquet")
+    assert written("words.parquet").is_stats_set == has_bounds

@@ -3,7 +3,7 @@
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memcpy, strcmp
+from libc.string cimport strcmp
 
 from fastpart._kernels.bits cimport read32, read64
 from fastpart._kernels.interface cimport ArrowArray, ArrowSchema, is_valid, number_at, offset_width
@@ -59,7 +59,7 @@ def untidy_columns(batch):
 
 
 def renumber(column):
-    """Return the entries that a dictionary array with int32 codes uses, and each row's place among those."""
+    """Return the entries that a dictionary array with int32 codes uses, and, unless all are, each row's new code."""
     exported = column.__arrow_c_array__()
     cdef const ArrowSchema *schema = <ArrowSchema *>PyCapsule_GetPointer(exported[0], "arrow_schema")
     cdef const ArrowArray *codes = <ArrowArray *>PyCapsule_GetPointer(exported[1], "arrow_array")
@@ -76,8 +76,6 @@ def renumber(column):
                 count += used[at]
             for at in range(codes.length):
                 out[at] = places[min(read32(codes.buffers[1] + 4 * (codes.offset + at)), <uint32_t>entries)]
-        elif codes.length:
-            memcpy(&out[0], codes.buffers[1] + 4 * codes.offset, 4 * codes.length)
     return flags.nonzero()[0], renumbered
 
 

@@ -14,7 +14,7 @@ cdef enum:
     CODES = 1
     STEPS = 2
     MAY_HOLD_NAN = 4
-    IDLE_BOUNDS = 8  # Long text in no order at all, whose costly bounds could never skip a row.
+    IDLE_BOUNDS = 8  # Text in no order at all, whose costly bounds could not tell one row group from another.
     MANY_ENTRIES = 16  # It comes with a dictionary, which is too large to be worth storing.
 
 FINDINGS = CODES, STEPS, MAY_HOLD_NAN, IDLE_BOUNDS, MANY_ENTRIES
@@ -31,6 +31,7 @@ cdef enum:
 cdef enum Shape:
     OPAQUE
     INTEGER  # Of 4, 8 or 16 bytes, of which the first 8 hold the value.
+    CODED  # A dictionary's codes, of 4 bytes.
     SECONDS  # Parquet stores them as milliseconds, so their differences are not these.
     FLOAT
     BYTES  # Of one width.
@@ -191,18 +192,21 @@ cdef int judge(const Leaf *leaf, double groups, bint is_all, bint may_step) noex
     group_rows = max(rows / groups, 1.0)
     if own and own.length * (8 if groups > 1 else 2) > group_rows:  # Each row group stores it whole.
         found |= MANY_ENTRIES
-    if leaf.shape == OPAQUE:
+    cdef bint may_idle = rows >= MANY_ROWS and not (has_nulls or leaf.is_nested)
+    if leaf.shape == OPAQUE or leaf.shape == CODED and not may_idle:
         return found | CODES
     if leaf.shape == FLOAT and is_all and not leaf.is_nested and not holds_nan(leaf):
         found = 0
     if rows <= RUN:
         return found
     cdef Sample sample = take_sample(leaf, rows)
+    if leaf.shape == CODED:
+        return found | CODES | IDLE_BOUNDS * (sample.distinct <= RUN and 8 * sample.changes > sample.rows)
     if leaf.shape == TEXT or leaf.shape == BYTES:
         if sample.distinct < 0.95 * sample.rows:
             return found | CODES
-        return found | IDLE_BOUNDS * (sample.is_unordered and rows >= MANY_ROWS and not (has_nulls or leaf.is_nested))
-    if sample.rows and sample.distinct < 0.9 * sample.changes + 1:
+        return found | IDLE_BOUNDS * (sample.is_unordered and may_idle)
+    if sample.rows and sample.distinct < (0.95 if group_rows > 4 * MANY_ROWS else 0.9) * sample.changes + 1:
         # Even draws from d values repeat about n² / 2d times in n.
         entries = sample.distinct * sample.changes / (2 * (sample.changes - sample.distinct) + 1)
         entries = min(max(sample.distinct, entries), group_rows)
@@ -221,6 +225,8 @@ cdef describe(const ArrowSchema *schema, Leaf *leaf):
     cdef int precision, bits
     leaf.shape, leaf.width = OPAQUE, 0
     if schema.dictionary:
+        if name[0] == b"i" and strchr(b"uUzZ", schema.dictionary.format[0]):
+            leaf.shape, leaf.width = CODED, 4
         return
     if not name[1] and strchr(b"ilfguzUZcCsSeIL", name[0]):
         leaf.width = 8 if strchr(b"lgUZL", name[0]) else 4 if strchr(b"ifuzI", name[0]) else 2 - (name[0] | 32 == b"c")

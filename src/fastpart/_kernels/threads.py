@@ -41,7 +41,9 @@ def get_num_threads() -> int:
 def spare_threads() -> int:
     """Return how many threads a step may count on: its own alone, while tasks are waiting for the others."""
     batch = getattr(_running, "batch", None)
-    return 1 if batch is not None and batch.is_crowded else get_num_threads()
+    if batch is not None and batch.is_crowded:
+        return 1
+    return max(get_num_threads() - getattr(_running, "left_aside", 0), 1)
 
 
 def set_num_threads(count: int | None) -> None:
@@ -197,10 +199,21 @@ def run_ranges(work: Callable[[int, int], Result], num_rows: int, min_rows: int)
     return run_each(lambda rows: work(*rows), row_ranges(num_rows, min_rows))
 
 
-def work_and_fetch(work: Callable[[Item], object], held: list[Item], rest: Iterator[Item]) -> None:
+def work_and_fetch(
+    work: Callable[[Item], object], held: list[Item], rest: Iterator[Item], *, is_serial: bool = False
+) -> None:
     """Take the one item out of ``held`` and work on it, while the next of ``rest``, if any, takes its place.
 
-    No variable keeps an item alive after its turn.
+    No variable keeps an item alive after its turn. Work that ``is_serial`` sets the pace, so fetching leaves it a core.
     """
     given = [held.pop()]
-    run_together(lambda: work(given.pop()), lambda: held.extend(islice(rest, 1)), waits=False)
+
+    def fetch() -> None:
+        before = getattr(_running, "left_aside", 0)
+        _running.left_aside = before + is_serial
+        try:
+            held.extend(islice(rest, 1))
+        finally:
+            _running.left_aside = before
+
+    run_together(lambda: work(given.pop()), fetch, waits=False)

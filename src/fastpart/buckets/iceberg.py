@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from fastpart import _compute as pc
 from fastpart._kernels.threads import run_each
 from fastpart.buckets.conforming import in_table_terms, may_become, open_for, types_by_name, with_carried
 from fastpart.buckets.findings import Problem, Verification

@@ -6,8 +6,8 @@ from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from fastpart import _compute as pc
 from fastpart._kernels.threads import run_each
 from fastpart.io.batches import recast
 from fastpart.io.listing import take_snapshot

@@ -3,6 +3,9 @@
 Each command imports its layer when it runs, so that ``--help`` and usage errors come at once.
 """
 
+import atexit
+import gc
+import os
 import signal
 import sys
 import warnings
@@ -14,6 +17,8 @@ from fastpart.cli.assign import assign
 from fastpart.cli.skew import skew
 from fastpart.cli.tables import bucket, compact, lookup, verify
 from fastpart.cli.terminal import Commands, printable
+
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000  # At Python's 700, the imports alone cause a hundred.
 
 
 @click.group(
@@ -41,6 +46,11 @@ class _WithoutPandas:
 
 def main() -> None:
     sys.meta_path.insert(0, _WithoutPandas())
+    os.environ.setdefault(
+        "OPENBLAS_NUM_THREADS", "1"
+    )  # NumPy's threads would spin on every core as it loads.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # Or else Python searches all modules for garbage as it exits.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(str(message))}\n"
     cli(prog_name="fastpart")

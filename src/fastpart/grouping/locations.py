@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fastpart import _compute as pc
 from fastpart._kernels.hosts import number_lists, number_texts
 from fastpart._kernels.locations import drop_negative
 
@@ -75,7 +76,6 @@ def _from_numbers(starts: NDArray[np.int64], numbers: NDArray[np.integer[Any]]) 
 
 def _from_arrow(source: Any) -> Locations:
     import pyarrow as pa
-    import pyarrow.compute as pc
 
     column = pa.chunked_array(source if hasattr(source, "__arrow_c_stream__") else [pa.array(source)])
     if not hasattr(column.type, "value_field"):

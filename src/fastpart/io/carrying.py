@@ -91,6 +91,8 @@ def with_used_entries(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         if leaf.type != _CODES:
             return leaf
         used, codes = renumber(leaf)
+        if len(used) == len(leaf.dictionary):
+            return leaf
         entries = take_array(leaf.dictionary, used)
         return pa.DictionaryArray.from_arrays(from_numbers(codes, null_mask(leaf)), entries, safe=False)
 

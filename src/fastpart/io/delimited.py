@@ -12,9 +12,9 @@ from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 
+from fastpart import _compute as pc
 from fastpart.io.options import CsvOptions
 from fastpart.io.text_types import empty_as_null
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from fastpart import _compute as pc
 from fastpart.io.footers import PANDAS, SPARK_SCHEMA, SPARK_VERSION, UTC_TIME
 from fastpart.keys.types import holds, map_type
 

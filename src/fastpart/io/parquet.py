@@ -7,10 +7,10 @@ from itertools import chain, compress, islice, pairwise, starmap
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from fastpart import _compute as pc
 from fastpart._kernels.threads import spare_threads
 from fastpart.io.budget import Budget
 from fastpart.io.take import dictionaries_in

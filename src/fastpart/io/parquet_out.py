@@ -8,9 +8,9 @@ from itertools import takewhile
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from fastpart import _compute as pc
 from fastpart._kernels.carrying import untidy_columns
 from fastpart._kernels.encodings import FINDINGS, survey
 from fastpart.io.batches import recast, weigh

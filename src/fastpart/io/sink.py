@@ -103,7 +103,7 @@ class Sink:
                             break
                         rows += held[0].num_rows
                         if size > _SHARED_BYTES and len(held) == 1:
-                            work_and_fetch(write, held, rest)
+                            work_and_fetch(write, held, rest, is_serial=True)
                         else:
                             write(held.pop(0))
                             held.extend(islice(rest, 1 - len(held)))

@@ -10,8 +10,8 @@ from operator import and_
 from typing import Any, NamedTuple, Protocol, Self
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from fastpart import _compute as pc
 from fastpart.io.pieces import Piece
 from fastpart.keys.types import plain_type
 

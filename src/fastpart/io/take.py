@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fastpart import _compute as pc
 from fastpart._kernels.lists import items_of
 from fastpart.keys.buffers import from_numbers, one_array, to_numbers
 from fastpart.keys.types import by_schema, holds, is_list_view, is_view
@@ -24,7 +24,6 @@ VIEW_WIDTH = 16
 _OFFSET_LISTS = {
     each.id for each in (pa.list_(pa.null()), pa.large_list(pa.null()), pa.map_(pa.int8(), pa.null()))
 }
-_UNCHECKED = pc.TakeOptions(boundscheck=False)
 _CANNOT_JOIN = (pa.ArrowInvalid, pa.ArrowCapacityError, pa.ArrowNotImplementedError)
 
 
@@ -123,7 +122,7 @@ def take_array(array: pa.Array, rows: Rows, mend: Mend | None = None) -> pa.Arra
 
 
 def _take(values: Any, rows: Rows) -> Any:
-    return pc.call_function("take", [values, from_numbers(rows)], _UNCHECKED)
+    return pc.call_function("take", [values, from_numbers(rows)], pc.TakeOptions(boundscheck=False))
 
 
 def _needs_own_take(kind: pa.DataType) -> bool:

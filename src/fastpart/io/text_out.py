@@ -6,8 +6,8 @@ from functools import reduce
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from fastpart import _compute as pc
 from fastpart.io.text_types import times_as_text
 from fastpart.keys import cast_key
 from fastpart.keys.casts import decode

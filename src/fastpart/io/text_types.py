@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from fastpart import _compute as pc
 from fastpart.keys import cast_key
 
 _SAMPLE_VALUES = 10_000

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fastpart import _compute as pc
 from fastpart._kernels.memory import pooled
 from fastpart._kernels.views import spell_out
 from fastpart.keys.buffers import (
@@ -136,8 +137,6 @@ def _require(condition: Any) -> None:
 
 def decode(array: pa.Array) -> pa.Array:
     """Undo the dictionary, run-end and view forms of the outermost level."""
-    import pyarrow.compute as pc
-
     if pa.types.is_dictionary(array.type):
         return decode(array.dictionary).take(array.indices)
     if pa.types.is_run_end_encoded(array.type):
@@ -181,8 +180,6 @@ def _convert(array: pa.Array, target: pa.DataType) -> pa.Array:
 
 
 def _convert_lists(lists: pa.Array, target: pa.DataType) -> pa.Array:
-    import pyarrow.compute as pc
-
     lengths, mask = to_numbers(pc.list_value_length(lists)), null_mask(lists)
     elements = _convert(lists.flatten(), target.value_type)
     return lists_of(lengths if mask is None else np.where(mask, 0, lengths), mask, elements)
@@ -211,14 +208,10 @@ def _to_text(array: pa.Array, source: pa.DataType, target: pa.DataType) -> pa.Ar
 
 
 def _require_match(text: pa.Array, pattern: str) -> None:
-    import pyarrow.compute as pc
-
     _require(pc.all(pc.match_substring_regex(text, pattern), min_count=0).as_py())
 
 
 def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
-    import pyarrow.compute as pc
-
     if pa.types.is_integer(target) and pc.all(pc.ascii_is_decimal(pc.ascii_ltrim(text, "-"))).as_py():
         return text.cast(target)
     text = pc.ascii_trim_whitespace(text)

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fastpart import _compute as pc
 from fastpart._checks import check_choice
 from fastpart._kernels.columns import KINDS, Column
 from fastpart._kernels.order import OrderBytes, OrderCodes
@@ -104,8 +105,6 @@ def ascending_rows(keys: NDArray[np.uint64] | pa.Array) -> NDArray[np.bool_]:
     """Tell for each of `order_keys`' values but the first whether it is above the one before."""
     if isinstance(keys, np.ndarray):
         return keys[1:] > keys[:-1]
-    import pyarrow.compute as pc
-
     return to_numbers(pc.greater(keys[1:], keys[:-1]).cast(pa.uint8()), bool)
 
 

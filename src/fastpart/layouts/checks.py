@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from fastpart import _compute as pc
 from fastpart._kernels.memory import pooled
 from fastpart.io.batches import Batches
 from fastpart.io.paths import Location

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from fastpart import _compute as pc
 from fastpart.grouping import Plan
 from fastpart.io.batches import describe
 from fastpart.io.doubts import Doubts, check_keys, check_order, merge_doubts

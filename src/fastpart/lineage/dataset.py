@@ -6,9 +6,9 @@ from typing import Any, Unpack
 from weakref import WeakValueDictionary
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fastpart import _compute as pc
 from fastpart._checks import check_choice, check_count
 from fastpart._sizes import format_count
 from fastpart.grouping import Plan, coalesce

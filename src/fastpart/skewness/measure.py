@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fastpart import _compute as pc
 from fastpart._kernels.threads import get_num_threads, run_each, work_and_fetch
 from fastpart.io.batches import cast_exactly, gather, recast
 from fastpart.io.budget import Budget, SpillDir

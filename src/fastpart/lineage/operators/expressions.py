@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from fastpart import _compute as pc
 from fastpart.io.batches import Batches, as_table
 from fastpart.io.budget import Budget
 from fastpart.io.take import kept_rows

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from fastpart import _compute as pc
 from fastpart.io.base import Source
 from fastpart.io.batches import Batches, cast_batches, cast_exactly, describe, gather, recast
 from fastpart.io.budget import Budget

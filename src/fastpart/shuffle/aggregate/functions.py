@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fastpart import _compute as pc
 from fastpart._kernels.combine import SUM_BYTES, round_sums, sum_floats, sum_integers
 from fastpart._kernels.sampling import count_ids
 from fastpart._kernels.sort import argsort

@@ -1,0 +1,11 @@
+"""``pyarrow.compute``, imported at its first use: that takes a tenth of a command's start, and some never need it."""
+
+from typing import Any
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    from pyarrow import compute
+
+    return globals().setdefault(name, getattr(compute, name))

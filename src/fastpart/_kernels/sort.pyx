@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memcpy
 
@@ -20,6 +20,10 @@ from fastpart._kernels.order_keys cimport (
 )
 
 from fastpart._kernels.memory import pooled
+
+ctypedef fused number:
+    int32_t
+    int64_t
 
 cdef enum:
     FEW = 24  # Insertion sorts this many rows faster than another radix pass would.
@@ -216,3 +220,16 @@ def match_sorted(const int64_t[::1] ours, const int64_t[::1] theirs):
                 others |= stop - start - 1
             lower[row], equal[row] = start, stop - start
     return lower_array, equal_array, not others
+
+
+def run_heads(const number[::1] values):
+    """Return the values without those that repeat the one before."""
+    heads_array = pooled(values.shape[0] + 1, f"i{sizeof(number)}")
+    cdef number[::1] heads = heads_array
+    cdef int64_t row, count = values.shape[0] > 0
+    with nogil:
+        heads[0] = values[0] if count else 0
+        for row in range(1, values.shape[0]):
+            heads[count] = values[row]
+            count += values[row] != values[row - 1]
+    return heads_array[:count]

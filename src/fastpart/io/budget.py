@@ -124,8 +124,13 @@ class Budget:
 
     @property
     def window(self) -> int:
-        """What a join holds of each side."""
-        return min(max(self.limit // 4, 256 * _KIB), BATCH_BYTES)
+        """The most that a join works on at a time, of each side."""
+        return min(max(self.limit // 4, 256 * _KIB), 4 * BATCH_BYTES)
+
+    @property
+    def window_step(self) -> int:
+        """A join reads on until it has this much. Meeting a stream's end spares it a second round."""
+        return min(self.window, self.most_batch) * 3 // 4
 
     def _per_thread(self, parts: int, least: int, most: int, per_column: int = 0) -> int:
         return max(

@@ -155,11 +155,11 @@ def _runs(
 ) -> Iterator[tuple[list[int], int]]:
     """Yield row groups, small ones several at a time, with their number of rows."""
     run: list[int] = []
-    rows = size = 0
+    rows, size, most = 0, 0, budget.batch
     for at in groups:
         group = about.row_group(at)
         weight = group.total_byte_size if row_bytes is None else row_bytes * group.num_rows
-        if run and (rows + group.num_rows > _MAX_BATCH_ROWS or size + weight > budget.batch):
+        if run and (rows + group.num_rows > _MAX_BATCH_ROWS or size + weight > most):
             yield run, rows
             run, rows, size = [], 0, 0
         if group.num_rows:

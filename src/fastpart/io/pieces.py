@@ -43,6 +43,7 @@ class _Fit(NamedTuple):
     ready: list[pa.DataType | None]  # A column that is read as this needs no check and no cast.
     positions: list[int]
     coded: Coded
+    is_direct: bool  # Whether a batch that is read with the wanted schema is ready too.
 
 
 _fitted_lately: deque[tuple[Any, Any, _Fit]] = deque(maxlen=8)
@@ -202,6 +203,7 @@ class Piece:
             schema.types if is_trusted else [None] * len(schema),
             self._positions(columns),
             coded,
+            is_trusted and len(spelled) == len(schema) and not about.meaning.counted,
         )
         _fitted_lately.appendleft((same, equal, fit))
         return fit
@@ -209,6 +211,8 @@ class Piece:
     def _rebuilt(
         self, batch: pa.RecordBatch, fit: _Fit, folders: dict[str, pa.Scalar], rows_before: int
     ) -> pa.RecordBatch:
+        if fit.is_direct and batch.schema.equals(fit.schema, check_metadata=True):
+            return batch
         stored, arrays, counts = iter(batch.columns), [], self.contents.meaning.counted
         for (wanted, own), ready in zip(fit.fields, fit.ready, strict=True):
             if own is None:

@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 _type_of = lru_cache(64)(pa.from_numpy_dtype)
+_FLOATS_AND_UNSIGNED = {_type_of(each).id: each for each in map(np.dtype, "efdBHIQ")}
 
 
 def _bits(flags: NDArray[np.bool_]) -> pa.Buffer:
@@ -44,8 +45,7 @@ def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 def dtype_of(type_: pa.DataType) -> np.dtype[Any]:
     """Return the dtype that has a fixed-width type's bits. Dates and times are counts."""
-    letter = "f" if pa.types.is_floating(type_) else "u" if pa.types.is_unsigned_integer(type_) else "i"
-    return np.dtype(f"{letter}{type_.byte_width}")
+    return _FLOATS_AND_UNSIGNED.get(type_.id) or np.dtype(f"i{type_.byte_width}")
 
 
 def to_numbers(array: pa.Array, dtype: Any = None) -> NDArray[Any]:

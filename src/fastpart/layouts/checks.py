@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,11 @@ import pyarrow as pa
 
 from fastpart import _compute as pc
 from fastpart._kernels.memory import pooled
+from fastpart._kernels.sort import run_heads
 from fastpart.io.batches import Batches
 from fastpart.io.paths import Location
 from fastpart.keys import order_keys
+from fastpart.keys.buffers import from_numbers
 from fastpart.keys.order import plain_integers
 from fastpart.partitioners import Partitioner
 
@@ -54,21 +57,39 @@ class Claim:
     order: tuple[str, ...]
     types: Any = None
 
+    def within(self, names: Sequence[str]) -> "Claim":
+        """What is not read is not relied on."""
+        keys, order = (
+            self.keys * set(self.keys).issubset(names),
+            tuple(takewhile(names.__contains__, self.order)),
+        )
+        return Claim(self.partitioner, keys, order, self.types)
+
     def checked(self, batches: Iterable[pa.RecordBatch], file: Location, bucket: int) -> Batches:
         """Pass a file's rows on, unless they belie it."""
         order, count = OrderCheck(self.order), self.partitioner.num_partitions
         for batch in batches:
-            fault = None
-            if self.keys and batch.num_rows:
+            fault, rows = None, self._without_repeats(batch)
+            if self.keys and len(rows):
                 ids = self.partitioner.assign(
-                    batch.select(self.keys), types=self.types, out=pooled(batch.num_rows, np.int32)
+                    rows.select(self.keys), types=self.types, out=pooled(len(rows), np.int32)
                 )
                 if (wrong := ids != (bucket if bucket < count else -1)).any():
                     fault = f"is bucket {bucket} of {count}, but holds a key of bucket {ids[wrong.argmax()]}"
-            if self.order and batch.num_rows and order.first_fall(batch) is not None:
+            if self.order and len(rows) and order.first_fall(rows) is not None:
                 fault = fault or f"is not sorted by {', '.join(self.order)}"
             if fault:
                 raise BrokenTableError(
                     f"{file} {fault}; `fastpart verify` checks the whole table, and may tell why"
                 )
             yield batch
+
+    def _without_repeats(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """If a lone key is also the order, one row of each run of equal keys tells as much as all."""
+        if len(self.keys) == 1 and self.order == self.keys:
+            column = batch.column(self.keys[0])
+            if (plain := plain_integers(column)) is not None:
+                return pa.RecordBatch.from_arrays(
+                    [from_numbers(run_heads(plain), None, column.type)], self.keys
+                )
+        return batch

@@ -161,7 +161,7 @@ class Threads:
             rows = shuffle.read(partition)
             return (batch for batch in rows) if sides is None else reduce_side(sides, rows, budget)
 
-        return program, Context(read, budget, threading.Event())
+        return program, Context(read, budget.in_bulk if gathers else budget, threading.Event())
 
     def _run(self, stage: Stage, work: Callable[[int, Batches], Any], partitions: Any) -> list[Any]:
         program, context = self._compile(stage, partitions, True)

@@ -87,16 +87,16 @@ def joined_schema(left: Side, right: Side, names: dict[str, str]) -> pa.Schema:
 class _Window:
     """The rows of one side that have been read and not yet joined."""
 
-    def __init__(self, side: Side, batches: Batches, size: int) -> None:
-        self._side, self._size = side, size
+    def __init__(self, side: Side, batches: Batches, budget: Budget) -> None:
+        self._side, self._step = side, budget.window_step
         tables = (pa.Table.from_batches([batch], side.schema) for batch in batches)
-        self._slices = (each for table in tables for each, _ in cut(table, size, _ROW_BYTES))
+        self._slices = (each for table in tables for each, _ in cut(table, budget.window, _ROW_BYTES))
         self.rows = pa.Table.from_batches([], side.schema)
         self.is_last = False
 
     def extend(self) -> None:
         """Read at least as much as is held, so that a long run of one key is not compared over and over."""
-        tables, wanted = [self.rows], max(_weight(self.rows), self._size * 3 // 4, 1)
+        tables, wanted = [self.rows], max(_weight(self.rows), self._step, 1)
         while wanted > 0:
             if (table := next(self._slices, None)) is None:
                 self.is_last = True
@@ -139,7 +139,7 @@ class Join:
     def merge(self, streams: Sequence[Batches], budget: Budget) -> Batches:
         """Join two streams that are in the order of their keys."""
         size = budget.window
-        left, right = _Window(self.left, streams[0], size), _Window(self.right, streams[1], size)
+        left, right = _Window(self.left, streams[0], budget), _Window(self.right, streams[1], budget)
         left.extend()
         right.extend()
         while True:

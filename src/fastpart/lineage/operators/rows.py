@@ -12,7 +12,7 @@ import pyarrow as pa
 from fastpart import _compute as pc
 from fastpart.io.base import Source
 from fastpart.io.batches import Batches, cast_batches, cast_exactly, describe, gather, recast
-from fastpart.io.budget import Budget
+from fastpart.io.budget import BATCH_BYTES, Budget
 from fastpart.io.sources import each_source
 from fastpart.io.take import flags_of, kept_rows, take_table
 from fastpart.keys import key_table, order_keys
@@ -133,7 +133,7 @@ class CombineSorted:
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
         combiner = self.sides.combiner
         assert combiner is not None
-        tables = map(combiner.made_alike, gather(inputs[0], budget.batch))
+        tables = map(combiner.made_alike, gather(inputs[0], min(budget.batch, BATCH_BYTES)))
         for states in combiner.combine_sorted(tables, merging=False):
             yield from combiner.finish(states).to_batches()
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, groupby, islice, takewhile
+from itertools import accumulate, groupby, islice
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -111,10 +111,9 @@ class Pieces:
         if not pieces:
             return iter(())
         files = [list(own) for _, own in groupby(pieces, lambda piece: piece.file.path)]
-        schema, claim = select(pieces[0].schema, self.columns), self.claim
-        if claim:  # What is not read is not relied on.
-            order = tuple(takewhile(schema.names.__contains__, claim.order))
-            claim = replace(claim, keys=claim.keys * set(claim.keys).issubset(schema.names), order=order)
+        claim = self.claim and self.claim.within(
+            pieces[0].schema.names if self.columns is None else self.columns
+        )
         each = budget.for_streams(min(len(files), FAN_IN)) if claim and claim.order else budget
 
         def rows(file: list[Piece]) -> Batches:
@@ -124,6 +123,9 @@ class Pieces:
             )
             return claim.checked(batches, file[0].file, self.bucket) if claim else batches
 
+        if len(files) == 1:
+            return rows(files[0])
+        schema = select(pieces[0].schema, self.columns)
         return merged(schema, claim.order if claim else (), list(map(rows, files)), budget.sorting)
 
 

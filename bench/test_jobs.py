@@ -102,7 +102,7 @@ def test_write(race, file, out, quick, name, is_sorted, contender):
         contender,
         lambda: WRITERS[contender](path, out, key, sort_by if is_sorted else None),
         goal=None if contender == "fastpart" else floor,
-        rounds=2,
+        rounds=4,
         warmup=0,
         setup=lambda: shutil.rmtree(out, ignore_errors=True),
     )
@@ -239,7 +239,7 @@ def test_assign(race, file, out, contender):
             [sys.executable, *ASSIGN[contender], out, path], check=True, capture_output=True
         ),
         goal=None if contender == "fastpart" else 0.8,
-        rounds=3,
+        rounds=5,
         warmup=0,
         setup=lambda: out.unlink(missing_ok=True),
     )

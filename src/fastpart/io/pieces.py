@@ -203,7 +203,7 @@ class Piece:
             schema.types if is_trusted else [None] * len(schema),
             self._positions(columns),
             coded,
-            is_trusted and len(spelled) == len(schema) and not about.meaning.counted,
+            is_trusted and 0 < len(spelled) == len(schema) and not about.meaning.counted,
         )
         _fitted_lately.appendleft((same, equal, fit))
         return fit
@@ -211,8 +211,9 @@ class Piece:
     def _rebuilt(
         self, batch: pa.RecordBatch, fit: _Fit, folders: dict[str, pa.Scalar], rows_before: int
     ) -> pa.RecordBatch:
-        if fit.is_direct and batch.schema.equals(fit.schema, check_metadata=True):
-            return batch
+        if fit.is_direct and (own_schema := batch.schema).equals(fit.schema):
+            has_marks = own_schema.equals(fit.schema, check_metadata=True)
+            return batch if has_marks else pa.RecordBatch.from_arrays(batch.columns, schema=fit.schema)
         stored, arrays, counts = iter(batch.columns), [], self.contents.meaning.counted
         for (wanted, own), ready in zip(fit.fields, fit.ready, strict=True):
             if own is None:

@@ -119,3 +119,8 @@ def test_only_a_few_words_in_constant_turns_go_without_bounds(codes, has_bounds)
     words = pa.array([f"word {at}" for at in range(200)]).take(codes)
     pq.write_table(pa.table({"id": np.arange(COUNT), "a": words}), "words.parquet")
     assert written("words.parquet").is_stats_set == has_bounds
+
+
+def test_the_items_of_lists_have_no_bounds():
+    lists = pa.ListArray.from_arrays(np.arange(101), np.arange(100))
+    assert not written(pa.table({"id": np.arange(100), "a": lists})).is_stats_set

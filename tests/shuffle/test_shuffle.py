@@ -377,3 +377,20 @@ def test_a_stream_may_reuse_the_memory_that_its_rows_point_to(monkeypatch, form,
     source = fp.Dataset.from_table(pa.table({"a": [1]}), 1).map_partitions(refilled)
     found = source.partition_by(fp.SqlHashPartitioner(8), "key").collect().flatten()[2].cast(pa.string())
     assert found.value_counts().to_pylist() == [{"values": each * 20, "counts": rows} for each in "ab"]
+
+
+@pytest.mark.parametrize("kind", [np.int64, np.float64])
+def test_a_large_ordered_dictionary_is_copied_once_for_each_of_its_states(kind):
+    entries, states = np.zeros(200_000, kind), [0] * 20 + [1] * 20
+
+    def refilled():
+        for state in states:
+            entries[:] = np.arange(len(entries)) + state
+            column = pa.DictionaryArray.from_arrays([5], pa.array(entries), ordered=True)
+            yield pa.record_batch({"key": [state], "grade": column})
+
+    before = pa.total_allocated_bytes()
+    with fp.Shuffle(fp.HashPartitioner(2), "key") as shuffle:
+        shuffle.write(refilled())
+        assert pa.total_allocated_bytes() - before < 6 * entries.nbytes
+        assert [part["grade"].to_pylist() for part in shuffle] == [[5] * 20, [6] * 20]

@@ -14,7 +14,7 @@ cdef enum:
     CODES = 1
     STEPS = 2
     MAY_HOLD_NAN = 4
-    IDLE_BOUNDS = 8  # Text in no order at all, whose costly bounds could not tell one row group from another.
+    IDLE_BOUNDS = 8  # Costly bounds that would skip nothing: those of lists' items, or of text in no order at all.
     MANY_ENTRIES = 16  # It comes with a dictionary, which is too large to be worth storing.
 
 FINDINGS = CODES, STEPS, MAY_HOLD_NAN, IDLE_BOUNDS, MANY_ENTRIES
@@ -25,6 +25,7 @@ cdef enum:
     MOST_RUNS = 64
     SEEN_BITS = 16
     MOST_DELTA_BITS = 28  # Wider differences save little, and fastparquet misreads them.
+    FEW_ROWS = 4096
     MANY_ROWS = 50_000
     HASHED_BYTES = 256
 
@@ -49,6 +50,7 @@ cdef struct Leaf:
     Shape shape
     int64_t width
     bint is_nested
+    bint is_item  # Of a list or a map, at any depth.
     Span *spans
     int64_t num_spans
 
@@ -185,12 +187,13 @@ cdef int judge(const Leaf *leaf, double groups, bint is_all, bint may_step) noex
     cdef int64_t at, rows = 0
     cdef bint has_nulls = False
     cdef double entries, group_rows, code_bits = INFINITY
-    cdef int found = MAY_HOLD_NAN
+    cdef int found = MAY_HOLD_NAN | IDLE_BOUNDS * leaf.is_item
     cdef const ArrowArray *own = leaf.spans.array.dictionary
     for at in range(leaf.num_spans):
         rows, has_nulls = rows + leaf.spans[at].rows, has_nulls or leaf.spans[at].array.null_count
     group_rows = max(rows / groups, 1.0)
-    if own and own.length * (8 if groups > 1 else 2) > group_rows:  # Each row group stores it whole.
+    # Each row group stores it whole.
+    if own and (own.length * 8 > group_rows if groups > 1 else own.length * 2 > max(group_rows, FEW_ROWS)):
         found |= MANY_ENTRIES
     cdef bint may_idle = rows >= MANY_ROWS and not (has_nulls or leaf.is_nested)
     if leaf.shape == OPAQUE or leaf.shape == CODED and not may_idle:
@@ -253,7 +256,7 @@ cdef int64_t count_leaves(const ArrowSchema *schema) noexcept:
 
 
 cdef Leaf *find_leaves(const ArrowSchema *schema, const ArrowArray *array, int64_t first, int64_t rows, int depth,
-                       Leaf *leaf) except NULL:
+                       bint is_item, Leaf *leaf) except NULL:
     """Add one batch's rows to each leaf within a column. Return the leaf after those."""
     cdef const char *name = schema.format
     cdef int64_t at, width
@@ -262,7 +265,7 @@ cdef Leaf *find_leaves(const ArrowSchema *schema, const ArrowArray *array, int64
         if not leaf.num_spans:
             describe(schema, leaf)
         leaf.spans[leaf.num_spans] = Span(array, first, rows)
-        leaf.num_spans, leaf.is_nested = leaf.num_spans + 1, depth > 1
+        leaf.num_spans, leaf.is_nested, leaf.is_item = leaf.num_spans + 1, depth > 1, is_item
         return leaf + 1
     if rows and (width := offset_width(schema)):
         first, rows = number_at(array.buffers[1], width, first), number_at(array.buffers[1], width, first + rows)
@@ -272,7 +275,8 @@ cdef Leaf *find_leaves(const ArrowSchema *schema, const ArrowArray *array, int64
     for at in range(schema.n_children):
         first = min(max(first, 0), array.children[at].length)
         leaf = find_leaves(schema.children[at], array.children[at], first,
-                           min(max(rows, 0), array.children[at].length - first), depth + 1, leaf)
+                           min(max(rows, 0), array.children[at].length - first), depth + 1,
+                           is_item or name[1] != b"s", leaf)
     return leaf
 
 
@@ -292,7 +296,7 @@ def survey(list batches not None, int64_t groups, bint is_all, bint may_step):
             leaves[at].spans = <Span *>(leaves + count) + at * num_spans
         for _, capsule in exported:
             array = <ArrowArray *>PyCapsule_GetPointer(capsule, "arrow_array")
-            find_leaves(schema, array, 0, array.length, 0, leaves)
+            find_leaves(schema, array, 0, array.length, 0, False, leaves)
         with nogil:
             for at in range(count):
                 findings[at] = judge(leaves + at, max(groups, 1), is_all, may_step)

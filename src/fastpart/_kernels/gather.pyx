@@ -127,6 +127,18 @@ cdef hot join_items(Rows rows, uint8_t *out, int64_t width) noexcept nogil:
             out += part.rows * width
 
 
+cdef hot translate(const uint8_t *codes, int64_t width, int64_t start, int64_t stop, const int32_t *known,
+                   uint64_t last, const int32_t *places, int32_t *out) noexcept nogil:
+    """Under a null, a code may be anything."""
+    cdef int64_t row
+    if width == 1 and not places:
+        for row in range(start, stop):
+            out[row] = known[min(codes[row], last)]
+    else:
+        for row in range(start, stop):
+            out[place_of(places, row)] = known[min(<uint64_t>held_at(codes, width, row), last)]
+
+
 cdef int64_t join_offsets(Rows rows, uint8_t *out, int64_t width) except -1 nogil:
     """Return the bytes, or the items, that the rows have in all."""
     cdef int64_t at, total = 0
@@ -243,16 +255,18 @@ cdef class Joining:
         self.table.slots[at] = Slot(mark, self.num_entries, 0)
         return self.num_entries - 1
 
-    cdef inline int recode(self, Slice part, int64_t width, int32_t *known, const int32_t *places,
-                           int32_t *out) except -1 nogil:
+    cdef int recode(self, Slice part, int32_t *known, const int32_t *places, int32_t *out) except -1 nogil:
         """``known`` has each code's new one, or -1 if that is yet to be found; or it is NULL."""
         cdef const uint8_t *codes = items_of(&part)
-        cdef uint64_t code, entries = part.array.dictionary.length
+        cdef uint64_t code, entries = part.array.dictionary.length, unknown = entries
         cdef bint is_dense = not part.array.null_count
         cdef int64_t row
         cdef int32_t number
         for row in range(part.rows):
-            number, code = 0, held_at(codes, width, row)
+            if entries and not unknown:
+                translate(codes, part.width, row, part.rows, known, entries - 1, places, out)
+                break
+            number, code = 0, held_at(codes, part.width, row)
             # Under a null struct a code is valid even if there are no entries.
             if entries and (is_dense or is_valid(part.array, part.first + row)):
                 if code >= entries:
@@ -260,7 +274,7 @@ cdef class Joining:
                 if (number := known[code] if known else -1) < 0:
                     number = self.number(part.array.dictionary, code)
                     if known:
-                        known[code] = number
+                        known[code], unknown = number, unknown - 1
             out[place_of(places, row)] = number
         return 0
 
@@ -281,10 +295,7 @@ cdef class Joining:
             part = rows.slices[at]
             entries = part.array.dictionary.length
             known = <int32_t *>memset(notes, 0xFF, 4 * entries) if entries <= ENTRIES_PER_ROW * part.rows else NULL
-            if known and part.width == 1:
-                self.recode(part, 1, known, places, out)
-            else:
-                self.recode(part, part.width, known, places, out)
+            self.recode(part, known, places, out)
             if places:
                 places += part.rows
             else:

@@ -1,6 +1,8 @@
 """What rows weigh, batches of a given size and schema, and copies that hold no more than their rows."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -222,14 +224,22 @@ def overhead(table: pa.Table) -> int:
     return 512 * (1 + table.num_columns)
 
 
-def copied(table: pa.Table) -> pa.Table:
-    """Return a copy in few chunks, which keeps no larger table alive and which the caller cannot overwrite."""
+def copied(table: pa.Table, recent: deque[pa.Array] | None = None) -> pa.Table:
+    """Return a copy in few chunks, which keeps no larger table alive.
+
+    An ordered dictionary stays whole, however large. It is shared with the table, or else with an equal one among the
+    ``recent`` copies; and only then can the caller overwrite nothing.
+    """
     if not sharing_columns(table.schema) and len(batches := table.to_batches()) == 1:
         return pa.Table.from_batches([pa.concat_batches(batches)])  # The common case, in one call.
     columns = []
     for column in table.columns:
         sharing = _shares_memory(column.type)
-        chunks = [_trim(chunk, _copy_leaf) for chunk in column.chunks] if sharing else column.chunks
+        chunks = (
+            [_trim(chunk, partial(_copy_leaf, recent)) for chunk in column.chunks]
+            if sharing
+            else column.chunks
+        )
         if len(chunks) > 1 and (whole := joined(chunks)) is not None:
             chunks = [whole]
         elif not sharing:
@@ -279,12 +289,22 @@ def _trim(array: pa.Array, mend: Mend | None = None) -> pa.Array:
     return take_array(array, np.arange(len(array)), mend or _trim_leaf)
 
 
-def _copy_leaf(array: pa.Array) -> pa.Array:
-    if not isinstance(array, pa.DictionaryArray) or not _is_lean(array, len(array)):
+def _copy_leaf(recent: deque[pa.Array] | None, array: pa.Array) -> pa.Array:
+    if not isinstance(array, pa.DictionaryArray):
         return _trim_leaf(array)
-    return pa.DictionaryArray.from_arrays(
-        array.indices, _trim(array.dictionary), ordered=array.type.ordered, safe=False
-    )
+    if _is_lean(array, len(array)):
+        entries = _trim(array.dictionary)
+    elif not array.type.ordered or recent is None:
+        return _trim_leaf(array)
+    elif (entries := next(filter(partial(_is_same, array.dictionary), tuple(recent)), None)) is None:
+        recent.appendleft(entries := _trim(array.dictionary))
+    return pa.DictionaryArray.from_arrays(array.indices, entries, ordered=array.type.ordered, safe=False)
+
+
+def _is_same(array: pa.Array, other: pa.Array) -> bool:
+    if array.type == other.type and pa.types.is_floating(array.type):  # By bits, for NaN and -0.0.
+        array, other = (each.view(pa.binary(each.type.byte_width)) for each in (array, other))
+    return array.equals(other)
 
 
 def _trim_leaf(array: pa.Array) -> pa.Array:

@@ -1,6 +1,7 @@
 """`Shuffle`: a stream of batches in, partitions out, within a memory limit."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -42,7 +43,7 @@ from fastpart.shuffle.spill.store import Stats, Store, Unrouted
 
 # Unless they are to be combined, rows gain nothing from blocks larger than this.
 _PLAIN_BLOCK_BYTES = 4 << 20
-_FEW_CHUNKS = 8
+_FEW_CHUNKS, _RECENT_DICTIONARIES = 8, 64
 # A block is routed as it comes, which frees its input, if each part then gets a slice that is worth keeping track of.
 _SLICE_BYTES, _PARTS_PER_THREAD = 16 << 10, 2
 
@@ -126,6 +127,7 @@ class Shuffle:
         self._partitions: HeldPartitions | RoutedPartitions | SpilledPartitions | None = None
         self._finished = self._closed = self._routes_blocks = self._is_trusting = False
         self._failure: BaseException | None = None
+        self._dictionaries: deque[pa.Array] = deque(maxlen=_RECENT_DICTIONARIES)
         self._writers = 0
         self._lock = threading.Lock()
 
@@ -249,6 +251,7 @@ class Shuffle:
     def close(self) -> None:
         """Free the rows and remove the temporary files. Tables that were read stay valid."""
         self._closed, self._partitions = True, None
+        self._dictionaries.clear()
         self._store.close()
 
     def __enter__(self) -> Self:
@@ -312,7 +315,7 @@ class Shuffle:
         def keep(part: pa.Table) -> pa.Table:
             nonlocal kept
             kept += len(part)
-            return copied(part)
+            return copied(part, self._dictionaries)
 
         for table in gather(tables, most, keep=keep):
             owned, kept = kept > 0 and all(each.num_chunks <= _FEW_CHUNKS for each in table.columns[:1]), 0
@@ -351,12 +354,12 @@ class Shuffle:
             block = table[rows]
             own_ids: Any = None if ids is None else ids[rows]
             if not (owned or combining or is_moved_out):
-                block = copied(block)
+                block = copied(block, self._dictionaries)
             if map_side is not None:
                 block, own_ids = map_side(block, own_ids, rows_before + rows.start)
             if routes:
                 return Block.of(block, own_ids, self._num_parts)
-            return Unrouted(copied(block) if combining else block, own_ids)
+            return Unrouted(copied(block, self._dictionaries) if combining else block, own_ids)
 
         pending = slices()
         while wave := list(islice(pending, self._budget.threads)):

@@ -90,6 +90,12 @@ WRITERS = {
 sizes = {}
 
 
+def check_size(race, case, contender, out, quick):
+    size = sizes[case, contender] = sum(each.stat().st_size for each in out.rglob("*.parquet"))
+    race.note(f"{size / 2**20:.1f} MiB")
+    assert quick or contender != "Polars" or sizes.get((case, "fastpart"), 0) <= 1.03 * size
+
+
 @CONTENDERS
 @pytest.mark.parametrize("is_sorted", [False, True])
 @pytest.mark.parametrize("name", KEYS)
@@ -106,8 +112,7 @@ def test_write(race, file, out, quick, name, is_sorted, contender):
         warmup=0,
         setup=lambda: shutil.rmtree(out, ignore_errors=True),
     )
-    size = sizes[case, contender] = sum(each.stat().st_size for each in out.rglob("*.parquet"))
-    race.note(f"{size / 2**20:.1f} MiB")
+    check_size(race, case, contender, out, quick)
     if contender == "fastpart":
         assert fp.verify_buckets(out).ok and digest(f"{out}/*.parquet") == digest(path)
     else:
@@ -115,7 +120,20 @@ def test_write(race, file, out, quick, name, is_sorted, contender):
             sum(pq.read_metadata(each).num_rows for each in out.rglob("*.parquet"))
             == pq.read_metadata(path).num_rows
         )
-    assert quick or contender != "Polars" or sizes.get((case, "fastpart"), 0) <= 1.03 * size
+
+
+@pytest.mark.parametrize("contender", ["fastpart", "Polars"])
+@pytest.mark.parametrize("name", ["lineitem", "events"])
+def test_few_buckets(race, file, out, quick, name, contender):
+    path, key = file(name), KEYS[name][0]
+    work = {
+        "fastpart": lambda: fp.write_buckets(path, out, key, 8),
+        "Polars": lambda: with_polars(path, out, key, None, 8),
+    }[contender]
+    case = f"{name} into 8 buckets"
+    race(case, contender, work, rounds=3, warmup=0, setup=lambda: shutil.rmtree(out, ignore_errors=True))
+    check_size(race, case, contender, out, quick)
+    assert digest(f"{out}/**/*.parquet") == digest(path)
 
 
 @pytest.mark.parametrize("contender", ["fastpart", "Polars"])

@@ -124,3 +124,15 @@ def test_only_a_few_words_in_constant_turns_go_without_bounds(codes, has_bounds)
 def test_the_items_of_lists_have_no_bounds():
     lists = pa.ListArray.from_arrays(np.arange(101), np.arange(100))
     assert not written(pa.table({"id": np.arange(100), "a": lists})).is_stats_set
+
+
+@pytest.mark.parametrize("kind", ["numbers", "text"])
+@pytest.mark.parametrize(("rows", "distinct"), [(6000, 2400), (60_000, 24_000), (300_000, 60_000)])
+def test_many_values_that_each_repeat_a_little_take_no_more_room_than_in_polars(kind, rows, distinct):
+    values = np.random.default_rng(0).integers(0, 1 << 62, distinct)
+    values = pa.array(values if kind == "numbers" else [f"{each:x}-{each * 7:x}" for each in values.tolist()])
+    table = pa.table({"a": values.take(np.random.default_rng(1).integers(0, distinct, rows))})
+    fp.Dataset.from_table(table, 1).write("t")
+    pl.from_arrow(table).write_parquet("polars.parquet", compression="snappy")
+    (file,) = Path("t").glob("*.parquet")
+    assert pq.read_table(file) == table and file.stat().st_size < 1.03 * Path("polars.parquet").stat().st_size

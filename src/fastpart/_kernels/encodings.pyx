@@ -1,13 +1,15 @@
 """Looks at all the columns of a row group in one call, to tell how Parquet should store each."""
 
 from cpython.pycapsule cimport PyCapsule_GetPointer
-from libc.math cimport INFINITY, log, log2
-from libc.stdint cimport INT64_MAX, int64_t, uint8_t, uint64_t
+from libc.math cimport INFINITY, expm1, log2, sqrt
+from libc.stdint cimport INT64_MAX, int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset, strchr, strcmp, strncmp
 
-from fastpart._kernels.bits cimport leading_zeros, read32, read64
+from fastpart._kernels.bits cimport leading_zeros, murmur_finish, read32, read64
 from fastpart._kernels.interface cimport ArrowArray, ArrowSchema, is_valid, number_at, offset_width
+
+from fastpart._kernels.memory import pooled
 
 cdef enum:
     # At most one of the first two; with neither, values are stored plain.
@@ -23,8 +25,11 @@ cdef enum:
     RUN = 32  # Parquet packs this many differences at one width.
     FEWEST_RUNS = 16
     MOST_RUNS = 64
-    SEEN_BITS = 16
+    CLOSER_RUNS = 512  # The most in a closer look.
     MOST_DELTA_BITS = 28  # Wider differences save little, and fastparquet misreads them.
+    SNAPPY_BITS = 20  # About what a compressed plain value takes beyond the bits that vary.
+    PAYING_ROWS = 1 << 17  # A large dictionary must pay within so many, or it outgrows the cache too far.
+    CACHED_ENTRIES = 1 << 14
     FEW_ROWS = 4096
     MANY_ROWS = 50_000
     HASHED_BYTES = 256
@@ -56,10 +61,13 @@ cdef struct Leaf:
 
 
 cdef struct Sample:
-    double rows
+    double rows  # Without nulls.
+    double valid_share
     double changes  # Rows that differ from the one before.
     double distinct
-    double step_bits  # Of a packed difference, on average.
+    double once  # Values that are in just one run.
+    double twice
+    double step_bits  # Of a packed difference, on average; or of a value, for text and bytes.
     bint is_unordered
 
 
@@ -75,52 +83,72 @@ cdef inline uint64_t hash_bytes(const uint8_t *text, int64_t size) noexcept nogi
     return state ^ state >> 29 ^ read64(text + size - 8)
 
 
-cdef Sample take_sample(const Leaf *leaf, int64_t rows) noexcept nogil:
-    """Look at runs of values all over a leaf. Each sets a bit, from which the number of distinct ones follows."""
-    cdef uint64_t[1 << (SEEN_BITS - 6)] seen
-    cdef int64_t runs = min(max(rows // (16 * RUN), FEWEST_RUNS), MOST_RUNS, rows // RUN), passed = 0
+cdef inline uint32_t count_again(uint32_t *seen, int bits, uint64_t value, uint32_t run) noexcept nogil:
+    """Return in how many earlier runs a value was; or 3 if in more, or in this one too.
+
+    A slot has some of the value's hash, its last run, and that count in 2 bits.
+    """
+    value *= 0x9E3779B97F4A7C15ULL
+    value = (value ^ value >> 32) * 0xD6E8FEB86659FD93ULL
+    cdef uint32_t low = 4 * CLOSER_RUNS - 1, mark = <uint32_t>(value >> 16) & ~low, at = value >> (64 - bits), times
+    while seen[at] and seen[at] & ~low != mark:
+        at = (at + 1) & ((1U << bits) - 1)
+    times = seen[at] & 3
+    cdef bint is_new = not times or seen[at] & low & ~3U != 4 * run
+    seen[at] = mark | 4 * run | min(times + is_new, 3U)
+    return times if is_new else 3
+
+
+cdef Sample take_sample(const Leaf *leaf, int64_t rows, int64_t runs, uint32_t *seen) noexcept nogil:
+    """Look at runs of values all over a leaf. ``seen`` has room for four times the most."""
     cdef int64_t run, at, stop, count, value, before = 0, step, low, high, begin, size, width = leaf.width
-    cdef int64_t taken = 0, changes = 0, bits_set = 0, step_bits = 0
-    cdef int lowest, highest, last_start = 0, first_end = 255
-    cdef uint64_t bit
+    cdef int64_t passed = 0, taken = 0, nulls = 0, step_bits = 0, spacing = rows // runs
+    cdef int64_t[4] times = [0, 0, 0, 0]
+    cdef int lowest, highest, last_start = 0, first_end = 255, bits = 64 - leading_zeros(4 * RUN * runs - 1)
     cdef const Span *span = leaf.spans
     cdef const uint8_t *items
-    memset(seen, 0, sizeof(seen))
+    memset(seen, 0, 4 << bits)
     for run in range(runs):
-        while rows // runs * run >= passed + span.rows:
+        # Even steps would keep in time with any cycle.
+        at = spacing * run + murmur_finish(run, 0) % (spacing - RUN + 1)
+        while at >= passed + span.rows:
             passed, span = passed + span.rows, span + 1
-        at, items = span.first + rows // runs * run - passed, span.array.buffers[1]
-        stop = min(at + rows // runs, span.first + span.rows, at + 64 * RUN)
+        at, items = span.first + at - passed, span.array.buffers[1]
+        stop = min(span.first + min(spacing * (run + 1) - passed, span.rows), at + 64 * RUN)
         count, low, high, lowest, highest = 0, INT64_MAX, -INT64_MAX, 255, 0
         while at < stop and count < RUN:
             at += 1
             if not is_valid(span.array, at - 1):
+                nulls += 1
                 continue
             if leaf.shape == TEXT:
                 begin = number_at(items, width, at - 1)
                 size = max(number_at(items, width, at) - begin, 0)
-                value = hash_bytes(span.array.buffers[2] + begin, size)
+                value, step_bits = hash_bytes(span.array.buffers[2] + begin, size), step_bits + 8 * size
                 step = span.array.buffers[2][begin] if size else 0
                 lowest, highest = min(lowest, step), max(highest, step)
             elif leaf.shape == BYTES:
-                value = hash_bytes(items + width * (at - 1), width)
+                value, step_bits = hash_bytes(items + width * (at - 1), width), step_bits + 8 * width
             else:
                 value = number_at(items, width, at - 1)
             if count:
                 step = <uint64_t>value - <uint64_t>before
                 low, high = min(low, step), max(high, step)
-            changes += not count or value != before
+            if not count or value != before:
+                times[count_again(seen, bits, value, run)] += 1
             before, count = value, count + 1
-            bit = <uint64_t>value * 0x9E3779B97F4A7C15ULL
-            bit = (bit ^ bit >> 32) * 0xD6E8FEB86659FD93ULL >> (64 - SEEN_BITS)
-            bits_set += 1 - (seen[bit >> 6] >> (bit & 63) & 1)
-            seen[bit >> 6] |= 1ULL << (bit & 63)
-        if count > 1:
+        if count > 1 and leaf.shape != TEXT and leaf.shape != BYTES:
             step_bits += count * (64 - leading_zeros(<uint64_t>high - <uint64_t>low | 1))
         taken, last_start, first_end = taken + count, max(last_start, lowest), min(first_end, highest)
-    cdef double room = 1 << SEEN_BITS
-    return Sample(taken, changes, min(-room * log(1 - bits_set / room), <double>changes),
-                  <double>step_bits / max(taken, 1), last_start < first_end)
+    return Sample(taken, <double>taken / max(taken + nulls, 1), times[0] + times[1] + times[2] + times[3], times[0],
+                  times[0] - times[1], times[1] - times[2], <double>step_bits / max(taken, 1), last_start < first_end)
+
+
+cdef double count_entries(Sample sample, double values) noexcept nogil:
+    """Estimate how many of so many values are distinct, from those that were in one run or in two (Chao's way)."""
+    cdef double unseen = sample.once * sample.once / (2 * sample.twice + 1) + 1
+    cdef double further = max(values / max(sample.rows, 1.0) - 1, 0.0)
+    return min(sample.distinct - unseen * expm1(-further * sample.once / unseen), values)
 
 
 cdef inline uint64_t spread_of(const uint8_t *items, int64_t width, int64_t rows) noexcept nogil:
@@ -183,10 +211,10 @@ cdef bint holds_nan(const Leaf *leaf) noexcept nogil:
     return False
 
 
-cdef int judge(const Leaf *leaf, double groups, bint is_all, bint may_step) noexcept nogil:
+cdef int judge(const Leaf *leaf, double groups, bint is_all, bint may_step, uint32_t *seen) noexcept nogil:
     cdef int64_t at, rows = 0
     cdef bint has_nulls = False
-    cdef double entries, group_rows, code_bits = INFINITY
+    cdef double group_rows
     cdef int found = MAY_HOLD_NAN | IDLE_BOUNDS * leaf.is_item
     cdef const ArrowArray *own = leaf.spans.array.dictionary
     for at in range(leaf.num_spans):
@@ -202,24 +230,32 @@ cdef int judge(const Leaf *leaf, double groups, bint is_all, bint may_step) noex
         found = 0
     if rows <= RUN:
         return found
-    cdef Sample sample = take_sample(leaf, rows)
+    cdef Sample sample = take_sample(leaf, rows, min(max(rows // (16 * RUN), FEWEST_RUNS), MOST_RUNS, rows // RUN), seen)
     if leaf.shape == CODED:
         return found | CODES | IDLE_BOUNDS * (sample.distinct <= RUN and 8 * sample.changes > sample.rows)
-    if leaf.shape == TEXT or leaf.shape == BYTES:
-        if sample.distinct < 0.95 * sample.rows:
-            return found | CODES
-        return found | IDLE_BOUNDS * (sample.is_unordered and may_idle)
-    if sample.rows and sample.distinct < (0.95 if group_rows > 4 * MANY_ROWS else 0.9) * sample.changes + 1:
-        # Even draws from d values repeat about n² / 2d times in n.
-        entries = sample.distinct * sample.changes / (2 * (sample.changes - sample.distinct) + 1)
-        entries = min(max(sample.distinct, entries), group_rows)
-        code_bits = log2(entries + 1) * min(2 * sample.changes / sample.rows, 1.0) + 32 * entries / group_rows
-        code_bits -= 1  # Codes are also quicker to write and to read.
+    if not sample.rows:
+        return found
+    cdef bint is_text = leaf.shape == TEXT or leaf.shape == BYTES
     # Every difference in the file must be known.
-    if may_step and is_all and leaf.shape == INTEGER and not leaf.is_nested and sample.step_bits < code_bits:
-        if widest_step(leaf) <= MOST_DELTA_BITS:
-            return found | STEPS
-    return found | CODES * (code_bits < INFINITY)
+    may_step &= is_all and leaf.shape == INTEGER and not leaf.is_nested
+    cdef double values = max(group_rows * sample.valid_share, 1.0), changing = sample.changes / sample.rows
+    cdef double entries = count_entries(sample, values)
+    if entries > CACHED_ENTRIES and not (may_step and sample.step_bits <= SNAPPY_BITS):
+        # A small sample cannot tell twenty thousand values from a million.
+        values = min(values, <double>PAYING_ROWS)
+        entries = count_entries(take_sample(leaf, rows, min(<int64_t>sqrt(rows) // 2, CLOSER_RUNS), seen), values)
+    cdef double value_bits = sample.step_bits if is_text else 8 * min(leaf.width, 8)
+    cdef double entry_bits = min(sample.step_bits + SNAPPY_BITS, INFINITY if is_text else value_bits)
+    # Snappy spends 3 bytes on a repeat, and on each 64 bytes of it.
+    cdef double plain_bits = min(entry_bits, changing * (entry_bits + 24) + value_bits * 3 / 64)
+    cdef double coded_bits = log2(entries + 1) * min(2 * changing, 1.0) + entry_bits * entries / values
+    # A dictionary is quick to write and to read, unless it is large or many values are new to it. Then it must save more.
+    coded_bits += plain_bits / 5 * (1 if entries > CACHED_ENTRIES else min(2 * entries / values, 1.0)) - 1
+    if may_step and sample.step_bits < coded_bits and widest_step(leaf) <= MOST_DELTA_BITS:
+        return found | STEPS
+    if coded_bits < plain_bits:
+        return found | CODES
+    return found | IDLE_BOUNDS * (is_text and sample.is_unordered and may_idle)
 
 
 cdef describe(const ArrowSchema *schema, Leaf *leaf):
@@ -287,6 +323,7 @@ def survey(list batches not None, int64_t groups, bint is_all, bint may_step):
     cdef const ArrowArray *array
     cdef int64_t at, count = count_leaves(schema), num_spans = len(exported)
     found = bytearray(count)
+    cdef uint32_t[::1] seen = pooled(4 * RUN * CLOSER_RUNS, "u4")
     cdef char *findings = found
     cdef Leaf *leaves = <Leaf *>calloc(count, sizeof(Leaf) + num_spans * sizeof(Span))
     if not leaves:
@@ -299,7 +336,7 @@ def survey(list batches not None, int64_t groups, bint is_all, bint may_step):
             find_leaves(schema, array, 0, array.length, 0, False, leaves)
         with nogil:
             for at in range(count):
-                findings[at] = judge(leaves + at, max(groups, 1), is_all, may_step)
+                findings[at] = judge(leaves + at, max(groups, 1), is_all, may_step, &seen[0])
     finally:
         free(leaves)
     return bytes(found)

@@ -25,7 +25,7 @@ _FIXED = {
     "version": "2.6",
     "data_page_version": "1.0",  # As Spark writes. Some readers get version 2 wrong.
     "data_page_size": 1 << 20,
-    "dictionary_pagesize_limit": 1 << 20,
+    "dictionary_pagesize_limit": 16 << 20,  # Past it, the rest of a row group is plain.
     "use_compliant_nested_type": True,
     "use_byte_stream_split": False,
     "store_decimal_as_integer": True,

@@ -121,3 +121,14 @@ def test_narrowed_blocks_may_later_be_spilled(monkeypatch):
     rows = fp.Dataset.from_table(pa.table({"id": ids, "small": ids % 100}), 12).partition_by(4, "id")
     assert rows.partitions(memory_limit="16MB") == rows.partitions()
     assert pa.schema({"id": pa.int32(), "small": pa.int8()}) in restored
+
+
+def test_a_part_takes_little_more_memory_than_its_rows():
+    table = pa.table({"text": ["x" * 1000] * 900 + [""] * 100, "lists": [[1, None]] * 1000})
+    blocks = Blocks([Block.of(table, (np.arange(1000) >= 900).astype(np.int32), 2)])
+    for part in range(2):
+        before = pa.total_allocated_bytes()
+        rows = blocks.rows(part)
+        assert rows.nbytes <= pa.total_allocated_bytes() - before <= rows.nbytes + 8192
+        del rows
+        assert pa.total_allocated_bytes() == before

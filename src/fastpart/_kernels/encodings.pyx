@@ -230,7 +230,8 @@ cdef int judge(const Leaf *leaf, double groups, bint is_all, bint may_step, uint
         found = 0
     if rows <= RUN:
         return found
-    cdef Sample sample = take_sample(leaf, rows, min(max(rows // (16 * RUN), FEWEST_RUNS), MOST_RUNS, rows // RUN), seen)
+    cdef int64_t runs = min(max(rows // (16 * RUN), FEWEST_RUNS), MOST_RUNS, rows // RUN)
+    cdef Sample sample = take_sample(leaf, rows, runs, seen)
     if leaf.shape == CODED:
         return found | CODES | IDLE_BOUNDS * (sample.distinct <= RUN and 8 * sample.changes > sample.rows)
     if not sample.rows:
@@ -249,7 +250,7 @@ cdef int judge(const Leaf *leaf, double groups, bint is_all, bint may_step, uint
     # Snappy spends 3 bytes on a repeat, and on each 64 bytes of it.
     cdef double plain_bits = min(entry_bits, changing * (entry_bits + 24) + value_bits * 3 / 64)
     cdef double coded_bits = log2(entries + 1) * min(2 * changing, 1.0) + entry_bits * entries / values
-    # A dictionary is quick to write and to read, unless it is large or many values are new to it. Then it must save more.
+    # A dictionary is quick to write and to read; but one that is large, or often added to, must save more.
     coded_bits += plain_bits / 5 * (1 if entries > CACHED_ENTRIES else min(2 * entries / values, 1.0)) - 1
     if may_step and sample.step_bits < coded_bits and widest_step(leaf) <= MOST_DELTA_BITS:
         return found | STEPS

@@ -15,5 +15,4 @@ class Joiner:
         starts: NDArray[Any],
         stops: NDArray[Any],
         order: NDArray[Any] | None,
-        size: int,
     ) -> pa.RecordBatch: ...

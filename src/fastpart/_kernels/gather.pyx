@@ -46,7 +46,8 @@ FORMS = ITEMS, BITS, TEXT, LIST, STRUCT, CODES
 
 cdef enum:
     ALIGNMENT = 64
-    SPARE_BYTES = 1 << 16
+    BYTES_PER_NODE = 1024  # For its description, the padding of its buffers and a small dictionary.
+    SCRATCH_BYTES = 1 << 16
     ENTRIES_PER_ROW = 16  # With more, hashing each row's text is quicker than clearing a note for each entry.
 
 cdef uint64_t SEED = int.from_bytes(os.urandom(8), "little")
@@ -72,10 +73,10 @@ cdef class Room:
 
     cdef list buffers
     cdef uint8_t *start
-    cdef int64_t used, size
+    cdef int64_t used, size, spare
 
     def __cinit__(self, int64_t size):
-        self.buffers = []
+        self.buffers, self.spare = [], min(size // 4, SCRATCH_BYTES)
         self.grow(size)
 
     cdef int grow(self, int64_t size) except -1 with gil:
@@ -86,7 +87,7 @@ cdef class Room:
     cdef void *take(self, int64_t size) except NULL nogil:
         size = (size + ALIGNMENT) & -ALIGNMENT
         if size > self.size - self.used:
-            self.grow(size + SPARE_BYTES)
+            self.grow(size + self.spare)
         self.used += size
         return self.start + self.used - size
 
@@ -319,6 +320,20 @@ cdef class Joining:
         return array
 
 
+cdef int64_t weigh(const Node *node, const ArrowArray *array, int64_t first, int64_t rows) noexcept nogil:
+    """Return the bytes that some rows will take, but for their dictionaries."""
+    cdef int64_t at, size = rows * node.width + (rows + 7) // 8 * ((array.null_count != 0) + (node.form == BITS))
+    cdef const Node *child = node + 1
+    first += array.offset
+    if rows and (node.form == TEXT or node.form == LIST):
+        rows = number_at(array.buffers[1], node.width, first + rows)
+        first = number_at(array.buffers[1], node.width, first)
+        rows -= first
+    for at in range(node.children):
+        size, child = size + weigh(child, array.children[at], first, rows), child + child.size
+    return size + rows * (node.form == TEXT)
+
+
 cdef int invert(const int64_t *order, int64_t count, int32_t *places) except -1 nogil:
     cdef int64_t at
     memset(places, 0xFF, 4 * count)
@@ -329,6 +344,7 @@ cdef int invert(const int64_t *order, int64_t count, int32_t *places) except -1 
     return 0
 
 
+@cython.final
 cdef class Joiner:
     """Batches whose offsets are known to be sound.
 
@@ -358,15 +374,21 @@ cdef class Joiner:
             for column in range(schema.n_children):
                 letter = schema.children[column].format[0]
                 self.widths[column, at] = (1 if letter == b"c" else 2 if letter == b"s" else 4 if letter == b"i"
-                                           else self.nodes[self.firsts[column], 1])
+                                           else self.node(column).width)
+
+    cdef const Node *node(self, int64_t column) noexcept nogil:
+        return <const Node *>&self.nodes[self.firsts[column], 0]
+
+    cdef const ArrowArray *array(self, int64_t batch, int64_t column) noexcept nogil:
+        return (<ArrowArray *>self.batches[batch]).children[column]
 
     def joined(self, schema, const int64_t[::1] columns, const int64_t[:] starts, const int64_t[:] stops,
-               const int64_t[::1] order, int64_t size):
-        """Return some columns of a range of each batch, as one batch of ``schema`` that takes about ``size`` bytes.
+               const int64_t[::1] order):
+        """Return some columns of a range of each batch, as one batch of ``schema``.
 
         ``order`` is None, or lists those rows. An OverflowError means that one batch cannot hold them.
         """
-        cdef int64_t at, column, count = 0, used = 0, num_batches = self.batches.shape[0]
+        cdef int64_t at, column, count = 0, used = 0, size = 0, num_batches = self.batches.shape[0]
         cdef const ArrowArray *array
         if not starts.shape[0] == stops.shape[0] == num_batches or columns.shape[0] != len(schema):
             raise ValueError("each batch needs a range, and each column a type")
@@ -374,17 +396,20 @@ cdef class Joiner:
             if not 0 <= starts[at] <= stops[at] <= (<ArrowArray *>self.batches[at]).length:
                 raise ValueError("a range lies outside its batch")
             count += stops[at] - starts[at]
-        for at in range(columns.shape[0]):
-            if not 0 <= columns[at] < self.firsts.shape[0]:
+        for column in columns:
+            if not 0 <= column < self.firsts.shape[0]:
                 raise ValueError("there is no such column")
+            size += BYTES_PER_NODE * self.node(column).size
+            for at in range(num_batches):
+                size += weigh(self.node(column), self.array(at, column), starts[at], stops[at] - starts[at])
         if order is not None and order.shape[0] != count:
             raise ValueError("an order must name each row once")
         cdef bint has_order = order is not None and count > 0
         if has_order and count > INT32_MAX:
             refuse_size()
         cdef Joining work = Joining()
-        work.room = Room(size + 8 * ALIGNMENT * (self.nodes.shape[0] + 1))
-        work.scratch = Room(4 * count * has_order + num_batches * sizeof(Slice) + SPARE_BYTES)
+        work.room = Room(size + BYTES_PER_NODE)
+        work.scratch = Room(4 * count * has_order + num_batches * sizeof(Slice) + SCRATCH_BYTES)
         cdef Slice *slices = <Slice *>work.scratch.take(num_batches * sizeof(Slice))
         cdef int32_t *places = <int32_t *>work.scratch.take(4 * count) if has_order else NULL
         cdef ArrowArray *batch = work.new_array(count, 1, columns.shape[0])
@@ -394,12 +419,11 @@ cdef class Joiner:
             for column in range(columns.shape[0]):
                 used = 0
                 for at in range(num_batches):
-                    array = (<ArrowArray *>self.batches[at]).children[columns[column]]
+                    array = self.array(at, columns[column])
                     slices[used] = Slice(array, array.offset + starts[at], stops[at] - starts[at],
                                          self.widths[columns[column], at])
                     used += stops[at] > starts[at]
-                batch.children[column] = work.join(<const Node *>&self.nodes[self.firsts[columns[column]], 0],
-                                                   Rows(slices, used, count, places))
+                batch.children[column] = work.join(self.node(columns[column]), Rows(slices, used, count, places))
         Py_INCREF(work.room)
         batch.private_data, batch.release = <void *>work.room, release_batch
         return pa.RecordBatch._import_from_c(<size_t>batch, schema)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,17 @@ class Block(NamedTuple):
         return Blocks([self._replace(bounds=self.bounds[[0, -1]])]).rows(0)
 
 
+class _Plan(NamedTuple):
+    """How some columns are joined."""
+
+    schema: pa.Schema
+    own_schema: pa.Schema
+    own: Rows  # Among the kernel's columns.
+    others: list[int]
+    coded: list[int]  # Among the others. Joining slices would merge their whole dictionaries.
+    order: list[int]  # Of the kernel's columns, followed by the others.
+
+
 class Blocks:
     """The kernel joins the columns of usual types, and pyarrow any others."""
 
@@ -52,7 +64,6 @@ class Blocks:
                 bounds.append((block.bounds - start).clip(0, len(batch)))
                 start += len(batch)
         self._bounds = np.stack(bounds, 1)
-        self._row_bytes = sum(block.weight for block in blocks) / sum(len(block.table) for block in blocks)
         layouts = {
             at: nodes for at, each in enumerate(schema) if (nodes := _nodes(each.type, is_carried(each)))
         }
@@ -68,11 +79,12 @@ class Blocks:
         """Return a part's rows, or only some columns of them; as they came, or in the ``order`` that lists them."""
         plan = self._plans.get(names) or self._plans.setdefault(names, self._plan(names))
         starts, stops = self._bounds[part : part + 2]
+        joined = partial(self._joiner.joined, plan.own_schema, plan.own, starts)
         try:
-            table = as_table(self._joined(plan, starts, stops, order))
+            table = as_table(joined(stops, order))
         except OverflowError:  # Each batch held its own slice.
             ends = starts + np.diag(stops - starts)
-            table = pa.Table.from_batches([self._joined(plan, starts, own, None) for own in ends])
+            table = pa.Table.from_batches([joined(own, None) for own in ends])
             table = table if order is None else take_table(table, order)
         if not plan.others:
             return table
@@ -87,11 +99,7 @@ class Blocks:
         columns = table.columns + (others if order is None else take_table(others, order)).columns
         return pa.Table.from_arrays([columns[at] for at in plan.order], schema=plan.schema)
 
-    def _joined(self, plan: "_Plan", starts: Rows, stops: Rows, order: Rows | None) -> pa.RecordBatch:
-        size = int((stops - starts).sum() * self._row_bytes * plan.share)
-        return self._joiner.joined(plan.own_schema, plan.own, starts, stops, order, size)
-
-    def _plan(self, names: tuple[str, ...] | None) -> "_Plan":
+    def _plan(self, names: tuple[str, ...] | None) -> _Plan:
         whole = self._schema
         wanted = range(len(whole)) if names is None else list(map(whole.names.index, names))
         own, others = ([at for at in wanted if (at in self._places) == is_own] for is_own in (True, False))
@@ -103,18 +111,7 @@ class Blocks:
             others,
             [place for place, at in enumerate(others) if holds(whole.field(at).type, pa.types.is_dictionary)],
             [found[at] for at in wanted],
-            len(own) / max(len(whole), 1),
         )
-
-
-class _Plan(NamedTuple):
-    schema: pa.Schema
-    own_schema: pa.Schema
-    own: Rows  # Among the kernel's columns.
-    others: list[int]
-    coded: list[int]  # Among the others. Joining slices would merge their whole dictionaries.
-    order: list[int]  # Of the kernel's columns, followed by the others.
-    share: float
 
 
 def _may_narrow(field: pa.Field) -> bool:

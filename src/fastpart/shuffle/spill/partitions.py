@@ -37,7 +37,8 @@ class RoutedPartitions:
     def get(self, part: int) -> pa.Table:
         if not self._order:
             return self._blocks.rows(part)
-        return self._blocks.rows(part, order=sorted_rows(self._blocks.rows(part, self._names), self._order))
+        order = sorted_rows(self._blocks.rows(part, self._names), self._order)
+        return self._blocks.rows(part, order=None if (order[1:] > order[:-1]).all() else order)
 
 
 @dataclass

@@ -88,9 +88,7 @@ def assign(
         if save_partitioner:
             stack.enter_context(whole_file(save_partitioner)).write(partitioner.to_json().encode())
         if output:
-            write_file(
-                written[0], schema, batches, settings["compression"], row_group_bytes=budget.lone_row_group
-            )
+            write_file(written[0], schema, batches, settings["compression"], row_group_bytes=budget.row_group)
         else:
             Sink.of("csv", settings["compression"]).write(
                 lambda _: borrowed(sys.stdout.buffer), schema, batches

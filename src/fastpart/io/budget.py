@@ -78,11 +78,6 @@ class Budget:
         return self._per_thread(4, 64 * _KIB, ROW_GROUP_BYTES)
 
     @property
-    def lone_row_group(self) -> int:
-        """A job's only file waits for its first row group with all other threads idle."""
-        return min(self.row_group, ROW_GROUP_BYTES // 2)
-
-    @property
     def batch(self) -> int:
         """What one thread reads at a time."""
         return self._per_thread(16, 64 * _KIB, self.most_batch, 4 * _KIB)

@@ -91,19 +91,20 @@ cdef inline uint32_t count_again(uint32_t *seen, int bits, uint64_t value, uint3
     value *= 0x9E3779B97F4A7C15ULL
     value = (value ^ value >> 32) * 0xD6E8FEB86659FD93ULL
     cdef uint32_t low = 4 * CLOSER_RUNS - 1, mark = <uint32_t>(value >> 16) & ~low, at = value >> (64 - bits), times
-    while seen[at] and seen[at] & ~low != mark:
+    # Whether a value is new cannot be foreseen, so no branch asks.
+    while min(seen[at], (seen[at] ^ mark) & ~low):
         at = (at + 1) & ((1U << bits) - 1)
     times = seen[at] & 3
-    cdef bint is_new = not times or seen[at] & low & ~3U != 4 * run
-    seen[at] = mark | 4 * run | min(times + is_new, 3U)
-    return times if is_new else 3
+    cdef uint32_t is_again = (times != 0) & (seen[at] & low & ~3U == 4 * run)
+    seen[at] = mark | 4 * run | min(times + 1 - is_again, 3U)
+    return times | 3 * is_again
 
 
 cdef Sample take_sample(const Leaf *leaf, int64_t rows, int64_t runs, uint32_t *seen) noexcept nogil:
     """Look at runs of values all over a leaf. ``seen`` has room for four times the most."""
     cdef int64_t run, at, stop, count, value, before = 0, step, low, high, begin, size, width = leaf.width
     cdef int64_t passed = 0, taken = 0, nulls = 0, step_bits = 0, spacing = rows // runs
-    cdef int64_t[4] times = [0, 0, 0, 0]
+    cdef int64_t times, changes = 0, distinct = 0, repeated = 0, thrice = 0
     cdef int lowest, highest, last_start = 0, first_end = 255, bits = 64 - leading_zeros(4 * RUN * runs - 1)
     cdef const Span *span = leaf.spans
     cdef const uint8_t *items
@@ -134,14 +135,15 @@ cdef Sample take_sample(const Leaf *leaf, int64_t rows, int64_t runs, uint32_t *
             if count:
                 step = <uint64_t>value - <uint64_t>before
                 low, high = min(low, step), max(high, step)
-            if not count or value != before:
-                times[count_again(seen, bits, value, run)] += 1
+            times = count_again(seen, bits, value, run)
+            distinct, repeated, thrice = distinct + (times == 0), repeated + (times == 1), thrice + (times == 2)
+            changes += (count == 0) | (value != before)
             before, count = value, count + 1
         if count > 1 and leaf.shape != TEXT and leaf.shape != BYTES:
             step_bits += count * (64 - leading_zeros(<uint64_t>high - <uint64_t>low | 1))
         taken, last_start, first_end = taken + count, max(last_start, lowest), min(first_end, highest)
-    return Sample(taken, <double>taken / max(taken + nulls, 1), times[0] + times[1] + times[2] + times[3], times[0],
-                  times[0] - times[1], times[1] - times[2], <double>step_bits / max(taken, 1), last_start < first_end)
+    return Sample(taken, <double>taken / max(taken + nulls, 1), changes, distinct, distinct - repeated,
+                  repeated - thrice, <double>step_bits / max(taken, 1), last_start < first_end)
 
 
 cdef double count_entries(Sample sample, double values) noexcept nogil:
@@ -230,7 +232,7 @@ cdef int judge(const Leaf *leaf, double groups, bint is_all, bint may_step, uint
         found = 0
     if rows <= RUN:
         return found
-    cdef int64_t runs = min(max(rows // (16 * RUN), FEWEST_RUNS), MOST_RUNS, rows // RUN)
+    cdef int64_t closer, runs = min(max(rows // (16 * RUN), FEWEST_RUNS), MOST_RUNS, rows // RUN)
     cdef Sample sample = take_sample(leaf, rows, runs, seen)
     if leaf.shape == CODED:
         return found | CODES | IDLE_BOUNDS * (sample.distinct <= RUN and 8 * sample.changes > sample.rows)
@@ -244,7 +246,8 @@ cdef int judge(const Leaf *leaf, double groups, bint is_all, bint may_step, uint
     if entries > CACHED_ENTRIES and not (may_step and sample.step_bits <= SNAPPY_BITS):
         # A small sample cannot tell twenty thousand values from a million.
         values = min(values, <double>PAYING_ROWS)
-        entries = count_entries(take_sample(leaf, rows, min(<int64_t>sqrt(rows) // 2, CLOSER_RUNS), seen), values)
+        closer = min(<int64_t>sqrt(rows) // 2, CLOSER_RUNS)
+        entries = count_entries(take_sample(leaf, rows, closer, seen) if closer >= 2 * runs else sample, values)
     cdef double value_bits = sample.step_bits if is_text else 8 * min(leaf.width, 8)
     cdef double entry_bits = min(sample.step_bits + SNAPPY_BITS, INFINITY if is_text else value_bits)
     # Snappy spends 3 bytes on a repeat, and on each 64 bytes of it.

@@ -234,6 +234,12 @@ cdef class Joining:
                 out.num_slices, out.count = out.num_slices + 1, out.count + part.rows
         return 0
 
+    cdef inline int expect(self, int64_t entries) except -1 nogil:
+        if not make_room(&self.table, entries):
+            with gil:
+                raise MemoryError
+        return 0
+
     cdef int32_t number(self, const ArrowArray *dictionary, int64_t code) except -1 nogil:
         """Return an entry's place in the merged dictionary."""
         if not is_valid(dictionary, code := code + dictionary.offset):
@@ -241,8 +247,7 @@ cdef class Joining:
         cdef int64_t begin = number_at(dictionary.buffers[1], 4, code)
         cdef Entry entry = Entry(dictionary.buffers[2] + begin, number_at(dictionary.buffers[1], 4, code + 1) - begin)
         cdef int64_t end = number_at(dictionary.buffers[1], 4, dictionary.offset + dictionary.length)
-        if not make_room(&self.table, self.num_entries + 1):
-            raise MemoryError
+        self.expect(self.num_entries + 1)
         cdef uint64_t mark = hash_string(entry.text, entry.size, end - begin, SEED), at = mark >> (64 - self.table.bits)
         cdef const Slot *slot
         while (slot := self.table.slots + at).group:
@@ -292,6 +297,7 @@ cdef class Joining:
         cdef int32_t *notes = <int32_t *>self.scratch.take(4 * longest)
         free(self.table.slots)
         self.table, self.entries, self.num_entries = Table(NULL, 0), <Entry *>self.scratch.take(most * sizeof(Entry)), 0
+        self.expect(min(most, longest) + 1)
         for at in range(rows.num_slices):
             part = rows.slices[at]
             entries = part.array.dictionary.length

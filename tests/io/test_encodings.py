@@ -136,3 +136,9 @@ def test_many_values_that_each_repeat_a_little_take_no_more_room_than_in_polars(
     pl.from_arrow(table).write_parquet("polars.parquet", compression="snappy")
     (file,) = Path("t").glob("*.parquet")
     assert pq.read_table(file) == table and file.stat().st_size < 1.03 * Path("polars.parquet").stat().st_size
+
+
+@pytest.mark.parametrize(("run", "is_coded"), [(4, False), (400, True)])
+def test_values_that_repeat_only_in_short_runs_stay_plain(run, is_coded):
+    values = np.repeat(np.random.default_rng(0).random(COUNT // run), run)
+    assert written(pa.table({"id": np.arange(COUNT), "a": values})).has_dictionary_page == is_coded

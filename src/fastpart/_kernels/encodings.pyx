@@ -252,7 +252,8 @@ cdef int judge(const Leaf *leaf, double groups, bint is_all, bint may_step, uint
     cdef double entry_bits = min(sample.step_bits + SNAPPY_BITS, INFINITY if is_text else value_bits)
     # Snappy spends 3 bytes on a repeat, and on each 64 bytes of it.
     cdef double plain_bits = min(entry_bits, changing * (entry_bits + 24) + value_bits * 3 / 64)
-    cdef double coded_bits = log2(entries + 1) * min(2 * changing, 1.0) + entry_bits * entries / values
+    # Only long runs of one code are stored once.
+    cdef double coded_bits = log2(entries + 1) * min(4 * changing, 1.0) + entry_bits * entries / values
     # A dictionary is quick to write and to read; but one that is large, or often added to, must save more.
     coded_bits += plain_bits / 5 * (1 if entries > CACHED_ENTRIES else min(2 * entries / values, 1.0)) - 1
     if may_step and sample.step_bits < coded_bits and widest_step(leaf) <= MOST_DELTA_BITS:

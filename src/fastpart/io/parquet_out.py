@@ -25,7 +25,6 @@ _FIXED = {
     "version": "2.6",
     "data_page_version": "1.0",  # As Spark writes. Some readers get version 2 wrong.
     "data_page_size": 1 << 20,
-    "dictionary_pagesize_limit": 16 << 20,  # Past it, the rest of a row group is plain.
     "use_compliant_nested_type": True,
     "use_byte_stream_split": False,
     "store_decimal_as_integer": True,
@@ -58,7 +57,7 @@ class ParquetStyle:
 class ParquetFiles:
     """What all files of one schema and style share, worked out once: a small file's rows take less time than that."""
 
-    def __init__(self, schema: pa.Schema, codec: str, style: ParquetStyle) -> None:
+    def __init__(self, schema: pa.Schema, codec: str, style: ParquetStyle, row_group_bytes: int) -> None:
         self._style = style
         self._meant = {at: meant_type(each) for at, each in enumerate(schema) if is_carried(each)}
         self._schema = pa.schema(map(_unmarked, schema), schema.metadata)
@@ -81,6 +80,8 @@ class ParquetFiles:
         ]
         self._options = _FIXED | {
             "compression": codec,
+            # Past it, the rest of a row group is plain. Building one takes several times its size.
+            "dictionary_pagesize_limit": max(row_group_bytes // 4, 1 << 20),
             "store_schema": stores_schema,
             "use_deprecated_int96_timestamps": style.as_int96,
             "write_time_adjusted_to_utc": _has_utc_times(schema),

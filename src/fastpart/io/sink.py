@@ -117,7 +117,9 @@ class Sink:
         if last is None or last[0] is not schema or last[1] != self:
             written = self._writable(schema)
             parquet = (
-                ParquetFiles(written, self.compression, self.parquet) if self.format == "parquet" else None
+                ParquetFiles(written, self.compression, self.parquet, self.row_group_bytes)
+                if self.format == "parquet"
+                else None
             )
             last = _last_job = schema, self, written, parquet
         return last[2:]

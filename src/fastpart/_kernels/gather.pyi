@@ -1,4 +1,4 @@
-from typing import Any, final
+from typing import Any, Self, final
 
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -7,7 +7,7 @@ FORMS: tuple[int, int, int, int, int, int]
 
 @final
 class Joiner:
-    def __init__(self, batches: list[pa.RecordBatch], nodes: NDArray[Any], firsts: NDArray[Any]) -> None: ...
+    def __new__(cls, batches: list[pa.RecordBatch], nodes: NDArray[Any], firsts: NDArray[Any]) -> Self: ...
     def joined(
         self,
         schema: pa.Schema,

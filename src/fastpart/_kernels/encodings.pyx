@@ -7,6 +7,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memset, strchr, strcmp, strncmp
 
 from fastpart._kernels.bits cimport leading_zeros, murmur_finish, read32, read64
+from fastpart._kernels.hash_table cimport scramble
 from fastpart._kernels.interface cimport ArrowArray, ArrowSchema, is_valid, number_at, offset_width
 
 from fastpart._kernels.memory import pooled
@@ -88,8 +89,7 @@ cdef inline uint32_t count_again(uint32_t *seen, int bits, uint64_t value, uint3
 
     A slot has some of the value's hash, its last run, and that count in 2 bits.
     """
-    value *= 0x9E3779B97F4A7C15ULL
-    value = (value ^ value >> 32) * 0xD6E8FEB86659FD93ULL
+    value = scramble(value)
     cdef uint32_t low = 4 * CLOSER_RUNS - 1, mark = <uint32_t>(value >> 16) & ~low, at = value >> (64 - bits), times
     # Whether a value is new cannot be foreseen, so no branch asks.
     while min(seen[at], (seen[at] ^ mark) & ~low):

@@ -288,10 +288,10 @@ class Routing:
         return [pa.py_buffer(offsets), pa.py_buffer(text)]
 
 
-def routed(table: pa.Table, ids: Any, num_parts: int) -> tuple[pa.Table, Rows]:
+def routed(table: pa.Table, ids: Any, num_parts: int, narrowed: Container[int] = ()) -> tuple[pa.Table, Rows]:
     """Return a copy of the rows in the order of their parts, and the parts' bounds."""
     routing = Routing(ids, num_parts)
-    return routing.move_table(table), routing.bounds
+    return routing.move_table(table, narrowed), routing.bounds
 
 
 def checked_ids(ids: Any, num_rows: int, num_parts: int, unplaced: bool) -> Ids:

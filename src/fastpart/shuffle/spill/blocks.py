@@ -13,7 +13,7 @@ from fastpart.io.batches import as_table, trimmed, weigh, with_own_text
 from fastpart.io.carrying import is_carried
 from fastpart.io.take import Rows, take_table
 from fastpart.keys.types import holds
-from fastpart.shuffle.routing import OFFSET_WIDTHS, Ids, Routing
+from fastpart.shuffle.routing import OFFSET_WIDTHS, Ids, routed
 
 _ITEMS, _BITS, _TEXT, _LIST, _STRUCT, _CODES = FORMS
 _LIST_WIDTHS = {pa.ListType: 4, pa.MapType: 4, pa.LargeListType: 8}
@@ -29,10 +29,9 @@ class Block(NamedTuple):
 
     @classmethod
     def of(cls, table: pa.Table, ids: Ids, num_parts: int) -> "Block":
-        routing, schema = Routing(ids, num_parts), table.schema
-        narrowed = {at for at, each in enumerate(schema) if _may_narrow(each)}
-        moved = with_own_text(routing.move_table(table, narrowed))
-        return cls(moved, routing.bounds, schema, weigh(table))
+        narrowed = {at for at, each in enumerate(table.schema) if _may_narrow(each)}
+        moved, bounds = routed(table, ids, num_parts, narrowed)
+        return cls(with_own_text(moved), bounds, table.schema, weigh(table))
 
     def restored(self) -> pa.Table:
         if self.table.schema.types == self.schema.types:

@@ -113,10 +113,8 @@ class Store:
         def route(block: Block | Unrouted) -> Block:
             return block if isinstance(block, Block) else Block.of(*block, self._num_parts)
 
-        blocks, self._held = (
-            run_each(route, (block for _, block in sorted(self._held, key=itemgetter(0)))),
-            [],
-        )
+        blocks = run_each(route, (block for _, block in sorted(self._held, key=itemgetter(0))))
+        self._held = []
         self._sizes = np.diff(sum(block.bounds for block in blocks))
         return blocks
 

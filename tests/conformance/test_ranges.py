@@ -210,12 +210,14 @@ def test_sql_order_in_every_physical_form(name):
 @pytest.mark.parametrize("direction", ["asc", "desc"])
 @pytest.mark.parametrize("name", spark_sql.RANGE_SHUFFLES)
 def test_repartition_by_range(sql_order, name, direction):
-    """With the largest key of each of Spark's partitions as a bound, every row lands where Spark put it."""
+    """Spark's bounds are the last key of each partition in the direction of the sort, but for the last partition."""
     keys, answers = sql_order
     ids, ranks = np.array(answers[f"{direction}/{name}"]), np.array(answers[f"rank/{name}"])
-    largest = sorted((max(np.flatnonzero(ids == id), key=ranks.item) for id in set(ids)), key=ranks.item)
-    assert len(largest) == spark_sql.RANGE_SHUFFLES[name]
-    bounds = as_keys(keys[name].take(largest[:-1]))
+    last = max if direction == "asc" else min
+    rows = [
+        last(np.flatnonzero(ids == id), key=ranks.item) for id in range(spark_sql.RANGE_SHUFFLES[name] - 1)
+    ]
+    bounds = as_keys(keys[name].take(sorted(rows, key=ranks.item)))
     partitioner = fp.RangePartitioner(bounds, ascending=direction == "asc", order="sql")
     np.testing.assert_array_equal(partitioner.assign(*keys[name].columns), ids)
 
@@ -226,11 +228,33 @@ def test_sample_in_sql_order(sql_order, name, direction):
     """Spark SQL samples 100 keys for each partition. That is all of these, so its hidden RDD id plays no part."""
     keys, answers = sql_order
     options = {"hint": 100, "ascending": direction == "asc", "order": "sql"}
-    try:
-        partitioner = fp.RangePartitioner.sample(
-            [as_keys(keys[name])], spark_sql.RANGE_SHUFFLES[name], **options
-        )
-    except ValueError:
-        assert direction == "desc"
-    else:
-        assert partitioner.assign(*keys[name].columns).tolist() == answers[f"{direction}/{name}"]
+    partitioner = fp.RangePartitioner.sample([as_keys(keys[name])], spark_sql.RANGE_SHUFFLES[name], **options)
+    assert partitioner.assign(*keys[name].columns).tolist() == answers[f"{direction}/{name}"]
+
+
+@pytest.mark.parametrize("name", RANKED)
+def test_descending_sql_order_puts_a_bound_with_the_higher_keys(name):
+    case, ranks = cases(RECORDED_ROWS)[name], load("spark-sql-order")[f"rank/{name}"]
+    distinct, rows = np.unique(ranks, return_index=True)
+    for chosen in slice(0, None, 3), slice(1, None, 2):
+        partitioner = fp.RangePartitioner(as_keys(case.take(rows[chosen])), ascending=False, order="sql")
+        expected = len(rows[chosen]) - np.searchsorted(distinct[chosen], ranks, "right")
+        for each in partitioner, fp.Partitioner.from_json(partitioner.to_json()):
+            np.testing.assert_array_equal(each.assign(*case.columns), expected)
+
+
+@pytest.mark.parametrize("bounds_type", ["int8", "int64", "uint64", "float32", "float64"])
+@pytest.mark.parametrize("key_type", ["int8", "int64", "uint64", "float32", "float64"])
+def test_descending_sql_order_compares_other_numbers_exactly(bounds_type, key_type):
+    def rank(value):
+        return (0, 0) if value is None else (2, 0) if value != value else (1, value)
+
+    limits = sorted(
+        {rank(value): value for value in cases(RECORDED_ROWS)[bounds_type].columns[0].to_pylist()}.values(),
+        key=rank,
+    )
+    keys = cases(RECORDED_ROWS)[key_type].columns[0]
+    partitioner = fp.RangePartitioner(pa.array(limits, bounds_type), ascending=False, order="sql")
+    assert partitioner.assign(keys).tolist() == [
+        sum(rank(bound) > rank(key) for bound in limits) for key in keys.to_pylist()
+    ]

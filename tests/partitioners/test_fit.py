@@ -124,3 +124,12 @@ def test_keys_in_memory_get_the_very_bounds_of_a_stream(rows, n, order):
                 fp.RangePartitioner.fit(each, n, order=order) for each in (keys, keys.to_reader(50_000))
             )
             assert whole.to_json() == streamed.to_json(), keys.schema
+
+
+@pytest.mark.parametrize("rows", [50, 200_000])
+@pytest.mark.parametrize("form", [np.asarray, lambda keys: pa.array(keys).cast(pa.string())])
+def test_a_descending_fit_makes_the_same_ranges_as_an_ascending_one(rows, form):
+    keys = form(np.random.default_rng(0).zipf(1.3, rows))
+    up, down = (fp.RangePartitioner.fit(keys, 8, ascending=each, order="sql") for each in (True, False))
+    assert down == fp.RangePartitioner(down.bounds, False, "sql")
+    np.testing.assert_array_equal(down.assign(keys), up.num_partitions - 1 - up.assign(keys))

@@ -95,7 +95,7 @@ def test_bounds_must_ascend(bounds, order):
 def test_the_jvm_order_refuses_null(bounds, keys):
     with pytest.raises(ValueError, match=r"row 1: .*order='sql'"):
         fp.RangePartitioner(bounds).assign(keys)
-    assert fp.RangePartitioner(bounds, False, "sql").assign(keys).tolist() == [1, 1]
+    assert fp.RangePartitioner(bounds, False, "sql").assign(keys).tolist() == [0, 1]
 
 
 def test_bounds_are_the_partitioners_own():

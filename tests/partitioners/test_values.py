@@ -88,7 +88,7 @@ def test_released_json_still_opens():
         ("", "Expecting value"),
         ("[]", "no format_version"),
         ("[" * 10**5, "(recursion|overflow)"),
-        ('{"format_version": 2}', "later release"),
+        ('{"format_version": 3}', "later release"),
         ('{"format_version": 1, "class": "os.system"}', "no Partitioner"),
         ('{"format_version": 1, "class": "CustomPartitioner", "n": 1, "func": "print"}', "no JSON form"),
         ('{"format_version": 1, "class": "HashPartitioner", "n": 0}', "between 1 and"),
@@ -170,3 +170,24 @@ def test_rules_of_one_column_refuse_two():
         assert partitioner.get_partition((1,)) == partitioner.get_partition(1)
         with pytest.raises(ValueError, match="cannot take 2 key columns"):
             partitioner.get_partition((1, 1))
+
+
+def test_a_descending_sql_order_of_format_1_keeps_its_ids():
+    text = '{"format_version": 1, "class": "RangePartitioner", "ascending": false, "order": "sql", "type": "bigint", "bounds": [10, 20]}'
+    rebuild, (kind, arguments) = fp.RangePartitioner([10, 20], False, "sql").__reduce__()
+    old_pickle = {name: value for name, value in arguments.items() if name != "ties"}
+    for old in fp.Partitioner.from_json(text), rebuild(kind, old_pickle):
+        assert old.assign([10, 20]).tolist() == [2, 1] and old.to_json() == text
+        assert (
+            pickle.loads(pickle.dumps(old))
+            == old
+            == fp.RangePartitioner([10, 20], False, "sql", ties="lower")
+        )
+    new = fp.Partitioner.from_json(
+        text.replace('"format_version": 1', '"format_version": 2, "ties": "higher"')
+    )
+    assert new == fp.RangePartitioner([10, 20], False, "sql") != old and new.assign([10, 20]).tolist() == [
+        1,
+        0,
+    ]
+    assert '"format_version": 2' in new.to_json()

@@ -74,6 +74,7 @@ cdef class Ranges(Rule):
     cdef uint32_t num_lower  # Bounds below every key but null, which the index leaves out.
     cdef Order order
     cdef bint is_descending
+    cdef uint32_t bounds_at_null  # How many bounds a null key counts.
 
     cdef build_index(self, cnp.ndarray codes):
         cdef Py_ssize_t count = len(codes)
@@ -113,7 +114,7 @@ cdef class Ranges(Rule):
         if first:
             for row in range(count):
                 ids[row] += first
-        fill_nulls(block, ids, 0)
+        fill_nulls(block, ids, self.bounds_at_null)
         if self.is_descending:
             for row in range(count):
                 ids[row] = last - ids[row]
@@ -123,7 +124,8 @@ cdef class Ranges(Rule):
 cdef class NumberRanges(Ranges):
     """For one column of numbers. ``codes`` are the bounds' codes, after ``num_lower`` bounds below every number."""
 
-    def __init__(self, codes, uint32_t num_lower, bint is_jvm, bint is_descending):
+    def __init__(self, codes, uint32_t num_lower, uint32_t bounds_at_null, bint is_jvm, bint is_descending):
+        self.bounds_at_null = bounds_at_null
         self.num_bounds, self.num_lower, self.max_columns = len(codes), num_lower, 1
         self.order, self.is_descending = Order(is_jvm, False), is_descending
         self.build_index(codes)
@@ -167,7 +169,10 @@ cdef inline uint64_t head(const uint8_t *text, int64_t size, int64_t skipped) no
 
 
 cdef class EncodedRanges(Ranges):
-    """For any key. Bound i is ``data[offsets[i]:offsets[i + 1]]``: its order key, or with ``is_raw`` its own bytes."""
+    """For any key. Bound i is ``data[offsets[i]:offsets[i + 1]]``: its order key, or with ``is_raw`` its own bytes.
+
+    With ``counts_equal``, a key also counts the bound that it equals.
+    """
 
     cdef bytes data
     cdef object arrays
@@ -175,13 +180,16 @@ cdef class EncodedRanges(Ranges):
     cdef const int64_t *offsets
     cdef const uint32_t *run_ends  # For each bound, the first one after it with another head.
     cdef bint is_raw
+    cdef bint counts_equal
     cdef int64_t shared  # How many bytes all bounds start with.
 
-    def __init__(self, data, offsets, bint is_raw, uint32_t num_lower, bint is_jvm, bint is_descending):
+    def __init__(self, data, offsets, bint is_raw, bint counts_equal, uint32_t num_lower, uint32_t bounds_at_null,
+                 bint is_jvm, bint is_descending):
         cdef Py_ssize_t bound, count = len(offsets) - 1
         offsets = np.ascontiguousarray(offsets, np.int64)
         self.num_bounds, self.order, self.is_descending = count, Order(is_jvm, False), is_descending
-        self.data, self.is_raw, self.num_lower = data, is_raw, num_lower
+        self.data, self.is_raw, self.counts_equal = data, is_raw, counts_equal
+        self.num_lower, self.bounds_at_null = num_lower, bounds_at_null
         self.bytes, self.offsets = self.data, <int64_t *>cnp.PyArray_DATA(offsets)
         if count:
             while (
@@ -216,7 +224,7 @@ cdef class EncodedRanges(Ranges):
         high = self.run_ends[low]
         while low < high:
             middle = (low + high) >> 1
-            if compare(self.text(middle), self.size(middle), text, size) < 0:
+            if compare(self.text(middle), self.size(middle), text, size) < (1 if self.counts_equal else 0):
                 low = middle + 1
             else:
                 high = middle

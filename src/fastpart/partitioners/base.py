@@ -14,7 +14,7 @@ from fastpart.keys.buffers import structs_of
 from fastpart.keys.schemes import Scheme
 from fastpart.keys.types import plain_kind
 
-JSON_VERSION = 1
+JSON_VERSION = 2  # The newest that is read. A partitioner is written in the oldest version that can state it.
 _CLASSES: dict[str, type["Partitioner"]] = {}
 
 
@@ -96,7 +96,9 @@ class Partitioner:
         """Return a text form that `from_json` reads in this and every later release. It never holds code."""
         import json
 
-        return json.dumps({"format_version": JSON_VERSION, "class": type(self).__name__, **self._to_fields()})
+        return json.dumps(
+            {"format_version": self._json_version, "class": type(self).__name__, **self._to_fields()}
+        )
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
@@ -120,12 +122,21 @@ class Partitioner:
         except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
             raise ValueError(f"cannot read this partitioner JSON: {error}") from None
 
+    @property
+    def _json_version(self) -> int:
+        return 1
+
     def _to_fields(self) -> dict[str, Any]:
         return self._arguments
 
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields)
+        return cls._from_saved_arguments(fields)
+
+    @classmethod
+    def _from_saved_arguments(cls, arguments: dict[str, Any]) -> Self:
+        """Call the constructor with what a pickle or JSON holds, which an earlier release may have written."""
+        return cls(**arguments)
 
     def _identity(self) -> tuple[Any, ...]:
         return tuple(self._arguments.values())
@@ -157,7 +168,7 @@ class Partitioner:
 
 
 def _rebuild(cls: type[Partitioner], arguments: dict[str, Any]) -> Partitioner:
-    return cls(**arguments)
+    return cls._from_saved_arguments(arguments)
 
 
 def _as_struct(columns: list[list[Any]], types: Types) -> pa.Array:

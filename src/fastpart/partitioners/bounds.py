@@ -94,20 +94,31 @@ def common_type(bounds: pa.Array, key_type: pa.DataType, name: Name) -> pa.DataT
     return wanted
 
 
-def round_down(bounds: pa.Array, key_type: pa.DataType) -> tuple[int, pa.Array]:
+def round_down(bounds: pa.Array, key_type: pa.DataType, *, strictly: bool) -> tuple[int, pa.Array]:
     """Replace each bound with the greatest integer or float of ``key_type`` that is not above it.
 
     Keys of that type compare alike with both. Bounds below all such keys are left out, and their count returned.
+    Rounding ``strictly`` also lowers a bound that the type can hold, so that a key which equals it lies above it.
     """
     dtype = dtype_of(key_type)
     values = bounds.drop_null().to_pylist()  # Python compares ints with floats exactly.
+    if strictly:
+        values = [value for value in values if value != -math.inf]
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
             nearest = np.array(values, dtype)
-        too_high = [rounded > value for rounded, value in zip(nearest.tolist(), values, strict=True)]
-        floors = np.where(too_high, np.nextafter(nearest, dtype.type(-np.inf)), nearest)
+            lower = np.nextafter(nearest, dtype.type(-np.inf))
+        if strictly:
+            lower[np.isnan(nearest)] = np.inf  # Spark orders NaN just above infinity.
+        too_high = [
+            not rounded < value if strictly else rounded > value
+            for rounded, value in zip(nearest.tolist(), values, strict=True)
+        ]
+        floors = np.where(too_high, lower, nearest)
     else:
         low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+        if strictly:
+            values = [math.ceil(value) - 1 if math.isfinite(value) else value for value in values]
         floors = np.array(
             [math.floor(value) if value < high else high for value in values if not value < low], dtype
         )

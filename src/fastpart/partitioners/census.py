@@ -65,13 +65,25 @@ class Census:
     def candidates(self, places: Counts) -> pa.Table:
         return take_rows(self._candidates, places)
 
+    def find_next_keys(self, bounds: pa.Table) -> pa.Table:
+        """Return the least key above each of these. They ascend, and the last is below some key."""
+        ranges = self._ranges_of(bounds)
+
+        def least_of_each_range(keys: pa.Table) -> pa.Table:
+            rows, _ = rank_table(keys, self._order)
+            ids = ranges.assign(keys)[rows]
+            return take_rows(keys, rows[np.diff(ids, prepend=0) > 0])
+
+        return least_of_each_range(concat_keys([least_of_each_range(piece) for piece in self._pieces()]))
+
 
 class _NumberCensus(Census):
     """Of keys in memory that a number a row stands for. A candidate is known by its first row that was drawn."""
 
-    def __init__(self, table: pa.Table, numbers: Counts, ranges_of: RangesOf) -> None:
-        self.num_rows, self.can_tally = len(table), _can_tally(as_bounds_types(table.slice(0, 0)))
-        self._table, self._numbers, self._ranges_of = table, numbers, ranges_of
+    def __init__(self, table: pa.Table, numbers: Counts, order: str, ranges_of: RangesOf) -> None:
+        super().__init__(partial(_slices, table), len(table), order, ranges_of)
+        self.can_tally = _can_tally(as_bounds_types(table.slice(0, 0)))
+        self._table, self._numbers = table, numbers
         # Of equal floats, which are not all the same, it matters which is drawn.
         self._is_sorted = not pa.types.is_floating(table.schema.types[0]) and ascends(numbers)
 
@@ -121,7 +133,7 @@ def census_of(
         if numbers is None:
             yield Census(partial(_slices, table), len(table), order, ranges_of)
         else:
-            yield _NumberCensus(table, numbers, ranges_of)
+            yield _NumberCensus(table, numbers, order, ranges_of)
         return
     held = min(_PIECE_BYTES, budget.held)
     ends, num_rows = [], 0

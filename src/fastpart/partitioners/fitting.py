@@ -33,7 +33,10 @@ def fit_bounds(
     types: Types,
     budget: Budget,
     ranges_of: Callable[[pa.Table], Partitioner],
+    *,
+    starts_ranges: bool,
 ) -> Any:
+    """Return the greatest key of each range but the last; or, if a bound ``starts_ranges``, the least of each but the first."""
     n = check_count(n, "the number of partitions")
     with census_of(keys, by, order, types, budget, ranges_of) as census:
         if not census.num_rows:
@@ -55,7 +58,8 @@ def fit_bounds(
         if stride > 1:
             counts = census.count()
             counts = counts if counts[-1] else counts[:-1]
-        return census.candidates(_cut(counts, min(n, len(counts)))[1:-1] - 1)
+        last_keys = census.candidates(_cut(counts, min(n, len(counts)))[1:-1] - 1)
+        return census.find_next_keys(last_keys) if starts_ranges else last_keys
 
 
 def _cut(counts: NDArray[np.int64], n: int, around_hot_keys: bool = True) -> NDArray[np.int64]:

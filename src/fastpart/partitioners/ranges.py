@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +28,8 @@ from fastpart.partitioners.bounds import (
     round_down,
 )
 
+Ties = Literal["lower", "higher"]
+
 _BOUNDS_SHOWN = 6
 _KEY_TYPES_KEPT = 16
 _FLOATS = (pa.float32(), pa.float64())
@@ -43,9 +45,11 @@ class _Lookup(NamedTuple):
 class RangePartitioner(Partitioner):
     """A key's partition is the number of bounds below it, counted from the end if not ``ascending``.
 
-    ``bounds`` is any column of strictly ascending values; for several columns, a table or a list of tuples. A key equal
-    to a bound goes with the lower keys. ``order`` is "jvm" (the RDD API's) or "sql" (``repartitionByRange``'s): they
-    differ on nulls, on -0.0 and on text beyond U+FFFF.
+    ``bounds`` is any column of strictly ascending values; for several columns, a table or a list of tuples. ``order`` is
+    "jvm" (the RDD API's) or "sql" (``repartitionByRange``'s): they differ on nulls, on -0.0 and on text beyond U+FFFF.
+
+    ``ties`` says whether a key that equals a bound goes with the "lower" or the "higher" keys. By default it is as in
+    Spark: "higher" in a descending SQL order, and else "lower". Only that order can take "higher".
 
     >>> fp.RangePartitioner([10, 20]).assign([5, 10, 11, 21]).tolist()
     [0, 0, 1, 2]
@@ -54,16 +58,26 @@ class RangePartitioner(Partitioner):
     bounds: pa.Array
     ascending: bool
     order: str
+    ties: Ties
     _encoded: tuple[bytes, bytes]
     _kinds: tuple[int, ...]
     _lookups: dict[tuple[pa.DataType, ...], _Lookup]
 
     def __init__(
-        self, bounds: Any, ascending: bool = True, order: str = "jvm", *, types: Types = None
+        self,
+        bounds: Any,
+        ascending: bool = True,
+        order: str = "jvm",
+        *,
+        types: Types = None,
+        ties: Ties | None = None,
     ) -> None:
         if not isinstance(ascending, bool | np.bool_):
             raise TypeError(f"ascending must be True or False, got {ascending!r}")
         check_choice(order, "order", ORDERS)
+        spark_ties = _ties_in_spark(ascending, order)
+        ties = spark_ties if ties is None else ties
+        check_choice(ties, "ties", list(dict.fromkeys(["lower", spark_ties])))
         bounds = read_bounds(bounds, types)
         count = check_count(len(bounds) + 1, "the number of partitions")
         column = from_checked_arrow(bounds, "bounds")
@@ -73,9 +87,11 @@ class RangePartitioner(Partitioner):
                 f"bounds must strictly ascend in the {order} order, also for ascending=False, but bound "
                 f"{misplaced[0] + 1} is not above bound {misplaced[0]} (counting from 0); sort them and drop repeats"
             )
-        vars(self).update(ascending=bool(ascending), order=order, _lookups={})
+        vars(self).update(bounds=bounds, ascending=bool(ascending), order=order, ties=ties, _lookups={})
         kernel = self._build_kernel([bounds])
-        self._define(count, ORDERS[order], kernel, bounds=bounds, ascending=bool(ascending), order=order)
+        self._define(
+            count, ORDERS[order], kernel, bounds=bounds, ascending=bool(ascending), order=order, ties=ties
+        )
         types_ = [field.type for field in bounds.type] if self._has_columns() else [bounds.type]
         vars(self)["_kinds"] = tuple(map(_quick_kind, types_))
 
@@ -103,11 +119,12 @@ class RangePartitioner(Partitioner):
         from fastpart.partitioners.spark_sample import sample_bounds
 
         check_choice(order, "order", ORDERS)
-        if order == "sql" and not ascending:
-            raise ValueError(
-                "Spark SQL samples a descending order from the top, which ascending bounds cannot state"
-            )
-        return cls(sample_bounds(partitions, n, rdd_id, sketch_rdd_id, hint, order, types), ascending, order)
+        is_reversed = _ties_in_spark(ascending, order) == "higher"
+        return cls(
+            sample_bounds(partitions, n, rdd_id, sketch_rdd_id, hint, order, types, is_reversed),
+            ascending,
+            order,
+        )
 
     @classmethod
     def fit(
@@ -156,6 +173,7 @@ class RangePartitioner(Partitioner):
                 types,
                 Budget.of(memory_limit, spill_dir),
                 lambda bounds: cls(bounds, order=order),
+                starts_ranges=_ties_in_spark(ascending, order) == "higher",
             ),
             ascending,
             order,
@@ -222,8 +240,8 @@ class RangePartitioner(Partitioner):
             raise ValueError(f"the key has {len(key_types)} columns, but the bounds have {len(fields)}")
         both = (*key_types, self.bounds.type)
         if len(fields) == 1 and all(pa.types.is_integer(each) or each in _FLOATS for each in both):
-            num_lower, floors = round_down(self.bounds, key_types[0])
-            return _Lookup(self._build_kernel([floors], num_lower), [None])
+            num_lower, floors = round_down(self.bounds, key_types[0], strictly=self.ties == "higher")
+            return _Lookup(self._build_number_kernel(floors, num_lower, counts_equal=False), [None])
         common = list(map(common_type, fields, key_types, labels))
         casts = [
             None if comparable_form(to) == comparable_form(key_type) else to
@@ -231,19 +249,34 @@ class RangePartitioner(Partitioner):
         ]
         return _Lookup(self._build_kernel(list(map(cast_key, fields, common))), casts)
 
-    def _build_kernel(self, fields: list[pa.Array], num_lower: int = 0) -> Rule:
-        options = self.order == "jvm", not self.ascending
-        columns = read_keys(tuple(fields))
-        present = fields[0][fields[0].null_count :]  # A null can only be the first bound.
-        num_lower += fields[0].null_count
-        kernel: Rule
+    def _build_kernel(self, fields: list[pa.Array]) -> Rule:
+        counts_equal, columns = self.ties == "higher", read_keys(tuple(fields))
+        num_nulls = fields[0].null_count
+        present = fields[0][num_nulls:]  # A null can only be the first bound.
         if has_codes(columns):
-            kernel = NumberRanges(order_columns(read_keys((present,)), self.order), num_lower, *options)
-        elif len(fields) == 1 and (raw := _raw_bounds(present, self.order)) is not None:
-            kernel = EncodedRanges(*raw, True, num_lower, *options)
+            return self._build_number_kernel(present, num_nulls, counts_equal)
+        options = self._bounds_at_null, self.order == "jvm", not self.ascending
+        if len(fields) == 1 and (raw := _raw_bounds(present, self.order)) is not None:
+            data, offsets = raw
+            kernel = EncodedRanges(data, offsets, True, counts_equal, num_nulls, *options)
         else:
-            kernel = EncodedRanges(*_encode(columns, self.order), False, 0, *options)
+            data, offsets = _encode(columns, self.order)
+            kernel = EncodedRanges(data, offsets, False, counts_equal, 0, *options)
         return ORDERS[self.order].bind(kernel)
+
+    def _build_number_kernel(self, bounds: pa.Array, num_lower: int, counts_equal: bool) -> Rule:
+        """``num_lower`` more bounds lie below every key but null."""
+        codes: Any = order_columns(read_keys((bounds,)), self.order)
+        if counts_equal:  # The kernel counts the codes that are less than the key's.
+            num_lower += int(np.count_nonzero(codes == 0))
+            codes = codes[codes > 0] - np.uint64(1)
+        kernel = NumberRanges(codes, num_lower, self._bounds_at_null, self.order == "jvm", not self.ascending)
+        return ORDERS[self.order].bind(kernel)
+
+    @property
+    def _bounds_at_null(self) -> int:
+        """How many bounds a null key counts: no bound is below it, but the first may equal it."""
+        return self.bounds.null_count if self.ties == "higher" else 0
 
     def _identity(self) -> tuple[Any, ...]:
         if "_encoded" not in vars(self):
@@ -254,20 +287,40 @@ class RangePartitioner(Partitioner):
             self._encoded,
             self.ascending,
             self.order,
+            self.ties,
         )
 
+    @property
+    def _json_version(self) -> int:
+        return 2 if self.ties == "higher" else 1
+
     def _to_fields(self) -> dict[str, Any]:
-        return {"ascending": self.ascending, "order": self.order, **bounds_to_json(self.bounds)}
+        ties = {"ties": self.ties} if self._json_version > 1 else {}
+        return {"ascending": self.ascending, "order": self.order, **ties, **bounds_to_json(self.bounds)}
 
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> Self:
-        return cls(bounds_from_json(fields.pop("type", None), fields.pop("bounds", None)), **fields)
+        bounds = bounds_from_json(fields.pop("type", None), fields.pop("bounds", None))
+        return cls._from_saved_arguments({"bounds": bounds, **fields})
+
+    @classmethod
+    def _from_saved_arguments(cls, arguments: dict[str, Any]) -> Self:
+        """Format version 1 has no ``ties``: there, a key that equals a bound always goes with the lower keys."""
+        return cls(**{"ties": "lower", **arguments})
 
     def __repr__(self) -> str:
         shown = [repr(_as_key(bound)) for bound in self.bounds[:_BOUNDS_SHOWN]]
         if len(self.bounds) > _BOUNDS_SHOWN:
             shown.append(f"... {len(self.bounds) - _BOUNDS_SHOWN} more")
-        return f"RangePartitioner([{', '.join(shown)}], ascending={self.ascending}, order={self.order!r})"
+        ties = "" if self.ties == _ties_in_spark(self.ascending, self.order) else f", ties={self.ties!r}"
+        return (
+            f"RangePartitioner([{', '.join(shown)}], ascending={self.ascending}, order={self.order!r}{ties})"
+        )
+
+
+def _ties_in_spark(ascending: bool, order: str) -> Ties:
+    """Spark SQL reverses the order itself, where the RDD API only counts the partitions from the other end."""
+    return "higher" if order == "sql" and not ascending else "lower"
 
 
 _QUICK_KINDS = {

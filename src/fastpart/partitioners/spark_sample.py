@@ -24,7 +24,9 @@ def sample_bounds(
     hint: int,
     order: str,
     types: Types,
+    is_reversed: bool,
 ) -> Any:
+    """Return the bounds in ascending order. If the order ``is_reversed``, they are chosen from the greatest key down."""
     n = check_count(n, "the number of partitions")
     rdd_id = check_count(rdd_id, "rdd_id", low=0)
     sketch_rdd_id = (
@@ -54,8 +56,12 @@ def sample_bounds(
 
     candidates: pa.Table = concat_keys(samples)
     rows, starts = rank_table(candidates, order)
+    ranks = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(rows)))
+    if is_reversed:
+        descending = np.argsort(-ranks, kind="stable")
+        rows, ranks = rows[descending], len(starts) - 1 - ranks[descending]
     # Spark keeps each weight as a float, and adds them up as doubles.
     each_weight = np.repeat(np.array(weights, np.float32), list(map(len, samples)))
     totals = np.cumsum(each_weight[rows], dtype=np.float64)
-    ranks = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(rows)))
-    return take_rows(candidates, rows[choose_bounds(totals, ranks, n)])
+    chosen = rows[choose_bounds(totals, ranks, n)]
+    return take_rows(candidates, chosen[::-1] if is_reversed else chosen)

@@ -42,6 +42,7 @@ def sorted_into_ranges(sides: Sides, table: pa.Table) -> tuple[pa.Table, Rows] |
     if (codes := packed_keys(pa.Table.from_arrays(both, sides.keys))) is None:
         return None
     codes, own = codes[: len(table)], codes[len(table) :]
-    routing = Routing(RangePartitioner(own, ranges.ascending).assign(codes), sides.num_parts)
+    by_codes = RangePartitioner(own, ranges.ascending, ranges.order, ties=ranges.ties)
+    routing = Routing(by_codes.assign(codes), sides.num_parts)
     routing.sort([SortKey(codes, descending)])
     return routing.move_table(table), routing.bounds

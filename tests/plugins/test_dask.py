@@ -129,6 +129,46 @@ def test_objects_that_dask_made_strings_need_their_type(key, key_type):
     assert assign(frame, SPARK, "id", types=key_type).compute().tolist() == SPARK.assign([key, None]).tolist()
 
 
+STEPS_THAT_MOVE_A_COLUMN = {
+    "rename": lambda frame: frame.rename(columns={"day": "key"}),
+    "swap": lambda frame: frame.rename(columns={"name": "key"}).rename(columns={"key": "day", "day": "key"}),
+    "assign": lambda frame: frame.assign(key=frame["day"])[["key"]],
+    "series": lambda frame: frame["day"].rename("key").to_frame(),
+    "fill": lambda frame: frame.assign(key=frame["name"].fillna(frame["day"])),
+    "index": lambda frame: frame.set_index("day").rename_axis("key").reset_index(),
+    "merge": lambda frame: frame.merge(frame, on="n").rename(columns={"day_y": "key"}),
+    "concat": lambda frame: dd.concat([frame.rename(columns={name: "key"}) for name in ("name", "day")]),
+    "function": lambda frame: frame.map_partitions(lambda part: part.rename(columns={"day": "key"})),
+}
+
+
+def days_and_names(source):
+    rows = pd.DataFrame({"day": [dt.date(2024, 1, 2)], "name": pd.Series(["Spark"], dtype=object), "n": [1]})
+    return dd.from_pandas(rows, 1) if source == "pandas" else dd.from_map(lambda _: rows, [0])
+
+
+@pytest.mark.parametrize("source", ["pandas", "lazy"])
+@pytest.mark.parametrize("step", STEPS_THAT_MOVE_A_COLUMN)
+def test_objects_that_became_strings_are_followed_to_their_new_name(source, step):
+    with pytest.raises(TypeError, match="date values of key column 'key', which may come from 'day'"):
+        assign(STEPS_THAT_MOVE_A_COLUMN[step](days_and_names(source)), SPARK, "key").compute()
+
+
+@pytest.mark.parametrize("source", ["pandas", "lazy"])
+def test_real_strings_beside_such_objects_need_no_type(source):
+    frame = days_and_names(source)
+    for moved in [
+        frame[frame["day"].notnull()].rename(columns={"name": "day", "day": "name"}),
+        frame.assign(day=frame["name"]),
+        frame.map_partitions(lambda part: part)
+        .set_index("name")
+        .rename_axis("key")
+        .reset_index()[["key"]]
+        .rename(columns={"key": "day"}),
+    ]:
+        assert assign(moved, SPARK, "day").compute().tolist() == [165]
+
+
 def test_so_do_objects_from_a_lazy_source():
     def read(keys):
         return pd.DataFrame({"id": pd.Series(keys, dtype=object)})

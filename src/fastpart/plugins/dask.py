@@ -18,6 +18,7 @@ from fastpart.io.doubts import may_be_a_guess
 from fastpart.keys import RefusedKeyError, Types, key_table
 from fastpart.keys.errors import describe_column
 from fastpart.partitioners import Partitioner, as_partitioner
+from fastpart.plugins._dask_lineage import INDEX, trace_column
 from fastpart.plugins._ids import allow_unplaced, ids_as_series
 from fastpart.shuffle.frames import as_frame
 
@@ -125,27 +126,37 @@ def _check_string_conversion(frame: Any, label: Any) -> Iterator[Any]:
 
     A pandas source is checked at once. For a lazy one, this yields a check to compute.
     """
-    for step in frame.expr.walk():
+    for step, own_label in trace_column(frame.expr, label):
         if type(step).__name__ == "FromPandas" and step.pyarrow_strings_enabled:
-            _refuse_all_but_text(step.operand("frame")._data, label)
-        elif type(step).__name__ == "ArrowStringConversion" and _objects(step.frame._meta, label) is not None:
+            _refuse_all_but_text(step.operand("frame")._data, own_label, label)
+        elif (
+            type(step).__name__ == "ArrowStringConversion"
+            and _objects(step.frame._meta, own_label) is not None
+        ):
             source = dd.dask_expr.new_collection(step.frame)
-            yield source.reduction(_refuse_all_but_text, all, meta=True, chunk_kwargs={"label": label})
+            yield source.reduction(
+                _refuse_all_but_text, all, meta=True, chunk_kwargs={"label": own_label, "key": label}
+            )
 
 
 def _objects(data: Any, label: Any) -> Any:
-    """Return the column or index of that name, if it holds Python objects."""
-    data = data.to_frame() if data.ndim == 1 else data
-    values = data[label] if label in data.columns else data.index if label == data.index.name else None
-    return values if values is not None and values.dtype == object else None
+    """Return the column or the index that `trace_column` calls so, if it holds Python objects."""
+    if isinstance(data, pd.Index):
+        values = data
+    elif label is INDEX:
+        values = data.index
+    else:
+        values = data if data.ndim == 1 else data[label]
+    return values if getattr(values, "dtype", None) == np.dtype(object) else None
 
 
-def _refuse_all_but_text(data: Any, label: Any) -> bool:
+def _refuse_all_but_text(data: Any, label: Any, key: Any) -> bool:
     values = _objects(data, label)
     kind = "empty" if values is None else pd.api.types.infer_dtype(values.dropna())
     if kind not in ("string", "empty"):
+        origin = "" if values.name == key else f", which may come from {values.name!r},"
         raise TypeError(
-            f"Dask turned the {kind} values of key column {label!r} into strings; say what they are with "
+            f"Dask turned the {kind} values of key column {key!r}{origin} into strings; say what they are with "
             "types=, or build the frame under dask.config.set({'dataframe.convert-string': False})"
         )
     return True

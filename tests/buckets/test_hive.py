@@ -51,7 +51,7 @@ def test_a_key_that_trino_lacks_is_refused(key):
 def test_only_a_dialect_that_reads_the_buckets_is_told_of_them(scheme, told):
     done = fp.write_buckets(ROWS, "t", "name", 4, scheme=scheme)
     said = {
-        dialect: done.ddl("it's.t", dialect=dialect, location="s3a://b/it's")[0]
+        dialect: done.ddl("shop.t", dialect=dialect, location="s3a://b/it's")[0]
         for dialect in ("spark", "trino", "athena")
     }
     assert {dialect for dialect, text in said.items() if "bucket" in text.lower()} == told
@@ -62,3 +62,31 @@ def test_only_a_dialect_that_reads_the_buckets_is_told_of_them(scheme, told):
         cli, ["bucket", "t", "u", "--by", "name", "-n", "4", "--scheme", scheme, "--dialect", "trino"]
     )
     assert printed.stdout.startswith('CREATE TABLE "u"')
+
+
+def test_athena_is_told_of_each_folder_that_its_repair_would_pass_over():
+    def partition_statements(column, value):
+        done = fp.write_buckets(
+            {"id": [1], column: [value]}, f"{column}{len(value)}", "id", 1, partition_by=column
+        )
+        statements = done.ddl("t", dialect="athena", location="s3://b/t")
+        assert statements == fp.open_table(done.path).ddl("t", dialect="athena", location="s3://b/t")
+        return statements[1:]
+
+    assert partition_statements("day", "1") == ["MSCK REPAIR TABLE `t`"]
+    assert partition_statements("userId", "1") == [
+        "ALTER TABLE `t` ADD IF NOT EXISTS\n  PARTITION (`userId` = '1') LOCATION 's3://b/t/userId=1/'"
+    ]
+    assert "(`at` = '10:00') LOCATION 's3://b/t/at=10%3A00/'" in partition_statements("at", "10:00")[0]
+
+
+def test_athena_is_given_no_name_or_location_that_it_cannot_take():
+    done = fp.write_buckets({"id": [1], "s": [{"unit price": 1}]}, "t", "id", 1)
+    with pytest.raises(ValueError, match="only from S3"):
+        done.ddl("t", dialect="athena")
+    with pytest.raises(ValueError, match="rename 'unit price'"):
+        done.ddl("t", dialect="athena", location="s3://b/t")
+    fp.write_buckets({"id": [1]}, "plain", "id", 1)
+    command = ["bucket", "plain", "u", "--by", "id", "-n", "1", "--dialect", "athena"]
+    assert "with --location" in CliRunner().invoke(cli, command).stderr
+    assert "LOCATION 's3://b/u/'" in CliRunner().invoke(cli, [*command, "--location", "s3://b/u"]).stdout

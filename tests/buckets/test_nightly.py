@@ -62,7 +62,7 @@ def test_casts_lose_nothing_and_guess_nothing():
     for at, (kind, other, value) in enumerate(
         [
             (pa.timestamp("us", "UTC"), pa.timestamp("us"), 1),
-            (point, pa.struct(list(point)[::-1]), {"x": 1, "y": 2}),
+            (point, pa.struct(list(point)[:1]), {"x": 1}),
         ]
     ):
         fp.write_buckets(pa.table({"id": [1], "v": pa.array([value], kind)}), f"u{at}", "id", 1)

@@ -14,6 +14,7 @@ import pytest
 
 import fastpart as fp
 from fastpart.cli import cli
+from tests.buckets.test_folder_values import FOLDER_NAMES
 
 pytestmark = pytest.mark.live
 
@@ -188,3 +189,44 @@ def test_timestamp_folders_are_the_ones_that_spark_adds(sql, tmp_path):
         "INSERT INTO t VALUES (3, TIMESTAMP_NTZ '2020-01-01 00:00:00'), (4, TIMESTAMP_NTZ '2020-01-01 00:00:00.12')"
     )
     assert sorted(Path("t").glob("at=*")) == ours and fp.Dataset.read("t").count() == 4
+
+
+@pytest.mark.parametrize("kind", FOLDER_NAMES, ids=str)
+def test_spark_names_the_folders_of_floats_alike(spark, tmp_path, kind):
+    values = pa.array(FOLDER_NAMES[kind]).cast(kind)
+    spark.createDataFrame(pa.table({"id": range(len(values)), "p": values})).write.partitionBy("p").parquet(
+        str(tmp_path / "t")
+    )
+    assert sorted(each.name for each in Path("t").glob("p=*")) == sorted(
+        f"p={name}" for name in FOLDER_NAMES[kind]
+    )
+
+
+def test_spark_finds_a_nan_in_a_late_row_group_and_a_new_field(sql):
+    fp.write_buckets(
+        {"id": range(100_000), "x": [1.0] * 99_999 + [float("nan")], "s": [{"a": 1}] * 100_000},
+        "t",
+        "id",
+        1,
+        memory_limit="1MB",
+    )
+    with pytest.warns(fp.CommitWarning):
+        wider = fp.write_buckets(
+            {"id": [-1], "x": [9.0], "s": [{"b": "new", "A": 2}]}, "t", mode="append", add_columns=True
+        )
+    declare(sql, wider, "wider")
+    assert list(map(tuple, sql("SELECT id, s.a, s.b FROM wider WHERE x > 5 ORDER BY id").collect())) == [
+        (-1, 2, "new"),
+        (99_999, 1, None),
+    ]
+
+
+def test_spark_sees_no_change_after_a_compaction(spark, tmp_path):
+    columns = "id, timestamp'9999-12-31 10:00:00' AS at, 1.5 AS price, array(named_struct('a', map(1, 'b'))) AS nested"
+    spark.sql(f"SELECT {columns} FROM range(0, 4, 1, 2)").write.parquet(folder := str(tmp_path / "t"))
+
+    def read():
+        return (rows := spark.read.parquet(folder)).schema, rows.orderBy("id").toArrow().to_pylist()
+
+    before = read()
+    assert fp.compact(folder).files_after == 1 and read() == before

@@ -1,5 +1,6 @@
 """Real Trino reads our tables, and we read its."""
 
+from decimal import Decimal
 from pathlib import Path
 
 import pyarrow as pa
@@ -86,3 +87,15 @@ def test_our_iceberg_tables(sql, key):
         deleted = table.catalog.register_table("shop.deleted", latest.absolute().as_uri())
         assert any(task.delete_files for task in deleted.scan().plan_files())
         assert fp.Dataset.read(deleted).count() == 303 and len(fp.open_table(deleted).lookup([0])) == 15
+
+
+def test_it_writes_into_our_folders_of_numbers(sql):
+    rows = pa.table({"id": [1, 2], "d": [Decimal("1.50"), Decimal("100.00")], "f": [0.0001, 1e7]})
+    for statement in fp.write_buckets(rows, "t", "id", 1, partition_by=["d", "f"], scheme="hive-v2").ddl(
+        "numbers", dialect="trino"
+    )[:1]:
+        sql(statement)
+    ours = set(Path("t").glob("d=*/f=*"))
+    Path("t").rename("before"), Path("t").mkdir()
+    sql("INSERT INTO numbers VALUES (1, 1.50, 1E-4), (2, 100.00, 1E7)")
+    assert set(Path("t").glob("d=*/f=*")) == ours

@@ -55,7 +55,7 @@ def test_each_column_gets_the_encoding_that_suits_it():
     assert all(
         set(chunks[name].encodings) == {"PLAIN", "RLE"} for name in ("far", "outlier", "text", "place.x")
     )
-    assert [name for name, each in chunks.items() if not each.is_stats_set] == ["own", "text", "place.x"]
+    assert all(each.statistics.has_min_max for each in chunks.values())
     assert pq.read_table(path) == ROWS and pl.read_parquet(path).equals(pl.from_arrow(ROWS))
     assert duckdb.read_parquet(path).to_arrow_table().to_pydict() == ROWS.to_pydict()
 
@@ -93,7 +93,7 @@ def written(table, **options):
 @pytest.mark.parametrize(("jump", "is_packed"), [(1 << 20, True), (1 << 29, False)])
 def test_a_wide_difference_is_seen_between_batches_and_across_nulls(kind, gap, jump, is_packed):
     parts = [pa.array([*range(500), *gap], kind), pa.array(range(jump, jump + 500), kind)]
-    fp.Dataset.from_table(pa.table({"a": pa.chunked_array(parts)}), 1).write("t")
+    fp.Dataset.from_table(pa.table({"a": pa.chunked_array(parts)}), 1).write("t", delta_encoding=True)
     (file,) = Path("t").glob("*.parquet")
     assert ("DELTA_BINARY_PACKED" in pq.read_metadata(file).row_group(0).column(0).encodings) == is_packed
 
@@ -106,24 +106,71 @@ def test_only_a_nan_that_is_not_null_costs_a_column_its_bounds(kind, is_hidden):
     assert written(pa.table({"id": np.arange(1000), "a": column})).is_stats_set == is_hidden
 
 
-@pytest.mark.parametrize(
-    ("codes", "has_bounds"),
-    [
-        (RANDOM.integers(0, 5, COUNT), False),
-        (np.sort(RANDOM.integers(0, 5, COUNT)), True),
-        (RANDOM.integers(0, 200, COUNT), True),
-        (pa.array(RANDOM.integers(0, 5, COUNT), mask=np.arange(COUNT) == 7), True),
-    ],
-)
-def test_only_a_few_words_in_constant_turns_go_without_bounds(codes, has_bounds):
-    words = pa.array([f"word {at}" for at in range(200)]).take(codes)
-    pq.write_table(pa.table({"id": np.arange(COUNT), "a": words}), "words.parquet")
-    assert written("words.parquet").is_stats_set == has_bounds
+def test_the_items_of_lists_have_statistics():
+    lists = pa.ListArray.from_arrays(np.arange(101), np.arange(100.0))
+    assert written(pa.table({"id": np.arange(100), "a": lists})).statistics.max == 99
 
 
-def test_the_items_of_lists_have_no_bounds():
-    lists = pa.ListArray.from_arrays(np.arange(101), np.arange(100))
-    assert not written(pa.table({"id": np.arange(100), "a": lists})).is_stats_set
+def chunks_in(folder):
+    footers = map(pq.read_metadata, Path(folder).rglob("*.parquet"))
+    return [footer.row_group(0).column(at) for footer in footers for at in range(footer.num_columns)]
+
+
+def has_delta_encoding(folder):
+    return any("DELTA_BINARY_PACKED" in chunk.encodings for chunk in chunks_in(folder))
+
+
+@pytest.mark.parametrize("scheme", ["spark-sql", "hive-v2"])
+@pytest.mark.parametrize("asked", [None, False, True])
+def test_delta_encoding_is_the_default_only_in_sparks_layout(scheme, asked):
+    for _ in range(2):
+        fp.write_buckets(ROWS[:500], "t", "id", 1, scheme=scheme, delta_encoding=asked, mode="append")
+    assert has_delta_encoding("t") == (scheme == "spark-sql" if asked is None else asked)
+    fp.compact("t", "kept")
+    assert has_delta_encoding("kept") == (scheme == "spark-sql" and asked is not False)
+    fp.compact("t", "stated", delta_encoding=scheme == "hive-v2")
+    assert has_delta_encoding("stated") == (scheme == "hive-v2")
+
+
+def test_plain_files_get_delta_encoding_only_on_request():
+    fp.Dataset.from_table(ROWS[:500], 2).write("plain")
+    fp.compact("plain", "merged")
+    for folder, flags in ("default", []), ("asked", ["--delta-encoding"]):
+        Path(folder).mkdir()
+        CliRunner().invoke(
+            cli, ["assign", "plain", "--by", "id", "-n", "2", "-o", f"{folder}/a.parquet", *flags]
+        )
+    assert list(map(has_delta_encoding, ["plain", "merged", "default", "asked"])) == [
+        False,
+        False,
+        False,
+        True,
+    ]
+
+
+def test_hives_layout_stores_decimals_as_bytes():
+    prices = pa.array(range(500), pa.int32()).cast(pa.decimal128(12, 2))
+    rows = pa.table(
+        {"id": range(500), "price": prices, "nested": pa.StructArray.from_arrays([prices], ["price"])}
+    )
+    pq.write_table(rows, "prices.parquet")
+    for source in rows, "prices.parquet":
+        fp.write_buckets(source, "t", "id", 1, scheme="hive-v1", mode="append", delta_encoding=True)
+    fp.compact("t", "merged")
+    for folder in "t", "merged":
+        assert {chunk.physical_type for chunk in chunks_in(folder) if "price" in chunk.path_in_schema} == {
+            "FIXED_LEN_BYTE_ARRAY"
+        }
+        assert pq.read_table(folder) == pa.concat_tables([rows, rows])
+
+
+def test_a_dotted_name_may_be_the_path_of_a_field():
+    rows = pa.table(
+        {"id": range(900), "a": [{"b": "text", "c": np.nan}] * 900, "a.b": range(900), "a.c": [1.5] * 900}
+    )
+    fp.write_buckets(rows, "t", "id", 1)
+    assert pq.read_table("t").drop_columns("a") == rows.drop_columns("a")
+    assert [chunk.is_stats_set for chunk in chunks_in("t")] == [True, True, False, True, True]
 
 
 @pytest.mark.parametrize("kind", ["numbers", "text"])

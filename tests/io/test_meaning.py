@@ -53,8 +53,12 @@ def test_no_bounds_are_stated_that_leave_out_a_nan(rows):
     columns = {"id": range(rows), "x": late, "s": [{"f": [each]} for each in late], "sound": [2.0] * rows}
     fp.write_buckets(columns, "t", "id", 1, memory_limit="1MB")
     about = only_file("t").metadata
-    for group in map(about.row_group, range(about.num_row_groups)):
-        assert [group.column(at).is_stats_set for at in range(4)] == [True, False, False, rows == 3]
+    for number in range(about.num_row_groups):
+        is_free_of_nan = number < about.num_row_groups - 1
+        has_statistics = [about.row_group(number).column(at).is_stats_set for at in range(4)]
+        assert has_statistics == [True, is_free_of_nan, is_free_of_nan, True]
+    assert duckdb.sql("SELECT count(*) FROM 't/*.parquet' WHERE x > 5").fetchall() == [(1,)]
+    assert pl.read_parquet("t/*.parquet")["id"].to_list() == list(range(rows))
     assert about.num_row_groups > (rows > 3)
 
 
@@ -64,10 +68,11 @@ def test_pages_are_of_version_1():
     assert next(Path("out").iterdir()).read_bytes()[4:6] == b"\x15\x00"
 
 
-@pytest.mark.parametrize(
-    "merge", [fp.compact, lambda path, out: fp.Dataset.read(path).coalesce(1).write(out)]
-)
-@pytest.mark.parametrize("alike", [False, True])
+def copy_as_one(path, out):
+    fp.Dataset.read(path).coalesce(1).write(out)
+
+
+@pytest.mark.parametrize(("merge", "alike"), [(fp.compact, True), (copy_as_one, True), (copy_as_one, False)])
 def test_categories_outgrow_their_codes_and_keep_only_an_order_that_they_share(merge, alike):
     members = {part: [f"{'' if alike else part}{at}" for at in range(100, 0, -1)] for part in "ab"}
     for part, own in members.items():

@@ -17,10 +17,9 @@ cdef enum:
     CODES = 1
     STEPS = 2
     MAY_HOLD_NAN = 4
-    IDLE_BOUNDS = 8  # Costly bounds that would skip nothing: those of lists' items, or of text in no order at all.
-    MANY_ENTRIES = 16  # It comes with a dictionary, which is too large to be worth storing.
+    MANY_ENTRIES = 8  # It comes with a dictionary, which is too large to be worth storing.
 
-FINDINGS = CODES, STEPS, MAY_HOLD_NAN, IDLE_BOUNDS, MANY_ENTRIES
+FINDINGS = CODES, STEPS, MAY_HOLD_NAN, MANY_ENTRIES
 
 cdef enum:
     RUN = 32  # Parquet packs this many differences at one width.
@@ -32,7 +31,6 @@ cdef enum:
     PAYING_ROWS = 1 << 17  # A large dictionary must pay within so many, or it outgrows the cache too far.
     CACHED_ENTRIES = 1 << 14
     FEW_ROWS = 4096
-    MANY_ROWS = 50_000
     HASHED_BYTES = 256
 
 cdef enum Shape:
@@ -56,7 +54,6 @@ cdef struct Leaf:
     Shape shape
     int64_t width
     bint is_nested
-    bint is_item  # Of a list or a map, at any depth.
     Span *spans
     int64_t num_spans
 
@@ -69,7 +66,6 @@ cdef struct Sample:
     double once  # Values that are in just one run.
     double twice
     double step_bits  # Of a packed difference, on average; or of a value, for text and bytes.
-    bint is_unordered
 
 
 cdef inline uint64_t hash_bytes(const uint8_t *text, int64_t size) noexcept nogil:
@@ -105,7 +101,7 @@ cdef Sample take_sample(const Leaf *leaf, int64_t rows, int64_t runs, uint32_t *
     cdef int64_t run, at, stop, count, value, before = 0, step, low, high, begin, size, width = leaf.width
     cdef int64_t passed = 0, taken = 0, nulls = 0, step_bits = 0, spacing = rows // runs
     cdef int64_t times, changes = 0, distinct = 0, repeated = 0, thrice = 0
-    cdef int lowest, highest, last_start = 0, first_end = 255, bits = 64 - leading_zeros(4 * RUN * runs - 1)
+    cdef int bits = 64 - leading_zeros(4 * RUN * runs - 1)
     cdef const Span *span = leaf.spans
     cdef const uint8_t *items
     memset(seen, 0, 4 << bits)
@@ -116,7 +112,7 @@ cdef Sample take_sample(const Leaf *leaf, int64_t rows, int64_t runs, uint32_t *
             passed, span = passed + span.rows, span + 1
         at, items = span.first + at - passed, span.array.buffers[1]
         stop = min(span.first + min(spacing * (run + 1) - passed, span.rows), at + 64 * RUN)
-        count, low, high, lowest, highest = 0, INT64_MAX, -INT64_MAX, 255, 0
+        count, low, high = 0, INT64_MAX, -INT64_MAX
         while at < stop and count < RUN:
             at += 1
             if not is_valid(span.array, at - 1):
@@ -126,8 +122,6 @@ cdef Sample take_sample(const Leaf *leaf, int64_t rows, int64_t runs, uint32_t *
                 begin = number_at(items, width, at - 1)
                 size = max(number_at(items, width, at) - begin, 0)
                 value, step_bits = hash_bytes(span.array.buffers[2] + begin, size), step_bits + 8 * size
-                step = span.array.buffers[2][begin] if size else 0
-                lowest, highest = min(lowest, step), max(highest, step)
             elif leaf.shape == BYTES:
                 value, step_bits = hash_bytes(items + width * (at - 1), width), step_bits + 8 * width
             else:
@@ -141,9 +135,9 @@ cdef Sample take_sample(const Leaf *leaf, int64_t rows, int64_t runs, uint32_t *
             before, count = value, count + 1
         if count > 1 and leaf.shape != TEXT and leaf.shape != BYTES:
             step_bits += count * (64 - leading_zeros(<uint64_t>high - <uint64_t>low | 1))
-        taken, last_start, first_end = taken + count, max(last_start, lowest), min(first_end, highest)
+        taken += count
     return Sample(taken, <double>taken / max(taken + nulls, 1), changes, distinct, distinct - repeated,
-                  repeated - thrice, <double>step_bits / max(taken, 1), last_start < first_end)
+                  repeated - thrice, <double>step_bits / max(taken, 1))
 
 
 cdef double count_entries(Sample sample, double values) noexcept nogil:
@@ -213,29 +207,28 @@ cdef bint holds_nan(const Leaf *leaf) noexcept nogil:
     return False
 
 
-cdef int judge(const Leaf *leaf, double groups, bint is_all, bint may_step, uint32_t *seen) noexcept nogil:
+cdef int check_for_nan(const Leaf *leaf) noexcept nogil:
+    """Only plain floats are looked at, so a leaf of any other shape may hold one."""
+    return 0 if leaf.shape == FLOAT and not holds_nan(leaf) else MAY_HOLD_NAN
+
+
+cdef int choose_encoding(const Leaf *leaf, double groups, bint is_all, bint may_step, uint32_t *seen) noexcept nogil:
     cdef int64_t at, rows = 0
-    cdef bint has_nulls = False
     cdef double group_rows
-    cdef int found = MAY_HOLD_NAN | IDLE_BOUNDS * leaf.is_item
+    cdef int found = 0
     cdef const ArrowArray *own = leaf.spans.array.dictionary
     for at in range(leaf.num_spans):
-        rows, has_nulls = rows + leaf.spans[at].rows, has_nulls or leaf.spans[at].array.null_count
+        rows += leaf.spans[at].rows
     group_rows = max(rows / groups, 1.0)
     # Each row group stores it whole.
     if own and (own.length * 8 > group_rows if groups > 1 else own.length * 2 > max(group_rows, FEW_ROWS)):
         found |= MANY_ENTRIES
-    cdef bint may_idle = rows >= MANY_ROWS and not (has_nulls or leaf.is_nested)
-    if leaf.shape == OPAQUE or leaf.shape == CODED and not may_idle:
+    if leaf.shape == OPAQUE or leaf.shape == CODED:
         return found | CODES
-    if leaf.shape == FLOAT and is_all and not leaf.is_nested and not holds_nan(leaf):
-        found = 0
     if rows <= RUN:
         return found
     cdef int64_t closer, runs = min(max(rows // (16 * RUN), FEWEST_RUNS), MOST_RUNS, rows // RUN)
     cdef Sample sample = take_sample(leaf, rows, runs, seen)
-    if leaf.shape == CODED:
-        return found | CODES | IDLE_BOUNDS * (sample.distinct <= RUN and 8 * sample.changes > sample.rows)
     if not sample.rows:
         return found
     cdef bint is_text = leaf.shape == TEXT or leaf.shape == BYTES
@@ -260,7 +253,7 @@ cdef int judge(const Leaf *leaf, double groups, bint is_all, bint may_step, uint
         return found | STEPS
     if coded_bits < plain_bits:
         return found | CODES
-    return found | IDLE_BOUNDS * (is_text and sample.is_unordered and may_idle)
+    return found
 
 
 cdef describe(const ArrowSchema *schema, Leaf *leaf):
@@ -297,7 +290,7 @@ cdef int64_t count_leaves(const ArrowSchema *schema) noexcept:
 
 
 cdef Leaf *find_leaves(const ArrowSchema *schema, const ArrowArray *array, int64_t first, int64_t rows, int depth,
-                       bint is_item, Leaf *leaf) except NULL:
+                       Leaf *leaf) except NULL:
     """Add one batch's rows to each leaf within a column. Return the leaf after those."""
     cdef const char *name = schema.format
     cdef int64_t at, width
@@ -306,7 +299,7 @@ cdef Leaf *find_leaves(const ArrowSchema *schema, const ArrowArray *array, int64
         if not leaf.num_spans:
             describe(schema, leaf)
         leaf.spans[leaf.num_spans] = Span(array, first, rows)
-        leaf.num_spans, leaf.is_nested, leaf.is_item = leaf.num_spans + 1, depth > 1, is_item
+        leaf.num_spans, leaf.is_nested = leaf.num_spans + 1, depth > 1
         return leaf + 1
     if rows and (width := offset_width(schema)):
         first, rows = number_at(array.buffers[1], width, first), number_at(array.buffers[1], width, first + rows)
@@ -316,13 +309,15 @@ cdef Leaf *find_leaves(const ArrowSchema *schema, const ArrowArray *array, int64
     for at in range(schema.n_children):
         first = min(max(first, 0), array.children[at].length)
         leaf = find_leaves(schema.children[at], array.children[at], first,
-                           min(max(rows, 0), array.children[at].length - first), depth + 1,
-                           is_item or name[1] != b"s", leaf)
+                           min(max(rows, 0), array.children[at].length - first), depth + 1, leaf)
     return leaf
 
 
-def survey(list batches not None, int64_t groups, bint is_all, bint may_step):
-    """Return the findings for each leaf of some batches, which become so many row groups and may be all of a file."""
+def survey(list batches not None, int64_t groups, bint is_all, bint may_step, bint only_nan=False):
+    """Return the findings for each leaf of some batches, which become so many row groups and may be all of a file.
+
+    With ``only_nan``, no encoding is chosen.
+    """
     exported = [batch.__arrow_c_array__() for batch in batches]
     cdef const ArrowSchema *schema = <ArrowSchema *>PyCapsule_GetPointer(exported[0][0], "arrow_schema")
     cdef const ArrowArray *array
@@ -338,10 +333,12 @@ def survey(list batches not None, int64_t groups, bint is_all, bint may_step):
             leaves[at].spans = <Span *>(leaves + count) + at * num_spans
         for _, capsule in exported:
             array = <ArrowArray *>PyCapsule_GetPointer(capsule, "arrow_array")
-            find_leaves(schema, array, 0, array.length, 0, False, leaves)
+            find_leaves(schema, array, 0, array.length, 0, leaves)
         with nogil:
             for at in range(count):
-                findings[at] = judge(leaves + at, max(groups, 1), is_all, may_step, &seen[0])
+                findings[at] = check_for_nan(leaves + at)
+                if not only_nan:
+                    findings[at] |= choose_encoding(leaves + at, max(groups, 1), is_all, may_step, &seen[0])
     finally:
         free(leaves)
     return bytes(found)

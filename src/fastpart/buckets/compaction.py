@@ -2,30 +2,35 @@
 
 import re
 import uuid
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain, count
 from typing import Any
 
+import pyarrow as pa
+
 from fastpart._kernels.threads import run_each
 from fastpart._sizes import format_count, format_size, parse_size
-from fastpart.buckets.merging import Candidate, Manner, Merger, declared_order
+from fastpart.buckets.mergeable import group_mergeable, inspect_files
+from fastpart.buckets.merging import Merger, StoredFile, declared_order
 from fastpart.grouping import balance
 from fastpart.io.budget import Budget, SpillDir
 from fastpart.io.commit import Change, Commit
 from fastpart.io.fetch import FileChangedError
-from fastpart.io.files import Files, open_snapshots
-from fastpart.io.listing import take_snapshot
+from fastpart.io.files import common_format, open_snapshots, unopened_files
+from fastpart.io.footers import PandasView
+from fastpart.io.formats import DATASET_FILE
+from fastpart.io.listing import Snapshot, take_snapshot
 from fastpart.io.manifest import MANIFEST
 from fastpart.io.options import ReadOptions
+from fastpart.io.parquet_out import SEARCHED_BYTES, ParquetStyle
 from fastpart.io.paths import Location, PathLike, locate
-from fastpart.io.pieces import Piece
 from fastpart.io.progress import Meter, Progress
 from fastpart.io.sink import Sink
 from fastpart.io.staging import StagedFile
 from fastpart.io.stores import MOST_OBJECT_BYTES
-from fastpart.keys import logical_type
-from fastpart.keys.names import SortBy, parse_sort_by
+from fastpart.keys.names import SortBy, SortColumn, parse_sort_by
 from fastpart.layouts import SPARK, Layout, is_iceberg, layout_class, layout_in
 from fastpart.layouts.stored import columns_beyond
 from fastpart.layouts.targets import Target, with_checksums
@@ -79,6 +84,7 @@ def compact(
     bucketed: bool | None = None,
     scheme: str | None = None,
     compression: str | None = None,
+    delta_encoding: bool | None = None,
     memory_limit: int | str | None = None,
     spill_dir: SpillDir = None,
     filesystem: Any = None,
@@ -86,7 +92,8 @@ def compact(
 ) -> Compaction:
     """Merge the Parquet files of ``path`` into files of up to about ``target_size``; in place, or in the new folder ``out``.
 
-    Files of different partition folders or buckets never merge.
+    Files of different partition folders or buckets never merge. Nor do files that some reader would see otherwise
+    afterwards: those stay as they are.
 
     Args:
         path: A folder; or, to choose partition folders, one of them or a glob.
@@ -97,12 +104,13 @@ def compact(
         bucketed: Whether file names give buckets; by default if there is a manifest, or they look like Spark's.
         scheme: "hive-v1" or "hive-v2" for a table with Hive's names and no manifest.
         compression: The merged files' codec; by default their inputs'.
+        delta_encoding: As in `write_buckets`. By default it is used only in Spark's layout, where an input has it.
         memory_limit, spill_dir, progress: As in `Dataset.partitions`.
 
     Raises:
         FileExistsError: ``out`` holds files.
         OSError: Another writer removed a file that was merged, or changed the layout.
-        ValueError: The files are not Parquet, do not agree, or contradict the options; or buckets would merge
+        ValueError: The files are not Parquet, are not parts of one table, or contradict the options; or buckets would merge
             whose order is not known.
 
     >>> for _ in range(3):
@@ -121,52 +129,26 @@ def compact(
     snapshot = take_snapshot(folder)
     if snapshot.manifest and not snapshot.files and out is None:
         return Compaction([], True, dry_run)
-    source = open_snapshots([snapshot], ReadOptions())
-    if source.format != "parquet":
-        raise ValueError(f"compact merges Parquet files, and {folder} holds {source.format}")
-    target = Target.find(snapshot.root if out is None else locate(out, filesystem))
-    if out is not None:
-        source.check_apart_from(target.named)
-        if target.prefix:
-            raise ValueError(f"{target.named} lies in the bucketed table {target.table}; write elsewhere")
+    _check_is_parquet(snapshot, folder)
+    target = _find_target(snapshot, None if out is None else locate(out, filesystem))
     if target.table.is_on_store:
         target_bytes = min(target_bytes, MOST_OBJECT_BYTES // 2)  # Merged files may grow.
+    inspected = inspect_files(snapshot)
+    files = [each.file for each in inspected]
     declared = layout_in(snapshot.manifest)
-    whole = declared and declared.with_columns(columns_beyond(declared, source, skips_opaque=True))
+    whole = declared and _with_columns_of_files(declared, snapshot, files)
     layout = whole and whole.under(snapshot.prefix)
-    kind = _bucket_names(source, layout, bucketed, scheme, folder)
-    order = (
-        None
-        if sort_by is None and layout is None
-        else parse_sort_by(layout.sort_by if layout and sort_by is None else sort_by, source.schema.names)
-    )
+    kind = _bucket_names([file.piece.file.name for file in files], layout, bucketed, scheme, folder)
+    order = _choose_order(sort_by, layout, files)
     if layout and (kind is None or (order or [])[: len(layout.sort_by)] != parse_sort_by(layout.sort_by)):
-        raise ValueError(
-            f"the manifest of {folder} declares buckets{' and an order' * bool(layout.sort_by)}, which must be kept"
-        )
-    mergeable = _mergeable(source, kind)
-    groups = [group for parts in mergeable for group in _plan(parts, target_bytes)]
-    if kind and order is None and len(groups) < len(source.files):
-        _check_order_is_known(mergeable, source.schema.names, folder)
+        declaration = "buckets and an order" if layout.sort_by else "buckets"
+        raise ValueError(f"the manifest of {folder} declares {declaration}, which must be kept")
+    mergeable = group_mergeable(inspected, kind.bucket_of if kind else None, layout.by if layout else None)
+    groups = [group for own in mergeable for group in _plan(own, target_bytes)]
+    if kind and order is None and len(groups) < len(files):
+        _check_order_is_known(mergeable, folder)
     if dry_run:
-        return Compaction(
-            [_merge_of([part.origins[0] for part in group]) for group in groups], bool(kind), True
-        )
-    job = str(uuid.uuid4())
-
-    def name_of(example: str, number: int, codec: str) -> str:
-        home, slash, own = example.rpartition("/")
-        bucket = kind.bucket_of(own) if kind else None
-        return (
-            home
-            + slash
-            + (
-                kind.file_name(job, bucket, number, codec)
-                if kind and bucket is not None
-                else f"part-{number:05}-{job[-12:]}.parquet"
-            )
-        )
-
+        return Compaction(list(map(_merge_of, groups)), bool(kind), True)
     merged: list[str] = []  # The inputs that are to go, by their paths under the table.
 
     def decide() -> Change:
@@ -188,30 +170,108 @@ def compact(
         )
 
     with Commit(target.table, decide, budget.in_transit) as commit:
-        stage, meter = commit.stage, Meter(progress, "Merging", source.size)
-        budget = budget.spilling_in(stage.folder.path if stage.folder.is_local else None)
-        merger = Merger(
-            stage, name_of, order, compression, budget, meter, bool(layout and layout.is_sorted_by_key)
+        stage, meter = commit.stage, Meter(progress, "Merging", sum(file.size for file in files))
+        style = ParquetStyle(
+            small_group_bytes=SEARCHED_BYTES if layout and layout.is_sorted_by_key else None,
+            delta_encoding=bool(delta_encoding),
+            decimals_as_integers=kind.decimals_as_integers if kind else True,
         )
-        parts = _settle(mergeable, target_bytes, merger)
+        merger = Merger(
+            stage,
+            partial(_name_merged_file, str(uuid.uuid4()), kind, _has_one_schema(files)),
+            order,
+            compression,
+            style,
+            keeps_delta_encoding=delta_encoding is None and kind is not None and kind.delta_encoding,
+            budget=budget.spilling_in(stage.folder.path if stage.folder.is_local else None),
+            meter=meter,
+        )
+        parts = _merge_until_settled(mergeable, target_bytes, merger)
         if out is not None:
-            parts = run_each(lambda part: part if len(part.origins) > 1 else merger.copy(part), parts)
+            parts = run_each(lambda part: part if part.origins else merger.copy(part), parts)
         meter.finish()
-        done = Compaction([_merge_of(part.origins, part.name) for part in parts], bool(kind), False)
-        parts = [part for part in parts if out is not None or len(part.origins) > 1]
+        done = Compaction([_merge_of(part.inputs, part.name) for part in parts], bool(kind), False)
+        parts = [part for part in parts if out is not None or part.origins]
         merged += [target.prefix + file.name for part in parts for file in part.origins]
         if parts or whole != declared:
             commit.commit(
-                [StagedFile(target.prefix + part.name, part.size, part.file.name) for part in parts]
+                [StagedFile(target.prefix + part.name, part.size, part.piece.file.name) for part in parts]
             )
     return done
 
 
+def _check_is_parquet(snapshot: Snapshot, folder: Location) -> None:
+    filled = [snapshot.root / name for name, size in snapshot.files.items() if size]
+    if not filled:
+        raise FileNotFoundError(f"{folder} holds no data files")
+    if (format := common_format(filled, ())) != "parquet":
+        raise ValueError(f"compact merges Parquet files, and {folder} holds {format}")
+
+
+def _find_target(snapshot: Snapshot, out: Location | None) -> Target:
+    if out is None:
+        return Target.find(snapshot.root)
+    target = Target.find(out)
+    source = unopened_files(snapshot, pa.schema([]))
+    (source if snapshot.is_folder else replace(source, folders=())).check_apart_from(out)
+    if target.prefix:
+        raise ValueError(f"{out} lies in the bucketed table {target.table}; write elsewhere")
+    return target
+
+
+def _with_columns_of_files(layout: Layout, snapshot: Snapshot, files: list[StoredFile]) -> Layout:
+    """Add the columns that other programs have written. One file of each schema tells them."""
+    examples = {
+        (
+            str(file.piece.contents.schema.types),
+            *file.piece.contents.schema.names,
+            *file.piece.contents.meaning.opaque,
+        ): file
+        for file in files
+    }
+    own = replace(snapshot, files={file.name: file.size for file in examples.values()})
+    return layout.with_columns(
+        columns_beyond(layout, open_snapshots([own], ReadOptions()), skips_opaque=True)
+    )
+
+
+def _choose_order(
+    sort_by: SortBy | None, layout: Layout | None, files: list[StoredFile]
+) -> list[SortColumn] | None:
+    if sort_by is None:
+        return None if layout is None else parse_sort_by(layout.sort_by)
+    names = {
+        name.strip().lower(): name for file in reversed(files) for name in file.piece.contents.schema.names
+    }
+    return parse_sort_by(sort_by, list(layout.columns) if layout else list(names.values()))
+
+
+def _has_one_schema(files: list[StoredFile]) -> bool:
+    first = files[0].piece.contents.schema
+    view = PandasView.of(first)
+    others = (file.piece.contents.schema for file in files)
+    return all(
+        own.equals(first) and (own.metadata == first.metadata or PandasView.of(own) == view) for own in others
+    )
+
+
+def _name_merged_file(
+    job: str, kind: type[Layout] | None, has_one_schema: bool, first: str, number: int, codec: str
+) -> str:
+    folder, slash, name = first.rpartition("/")
+    if kind and (bucket := kind.bucket_of(name)) is not None:
+        name = kind.file_name(job, bucket, number, codec)
+    elif has_one_schema or DATASET_FILE.fullmatch(name):
+        name = f"part-{number:05}-{job[-12:]}.parquet"
+    else:  # pandas, Polars and DuckDB take a folder's types from its first file, so the names keep their order.
+        name = f"{name.partition('.')[0]}.{number:05}-{job[-12:]}.parquet"
+    return folder + slash + name
+
+
 def _bucket_names(
-    source: Files, layout: Layout | None, bucketed: bool | None, scheme: str | None, folder: Location
+    names: list[str], layout: Layout | None, bucketed: bool | None, scheme: str | None, folder: Location
 ) -> type[Layout] | None:
     """Return the layout by whose names the files are in buckets, if they are."""
-    names = [file.file.name for file in source.files]
     if bucketed is False:
         return None
     if layout and scheme not in (None, layout.scheme):
@@ -234,51 +294,31 @@ def _bucket_names(
     return kind
 
 
-def _mergeable(source: Files, kind: type[Layout] | None) -> list[list[Candidate]]:
-    """Sort files into sets within which any may merge."""
-    sets = defaultdict(list)
-    widened = [
-        name for name in source.doubts if kind
-    ]  # Any of them could be the key, whose type decides its bucket.
-    for file in source.files:
-        schema, meaning = file.contents.schema, file.contents.meaning
-        kinds = tuple(str(logical_type(schema.field(name).type)) for name in widened if name in schema.names)
-        alike = (
-            file.name.rpartition("/")[0],
-            kind and kind.bucket_of(file.file.name),
-            kinds,
-            str(meaning.calendar),
-            bool(meaning.calendar and meaning.int96),
-        )
-        # A type that Arrow lacks would be lost, so such a file stays as it is.
-        sets[file.name if meaning.opaque else alike].append(
-            Candidate(file.file, file.name, file.size, [file])
-        )
-    return list(sets.values())
-
-
-def _check_order_is_known(mergeable: list[list[Candidate]], names: list[str], folder: Location) -> None:
+def _check_order_is_known(mergeable: list[list[StoredFile]], folder: Location) -> None:
     for group in mergeable:
-        manners = folder.each(Manner.of, [part.file for part in group]) if len(group) > 1 else []
-        if sum(bool(each.codec) for each in manners) > 1 and not declared_order(manners, names):
+        if sum(bool(file.settings.codec) for file in group) > 1 and not declared_order(
+            group, group[0].piece.contents.schema.names
+        ):
             raise ValueError(
                 f"the buckets of {folder} may be sorted, but their files do not say, and Spark would trust a merged one to be. "
                 "Give the columns that its DDL is SORTED BY as sort_by=, or sort_by=[] if it has none"
             )
 
 
-def _merge_of(origins: list[Piece], output: str | None = None) -> Merge:
+def _merge_of(origins: Sequence[StoredFile], output: str | None = None) -> Merge:
     return Merge([file.name for file in origins], sum(file.size for file in origins), output)
 
 
-def _plan(parts: list[Candidate], target_bytes: int) -> list[list[Candidate]]:
+def _plan(parts: list[StoredFile], target_bytes: int) -> list[list[StoredFile]]:
     """Group files by their sizes alone, so that new names cannot change the verdict of a later run."""
     parts = sorted(parts, key=lambda part: part.size)
     groups = balance([part.size for part in parts], target_size=target_bytes).groups
-    return [sorted((parts[at] for at in group), key=lambda part: part.origins[0].name) for group in groups]
+    return [sorted((parts[at] for at in group), key=lambda part: part.inputs[0].name) for group in groups]
 
 
-def _settle(mergeable: list[list[Candidate]], target_bytes: int, merger: Merger) -> list[Candidate]:
+def _merge_until_settled(
+    mergeable: list[list[StoredFile]], target_bytes: int, merger: Merger
+) -> list[StoredFile]:
     """Merge within each set until a plan over the real sizes merges nothing."""
     numbers = count()
     while True:

@@ -13,8 +13,8 @@ from fastpart.io.options import ReadOptions
 from fastpart.io.sources import check_doubts, is_path, open_source
 from fastpart.keys import Types, logical_type
 from fastpart.keys.columns import types_in_order
-from fastpart.keys.names import find_column, has_column
-from fastpart.keys.types import is_number
+from fastpart.keys.names import find_column, has_column, match_names
+from fastpart.keys.types import is_alike_by_name, is_number, is_same_nesting, pair_child_fields
 from fastpart.partitioners import Partitioner
 
 
@@ -66,22 +66,29 @@ def open_for(
     return rows
 
 
-def in_table_terms(schema: pa.Schema, known: pa.Schema, stated: Sequence[str]) -> pa.Schema:
-    """Give columns the table's spelling and, where no meaning has to be guessed, its types."""
-    for at, own in enumerate(schema):
-        if has_column(known.names, own.name):
-            wanted = known.field(find_column(known.names, own.name))
-            is_cast = (
-                logical_type(own.type) != wanted.type
-                and may_become(own.type, wanted.type)
-                and not has_column(stated, own.name)
+def in_table_terms(
+    schema: pa.Schema, known: pa.Schema, stated: Sequence[str], *, fills_fields: bool
+) -> pa.Schema:
+    """Give columns the table's spelling and, where no meaning has to be guessed, its types.
+
+    If it ``fills_fields``, that includes the struct fields that the source lacks.
+    """
+    for wanted, at in zip(known, match_names(schema.names, known.names), strict=True):
+        if at is None:
+            continue
+        own = schema.field(at)
+        if has_column(stated, own.name) and not is_alike_by_name(own.type, wanted.type):
+            is_cast = False
+        else:
+            is_cast = logical_type(own.type) != wanted.type and may_become(
+                own.type, wanted.type, fills_fields=fills_fields
             )
-            schema = schema.set(at, wanted if is_cast else own.with_name(wanted.name))
+        schema = schema.set(at, wanted if is_cast else own.with_name(wanted.name))
     return schema
 
 
-def may_become(own: pa.DataType, wanted: pa.DataType) -> bool:
-    """Tell whether a cast that loses no value also keeps their meaning."""
+def may_become(own: pa.DataType, wanted: pa.DataType, *, fills_fields: bool = False) -> bool:
+    """Tell whether a cast that loses no value also keeps their meaning. Struct fields match by name."""
     own, types = logical_type(own), pa.types
     if (
         own in (logical_type(wanted), pa.null())
@@ -89,14 +96,12 @@ def may_become(own: pa.DataType, wanted: pa.DataType) -> bool:
         or (own == pa.string() and not wanted.num_fields)
     ):
         return True
-    if own.num_fields and (own.id, own.num_fields) == (
-        (wanted := logical_type(wanted)).id,
-        wanted.num_fields,
-    ):
-        pairs = [(own.field(at), wanted.field(at)) for at in range(own.num_fields)]
+    if is_same_nesting(own, wanted):
         return all(
-            (ours.name == theirs.name or not types.is_struct(own)) and may_become(ours.type, theirs.type)
-            for ours, theirs in pairs
+            fills_fields
+            if ours is None
+            else theirs is not None and may_become(ours.type, theirs.type, fills_fields=fills_fields)
+            for ours, theirs in pair_child_fields(own, wanted)
         )
     if types.is_timestamp(own) or types.is_date(own):  # pandas holds dates as times.
         return {own, wanted} == {pa.date32(), pa.timestamp("us")}

@@ -1,6 +1,6 @@
 """What a write takes from the table that is there already: its layout, its types, and which files it may count on."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,8 +12,11 @@ from fastpart.io.files import Files
 from fastpart.io.listing import tables_above, take_snapshot
 from fastpart.io.paths import Location, folder_values, locate
 from fastpart.io.sources import is_path
+from fastpart.io.text_types import find_respelled
+from fastpart.keys import cast_key, logical_type
+from fastpart.keys.errors import AnyColumn
 from fastpart.keys.names import Names, SortBy, as_names, find_column, has_column
-from fastpart.layouts import Layout, layout_class
+from fastpart.layouts import Layout, layout_class, layout_of
 from fastpart.layouts.checks import BrokenTableError
 from fastpart.layouts.stored import columns_beyond, described, inspected
 from fastpart.layouts.targets import Target
@@ -23,18 +26,20 @@ from fastpart.layouts.targets import Target
 class Existing:
     layout: Layout  # Under the target's own folders, with the columns that other programs have added.
     verified: frozenset[str] = frozenset()  # Its files, if it has no manifest.
-    guessed: tuple[
-        str, ...
-    ] = ()  # Partition columns whose types are then known only from their folders' names.
+    files: Collection[str] = ()  # By their paths under the table; listed only if a type is guessed.
 
     @classmethod
     def declared(cls, target: Target, looks_for_columns: bool) -> Self:
         assert target.layout is not None
-        layout = target.layout.under(target.prefix)
+        whole, files = target.layout, []
+        if whole.guessed_types:
+            files = list(take_snapshot(target.table).files)
+            whole = whole.with_guesses_fitted_to([target.prefix, *files])
+        layout = whole.under(target.prefix)
         if looks_for_columns:
-            found = inspected(take_snapshot(target.table), target.layout)
-            layout = layout.with_columns(columns_beyond(target.layout, found))
-        return cls(layout)
+            found = inspected(take_snapshot(target.table), whole)
+            layout = layout.with_columns(columns_beyond(whole, found))
+        return cls(layout, files=files)
 
     @classmethod
     def adopted(
@@ -68,30 +73,24 @@ class Existing:
             raise BrokenTableError(
                 f"{target.named} does not have the layout that was given:\n{replace(found, problems=problems).to_text(3)}"
             )
-        return cls(
-            layout,
-            frozenset(snapshot.files),
-            tuple(name for name in layout.partition_by if not has_column(list(stated), name)),
-        )
+        guessed = [name for name in layout.partition_by if not has_column(list(stated), name)]
+        return cls(replace(layout, guessed_types=guessed), frozenset(snapshot.files), snapshot.files)
 
-    def with_folder_types(self, rows: Source) -> Self:
-        """Take the guessed types from the rows instead, if the folders' names fit those."""
-        names = rows.schema.names
-        theirs = {
-            name: rows.schema.field(find_column(names, name))
-            for name in self.guessed
-            if has_column(names, name)
-        }
-        layout = self.layout.restated(
-            None,
-            None,
-            None,
-            None,
-            None,
-            {name: each.type for name, each in theirs.items() if each.type != pa.null()},
-        )
-        for folder in {name[: name.rfind("/") + 1] for name in self.verified}:
-            layout.under(folder)
+    def with_folder_types(self, rows: Source, stated: Sequence[str]) -> Self:
+        """Replace the guessed types by those of the rows, where these are certain and change no folder's value."""
+        layout, names = self.layout, rows.schema.names
+        for name, texts in layout.folder_texts_in(self.files, layout.guessed_types).items():
+            own = rows.schema.field(find_column(names, name)) if has_column(names, name) else None
+            if own is None or own.name in rows.doubts or own.type == pa.null():
+                continue
+            kind = logical_type(own.type)
+            if pa.types.is_integer(kind) and not has_column(stated, name) and find_respelled(texts, kind):
+                continue
+            cast_key(texts, kind, AnyColumn(name))
+            guessed = [other for other in layout.guessed_types if other != name]
+            layout = replace(
+                layout.restated(None, None, None, None, None, {name: own.type}), guessed_types=guessed
+            )
         return replace(self, layout=layout)
 
 
@@ -104,7 +103,8 @@ def own_source(source: Any, path: Any, target: Target) -> Any:
         or not (source == path or str(locate(source).real()) == str(target.folder))
     ):
         return source
-    return inspected(take_snapshot(target.folder), target.layout.under(target.prefix))
+    snapshot = take_snapshot(target.folder)
+    return inspected(snapshot, layout_of(snapshot))
 
 
 def files_within(source: Files, target: Target) -> set[str] | None:

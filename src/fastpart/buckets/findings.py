@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from fastpart._sizes import format_count
 
-Kind = Literal["misplaced", "name", "bucket", "type", "order", "folder", "unreadable", "commit"]
+Kind = Literal["misplaced", "name", "bucket", "type", "order", "folder", "statistics", "unreadable", "commit"]
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,32 @@
-"""Rewrites several Parquet files as one, in the manner in which they were written."""
+"""Rewrites several Parquet files as one, with the columns that they store and the settings that they were written with."""
 
+import base64
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, takewhile
+from typing import Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fastpart.io.budget import Budget
 from fastpart.io.fetch import unchanged
-from fastpart.io.files import open_snapshots
-from fastpart.io.listing import Snapshot
-from fastpart.io.options import ReadOptions
-from fastpart.io.parquet_out import SEARCHED_BYTES, ParquetStyle
+from fastpart.io.footers import ARROW_SCHEMA, SPARK_SCHEMA
+from fastpart.io.formats import inspect_file
+from fastpart.io.options import CsvOptions
+from fastpart.io.parquet_out import ParquetStyle
 from fastpart.io.paths import Location
 from fastpart.io.pieces import Piece, reading_ahead
 from fastpart.io.progress import Meter
+from fastpart.io.schemas import common_schema
 from fastpart.io.sink import Sink
 from fastpart.io.staging import Stage
 from fastpart.io.stores import MOST_OBJECT_BYTES
 from fastpart.keys.names import SortColumn
+from fastpart.keys.types import holds
 from fastpart.layouts.writer import stage_files
 from fastpart.lineage.operators.exchange import in_place, within
 
@@ -33,128 +38,209 @@ _CODECS = {
     "LZ4": "lz4",
     "LZ4_RAW": "lz4",
 }
+_MAX_INTEGER_DIGITS = 18
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """A file of the source, or one merged from several."""
-
-    file: Location
-    name: str
-    size: int
-    origins: list[Piece]
-
-
-@dataclass(frozen=True)
-class Manner:
-    """How one file was written."""
+class WriterSettings:
+    """How one file was written, as its footer shows."""
 
     codec: str | None  # None if it has no rows.
     orders: set[tuple[SortColumn, ...]]  # One for each way in which its row groups are sorted.
-    time_forms: set[str]
+    timestamp_types: frozenset[str]  # INT96, INT64 or both.
+    has_decimals_as_bytes: bool  # Of those that an integer could hold.
+    has_delta_encoding: bool
     bloom_filters: set[str]
     has_page_index: bool
-    has_arrow_types: bool
+    arrow_schema: bytes | None
+    spark_schema: bytes | None
 
     @classmethod
-    def of(cls, file: Location) -> "Manner":
-        with file.open() as stream:
-            about = pq.read_metadata(stream)
-        columns = list(about.schema)
-        groups = [group for group in map(about.row_group, range(about.num_row_groups)) if group.num_rows]
-        chunks = [groups[0].column(at) for at in range(len(columns))] if groups else []
+    def of(cls, footer: pq.FileMetaData) -> Self:
+        leaves, notes = list(footer.schema), footer.metadata or {}
+        groups = [group for group in map(footer.row_group, range(footer.num_row_groups)) if group.num_rows]
+        chunks = [groups[0].column(at) for at in range(len(leaves))] if groups else []
         return cls(
-            _CODECS.get(chunks[0].compression, "snappy") if chunks else None,
-            {
+            codec=_CODECS.get(chunks[0].compression, "snappy") if chunks else None,
+            orders={
                 tuple(
-                    SortColumn(columns[by.column_index].path, by.descending, by.descending == by.nulls_first)
+                    SortColumn(leaves[by.column_index].path, by.descending, by.descending == by.nulls_first)
                     for by in group.sorting_columns
                 )
                 for group in groups
             },
-            {
-                each.physical_type
-                for each in columns
-                if each.physical_type == "INT96" or each.logical_type.type == "TIMESTAMP"
-            },
-            {chunk.path_in_schema for chunk in chunks if chunk.bloom_filter_offset},
-            any(chunk.has_offset_index for chunk in chunks),
-            b"ARROW:schema" in (about.metadata or {}),
+            timestamp_types=frozenset(
+                leaf.physical_type
+                for leaf in leaves
+                if leaf.physical_type == "INT96" or leaf.logical_type.type == "TIMESTAMP"
+            ),
+            has_decimals_as_bytes=any(
+                "BYTE_ARRAY" in leaf.physical_type and 0 < leaf.precision <= _MAX_INTEGER_DIGITS
+                for leaf in leaves
+            ),
+            has_delta_encoding=any("DELTA_BINARY_PACKED" in chunk.encodings for chunk in chunks),
+            bloom_filters={chunk.path_in_schema for chunk in chunks if chunk.bloom_filter_offset},
+            has_page_index=any(chunk.has_offset_index for chunk in chunks),
+            arrow_schema=notes.get(ARROW_SCHEMA),
+            spark_schema=notes.get(SPARK_SCHEMA),
         )
 
 
-def declared_order(manners: Sequence[Manner], names: list[str]) -> list[SortColumn]:
+@dataclass(frozen=True)
+class StoredFile:
+    """A file of the source, or one that was merged from several.
+
+    Attributes:
+        name: Its path under the source's folder.
+        piece: Reads it as it is stored: with pandas' unnamed index, no column from a folder's name, and days unchanged.
+        origins: The files of the source whose rows it has, if it is not one itself.
+    """
+
+    name: str
+    piece: Piece
+    settings: WriterSettings
+    origins: tuple["StoredFile", ...] = ()
+
+    @classmethod
+    def open(cls, file: Location, name: str, size: int) -> tuple[Self, pq.FileMetaData]:
+        """Also return the footer, which is too large to keep for every file."""
+        csv = CsvOptions()
+        contents = inspect_file(file, "parquet", csv, keeps_footer=True)
+        meaning, schema = replace(contents.meaning, old_dates=frozenset()), contents.meaning.stored_schema
+        as_stored = replace(contents, schema=schema, meaning=meaning, footer=None)
+        piece = Piece(file, file.name, "parquet", size, as_stored, schema, csv)
+        return cls(name, piece, WriterSettings.of(contents.footer)), contents.footer
+
+    @property
+    def size(self) -> int:
+        return self.piece.size
+
+    @property
+    def inputs(self) -> tuple["StoredFile", ...]:
+        return self.origins or (self,)
+
+
+def declared_order(files: Sequence[StoredFile], names: list[str]) -> list[SortColumn]:
     """Return the order that all the files declare, as far as it names whole columns."""
-    orders = set().union(*(each.orders for each in manners))
+    orders = set().union(*(file.settings.orders for file in files))
     return list(takewhile(lambda by: by.name in names, orders.pop())) if len(orders) == 1 else []
+
+
+def merged_schema(files: Sequence[StoredFile]) -> pa.Schema:
+    """A file of no rows has no say, unless all are so."""
+    filled = [file for file in files if file.piece.num_rows] or files[:1]
+    return common_schema([(file.piece.file, file.piece.contents.schema) for file in filled])[0]
+
+
+def style_of(files: Sequence[StoredFile], schema: pa.Schema, asked: ParquetStyle) -> ParquetStyle:
+    """Add to what is ``asked`` all that the files' writers chose, so that no reader sees another type after the merge."""
+    settings = [file.settings for file in files]
+    footer = dict(
+        files[0].piece.contents.meaning.calendar
+    )  # They share it, so their days are copied as they are.
+    if len(spark_schemas := {each.spark_schema for each in settings}) == 1 and (only := spark_schemas.pop()):
+        footer[SPARK_SCHEMA] = only
+    return replace(
+        asked,
+        keeps_arrow_types=any(each.arrow_schema for each in settings),
+        decimals_as_integers=asked.decimals_as_integers
+        and not any(each.has_decimals_as_bytes for each in settings),
+        as_int96=set().union(*(each.timestamp_types for each in settings)) == {"INT96"},
+        has_page_index=any(each.has_page_index for each in settings),
+        bloom_filters=frozenset().union(*(each.bloom_filters for each in settings)),
+        footer=footer,
+        arrow_fields=_find_declared_fields(files, schema),
+    )
+
+
+def _find_declared_fields(files: Sequence[StoredFile], schema: pa.Schema) -> dict[str, pa.Field]:
+    """Return the columns on whose Arrow type the footers agree. Polars goes by it, also where pyarrow reads another."""
+    declared: dict[str, list[pa.Field]] = {}
+    for encoded, file in {
+        file.settings.arrow_schema: file for file in files if file.settings.arrow_schema
+    }.items():
+        with suppress(
+            ValueError, OSError, KeyError
+        ):  # pyarrow too passes over a schema that does not fit the file.
+            fields = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(encoded)))
+            for field, read in zip(fields, file.piece.contents.schema, strict=True):
+                is_widened = read.type != schema.field(read.name).type
+                declared.setdefault(read.name, []).append(schema.field(read.name) if is_widened else field)
+    return {
+        name: fields[0].with_nullable(schema.field(name).nullable)
+        for name, fields in declared.items()
+        if all(field.type == fields[0].type for field in fields)
+        and not holds(schema.field(name).type, pa.types.is_dictionary)  # Its codes may have to be wider now.
+    }
 
 
 @dataclass(frozen=True)
 class Merger:
+    """Writes merged files in a staging folder. After a failure the commit discards that, and no input has changed."""
+
     stage: Stage
-    name_of: Callable[[str, int, str], str]  # From an input's name, a number and a codec.
+    name_of: Callable[[str, int, str], str]  # From the first input's name, a number and a codec.
     order: list[SortColumn] | None  # None keeps what the footers declare.
     compression: str | None
+    style: ParquetStyle
+    keeps_delta_encoding: (
+        bool  # Whether a merged file may have it if one of its inputs does, though `style` does not ask.
+    )
     budget: Budget
     meter: Meter
-    is_searched: bool
 
-    def copy(self, part: Candidate) -> Candidate:
-        if self.stage.folder.is_on_store and part.size > MOST_OBJECT_BYTES:
-            raise ValueError(f"{part.file} is too large for its store to copy; rewrite it with Dataset.write")
-        name = self.stage.new_name()
-        with unchanged(part.file, part.origins[0].contents.stamp) as old, self.stage.create(name) as new:
-            shutil.copyfileobj(old, new, self.budget.batch)
-        self.meter.add(part.size)
-        return replace(part, file=self.stage.folder / name)
-
-    def merge(self, parts: list[Candidate], number: int) -> Candidate:
-        # Each by itself, so that no column comes from a folder's name.
-        source = open_snapshots(
-            [Snapshot(part.file.parent, {part.file.name: part.size}) for part in parts],
-            ReadOptions("parquet"),
-        )
-        manners = parts[0].file.each(Manner.of, [part.file for part in parts])
-        order = declared_order(manners, source.schema.names) if self.order is None else self.order
-        order = [by for by in order if by.name in source.schema.names]
-        codecs = Counter(each.codec for each in manners if each.codec).most_common(1)
-        codec = self.compression or (codecs[0][0] if codecs else "snappy")
-        style = ParquetStyle(
-            tuple(order),
-            any(each.has_arrow_types for each in manners),
-            SEARCHED_BYTES if self.is_searched else None,
-            as_int96=set().union(*(each.time_forms for each in manners)) == {"INT96"},
-            has_page_index=any(each.has_page_index for each in manners),
-            bloom_filters=frozenset().union(*(each.bloom_filters for each in manners)),
-            footer=source.files[
-                0
-            ].contents.meaning.calendar,  # They share it, so their days are copied as they are.
-        )
-        pieces = [
-            replace(
-                file,
-                contents=replace(
-                    file.contents, meaning=replace(file.contents.meaning, old_dates=frozenset())
-                ),
+    def copy(self, file: StoredFile) -> StoredFile:
+        piece = file.piece
+        if self.stage.folder.is_on_store and file.size > MOST_OBJECT_BYTES:
+            raise ValueError(
+                f"{piece.file} is too large for its store to copy; rewrite it with Dataset.write"
             )
-            for file in source.files
-        ]
-        each = self.budget.share(self.budget.threads)
-        batches: Iterator[pa.RecordBatch] = chain.from_iterable(
-            piece.batches(budget=self.budget, meter=self.meter if len(part.origins) == 1 else None)
-            for piece, part in zip(reading_ahead(pieces, None, each.in_transit), parts, strict=True)
+        name = self.stage.new_name()
+        with unchanged(piece.file, piece.contents.stamp) as old, self.stage.create(name) as new:
+            shutil.copyfileobj(old, new, self.budget.batch)
+        self.meter.add(file.size)
+        return replace(file, piece=replace(piece, file=self.stage.folder / name))
+
+    def merge(self, files: list[StoredFile], number: int) -> StoredFile:
+        files = [self._reopen(file) if file.origins else file for file in files]
+        schema = merged_schema(files)
+        order = declared_order(files, schema.names) if self.order is None else self.order
+        order = [by for by in order if by.name in schema.names]
+        codecs = Counter(file.settings.codec for file in files if file.settings.codec).most_common(1)
+        codec = self.compression or (codecs[0][0] if codecs else "snappy")
+        has_delta = self.keeps_delta_encoding and any(
+            each.settings.has_delta_encoding for file in files for each in file.inputs
         )
-        if order:
-            batches = within(in_place(source.schema, sort_by=order), batches, each.beside_sinks)
-        name, sink = (
-            self.name_of(parts[0].name, number, codec),
-            Sink("parquet", codec, self.budget.row_group, parquet=style),
+        asked = replace(
+            self.style, sorted_by=tuple(order), delta_encoding=self.style.delta_encoding or has_delta
         )
-        (written,) = stage_files(self.stage, sink, lambda _: name, 0, source.schema, batches)
-        self.stage.folder.each(Location.delete, [part.file for part in parts if len(part.origins) > 1])
-        return Candidate(
-            self.stage.folder / written.staged,
-            name,
-            written.size,
-            [origin for part in parts for origin in part.origins],
+        sink = Sink("parquet", codec, self.budget.row_group, parquet=style_of(files, schema, asked))
+        name = self.name_of(files[0].inputs[0].name, number, codec)
+        (written,) = stage_files(
+            self.stage, sink, lambda _: name, 0, schema, self._read(files, schema, order)
         )
+        self.stage.folder.each(Location.delete, [file.piece.file for file in files if file.origins])
+        piece = replace(files[0].piece, file=self.stage.folder / written.staged, size=written.size)
+        return StoredFile(
+            name, piece, files[0].settings, tuple(each for file in files for each in file.inputs)
+        )
+
+    @staticmethod
+    def _reopen(merged: StoredFile) -> StoredFile:
+        """A merged file's footer is read only if it merges again, by when it has been uploaded."""
+        return replace(
+            StoredFile.open(merged.piece.file, merged.name, merged.size)[0], origins=merged.origins
+        )
+
+    def _read(
+        self, files: list[StoredFile], schema: pa.Schema, order: list[SortColumn]
+    ) -> Iterator[pa.RecordBatch]:
+        own_budget = self.budget.share(self.budget.threads)
+        pieces = reading_ahead(
+            [replace(file.piece, schema=schema) for file in files], None, own_budget.in_transit
+        )
+        batches = chain.from_iterable(
+            piece.batches(budget=self.budget, meter=None if file.origins else self.meter)
+            for piece, file in zip(pieces, files, strict=True)
+        )
+        return within(in_place(schema, sort_by=order), batches, own_budget.beside_sinks) if order else batches

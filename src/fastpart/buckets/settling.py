@@ -1,5 +1,6 @@
 """Settles a write's layout, from what its caller states, what the table has, and the source's columns."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -8,9 +9,11 @@ from fastpart.buckets.conforming import in_table_terms, open_for, types_by_name
 from fastpart.buckets.existing import Existing
 from fastpart.io.base import Source
 from fastpart.io.doubts import check_order
+from fastpart.io.files import Files
 from fastpart.io.options import ReadOptions
 from fastpart.keys import Types
-from fastpart.keys.names import Names, SortBy, as_names, has_column, parse_sort_by
+from fastpart.keys.names import Names, SortBy, as_names, has_column, match_names, parse_sort_by
+from fastpart.keys.types import list_unmatched_fields, with_new_fields
 from fastpart.layouts import SPARK, Layout, layout_class
 from fastpart.layouts.targets import Target
 from fastpart.partitioners import SqlHashPartitioner
@@ -34,6 +37,7 @@ class Settled(NamedTuple):
     layout: Layout
     old: Existing | None
     new_columns: list[str]
+    new_fields: list[str]  # The dotted paths of the struct fields that the table's own columns gain.
 
 
 def settle(source: Any, reading: ReadOptions, target: Target, mode: str, stated: Stated) -> Settled:
@@ -50,12 +54,25 @@ def settle(source: Any, reading: ReadOptions, target: Target, mode: str, stated:
         raise ValueError(
             f"{target.named} holds no bucketed table to take the number of buckets from; give num_buckets="
         )
-    known = old.layout.schema if old and not is_replaced else pa.schema([])
-    rows = open_for(known, source, keys, typed, reading, SqlHashPartitioner(1))
-    schema, new_columns = rows.schema, []
+    guessed = old.layout.guessed_types if old else []
+    certain = (
+        [each for each in old.layout.schema if each.name not in guessed] if old and not is_replaced else []
+    )
+    rows = open_for(pa.schema(certain), source, keys, typed, reading, SqlHashPartitioner(1))
+    schema, new_columns, new_fields = rows.schema, list[str](), list[str]()
     if old and not is_replaced:
-        old = old.with_folder_types(rows)
-        schema = in_table_terms(schema, old.layout.schema, list(typed))
+        old = old.with_folder_types(rows, list(typed))
+        guessed, known = old.layout.guessed_types, old.layout.schema
+        if isinstance(rows, Files):  # Their text is cast only once it is known to stay the same.
+            texts = [
+                name
+                for name in rows.doubts
+                if has_column(guessed, name) and rows.stored_schema.field(name).type == pa.string()
+            ]
+            rows = rows.with_types(dict.fromkeys(texts, pa.string()) or None)
+        if add_columns:
+            known, new_fields = _with_fields_of_source(known, rows.schema)
+        schema = in_table_terms(rows.schema, known, list(typed), fills_fields=add_columns)
         if add_columns:
             new_columns = [name for name in schema.names if name not in known.names]
             missing = [each for each in known if each.name not in (*schema.names, *old.layout.partition_by)]
@@ -79,12 +96,44 @@ def settle(source: Any, reading: ReadOptions, target: Target, mode: str, stated:
         num_buckets = old.layout.num_buckets
     schema = kind.stored_schema(schema)
     layout = kind.plan(schema, rows.keys, num_buckets or 0, sort_by, partition_by, scheme)
+    if old:
+        layout = _continue_layout(layout, old.layout, list(typed), is_replaced)
     _check_folders(layout, mode, target)
     check_order(
         rows,
         [own for own, name in zip(rows.schema.names, schema.names, strict=False) if name in layout.sort_by],
     )
-    return Settled(rows, schema, layout, old, new_columns)
+    return Settled(rows, schema, layout, old, new_columns, new_fields)
+
+
+def _with_fields_of_source(known: pa.Schema, source: pa.Schema) -> tuple[pa.Schema, list[str]]:
+    """Return the table's columns with the struct fields that only the source has, and the paths of those."""
+    fields, paths = list(known), []
+    for at, position in enumerate(match_names(source.names, known.names)):
+        if position is not None:
+            own, kind = fields[at], source.field(position).type
+            paths += list_unmatched_fields(kind, own.type, own.name)
+            fields[at] = own.with_type(with_new_fields(own.type, kind))
+    return pa.schema(fields), paths
+
+
+def _continue_layout(layout: Layout, old: Layout, stated: list[str], is_replaced: bool) -> Layout:
+    """Give a write's layout the table's order of columns, and note the types that are still only a guess."""
+    guessed = [
+        name
+        for name in old.guessed_types
+        if name in layout.partition_by
+        and layout.columns[name] == old.columns[name]
+        and not has_column(stated, name)
+    ]
+    if is_replaced:
+        return replace(layout, guessed_types=guessed)
+    in_files = [name for name in old.columns if name in layout.columns and name not in layout.partition_by]
+    return replace(
+        layout,
+        columns={name: layout.columns[name] for name in in_files} | layout.columns,
+        guessed_types=guessed,
+    )
 
 
 def _check_folders(layout: Layout, mode: str, target: Target) -> None:

@@ -14,7 +14,7 @@ from fastpart.io.listing import take_snapshot
 from fastpart.io.manifest import MANIFEST
 from fastpart.io.paths import locate
 from fastpart.io.pieces import Piece, carried_schema, select
-from fastpart.io.skipping import Keys, narrowed
+from fastpart.io.pruning import Keys, prune_row_groups
 from fastpart.io.stores import without_secrets
 from fastpart.io.take import kept_rows, take_table
 from fastpart.keys import Types, order_keys
@@ -23,7 +23,7 @@ from fastpart.keys.casts import decode
 from fastpart.keys.columns import read_column
 from fastpart.keys.names import Names, SortBy, as_names, resolve_names
 from fastpart.keys.types import plain_type
-from fastpart.layouts import SPARK, Layout, is_iceberg, layout_class, layout_in
+from fastpart.layouts import SPARK, Layout, is_iceberg, layout_class, layout_of
 from fastpart.layouts.stored import StoredTable, described
 from fastpart.partitioners import Partitioner
 
@@ -60,7 +60,8 @@ class Table:
         self, name: str | Sequence[str], *, location: str | None = None, dialect: str | None = None
     ) -> list[str]:
         """As `BucketedTable.ddl`."""
-        return self.layout.ddl(name, without_secrets(location or self.location), dialect=dialect)
+        files = (file.name for file in self._stored.files.files)
+        return self.layout.ddl(name, without_secrets(location or self.location), dialect=dialect, files=files)
 
     def dataset(self) -> "Dataset":
         """Return one partition a bucket, in the table's order. Steps on the key then need no shuffle."""
@@ -86,6 +87,7 @@ class Table:
         wanted = _typed_keys(
             keys, pa.schema([(name, plain_type(self.schema.field(name).type)) for name in names])
         )
+        wanted = _with_both_zeros(wanted)
         shown = None if columns is None else resolve_names(self.schema.names, columns, as_key=True)
         read = shown and list(dict.fromkeys(shown + names))
         schema = select(self.schema, read)
@@ -104,9 +106,9 @@ class Table:
         def visit(
             piece: Piece, bucket: int, own: Keys, matches: Callable[[pa.RecordBatch], pa.Array]
         ) -> list[pa.RecordBatch]:
-            parts = narrowed(piece, [own])
+            parts = prune_row_groups(piece, [own])
             # Few rows are kept, so text that repeats is spelled out only for those. The first file tells which does.
-            if parts and parts[0].format == "parquet" and len(visits) > _FEW_FILES:
+            if parts and len(visits) > _FEW_FILES:
                 if not carried:
                     carried.append(carried_schema(parts[:1], piece.schema, others, narrows=False))
                 parts = [replace(part, schema=carried[0]) for part in parts]
@@ -147,6 +149,15 @@ def _typed_keys(keys: Any, schema: pa.Schema) -> pa.Table:
         [read_column(part, each.type, each.name) for part, each in zip(parts, schema, strict=True)],
         schema.names,
     )
+
+
+def _with_both_zeros(keys: pa.Table) -> pa.Table:
+    """0.0 and -0.0 are equal keys, but Hive's hash may put them in different buckets."""
+    for at, column in enumerate(keys.schema):
+        if pa.types.is_floating(column.type):
+            zeros = keys.filter(pc.equal(keys.column(at), 0.0))
+            keys = pa.concat_tables([keys, zeros.set_column(at, column, pc.negate(zeros.column(at)))])
+    return keys
 
 
 def _matcher(keys: pa.Table) -> Callable[[pa.RecordBatch], pa.Array]:
@@ -198,8 +209,7 @@ def open_table(
     snapshot = take_snapshot(folder := locate(path, filesystem))
     if not snapshot.is_folder:
         raise ValueError(f"{folder} is not a folder; name the table's, or one of its partition folders")
-    if whole := layout_in(snapshot.manifest):
-        layout = whole.under(snapshot.prefix)
+    if layout := layout_of(snapshot):
         if differences := layout.differences(layout.restated(by, num_buckets, sort_by, None, scheme, types)):
             raise ValueError(f"the manifest of {folder} says otherwise: {'; '.join(differences)}")
         stored = StoredTable.listed(layout, snapshot)

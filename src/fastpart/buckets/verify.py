@@ -24,7 +24,7 @@ from fastpart.keys import Types, parse_type, spark_type_name
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import Names, as_names, resolve_names
 from fastpart.keys.types import VARCHAR
-from fastpart.layouts import SPARK, Layout, is_iceberg, layout_class, layout_in
+from fastpart.layouts import SPARK, Layout, is_iceberg, layout_class, layout_of
 from fastpart.layouts.checks import OrderCheck
 from fastpart.partitioners import SCHEMES, Partitioner
 
@@ -64,7 +64,7 @@ def verify_buckets(
 
     Args:
         path, filesystem: The table's folder, and the pyarrow or fsspec filesystem that holds it; or a
-            PyIceberg table, whose files are checked against all their partition fields and their sort order.
+            PyIceberg table, whose files are checked in all columns, against all that the manifests say of them.
         by, num_buckets, sort_by, scheme: The layout, as the DDL has it.
         types: The key's types in the DDL; by default those of the manifest, or of most files.
         memory_limit: Bounds the batches that are read.
@@ -78,18 +78,19 @@ def verify_buckets(
     (True, ['They would be in place with 4 buckets.'])
     """
     if is_iceberg(path):
-        from fastpart.buckets.iceberg import verify
+        from fastpart.buckets.iceberg_verify import verify
+        from fastpart.layouts.iceberg.layout import IcebergLayout
 
-        return verify(path, (by, num_buckets, sort_by, scheme), Budget.of(memory_limit), progress)
+        own = IcebergLayout.of(path.metadata)
+        own.check_stated(by, num_buckets, sort_by, scheme)
+        return verify(path, own, Budget.of(memory_limit), progress)
     folder = locate(path, filesystem)
     snapshot = take_snapshot(folder)
     layout, root, sizes = (
-        layout_in(snapshot.manifest) if snapshot.is_folder else None,
+        layout_of(snapshot) if snapshot.is_folder else None,
         snapshot.root,
         snapshot.files,
     )
-    if layout:
-        layout = layout.under(snapshot.prefix)
     if layout is None and (not by or num_buckets is None):
         raise ValueError(f"{folder} has no {MANIFEST}, so give its key columns and its number of buckets")
     keys, sorted_on = as_names(by), as_names(sort_by)

@@ -50,8 +50,8 @@ class BucketedTable:
     Attributes:
         path, layout: The table's folder, and what a reader must be told of it.
         location: The folder as Spark names it.
-        needs_registering: Whether "replace" changed the layout, so that the table's old DDL is wrong.
-        added_columns: Those that ``add_columns`` added.
+        needs_registering: Whether the table's old DDL is wrong: "replace" changed the layout, or a struct gained fields.
+        added_columns: Those that ``add_columns`` added. A struct's new field is given by its dotted path.
         files, num_rows, size: The files that this write added, and their rows and bytes.
     """
 
@@ -80,9 +80,11 @@ class BucketedTable:
         or "athena"; by default Trino's for Hive's layout. One that would misread the buckets is told of none.
 
         Raises:
-            ValueError: The name is empty, or Spark would read the location as a pattern.
+            ValueError: The name is empty, Spark would read the location as a pattern, or Athena cannot take a name or the location.
         """
-        return self.layout.ddl(name, without_secrets(location or self.location), self.added_columns, dialect)
+        added = [] if self.needs_registering else self.added_columns
+        files = (file.name for file in self.files)
+        return self.layout.ddl(name, without_secrets(location or self.location), added, dialect, files)
 
 
 def write_buckets(
@@ -102,6 +104,7 @@ def write_buckets(
     max_file_size: int | str | None = None,
     write_empty: bool = False,
     compression: str | None = None,
+    delta_encoding: bool | None = None,
     engine: Any = None,
     filesystem: Any = None,
     format: str | None = None,
@@ -124,11 +127,13 @@ def write_buckets(
         partition_by: The columns of ``column=value`` folders, each with its own buckets.
         mode: "error", "append", "overwrite" or "overwrite_partitions" (those that the rows fall in), which keep the
             layout; or "replace", which may change it, and whose source may be the table itself.
-        add_columns: Whether the table gains the source's other columns, and those that the source lacks are null.
+        add_columns: Whether the table gains the source's other columns and struct fields, and those that the source lacks are null.
         types: Casts columns first: by name, or one for each key.
         max_file_size: Starts another file for a bucket before this size.
         write_empty: Whether empty buckets get a file.
         compression: "snappy", "zstd", "gzip" or "none"; by default Snappy, or an Iceberg table's own.
+        delta_encoding: Whether integers may be stored as ``DELTA_BINARY_PACKED``, which some readers fail on. By
+            default they are only in Spark's layout.
         engine, memory_limit, spill_dir, progress: As in `Dataset.partitions`.
         format, csv, csv_options, infer_types: As in `Dataset.read`.
 
@@ -162,23 +167,27 @@ def write_buckets(
         }
         if option := next((name for name, value in unfit.items() if value), None):
             raise NotImplementedError(f"{option} does not go with an Iceberg table")
-        from fastpart.buckets.iceberg import load
+        from fastpart.buckets.iceberg_write import load
+        from fastpart.layouts.iceberg.committing import SnapshotCommit
         from fastpart.layouts.iceberg.writing import IcebergWriter
 
-        loader = IcebergWriter(path, job.budget, compression, cap)
+        commit = SnapshotCommit(path, mode)
+        loader = IcebergWriter(path, commit.metadata, job.budget, compression, cap, bool(delta_encoding))
         loader.layout.check_stated(by, num_buckets, sort_by, scheme)
-        added = load(source, loader, mode, types, reading, job)
+        added = load(source, loader, commit, mode, types, reading, job)
         return BucketedTable(path.location(), loader.layout, path.location(), False, [], added)
     target = Target.find(locate(path, filesystem))
     source = own_source(source, path, target) if mode == "replace" else source
     stated = Stated(by, num_buckets, sort_by, partition_by, scheme, types, add_columns)
-    rows, schema, layout, old, new_columns = settle(source, reading, target, mode, stated)
+    rows, schema, layout, old, new_columns, new_fields = settle(source, reading, target, mode, stated)
     rows, carried = with_carried(rows, list(schema), [*layout.by, *layout.sort_by, *layout.partition_by])
     schema = pa.schema([carried.get(each.name, each) for each in schema], schema.metadata)
     style = ParquetStyle(
         tuple(map(SortColumn, layout.sort_by)),
         keeps_arrow_types=False,
         small_group_bytes=SEARCHED_BYTES if layout.is_sorted_by_key else None,
+        delta_encoding=layout.delta_encoding if delta_encoding is None else delta_encoding,
+        decimals_as_integers=layout.decimals_as_integers,
     )
     sink = Sink.of(
         "parquet", compression, row_group_bytes=job.budget.row_group, max_file_bytes=cap, parquet=style
@@ -200,9 +209,11 @@ def write_buckets(
     )
 
     def in_buckets(source: Source) -> Node:
-        stored = narrow(plan_of(source, job.budget), "store", Transform(writer.store), schema, doubts={})
+        stored = narrow(
+            plan_of(source, job.budget), "store", Transform(writer.store), writer.stored_schema, doubts={}
+        )
         return partitioned(
-            stored, layout.partitioner, layout.by, [*layout.partition_by, *layout.sort_by], None
+            stored, layout.partitioner, layout.by, [*writer.folder_order, *layout.sort_by], None
         )
 
     buckets = in_buckets(rows)
@@ -223,11 +234,17 @@ def write_buckets(
         and not target.prefix
         and (bool(target.layout.differences(layout)) if target.layout else writer.consumed is not None)
     )
-    done = partial(BucketedTable, shown, whole, table.for_spark, is_new, new_columns)
+    done = partial(
+        BucketedTable, shown, whole, table.for_spark, is_new or bool(new_fields), new_columns + new_fields
+    )
     written = write_plan(buckets, writer, job, staged)
     if is_new:
         warn(
             f"{table} has a new layout, so register the table again with its new DDL; under the old one, joins lose rows"
+        )
+    elif new_fields:
+        warn(
+            f"{table} has the new field {new_fields[0]!r}, which no ALTER TABLE can add; register the table again to see it"
         )
     return done(written)
 

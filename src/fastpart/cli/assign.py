@@ -27,6 +27,7 @@ from fastpart.cli.terminal import progress_bar
     help="Keep the partitioner, such as range's bounds, for --partitioner.",
 )
 @options.compression_option
+@options.delta_encoding_option
 @options.memory_options
 @options.reading_options
 def assign(
@@ -48,11 +49,13 @@ def assign(
 
     from fastpart.io.budget import Budget
     from fastpart.io.formats import format_from_name
+    from fastpart.io.parquet_out import ParquetStyle
     from fastpart.io.paths import locate
     from fastpart.io.progress import Meter
     from fastpart.io.single import whole_file
     from fastpart.io.sink import Sink, borrowed, write_file
-    from fastpart.keys import cast_key
+    from fastpart.io.text_types import advise_null_value
+    from fastpart.keys import RefusedKeyError, cast_key
     from fastpart.keys.buffers import from_numbers
     from fastpart.keys.errors import map_numbered
     from fastpart.keys.names import has_column
@@ -76,8 +79,15 @@ def assign(
         rows = rows.carried({each.name: each.type for each in rows.schema if each.name not in rows.keys})
     schema = rows.schema.append(pa.field(column, pa.int32()))
 
+    def cast(values: pa.Array, key: str) -> pa.Array:
+        try:
+            return cast_key(values, typed.schema.field(key).type, key)
+        except RefusedKeyError as error:
+            advice = advise_null_value(values[error.row].as_py()) if typed.format == "csv" else ""
+            raise RefusedKeyError(key, error.row, error.problem + advice) from None
+
     def with_ids(batch: pa.RecordBatch) -> pa.RecordBatch:
-        keys = [cast_key(batch.column(key), typed.schema.field(key).type, key) for key in rows.keys]
+        keys = [cast(batch.column(key), key) for key in rows.keys]
         ids = partitioner.assign(pa.RecordBatch.from_arrays(keys, rows.keys), types=settings["key_types"])
         return pa.RecordBatch.from_arrays([*batch.columns, from_numbers(ids)], schema=schema)
 
@@ -88,7 +98,15 @@ def assign(
         if save_partitioner:
             stack.enter_context(whole_file(save_partitioner)).write(partitioner.to_json().encode())
         if output:
-            write_file(written[0], schema, batches, settings["compression"], row_group_bytes=budget.row_group)
+            style = ParquetStyle(delta_encoding=bool(settings["delta_encoding"]))
+            write_file(
+                written[0],
+                schema,
+                batches,
+                settings["compression"],
+                row_group_bytes=budget.row_group,
+                parquet=style,
+            )
         else:
             Sink.of("csv", settings["compression"]).write(
                 lambda _: borrowed(sys.stdout.buffer), schema, batches

@@ -68,6 +68,11 @@ compression_option = click.option(
     metavar="CODEC",
     help="For Parquet: snappy (the default for new data), zstd, gzip or none.",
 )
+delta_encoding_option = click.option(
+    "--delta-encoding/--no-delta-encoding",
+    default=None,
+    help="Whether Parquet may use DELTA_BINARY_PACKED, which some readers fail on.  [default: only in Spark's layout]",
+)
 partitioner_options = _together(
     click.option(
         "--scheme",
@@ -107,6 +112,9 @@ reading_options = _together(
         "--escape",
         metavar="CHAR",
         help="What stands before a quote within quotes: '\\' from Spark, else '\"'.",
+    ),
+    click.option(
+        "--null-value", metavar="TEXT", help="What stands for null in CSV, such as '\\N', NULL or NA."
     ),
 )
 
@@ -177,7 +185,7 @@ def open_keyed(path: str, by: Sequence[str], settings: dict[str, Any]) -> "Files
     types = typed_columns(settings.pop("typed", ()))
     csv: Any = reading_keywords(settings)
     reading = ReadOptions.of(csv.pop("format"), None, csv, settings.pop("infer_types", False))
-    files = open_files(path, reading, keys, types | stated)
+    files = open_files(path, replace(reading, types_by_position=True), keys, types | stated)
     settings["key_types"] = list(map(stated.get, keys))  # As spelled, which may say more than Arrow's.
     check_keys(files, files.keys)
     return replace(

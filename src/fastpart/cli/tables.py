@@ -41,6 +41,7 @@ from fastpart.cli.terminal import has_committed, progress_bar, show
     type=click.Choice(["spark", "trino", "athena"]),
     help="Whose DDL to print.  [default: spark, or for Hive's layout trino]",
 )
+@click.option("--location", metavar="URI", help="The table's folder in the DDL.  [default: OUT]")
 @options.table_options
 @click.option(
     "--partitioner", "saved", metavar="FILE.json", help="A SqlHashPartitioner's JSON, in place of -n."
@@ -49,6 +50,7 @@ from fastpart.cli.terminal import has_committed, progress_bar, show
 @click.option("--max-file-size", metavar="SIZE", help="Start another file for a bucket at this size.")
 @click.option("--write-empty", is_flag=True, help="Write a file for each empty bucket too.")
 @options.compression_option
+@options.delta_encoding_option
 @click.option(
     "--type",
     "typed",
@@ -70,6 +72,7 @@ def bucket(
     saved: str | None,
     catalog: str | None,
     dialect: str | None,
+    location: str | None,
     **rest: Any,
 ) -> None:
     """Write SOURCE to the folder OUT as a bucketed Parquet table, and print the DDL that declares it.
@@ -94,7 +97,9 @@ def bucket(
         )
     place, name = options.table_at(out, catalog), table or ""
     if catalog is None:
-        name = _name_for_ddl(out, table, dialect, scheme, bool(by), count, bool(rest["partition_by"]))
+        name = _name_for_ddl(
+            out, table, dialect, location, scheme, bool(by), count, bool(rest["partition_by"])
+        )
     keys, stated = options.parse_columns(by)
     types, reading = options.typed_columns(rest.pop("typed")) | stated, options.reading_keywords(rest)
     rest |= {
@@ -120,8 +125,8 @@ def bucket(
     written = f"{format_count(done.num_rows, 'row')} in {format_count(len(done.files), 'file')}"
     show(f"wrote {written} ({format_size(done.size)})", err=True)
     try:
-        statements = [] if catalog else done.ddl(name, dialect=dialect)
-    except TypeError as error:  # The rows are written, so this is no failure.
+        statements = [] if catalog else done.ddl(name, location=location, dialect=dialect)
+    except (TypeError, ValueError) as error:  # The rows are written, so this is no failure.
         show(f"Warning: no DDL, since {error}", err=True)
         return
     click.echo("".join(f"{statement};\n" for statement in statements).encode(), nl=False)
@@ -131,6 +136,7 @@ def _name_for_ddl(
     out: str,
     table: str | None,
     dialect: str | None,
+    location: str | None,
     scheme: str | None,
     has_key: bool,
     count: int | None,
@@ -138,8 +144,9 @@ def _name_for_ddl(
 ) -> str:
     """Refuse now what is missing, and what the DDL could not say after the work."""
     from fastpart.io.paths import is_partition_folder, locate
+    from fastpart.io.stores import without_secrets
     from fastpart.layouts import SPARK
-    from fastpart.layouts.dialects import check_location, name_parts, quote_name
+    from fastpart.layouts.dialects import check_for_athena, check_location, name_parts, quote_name
     from fastpart.layouts.targets import Target
 
     target = Target.find(place := locate(out))
@@ -151,10 +158,12 @@ def _name_for_ddl(
     name = table or re.sub(r"\W", "_", (target.table if target.prefix else place).name, flags=re.ASCII)
     for part in name_parts(name):
         quote_name(part)
-    if dialect == "spark" or (dialect is None and (scheme or (old.scheme if old else SPARK)) == SPARK):
+    if dialect == "athena":
+        check_for_athena(name_parts(name), without_secrets(location or place.for_spark))
+    elif dialect == "spark" or (dialect is None and (scheme or (old.scheme if old else SPARK)) == SPARK):
         names = place.names() if place.is_folder() else ()
         check_location(
-            place.for_spark,
+            without_secrets(location or place.for_spark),
             has_folders or bool(old and old.partition_by) or any(map(is_partition_folder, names)),
         )
     return name
@@ -271,6 +280,7 @@ def verify(
     help="Whether file names give buckets.  [default: if they look like Spark's]",
 )
 @options.compression_option
+@options.delta_encoding_option
 @options.memory_options
 @options.table_options
 def compact(

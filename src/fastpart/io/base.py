@@ -6,15 +6,16 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from fastpart.io.batches import Batches, as_table, cast_batches, cast_exactly, cut, recast
+from fastpart.io.batches import Batches, as_table, cast_batches, cut, recast
 from fastpart.io.budget import DEFAULT, Budget
 from fastpart.io.doubts import Doubts, doubt_varchar
 from fastpart.io.footers import true_of
 from fastpart.io.progress import Meter
 from fastpart.keys import Types, parse_type
+from fastpart.keys.casts import cast_exactly
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import Names, resolve_names
-from fastpart.keys.types import VARCHAR, plain_type
+from fastpart.keys.types import VARCHAR, plain_type, with_field_names_of
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -40,14 +41,19 @@ class Source:
     def with_keys(self, names: Names | None) -> Self:
         return replace(self, keys=tuple(resolve_names(self.schema.names, names))) if names else self
 
-    def with_types(self, types: Types) -> Self:
-        """Return a source that casts these columns, without loss or not at all, and has no doubt about them."""
+    def with_types(self, types: Types, *, by_position: bool = False) -> Self:
+        """Return a source that casts these columns, without loss or not at all, and has no doubt about them.
+
+        Struct fields match by name. A partitioner's ``types`` go ``by_position``, as they do in ``assign``.
+        """
         if types is None:
             return self
         schema, doubts = self.schema, dict(self.doubts)
         for at, kind in enumerate(types_in_order(types, schema.names, self.keys)):
             if kind is not None:
                 old, new = schema.field(at), plain_type(parse_type(kind))
+                if by_position:
+                    new = with_field_names_of(new, old.type)
                 doubts.pop(old.name, None)
                 if isinstance(kind, str) and VARCHAR.search(kind):
                     doubts[old.name] = (doubt_varchar,)

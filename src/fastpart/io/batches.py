@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from fastpart.io.take import VIEW_WIDTH, Mend, joined, take_array
 from fastpart.keys.buffers import to_numbers
-from fastpart.keys.casts import cast_key, change_form
-from fastpart.keys.errors import AnyColumn, map_numbered
-from fastpart.keys.types import by_schema, holds, is_list_view, is_view, plain_type
+from fastpart.keys.casts import cast_exactly, change_form
+from fastpart.keys.errors import map_numbered
+from fastpart.keys.types import by_schema, holds, is_alike_by_name, is_list_view, is_view
 
 Batches = Iterator[pa.RecordBatch]
 Cast = Callable[[Any, pa.DataType, str], Any]
@@ -54,17 +54,12 @@ def recast(rows: Any, schema: pa.Schema, cast: Cast = change_form) -> Any:
     return type(rows).from_arrays(columns, schema=schema)
 
 
-def cast_exactly(column: Any, kind: pa.DataType, name: str) -> Any:
-    """Cast without loss or not at all, and to the very form of ``kind``."""
-    return change_form(cast_key(column, kind, AnyColumn(name)), kind, name)
-
-
 def cast_batches(batches: Iterable[Any], schema: pa.Schema, cast: Cast = cast_exactly) -> Batches:
     return map_numbered(lambda batch: recast(batch, schema, cast), batches)
 
 
 def conformed(rows: Any, schema: pa.Schema) -> Any:
-    """Return later rows of a stream under its schema, from which they may differ only in physical form."""
+    """Return later rows of a stream under its schema, from which they may differ only in physical form and in the order of struct fields."""
     if rows.schema.equals(schema, check_metadata=True):
         return rows
     if rows.schema.names != schema.names:
@@ -80,7 +75,7 @@ def conformed(rows: Any, schema: pa.Schema) -> Any:
             raise UnlikeSchemaError(
                 f"the batches have unlike schemas: column {field.name!r} has other members later"
             )
-        if kind != field.type and plain_type(kind) not in (plain_type(field.type), pa.null()):
+        if kind not in (field.type, pa.null()) and not is_alike_by_name(kind, field.type):
             raise UnlikeSchemaError(
                 f"the batches have unlike schemas: column {field.name!r} is {field.type} at first, but {kind} "
                 "later; cast them all to one schema, since a key's type decides its partition"

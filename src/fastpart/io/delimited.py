@@ -131,10 +131,14 @@ class _Encoded(io.RawIOBase):
 def read_csv(
     stream: pa.NativeFile, reopen: Reopen, header: Header, options: CsvOptions, columns: Sequence[int]
 ) -> Iterator[pa.RecordBatch]:
-    """Yield the columns at these positions as text. An empty field is null, and a row of nothing else is skipped."""
+    """Yield the columns at these positions as text. A row of empty fields is skipped.
+
+    A field that is not quoted is null if it is the ``null_value``, which by default is the empty field.
+    """
     escape, encoding = None if options.escape == '"' else options.escape, options.encoding
     positions = [str(at) for at in range(len(header.names) + header.spare)]  # Real names may repeat.
     last_field, odd_rows = "", []
+    null_value = options.null_value or ""
 
     def blocks(source: pa.NativeFile) -> Iterator[str]:
         with _open_text(source, options.encoding) as text:
@@ -174,7 +178,9 @@ def read_csv(
             ),
             pa.csv.ConvertOptions(
                 column_types=dict.fromkeys(positions, pa.binary()),
-                null_values=[""],
+                null_values=[null_value, f" {null_value}"]
+                if header.is_spaced and null_value
+                else [null_value],
                 strings_can_be_null=True,
                 quoted_strings_can_be_null=False,
             ),
@@ -185,7 +191,7 @@ def read_csv(
                 if options.escape is None
             ):
                 refuse_backslashes()
-            batch = _tidied(_decoded(batch), header)
+            batch = _tidied(_decoded(batch), header, is_empty_null=not null_value)
             if batch.num_rows:
                 last_field = batch.columns[-1][-1].as_py() or ""
                 yield batch.select(columns)
@@ -218,7 +224,7 @@ def _decoded(batch: pa.RecordBatch) -> pa.RecordBatch:
         raise UnicodeError from error
 
 
-def _tidied(batch: pa.RecordBatch, header: Header) -> pa.RecordBatch:
+def _tidied(batch: pa.RecordBatch, header: Header, is_empty_null: bool) -> pa.RecordBatch:
     """Drop what only lays the file out: spare fields, spaces after separators, and blank rows."""
     columns = batch.columns[: len(header.names)]
     for spare in batch.columns[len(columns) :]:
@@ -227,12 +233,16 @@ def _tidied(batch: pa.RecordBatch, header: Header) -> pa.RecordBatch:
                 f"the value {values[0].as_py()!r} stands in a column that the header does not name"
             )
     if header.is_spaced:
-        columns[1:] = [empty_as_null(pc.ascii_ltrim(column, " ")) for column in columns[1:]]
+        trimmed = [pc.ascii_ltrim(column, " ") for column in columns[1:]]
+        columns[1:] = map(empty_as_null, trimmed) if is_empty_null else trimmed
         if any(pc.any(pc.starts_with(column, ' "')).as_py() for column in batch.columns):
             raise ValueError(
                 "a space stands before a quote; save the file without spaces after its separators"
             )
     batch = pa.RecordBatch.from_arrays(columns, batch.schema.names[: len(columns)])
+    if not is_empty_null:
+        has_content = [pc.or_kleene(column.is_null(), pc.not_equal(column, "")) for column in columns]
+        return batch.filter(reduce(pc.or_, has_content))
     if all(column.null_count for column in columns):
         return batch.filter(reduce(pc.or_, map(pc.is_valid, columns)))
     return batch

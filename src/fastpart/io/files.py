@@ -42,6 +42,13 @@ class Files(Source):
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether no file has so much as a header, which is what a failed export leaves."""
+        return bool(self.files) and all(
+            not file.size or (file.is_open and not file.contents.schema) for file in self.files
+        )
+
     def pieces(self, target_bytes: int = 0, *, on_average: bool = False) -> list[Piece]:
         """Cut Parquet files into runs of row groups of ``target_bytes``, at least or ``on_average``; other files stay whole."""
         pieces = []
@@ -69,8 +76,8 @@ class Files(Source):
         for file in reading_ahead(self.files, columns, budget.in_transit):
             yield from file.batches(columns, budget=budget, meter=meter)
 
-    def with_types(self, types: Types) -> Self:
-        source = super().with_types(types)
+    def with_types(self, types: Types, *, by_position: bool = False) -> Self:
+        source = super().with_types(types, by_position=by_position)
         kinds = zip(self.schema.names, types_in_order(types, self.schema.names, self.keys), strict=True)
         stated = {name for name, kind in kinds if kind is not None}
         return (
@@ -151,6 +158,16 @@ def open_files(
     return open_snapshots(take_snapshots(path, reading.filesystem), reading, keys, types)
 
 
+def refuse_blank_sources(inputs: Iterable[Files]) -> None:
+    """Call this before a write of no rows replaces those of a table."""
+    for files in inputs:
+        if files.is_blank:
+            raise ValueError(
+                f"{files.files[0].file} has no bytes or no header, as after a failed export, so it does not replace the "
+                "table's rows. To empty a table, give a source that has its columns and no rows"
+            )
+
+
 def take_snapshots(
     path: PathLike | Location | Iterable[PathLike | Location], filesystem: Any
 ) -> list[Snapshot]:
@@ -180,7 +197,7 @@ def open_snapshots(
     # Spark skips a file of no bytes. One that is named as text is an empty partition.
     found = [each for each in found if each[2] or format_from_name(each[0].name) in ("csv", "text")] or found
     filled = [each for each in found if each[2]] or found
-    format = reading.format or _common_format([file for file, _, _ in filled], keys)
+    format = reading.format or common_format([file for file, _, _ in filled], keys)
     found = found if format in ("csv", "text") else filled
     contents = run_each(
         lambda entry: inspect_file(entry[0], format, reading.csv), found, waits=not found[0][0].is_local
@@ -233,7 +250,9 @@ def open_snapshots(
         if len(each) > 1 and name not in folders
     }
     doubts |= {name: (partial(_doubt_text, text, name, folders.get(name)),) for name in guessed}
-    return replace(text.with_types(inferred), doubts=doubts).with_types(types)
+    return replace(text.with_types(inferred), doubts=doubts).with_types(
+        types, by_position=reading.types_by_position
+    )
 
 
 def _doubt_text(text: Files, name: str, values: pa.Array | None, column: pa.Field, use: Any) -> pa.DataType:
@@ -267,7 +286,7 @@ def _declared_types(snapshots: list[Snapshot], columns: Mapping[str, pa.Array]) 
     return {name: kinds.pop() for name, kinds in stated.items() if len(kinds) == 1 and None not in kinds}
 
 
-def _common_format(files: list[Location], keys: Sequence[str]) -> str:
+def common_format(files: list[Location], keys: Sequence[str]) -> str:
     examples = dict(zip(files[0].each(detect_format, files), files, strict=True))
     if "text" in examples and not all(has_column([LINE_COLUMN], key) for key in keys):
         examples["csv"] = examples.pop("text")  # Spreadsheets save tab-separated tables as .txt.

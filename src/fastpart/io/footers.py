@@ -1,15 +1,17 @@
 """Metadata that describes columns: what of it holds for several sources together, and for a file that is written."""
 
 import json
+import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
-GEO, PANDAS = b"geo", b"pandas"
+ARROW_SCHEMA, GEO, PANDAS = b"ARROW:schema", b"geo", b"pandas"
 SPARK_VERSION, SPARK_SCHEMA = b"org.apache.spark.version", b"org.apache.spark.sql.parquet.row.metadata"
 UTC_TIME = b"fastpart:utc_time"  # On a field: its times of day are adjusted to UTC.
+_MALFORMED = (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError)
 # Other writers' notes on their own schema, calendar or rows. Spark would trust a stale schema over the real one.
 _STALE = (
     b"org.apache.spark.",
@@ -23,7 +25,34 @@ _STALE = (
     b"ARROW:",
 )
 
+_NO_PANDAS_METADATA = b'{"index_columns": [], "columns": []}'
+# The dtypes that pandas gives a column by its Arrow type alone.
+_DEFAULT_DTYPE = re.compile(r"object|str|bool|u?int[0-9]+|float[0-9]+|(datetime|timedelta)64\[[^,]*\]")
+
 Metadata = dict[bytes, bytes]
+
+
+class PandasView(NamedTuple):
+    """What pandas takes from a file's metadata, and could not tell from its Arrow types."""
+
+    index_columns: list[str]  # The columns that become the index.
+    dtypes: dict[str, str]  # Extension dtypes, such as Int64, by column.
+    label_levels: list[Any]  # The names and types of the column labels, unless they are plain strings.
+
+    @classmethod
+    def of(cls, schema: pa.Schema) -> Self:
+        with suppress(*_MALFORMED):
+            about = json.loads((schema.metadata or {})[PANDAS])
+            return cls(
+                _stored_index(about),
+                {
+                    _stored_name(own): own["numpy_type"]
+                    for own in about["columns"]
+                    if _has_extension_dtype(own)
+                },
+                _label_levels(about),
+            )
+        return cls([], {}, [])
 
 
 def shared_metadata(schemas: Sequence[pa.Schema]) -> Metadata:
@@ -32,8 +61,9 @@ def shared_metadata(schemas: Sequence[pa.Schema]) -> Metadata:
     shared = {key: value for key, value in each[0].items() if all(own.get(key) == value for own in each)}
     for key, merge in ((GEO, _merged_geo), (PANDAS, _merged_pandas)):
         texts = list(dict.fromkeys(own.get(key) for own in each))
-        if len(texts) > 1 and (key == GEO or None not in texts):
-            shared |= _rewritten(key, list(filter(None, texts)), merge)
+        if len(texts) > 1:
+            absent = _NO_PANDAS_METADATA if key == PANDAS else None
+            shared |= _rewritten(key, list(filter(None, [text or absent for text in texts])), merge)
     return shared
 
 
@@ -61,7 +91,7 @@ def true_of(schema: pa.Schema, retyped: Collection[str] = (), *, keeps_index: bo
             for name in abouts[0]["index_columns"]
             if keeps_index and isinstance(name, str) and name in names
         ]
-        columns = [own for own in abouts[0]["columns"] if own.get("field_name", own["name"]) in names]
+        columns = [own for own in abouts[0]["columns"] if _stored_name(own) in names]
         return abouts[0] | {"index_columns": index, "columns": columns}
 
     if not old:
@@ -77,9 +107,7 @@ def true_of(schema: pa.Schema, retyped: Collection[str] = (), *, keeps_index: bo
 
 
 def _rewritten(key: bytes, texts: list[bytes], change: Callable[[list[Any]], Any]) -> Metadata:
-    with suppress(
-        json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError
-    ):  # Then nothing of it is known.
+    with suppress(*_MALFORMED):  # Then nothing of it is known.
         if about := change(list(map(json.loads, texts))):
             return {key: json.dumps(about).encode()}
     return {}
@@ -100,27 +128,47 @@ def _merged_geo(abouts: list[Any]) -> Any:
     return abouts[0] | {"columns": columns}
 
 
+def _stored_name(column: dict[str, Any]) -> str:
+    return column.get("field_name", column["name"])
+
+
+def _stored_index(about: dict[str, Any]) -> list[str]:
+    """A RangeIndex is listed as a dict, and has no column."""
+    return [name for name in about["index_columns"] if isinstance(name, str)]
+
+
+def _label_levels(about: dict[str, Any]) -> list[Any]:
+    levels = [(level["name"], level["pandas_type"]) for level in about.get("column_indexes", [])]
+    return [] if levels == [(None, "unicode")] else levels
+
+
+def _has_extension_dtype(column: dict[str, Any]) -> bool:
+    return not _DEFAULT_DTYPE.fullmatch(column["numpy_type"])
+
+
 def _merged_pandas(abouts: list[Any]) -> Any:
     columns: dict[str, list[Any]] = {}
     for own in (own for about in abouts for own in about["columns"]):
-        columns.setdefault(own.get("field_name", own["name"]), []).append(own)
-    # Of int64 and Int64, only the second, which sorts first, holds the values of both.
-    kept = [
-        min(each, key=lambda own: own["numpy_type"])
-        for each in columns.values()
-        if len({(own["pandas_type"], own["numpy_type"].lower().removesuffix("ean")) for own in each}) == 1
-        and all(own["metadata"] == each[0]["metadata"] for own in each)
-    ]
-    index = (
-        abouts[0]["index_columns"]
-        if all(about["index_columns"] == abouts[0]["index_columns"] for about in abouts)
-        else []
-    )
-    names = {own.get("field_name", own["name"]) for own in kept}
+        columns.setdefault(_stored_name(own), []).append(own)
+    kept = {}
+    for name, entries in columns.items():
+        # Of int64 and Int64, only the extension dtype holds the values of both.
+        candidates = list(filter(_has_extension_dtype, entries)) or entries[:1]
+        if (
+            len({own["pandas_type"] for own in entries})
+            == len({own["numpy_type"] for own in candidates})
+            == 1
+        ):
+            kept[name] = candidates[0]
+    index = _stored_index(abouts[0])
+    if any(_stored_index(about) != index for about in abouts) or not kept.keys() >= set(index):
+        index = []
+    described = [about for about in abouts if about["columns"]] or abouts
     shared = {
-        name: value for name, value in abouts[0].items() if all(about.get(name) == value for about in abouts)
+        name: value
+        for name, value in described[0].items()
+        if name == "pandas_version" or all(about.get(name) == value for about in described)
     }
-    return shared | {
-        "columns": kept,
-        "index_columns": [name for name in index if isinstance(name, str) and name in names],
-    }
+    if len({str(_label_levels(about)) for about in described}) == 1:
+        shared["column_indexes"] = described[0].get("column_indexes", [])
+    return shared | {"columns": list(kept.values()), "index_columns": index}

@@ -12,7 +12,8 @@ from fastpart.io.paths import Location
 from fastpart.keys import parse_type
 
 MANIFEST = "_fastpart.json"  # Spark ignores names that start with an underscore.
-MANIFEST_VERSION = 1
+# Version 2 adds guessed_types, and is written only for a table that has any.
+_VERSIONS = (1, 2)
 _MAX_BYTES = 16 << 20
 
 Read = TypeVar("Read")
@@ -41,15 +42,18 @@ class Manifest:
         """Return what ``interpret`` makes of its members."""
         try:
             members = json.loads(self.data)
-            if (version := members.pop("version")) != MANIFEST_VERSION:
-                raise ValueError(f"it has version {version!r}, and this fastpart reads {MANIFEST_VERSION}")
+            if (version := members.pop("version")) not in _VERSIONS:
+                raise ValueError(f"it has version {version!r}, and this fastpart reads 1 and 2")
             return interpret(members)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ValueError(f"cannot read the manifest {self.folder / MANIFEST}: {error}") from error
 
     @property
     def folder_types(self) -> dict[str, pa.DataType]:
-        """The types that it gives the table's ``column=value`` folders."""
-        return self.interpreted(
-            lambda members: {name: parse_type(members["columns"][name]) for name in members["partition_by"]}
-        )
+        """The types that it gives the table's ``column=value`` folders, but for those that are only a guess."""
+
+        def read_types(members: dict[str, Any]) -> dict[str, pa.DataType]:
+            known = [name for name in members["partition_by"] if name not in members.get("guessed_types", ())]
+            return {name: parse_type(members["columns"][name]) for name in known}
+
+        return self.interpreted(read_types)

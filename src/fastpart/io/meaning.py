@@ -37,6 +37,9 @@ class Meaning:
     counted: Mapping[str, range] = field(
         default_factory=dict
     )  # A named index that pandas kept in the footer alone.
+    stored_schema: pa.Schema | None = (
+        None  # The columns as they lie in the file, pandas' unnamed index among them.
+    )
 
     def check(self, name: str, column: pa.Array) -> None:
         """Raise for a value that pyarrow has not read as its writer meant it."""
@@ -102,8 +105,9 @@ def read_meaning(parquet: pq.ParquetFile) -> tuple[pa.Schema, Meaning]:
     )
     calendar = {key: footer[key] for key in _CALENDAR_KEYS if key in footer and any(is_old)}
     metadata = {key: value for key, value in (stored.metadata or footer).items() if key not in calendar}
-    schema, counted = _with_index(stored.with_metadata(metadata), parquet.metadata.num_rows)
-    return schema, Meaning(opaque, calendar, old_dates, frozenset(int96), counted)
+    stored = stored.with_metadata(metadata)
+    schema, counted = _with_index(stored, parquet.metadata.num_rows)
+    return schema, Meaning(opaque, calendar, old_dates, frozenset(int96), counted, stored)
 
 
 def _leaf_type(leaf: Any) -> str:

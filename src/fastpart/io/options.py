@@ -20,6 +20,8 @@ class CsvOptions:
         header: Whether the first row names the columns. Without one they are ``_c0``, ``_c1`` and so on, as in Spark.
         escape: What stands before a quote within quotes: a backslash in Spark's files, and elsewhere another quote.
             It must be given for a file that has a backslash before a quote.
+        null_value: The text that stands for null where it is not quoted, such as ``NULL`` or ``NA``. An empty field is
+            then an empty string in a column of text.
     """
 
     delimiter: str | None = None
@@ -27,6 +29,7 @@ class CsvOptions:
     skip_rows: int = 0
     header: bool = True
     escape: str | None = None
+    null_value: str | None = None
 
     def __post_init__(self) -> None:
         check_count(self.skip_rows, "skip_rows", low=0)
@@ -41,6 +44,8 @@ class CsvOptions:
             raise ValueError(
                 f"the escape must be one ASCII character, not the separator or a line end; got {self.escape!r}"
             )
+        if not isinstance(self.null_value, str | None):
+            raise TypeError(f"null_value must be one string, such as 'NULL'; got {self.null_value!r}")
         try:
             "".encode(self.encoding)
         except LookupError:
@@ -55,6 +60,7 @@ class CsvKeywords(TypedDict, total=False):
     skip_rows: int
     header: bool
     escape: str | None
+    null_value: str | None
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,9 @@ class ReadOptions:
     csv: CsvOptions = CsvOptions()
     infer_types: bool = False
     filesystem: Any = None
+    types_by_position: bool = (
+        False  # Whether ``types`` are a partitioner's, which ignore the names of struct fields.
+    )
 
     @classmethod
     def of(

@@ -1,11 +1,12 @@
 """The one set of Parquet options. Each is stated, so that files do not change with pyarrow's defaults."""
 
 import base64
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,19 +16,19 @@ from fastpart._kernels.carrying import untidy_columns
 from fastpart._kernels.encodings import FINDINGS, survey
 from fastpart.io.batches import recast, weigh
 from fastpart.io.carrying import CARRIED, is_carried, meant_type, with_used_entries
-from fastpart.io.footers import UTC_TIME
+from fastpart.io.footers import ARROW_SCHEMA, UTC_TIME
 from fastpart.keys.names import SortColumn
+from fastpart.keys.nested import has_required_fields, leaf_arrays, with_exact_fields
 from fastpart.keys.types import holds
 
 SEARCHED_BYTES, _SMALL_GROUP_ROWS = 1 << 20, 8192
-_CODES, _STEPS, _MAY_HOLD_NAN, _IDLE_BOUNDS, _MANY_ENTRIES = FINDINGS
+_USE_DICTIONARY, _USE_DELTA, _MAY_HOLD_NAN, _MANY_ENTRIES = FINDINGS
 _FIXED = {
     "version": "2.6",
     "data_page_version": "1.0",  # As Spark writes. Some readers get version 2 wrong.
     "data_page_size": 1 << 20,
     "use_compliant_nested_type": True,
     "use_byte_stream_split": False,
-    "store_decimal_as_integer": True,
     "write_page_checksum": True,
     "write_batch_size": 16384,
 }
@@ -40,18 +41,32 @@ class ParquetStyle:
     small_group_bytes: int | None = (
         None  # For a table that is searched, since a look-up decodes a row group whole.
     )
-    has_all_bounds: bool = False  # Even those that could skip nothing.
-    packs_differences: bool = True  # Iceberg's reader for Spark long lacked that encoding.
+    delta_encoding: bool = False  # Several readers fail on DELTA_BINARY_PACKED.
+    decimals_as_integers: bool = (
+        True  # Up to 18 digits, as Spark stores them. Hive's reader takes only byte arrays.
+    )
     # What a compaction keeps of its inputs.
     as_int96: bool = False
     has_page_index: bool = False
     bloom_filters: frozenset[str] = frozenset()
     footer: Mapping[bytes, bytes] = field(default_factory=dict)
+    # Fields for the footer's Arrow schema, where pyarrow reads a column as another type than that declares.
+    arrow_fields: Mapping[str, pa.Field] = field(default_factory=dict)
 
     def count_groups(self, table: pa.Table) -> int:
         if not self.small_group_bytes or len(table) <= _SMALL_GROUP_ROWS:
             return 1
         return max(min(weigh(table) // self.small_group_bytes, len(table) // _SMALL_GROUP_ROWS), 1)
+
+
+class _Leaf(NamedTuple):
+    """One of Parquet's columns."""
+
+    column: int  # The position of the Arrow column that it belongs to,
+    position: int  # and its own among that column's leaves.
+    path: str
+    is_float: bool
+    is_decimal: bool
 
 
 class ParquetFiles:
@@ -62,13 +77,20 @@ class ParquetFiles:
         self._meant = {at: meant_type(each) for at, each in enumerate(schema) if is_carried(each)}
         self._schema = pa.schema(map(_unmarked, schema), schema.metadata)
         self._coded = [at for at, each in enumerate(schema.types) if holds(each, pa.types.is_dictionary)]
-        leaves = list(map(_leaves, self._schema))
-        self._leaves = [(at, *leaf) for at, own in enumerate(leaves) for leaf in own]
-        stores_schema = style.keeps_arrow_types and not self._meant
+        self._with_required = [at for at, kind in enumerate(schema.types) if has_required_fields(kind)]
+        leaves = [_list_leaves(at, column) for at, column in enumerate(self._schema)]
+        self._leaves = [leaf for own in leaves for leaf in own]
+        self._float_leaves = [at for at, leaf in enumerate(self._leaves) if leaf.is_float]
+        # pyarrow's options go by path, and a column "a.b" has the same one as the field b of a struct a.
+        self._shared_paths = {
+            path for path, count in Counter(leaf.path for leaf in self._leaves).items() if count > 1
+        }
+        stores_schema = style.keeps_arrow_types and not self._meant and not style.arrow_fields
         self._footer = {**({} if stores_schema else schema.metadata or {}), **style.footer}
-        if style.keeps_arrow_types and self._meant:
+        if style.keeps_arrow_types and not stores_schema:
             # As pyarrow would store it, but with the types that are meant.
-            self._footer[b"ARROW:schema"] = base64.b64encode(self._with_meant(self._meant).serialize())
+            fields = [style.arrow_fields.get(each.name, each) for each in self._with_meant(self._meant)]
+            self._footer[ARROW_SCHEMA] = base64.b64encode(pa.schema(fields, schema.metadata).serialize())
         flat = takewhile(lambda by: not schema.field(by.name).type.num_fields, style.sorted_by)
         sorting = [
             pq.SortingColumn(
@@ -83,6 +105,7 @@ class ParquetFiles:
             # Past it, the rest of a row group is plain. Building one takes several times its size.
             "dictionary_pagesize_limit": max(row_group_bytes // 4, 1 << 20),
             "store_schema": stores_schema,
+            "store_decimal_as_integer": style.decimals_as_integers,
             "use_deprecated_int96_timestamps": style.as_int96,
             "write_time_adjusted_to_utc": _has_utc_times(schema),
             "write_page_index": style.has_page_index,
@@ -97,24 +120,63 @@ class ParquetFiles:
         groups = self._style.count_groups(ahead[0])
         findings = self._survey(ahead[0], groups, is_all)
         bulky = {
-            at
-            for (at, _, _), found in zip(self._leaves, findings, strict=True)
-            if found & _MANY_ENTRIES and at in self._meant
+            leaf.column
+            for leaf, found in zip(self._leaves, findings, strict=True)
+            if found & _MANY_ENTRIES and leaf.column in self._meant
         }
         schema = self._with_meant(bulky)
         if bulky:
             ahead[0] = recast(ahead[0], schema)
             findings = self._survey(ahead[0], groups, is_all)
+        options = self._choose_encodings(findings, len(ahead[0]) // groups)
+        # Spark orders NaN last, and pyarrow leaves it out of the statistics, by which Spark would then skip its rows.
+        checked_leaves, num_groups = self._float_leaves, 0
+        chunks_with_nan: list[tuple[int, int]] = []
+        if is_all:
+            checked_leaves = [at for at in checked_leaves if findings[at] & _MAY_HOLD_NAN]
+        if is_all and groups == 1 and checked_leaves and not self._shared_paths:
+            with_nan = self._find_leaves_with_nan(ahead[0], checked_leaves)
+            options["write_statistics"] = [
+                leaf.path for at, leaf in enumerate(self._leaves) if at not in with_nan
+            ]
+            checked_leaves = []
 
         def write(table: pa.Table) -> None:
+            nonlocal num_groups
             table = recast(table, schema)
-            writer.write_table(table, max(-(-len(table) // self._style.count_groups(table)), 1))
+            group_rows = max(-(-len(table) // self._style.count_groups(table)), 1)
+            writer.write_table(self._without_hidden_nulls(table), group_rows)
+            for start in range(0, len(table), group_rows) if checked_leaves else ():
+                found = self._find_leaves_with_nan(table.slice(start, group_rows), checked_leaves)
+                chunks_with_nan.extend((num_groups, leaf) for leaf in found)
+                num_groups += 1
 
-        options = self._own_options(findings, len(ahead[0]) // groups)
+        footers: list[pq.FileMetaData] = []
+        options["metadata_collector"] = footers if checked_leaves else None
         with pq.ParquetWriter(stream, schema, **self._options, **options) as writer:
             if self._footer:
                 writer.add_key_value_metadata(self._footer)
             yield write
+        if chunks_with_nan:
+            from fastpart.io.thrift_footer import footer_without_statistics
+
+            # pyarrow's footer cannot be taken back from a stream. Readers go by the one at the end of the file.
+            stream.write(footer_without_statistics(footers[0], chunks_with_nan))
+
+    def _find_leaves_with_nan(self, rows: pa.Table, leaves: list[int]) -> list[int]:
+        def holds_nan(leaf: _Leaf) -> bool:
+            values = (leaf_arrays(chunk)[leaf.position] for chunk in rows.column(leaf.column).chunks)
+            return any(pc.is_nan(each).true_count for each in values)
+
+        findings = self._survey(rows, 1, False, only_nan=True)
+        return [at for at in leaves if findings[at] & _MAY_HOLD_NAN and holds_nan(self._leaves[at])]
+
+    def _without_hidden_nulls(self, table: pa.Table) -> pa.Table:
+        for at in self._with_required:
+            column = table.field(at)
+            chunks = [with_exact_fields(chunk, column.type, column.name) for chunk in table.column(at).chunks]
+            table = table.set_column(at, column, pa.chunked_array(chunks, column.type))
+        return table
 
     def tidied(self, table: pa.Table) -> pa.Table:
         """Return a row group whose dictionaries are fit to be stored."""
@@ -123,7 +185,7 @@ class ParquetFiles:
         batches, columns = table.to_batches(), None
         for at in untidy_columns(batches[0]) if len(batches) == 1 else self._coded:
             columns = columns or table.columns
-            columns[at] = (with_used_entries if at in self._meant else _without_null_entries)(columns[at])
+            columns[at] = (with_used_entries if at in self._meant else _with_one_dictionary)(columns[at])
         return pa.Table.from_arrays(columns, schema=table.schema) if columns else table
 
     def _with_meant(self, places: Iterable[int]) -> pa.Schema:
@@ -133,33 +195,27 @@ class ParquetFiles:
             schema = schema.set(at, schema.field(at).with_type(self._meant[at]))
         return schema
 
-    def _survey(self, table: pa.Table, groups: int, is_all: bool) -> bytes:
+    def _survey(self, table: pa.Table, groups: int, is_all: bool, *, only_nan: bool = False) -> bytes:
         if not (batches := table.to_batches()) or not self._leaves:
             return bytes(len(self._leaves))
-        findings = survey(batches, groups, is_all, self._style.packs_differences and not self._style.as_int96)
-        # Some of Arrow's types, such as run ends, have other leaves in Parquet.
-        return (
-            findings
-            if len(findings) == len(self._leaves)
-            else bytes([_CODES | _MAY_HOLD_NAN]) * len(self._leaves)
+        findings = survey(
+            batches, groups, is_all, self._style.delta_encoding and not self._style.as_int96, only_nan
         )
+        if len(findings) != len(
+            self._leaves
+        ):  # Some of Arrow's types, such as run ends, have other leaves in Parquet.
+            return bytes([_USE_DICTIONARY | _MAY_HOLD_NAN]) * len(self._leaves)
+        return findings
 
-    def _own_options(self, findings: bytes, group_rows: int) -> dict[str, Any]:
-        codes, steps, bounded = [], {}, []
-        idle = 0 if self._style.has_all_bounds else _IDLE_BOUNDS
-        for (_, path, is_float), found in zip(self._leaves, findings, strict=True):
-            if found & _CODES:
-                codes.append(path)
-            elif found & _STEPS:
-                steps[path] = "DELTA_BINARY_PACKED"
-            # Spark orders NaN last, and pyarrow leaves it out of a column's bounds, by which Spark would then skip its rows.
-            if not found & (idle | _MAY_HOLD_NAN * is_float):
-                bounded.append(path)
-        options: dict[str, Any] = {
-            "use_dictionary": codes,
-            "column_encoding": steps or None,
-            "write_statistics": len(bounded) == len(findings) or bounded,
-        }
+    def _choose_encodings(self, findings: bytes, group_rows: int) -> dict[str, Any]:
+        dictionary_paths, encodings = [], {}
+        for leaf, found in zip(self._leaves, findings, strict=True):
+            is_integer = self._style.decimals_as_integers or not leaf.is_decimal
+            if found & _USE_DICTIONARY:
+                dictionary_paths.append(leaf.path)
+            elif found & _USE_DELTA and is_integer and leaf.path not in self._shared_paths:
+                encodings[leaf.path] = "DELTA_BINARY_PACKED"
+        options: dict[str, Any] = {"use_dictionary": dictionary_paths, "column_encoding": encodings or None}
         if self._style.bloom_filters:
             options["bloom_filter_options"] = {
                 path: {"ndv": max(group_rows, 1), "fpp": 0.01} for path in self._style.bloom_filters
@@ -178,11 +234,14 @@ def _has_utc_times(schema: pa.Schema) -> bool:
     return True in in_utc
 
 
-def _leaves(column: pa.Field) -> list[tuple[str, bool]]:
-    """Return the path of each Parquet column that a field becomes, and whether it holds floats."""
+def _list_leaves(position: int, column: pa.Field) -> list[_Leaf]:
     kind = column.type
     if not holds(kind, lambda each: pa.types.is_nested(each) or pa.types.is_interval(each)):
-        return [(column.name, holds(kind, pa.types.is_floating))]
+        return [
+            _Leaf(
+                position, 0, column.name, holds(kind, pa.types.is_floating), holds(kind, pa.types.is_decimal)
+            )
+        ]
     empty = pa.BufferOutputStream()
     try:
         pq.ParquetWriter(empty, pa.schema([column]), use_compliant_nested_type=True).close()
@@ -192,8 +251,14 @@ def _leaves(column: pa.Field) -> list[tuple[str, bool]]:
         ) from None
     leaves = pq.read_metadata(pa.BufferReader(empty.getvalue())).schema
     return [
-        (leaf.path, leaf.physical_type in ("FLOAT", "DOUBLE") or leaf.logical_type.type == "FLOAT16")
-        for leaf in leaves
+        _Leaf(
+            position,
+            at,
+            leaf.path,
+            is_float=leaf.physical_type in ("FLOAT", "DOUBLE") or leaf.logical_type.type == "FLOAT16",
+            is_decimal=leaf.logical_type.type == "DECIMAL",
+        )
+        for at, leaf in enumerate(leaves)
     ]
 
 
@@ -202,14 +267,20 @@ def _unmarked(column: pa.Field) -> pa.Field:
     return column.with_metadata(marks) if column.metadata else column
 
 
-def _without_null_entries(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Parquet's writer refuses a dictionary that holds a null."""
+def _with_one_dictionary(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Parquet's writer refuses a dictionary that holds a null, and drops the unused categories of all but the first."""
 
     def mended(chunk: pa.DictionaryArray) -> pa.Array:
         entries = chunk.dictionary.drop_null()
         codes = pc.index_in(chunk.dictionary, entries).take(chunk.indices).cast(chunk.type.index_type)
         return pa.DictionaryArray.from_arrays(codes, entries, ordered=chunk.type.ordered)
 
-    if pa.types.is_dictionary(column.type) and any(each.dictionary.null_count for each in column.chunks):
-        return pa.chunked_array(map(mended, column.chunks), column.type)
+    if not pa.types.is_dictionary(column.type):
+        return column
+    if any(each.dictionary.null_count for each in column.chunks):
+        column = pa.chunked_array(map(mended, column.chunks), column.type)
+    with suppress(
+        pa.ArrowInvalid, pa.ArrowNotImplementedError
+    ):  # All of them together may not fit its codes.
+        return column.unify_dictionaries()
     return column

@@ -1,7 +1,7 @@
 """A file, or some row groups of one, read under the schema of the source that it belongs to."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import is_
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart.io import text_types
-from fastpart.io.batches import Batches, cast_exactly
+from fastpart.io.batches import Batches
 from fastpart.io.budget import DEFAULT, Budget
 from fastpart.io.carrying import as_carried, carrier, coded_leaves, is_carried, may_carry, meant_type
 from fastpart.io.fetch import Fetch, FileChangedError, ReadAhead, coalesced
@@ -21,11 +21,12 @@ from fastpart.io.paths import Location, folder_values
 from fastpart.io.progress import Meter
 from fastpart.keys import RefusedKeyError, logical_type, spark_type_name
 from fastpart.keys.buffers import from_numbers
-from fastpart.keys.casts import change_form
-from fastpart.keys.names import find_column, has_column, resolve_names
-from fastpart.keys.types import is_alike, plain_type, widened
+from fastpart.keys.casts import cast_exactly, change_form
+from fastpart.keys.names import find_column, has_column, match_names, resolve_names
+from fastpart.keys.types import is_alike, is_alike_by_name, widened, with_new_fields
 
 _FETCHES_AHEAD = 4  # The largest fetch is this share of the room for all.
+_TAKE_INTO_MANIFEST = "Select the columns to read; or have the manifest take it in, by a compaction in place or a write with add_columns=True"
 
 
 class _Visit(NamedTuple):
@@ -102,12 +103,20 @@ class Piece:
             ):  # Parquet holds an interval as a count.
                 typed |= {name} if own == kind else set()
             elif own != kind and name not in self.typed and not _fits(own, kind):
-                raise ValueError(f"column {name!r} of {self.file} is {own}, but the table's is {kind}")
+                remedy = f". {_TAKE_INTO_MANIFEST}" if _fits(own, with_new_fields(kind, own)) else ""
+                raise ValueError(
+                    f"column {name!r} of {self.file} is {own}, but the table's is {kind}{remedy}"
+                )
         return replace(
             piece, typed=self.typed | {name for name in schema.names if has_column(list(typed), name)}
         )
 
-    def in_folders(self, schema: pa.Schema) -> dict[str, pa.Scalar]:
+    @property
+    def partition(self) -> Hashable:
+        """What is equal for pieces that have the same `partition_values`."""
+        return self.name.rpartition("/")[0]
+
+    def partition_values(self, schema: pa.Schema) -> dict[str, pa.Scalar]:
         """Return the values that the names of its folders give any of these columns."""
         texts = folder_values(self.name)
         names = list(texts)
@@ -124,6 +133,16 @@ class Piece:
         """The number of rows, where the format records it."""
         groups = self.contents.row_groups
         return None if groups is None else sum(groups[at][0] for at in self.row_groups or range(len(groups)))
+
+    @property
+    def first_row(self) -> int:
+        """The position of its first row in the file."""
+        groups = self.contents.row_groups or ()
+        return sum(rows for rows, _ in groups[: self.row_groups[0]]) if self.row_groups else 0
+
+    def count_rows(self) -> int | None:
+        """Return how many rows `batches` yields, if that is known without reading them."""
+        return self.opened().num_rows if self.format == "parquet" else None
 
     def batches(
         self,
@@ -143,9 +162,8 @@ class Piece:
         if not about.schema or (num_rows := self.num_rows) == 0:
             return
         fit = self._fit(columns)
-        folders = self.in_folders(fit.schema)
-        groups = about.row_groups or ()
-        rows_before = sum(rows for rows, _ in groups[: self.row_groups[0]]) if self.row_groups else 0
+        folders = self.partition_values(fit.schema)
+        rows_before = self.first_row
         unread = float(self.size)
         for batch in self._read(columns, budget, fit):
             yield self._rebuilt(batch, fit, folders, rows_before)
@@ -171,15 +189,8 @@ class Piece:
                 return fit
         schema, names = select(self.schema, columns), about.schema.names
         spelled = {name: names[at] for name, at in self.own_columns(columns).items()}
-        if (
-            columns is None
-            and len(spelled) < len(names)
-            and (odd := [name for name in names if not has_column(schema.names, name)])
-        ):
-            raise ValueError(
-                f"{self.file} has a column {odd[0]!r} that the table's manifest lacks. Select the columns to read; or "
-                "have the manifest take it in, by a compaction in place or a write with add_columns=True"
-            )
+        if columns is None and len(spelled) < len(names):
+            self._refuse_other_columns()
         for name, own in spelled.items():
             if own in about.meaning.opaque and name not in self.typed:
                 kind = spark_type_name(about.schema.field(own).type)
@@ -196,7 +207,7 @@ class Piece:
             and any(coded_leaves(each.type))
             and is_alike(about.schema.field(own).type, meant_type(each))
         }
-        is_trusted = self.format != "csv" and not (about.meaning.old_dates or about.meaning.int96)
+        is_trusted = self._needs_no_conversion()
         fit = _Fit(
             schema,
             fields,
@@ -208,6 +219,17 @@ class Piece:
         _fitted_lately.appendleft((same, equal, fit))
         return fit
 
+    def _refuse_other_columns(self) -> None:
+        for name in self.contents.schema.names:
+            if not has_column(self.schema.names, name):
+                raise ValueError(
+                    f"{self.file} has a column {name!r} that the table's manifest lacks. {_TAKE_INTO_MANIFEST}"
+                )
+
+    def _needs_no_conversion(self) -> bool:
+        """Tell whether a column that is read with the wanted type has the wanted values too."""
+        return self.format != "csv" and not (self.contents.meaning.old_dates or self.contents.meaning.int96)
+
     def _rebuilt(
         self, batch: pa.RecordBatch, fit: _Fit, folders: dict[str, pa.Scalar], rows_before: int
     ) -> pa.RecordBatch:
@@ -217,11 +239,8 @@ class Piece:
         stored, arrays, counts = iter(batch.columns), [], self.contents.meaning.counted
         for (wanted, own), ready in zip(fit.fields, fit.ready, strict=True):
             if own is None:
-                column = (
-                    pa.repeat(folders[wanted.name], len(batch))
-                    if wanted.name in folders
-                    else pa.nulls(len(batch), wanted.type)
-                )
+                value = folders.get(wanted.name)
+                column = pa.nulls(len(batch), wanted.type) if value is None else pa.repeat(value, len(batch))
             elif counted := counts.get(own):
                 values = counted[rows_before : rows_before + len(batch)]
                 column = from_numbers(np.arange(values.start, values.stop, values.step, dtype=np.int64))
@@ -259,14 +278,11 @@ class Piece:
     def own_columns(self, columns: Sequence[str] | None) -> dict[str, int]:
         """Return where in the file's own schema those of the wanted columns are that come from it."""
         own, folders = self.contents.schema.names, list(folder_values(self.name))
-        places = {name: at for at, name in enumerate(own)}
-        wanted = (
-            name for name in select(self.schema, columns).names if not (folders and has_column(folders, name))
-        )
+        positions = dict(zip(names := self.schema.names, match_names(own, names), strict=True))
         return {
-            name: places[name] if name in places else find_column(own, name)
-            for name in wanted
-            if name in places or has_column(own, name)
+            name: at
+            for name in select(self.schema, columns).names
+            if (at := positions[name]) is not None and not (folders and has_column(folders, name))
         }
 
     def _positions(self, columns: Sequence[str] | None) -> list[int]:
@@ -313,18 +329,24 @@ class Piece:
                 )
             if own and self.format == "parquet":  # As its writer meant it.
                 column = change_form(column, self.contents.schema.field(own).type, wanted.name)
-            try:
-                return (cast_exactly if wanted.name in self.typed else change_form)(
-                    column, wanted.type, wanted.name
-                )
-            except RefusedKeyError as error:
-                raise error.shifted(rows_before) from None
+            return self._cast(column, wanted)
+        except RefusedKeyError as error:
+            advice = (
+                text_types.advise_null_value(column[error.row].as_py())
+                if own and self.format == "csv"
+                else ""
+            )
+            raise ValueError(f"in {self.file}, {error.shifted(rows_before)}{advice}") from None
         except ValueError as error:
             raise ValueError(f"in {self.file}, {error}") from error
 
+    def _cast(self, column: pa.Array, wanted: pa.Field) -> pa.Array:
+        return (cast_exactly if wanted.name in self.typed else change_form)(column, wanted.type, wanted.name)
+
 
 def _fits(own: pa.DataType, kind: pa.DataType) -> bool:
-    return widened(logical_type(own), kind) == plain_type(kind) or is_alike(own, kind)
+    wide = widened(kind, logical_type(own))
+    return is_alike_by_name(own, kind) or (wide is not None and is_alike(wide, kind))
 
 
 def carried_schema(

@@ -5,9 +5,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from fastpart.io.footers import UTC_TIME, shared_metadata
+from fastpart.io.footers import UTC_TIME, shared_metadata, true_of
 from fastpart.keys.names import find_column, has_column
-from fastpart.keys.types import plain_type, widened
+from fastpart.keys.types import is_alike, plain_type, widened
 
 
 def merged_field(ours: pa.Field, theirs: pa.Field) -> pa.Field | None:
@@ -75,4 +75,15 @@ def common_schema(files: Sequence[tuple[Any, pa.Schema]]) -> tuple[pa.Schema, di
             fields[at] = merged
             seen[ours.name].setdefault(theirs.type, file)
         fields = [field if at in matched else field.with_nullable(True) for at, field in enumerate(fields)]
+    if len(distinct) > 1:
+        distinct = [_drop_metadata_of_widened_columns(each, fields) for each in distinct]
     return pa.schema(fields, shared_metadata(distinct)), {name: list(kinds) for name, kinds in seen.items()}
+
+
+def _drop_metadata_of_widened_columns(schema: pa.Schema, common: list[pa.Field]) -> pa.Schema:
+    """What pandas says of a column, such as that it is Int32, does not hold for a wider type or another name."""
+    if not schema.metadata:
+        return schema
+    kinds = {field.name: field.type for field in common}
+    changed = [own.name for own in schema if own.name not in kinds or not is_alike(own.type, kinds[own.name])]
+    return true_of(schema, changed) if changed else schema

@@ -16,11 +16,11 @@ from fastpart.io.base import InMemory, Source, Stream
 from fastpart.io.batches import as_table, conformed
 from fastpart.io.doubts import check_keys, doubt_values, may_be_a_guess, merge_doubts
 from fastpart.io.options import ReadOptions
-from fastpart.keys import Types, key_table
+from fastpart.keys import Types, key_table, parse_type
 from fastpart.keys.columns import read_column, types_in_order
 from fastpart.keys.errors import AnyColumn, map_numbered
 from fastpart.keys.names import Names, as_names, resolve_names
-from fastpart.keys.types import plain_type
+from fastpart.keys.types import holds, plain_type
 
 _LAZY = [
     ("polars", "LazyFrame"),
@@ -58,15 +58,15 @@ def open_source(
     """
 
     def checked(source: Source) -> Source:
-        source = source.with_keys(keys).with_types(types)
+        source = source.with_keys(keys).with_types(types, by_position=options.types_by_position)
         check_doubts(source, partitioner)
         return source
 
-    keys = as_names(by)
+    keys, options = as_names(by), reading or ReadOptions()
     if is_path(data):
         from fastpart.io.files import open_files
 
-        files = open_files(data, reading or ReadOptions(), keys, types)
+        files = open_files(data, options, keys, types)
         check_doubts(files, partitioner)
         return files.only_measured() if only_measured else files
     parts = map(checked, each_source(data, keys, types, only_measured))
@@ -227,6 +227,8 @@ def _read_as_keys(columns: dict[str, Any], keys: Sequence[str], types: Types) ->
     """Convert what pyarrow would get wrong: columns of a stated type, and keys that are tuples."""
     keys, exact = resolve_names(list(columns), keys), {}
     for (name, column), kind in zip(columns.items(), types_in_order(types, list(columns), keys), strict=True):
+        if kind is not None and holds(parse_type(kind), pa.types.is_struct) and not may_be_a_guess(column):
+            continue  # It is cast later, by name or by position as the caller needs.
         if kind is not None or (
             name in keys and may_be_a_guess(column) and isinstance(next(iter(column), 0), tuple)
         ):

@@ -1,5 +1,6 @@
 """What type text stands for: the rule for keys in CSV files and folder names, and inference on request."""
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -12,6 +13,7 @@ _SAMPLE_VALUES = 10_000
 # A stray "Total" or "unknown" does not turn a column of numbers into one of names.
 _TYPED_SHARE = 0.9
 _GAP = r"(?i)^\s*(|na|n/a|#n/a|nan|null|none|nil|\\N|-|\?)\s*$"
+_NULL_MARKER = r"(?i)\\N|null|na|n/a|#n/a|nan|none|nil"
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = (
     r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d|\d{4})"
@@ -85,6 +87,8 @@ def check_plain_text(key: str, column: str, chunks: Iterable[pa.Array], is_key: 
     if len(typed) < _TYPED_SHARE * len(values):
         return
     finding = f"{key!r} is stored as text that reads as {reading} (such as {typed[0].as_py()!r})"
+    if reading == "times":
+        choices = [choice for choice in choices if _can_be_read_as(typed, choice)] or choices
     if is_key:
         raise AmbiguousKeyError(
             f"key {finding}, and each type lands in different partitions", column, [*choices, "string"]
@@ -93,6 +97,21 @@ def check_plain_text(key: str, column: str, chunks: Iterable[pa.Array], is_key: 
         raise AmbiguousKeyError(
             f"column {finding}, and text has another order", column, [*choices, "string"], False
         )
+
+
+def _can_be_read_as(text: pa.Array, kind: str | pa.DataType) -> bool:
+    try:
+        cast_key(text, kind)
+    except ValueError:
+        return False
+    return True
+
+
+def advise_null_value(refused_text: str | None) -> str:
+    """Return what to add to the error about a CSV field, if that is how some programs write null."""
+    if refused_text is None or not re.fullmatch(_NULL_MARKER, refused_text.strip()):
+        return ""
+    return f". If it stands for null, give null_value={refused_text.strip()!r}"
 
 
 def empty_as_null(text: pa.Array) -> pa.Array:
@@ -135,6 +154,18 @@ def folder_type(values: pa.Array, in_files: pa.DataType | None = None) -> pa.Dat
     with suppress(ValueError, TypeError):
         return pa.string() if in_files is None else cast_key(values, in_files).type
     return pa.string()
+
+
+def find_respelled(texts: pa.Array, kind: pa.DataType) -> str | None:
+    """Return the first text that would not be the same after a cast to a type that `folder_type` gives, and back."""
+    distinct = pc.unique(empty_as_null(texts).drop_null()).cast(pa.string())
+
+    def is_kept(values: pa.Array) -> bool:
+        return _can_be_read_as(values, kind) and cast_key(values, kind).cast(pa.string()).equals(values)
+
+    if kind != pa.string() and not is_kept(distinct):
+        return next(distinct[at].as_py() for at in range(len(distinct)) if not is_kept(distinct[at : at + 1]))
+    return None
 
 
 def times_as_text(column: pa.Array, name: str) -> pa.Array:

@@ -19,14 +19,25 @@ from fastpart.keys.buffers import (
     to_numbers,
 )
 from fastpart.keys.errors import AnyColumn, RefusedKeyError, describe_column, map_numbered
+from fastpart.keys.nested import (
+    align_fields,
+    all_nullable,
+    child_arrays,
+    has_required_fields,
+    with_children,
+    with_exact_fields,
+)
+from fastpart.keys.text import parse_booleans, parse_timestamps
 from fastpart.keys.types import (
     NANO_TIMESTAMP,
     WIDEST_DECIMAL,
     KeyType,
     holds,
+    is_alike,
     is_list,
     is_list_view,
     is_number,
+    is_view,
     parse_type,
     plain_type,
     type_name,
@@ -37,7 +48,10 @@ _DECIMAL_TEXT = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?$"
 _VALUE_SHOWN = 80
 _MANY_VIEWS = 2048
 _SPELLINGS = [
-    (pa.types.is_timestamp, "a timestamp is ISO text with a UTC offset, and a timestamp_ntz one without"),
+    (
+        pa.types.is_timestamp,
+        "a timestamp is ISO text with a UTC offset or a time zone, and a timestamp_ntz one without",
+    ),
     (pa.types.is_date, "a date is ISO text, as in 2024-03-01"),
     (is_number, "a number must fit its type, with a point as its decimal mark and no thousands separator"),
 ]
@@ -49,6 +63,8 @@ class _NoSuchCast(TypeError):
 
 def cast_key(values: Any, key_type: KeyType, name: str | int | None = None) -> Any:
     """Cast an Arrow array or chunked array, or raise naming the first value that would change.
+
+    Struct fields go by position, as in a key. `cast_exactly` matches them by name.
 
     >>> cast_key(pa.array([" 7", "+8.0"]), "int").to_pylist()
     [7, 8]
@@ -64,8 +80,26 @@ def cast_key(values: Any, key_type: KeyType, name: str | int | None = None) -> A
     return pa.chunked_array(cast) if is_chunked else cast[0]
 
 
-def change_form(array: pa.Array, target: pa.DataType, name: str) -> pa.Array:
-    """Cast as pyarrow does, also from the forms that it cannot cast, or (list views) casts to wrong lists."""
+def cast_exactly(column: Any, target: pa.DataType, name: str) -> Any:
+    """Cast a column without loss or not at all, and to the very form of ``target``. Struct fields match by name."""
+    if isinstance(column, pa.ChunkedArray):
+        chunks = column.chunks or [pa.nulls(0, column.type)]
+        return pa.chunked_array(map_numbered(lambda chunk: cast_exactly(chunk, target, name), chunks), target)
+    if is_view(column.type) and is_alike(column.type, target):
+        return change_form(column, target, name)
+    return change_form(cast_key(align_fields(column, target, name), target, AnyColumn(name)), target, name)
+
+
+def change_form(array: Any, target: pa.DataType, name: str) -> Any:
+    """Cast as pyarrow does, also from the forms that it cannot cast, or (list views) casts to wrong lists.
+
+    Struct fields match by name, in any letter case.
+    """
+    if target.num_fields and isinstance(array, pa.ChunkedArray):
+        return pa.chunked_array([change_form(chunk, target, name) for chunk in array.chunks], target)
+    if has_required_fields(target):
+        return with_exact_fields(change_form(array, all_nullable(target), name), target, name)
+    array = align_fields(array, target, name)
     if isinstance(array, pa.StringViewArray) and (text := _spelled_out(array, target)) is not None:
         return text
     try:
@@ -157,6 +191,9 @@ def _convert(array: pa.Array, target: pa.DataType) -> pa.Array:
         return pa.nulls(len(array), target)
     if is_list(source) and is_list(target):
         return _convert_lists(array, target)
+    if types.is_map(source) and types.is_map(target):
+        keys, items = map(_convert, child_arrays(array), (target.key_type, target.item_type))
+        return with_children(array, pa.map_(keys.type, items.type), [keys, items])
     if types.is_struct(source) and types.is_struct(target) and len(source) == len(target):
         fields = [_convert(field, to.type) for field, to in zip(array.flatten(), target, strict=True)]
         return structs_of(target.names, len(array), null_mask(array), fields)
@@ -236,7 +273,7 @@ def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
         )
         return pa.ExtensionArray.from_storage(target, from_numbers(data, mask, pa.binary(16)))
     if target == NANO_TIMESTAMP:
-        return _convert_time(text.cast(pa.timestamp("ns")), target)
+        return _convert_time(parse_timestamps(text, pa.timestamp("ns")), target)
     if pa.types.is_time(target):
         clock = pc.utf8_replace_slice(text, 0, 0, "1970-01-01T").cast(pa.timestamp("ns"))
         return clock.view(pa.time64("ns")).cast(target)
@@ -244,7 +281,11 @@ def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
         cast = text.cast(target)
         _require_match(text.filter(pc.is_inf(cast)), "(?i)inf")  # Otherwise it overflowed.
         return cast
-    if pa.types.is_timestamp(target) or target in (pa.bool_(), pa.date32()):
+    if pa.types.is_timestamp(target):
+        return parse_timestamps(text, target)
+    if target == pa.bool_():
+        return parse_booleans(text)
+    if target == pa.date32():
         return text.cast(target)
     raise _NoSuchCast
 

@@ -16,6 +16,7 @@ from fastpart.keys.errors import describe_column
 from fastpart.keys.export import to_arrow
 from fastpart.keys.gaps import refuse_former_integers
 from fastpart.keys.names import find_column
+from fastpart.keys.nested import align_fields
 from fastpart.keys.objects import Name, objects_to_arrow, read_plain_objects
 from fastpart.keys.types import KeyType, parse_type, plain_kind
 
@@ -61,11 +62,16 @@ def key_table(sources: Sequence[Any], types: Types = None) -> pa.Table:
 
 
 def read_column(source: Any, key_type: KeyType | None, name: str) -> pa.ChunkedArray:
-    """Do as `key_table` for one column, which a refusal calls ``name``."""
+    """Do as `key_table` for one column, which a refusal calls ``name``. Struct fields that have names match by them."""
     ((_, values),) = _unpack(source)
     array = to_arrow(_read(values, key_type, name), name)
-    array = array if key_type is None else cast_key(array, _target(key_type), name)
-    return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
+    column = array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
+    if key_type is None:
+        return column
+    target = _target(key_type)
+    if target.num_fields and column.num_chunks:
+        column = pa.chunked_array([align_fields(chunk, target, name) for chunk in column.chunks])
+    return cast_key(column, target, name)
 
 
 def label_of(columns: list[Column], at: int) -> Name:

@@ -1,5 +1,6 @@
 """Reads the options that name columns, and matches those names to a table's."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -37,6 +38,28 @@ def find_column(names: Sequence[str], wanted: str) -> int:
 
 def has_column(names: Sequence[str], wanted: str) -> bool:
     return wanted in names or any(name.strip().lower() == wanted.strip().lower() for name in names)
+
+
+def match_names(own: Sequence[str], wanted: Sequence[str]) -> list[int | None]:
+    """Return the position in ``own`` of each wanted name, or None. As in `find_column`, but no position is used twice.
+
+    >>> match_names(["b", "a"], ["a", "A", "B"])
+    [1, None, 0]
+    """
+    if own == wanted:
+        return list(range(len(own)))
+    exact, wanted_exactly = {name: at for at, name in enumerate(own)}, set(wanted)
+    positions = list(map(exact.get, wanted))
+    by_folded_name = defaultdict(list)
+    for at, name in enumerate(wanted):
+        if positions[at] is None:
+            by_folded_name[name.strip().lower()].append(at)
+    for at, name in enumerate(own):
+        if name not in wanted_exactly and (places := by_folded_name.get(name.strip().lower())):
+            if len(places) > 1 or positions[places[0]] is not None:
+                raise ValueError(f"{name!r} is ambiguous: several names differ from it only in letter case")
+            positions[places[0]] = at
+    return positions
 
 
 def as_names(names: Names | None) -> list[str]:

@@ -17,6 +17,7 @@ from fastpart.keys.buffers import from_numbers, from_parts, lists_of, structs_of
 from fastpart.keys.casts import cast_key
 from fastpart.keys.errors import RefusedKeyError, describe_column
 from fastpart.keys.export import to_arrow
+from fastpart.keys.names import match_names
 from fastpart.keys.types import NANO_TIMESTAMP, WIDEST_DECIMAL, is_list, type_name
 
 Name = str | int | None
@@ -88,12 +89,7 @@ def _convert_class(
     wants_struct = target is not None and pa.types.is_struct(target) and target != NANO_TIMESTAMP
     wants_list = target is not None and is_list(target)
     if isinstance(first, dict) and target is not None and wants_struct:
-        for row, value in enumerate(values):
-            if not value.keys() <= set(target.names):
-                raise RefusedKeyError(
-                    name, row, f"its fields {list(value)} are not those of {type_name(target)}"
-                )
-        values = [tuple(map(value.get, target.names)) for value in values]
+        values = [_fields_in_order(value, target, name, row) for row, value in enumerate(values)]
     if isinstance(values[0], tuple | list | np.ndarray):
         if wants_struct or (isinstance(first, tuple) and not wants_list):
             return _convert_tuples(values, target if wants_struct else None, name, nan_is_null, depth)
@@ -108,6 +104,13 @@ def _convert_class(
     raise TypeError(
         f"{describe_column(name)} holds {type(first).__name__} values that cannot be keys{hint.get(type(first), '')}"
     )
+
+
+def _fields_in_order(value: dict[Any, Any], target: pa.StructType, name: Name, row: int) -> tuple[Any, ...]:
+    positions, parts = match_names(list(map(str, value)), target.names), list(value.values())
+    if len(positions) - positions.count(None) < len(value):
+        raise RefusedKeyError(name, row, f"its fields {list(value)} are not those of {type_name(target)}")
+    return tuple(None if at is None else parts[at] for at in positions)
 
 
 def _convert_pandas_times(values: list[Any], name: Name) -> pa.Array:

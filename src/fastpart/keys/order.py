@@ -12,7 +12,7 @@ from fastpart._kernels.columns import KINDS, Column
 from fastpart._kernels.order import OrderBytes, OrderCodes
 from fastpart._kernels.rules import Refusal
 from fastpart._kernels.threads import run_ranges
-from fastpart.keys.buffers import from_numbers, from_parts, one_array, to_numbers
+from fastpart.keys.buffers import from_numbers, from_parts, null_mask, one_array, to_numbers
 from fastpart.keys.columns import read_keys
 from fastpart.keys.schemes import INTEGERS, Scheme
 from fastpart.keys.types import kind_mask, plain_type
@@ -99,6 +99,15 @@ def plain_integers(*columns: Any) -> NDArray[Any] | None:
     if len(columns) > 1 or column.type.id not in COUNTS or column.null_count:
         return None
     return to_numbers(one_array(column))
+
+
+def is_not_negative_zero(floats: pa.Array) -> pa.Array:
+    """Return a column that, as the next sort key, puts -0.0 before the 0.0 that Spark holds equal to it."""
+    values = to_numbers(floats)
+    is_negative_zero = (values == 0) & np.signbit(values)
+    if (is_null := null_mask(floats)) is not None:
+        is_negative_zero &= ~is_null
+    return from_numbers(~is_negative_zero)
 
 
 def ascending_rows(keys: NDArray[np.uint64] | pa.Array) -> NDArray[np.bool_]:

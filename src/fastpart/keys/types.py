@@ -1,14 +1,15 @@
 """The one table of key types, their names in Spark, and their plain Arrow forms."""
 
 import re
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
 import pyarrow as pa
 
 from fastpart._kernels.columns import KINDS, MAX_NESTING
+from fastpart.keys.names import match_names
 
 KeyType: TypeAlias = str | pa.DataType
 TypeChange: TypeAlias = Callable[[pa.DataType], pa.DataType]
@@ -115,6 +116,74 @@ def is_number(type_: pa.DataType) -> bool:
     return pa.types.is_integer(type_) or pa.types.is_floating(type_) or pa.types.is_decimal(type_)
 
 
+def is_same_nesting(type_: pa.DataType, other: pa.DataType) -> bool:
+    """Tell whether two types are both structs, both lists or both maps."""
+    return any(test(type_) and test(other) for test in (pa.types.is_struct, is_list, pa.types.is_map))
+
+
+def child_fields(type_: pa.DataType) -> list[pa.Field]:
+    """Return a struct's fields, a list's item, or a map's key and value."""
+    if pa.types.is_map(type_):
+        return [type_.key_field, type_.item_field]
+    return list(map(type_.field, range(type_.num_fields)))
+
+
+def with_child_fields(type_: pa.DataType, fields: list[pa.Field]) -> pa.DataType:
+    """Return a struct, a plain list or a map that has these in place of its `child_fields`."""
+    if pa.types.is_struct(type_):
+        return pa.struct(fields)
+    return pa.map_(*fields) if pa.types.is_map(type_) else pa.list_(fields[0])
+
+
+def pair_child_fields(own: pa.DataType, wanted: pa.DataType) -> list[tuple[pa.Field | None, pa.Field | None]]:
+    """Pair the `child_fields` of two types of the same nesting, a struct's by name. ``wanted`` gives the order.
+
+    A field that only one of them has is paired with None, and those of ``own`` come last.
+    """
+    ours, theirs = child_fields(own), child_fields(wanted)
+    if not pa.types.is_struct(own):
+        return list(zip(ours, theirs, strict=True))
+    positions = match_names(own.names, wanted.names)
+    pairs = [(None if at is None else ours[at], field) for at, field in zip(positions, theirs, strict=True)]
+    return pairs + [(field, None) for at, field in enumerate(ours) if at not in positions]
+
+
+def with_new_fields(type_: pa.DataType, other: pa.DataType) -> pa.DataType:
+    """Add to a plain type the struct fields, at any depth, that only ``other`` has."""
+    other = decoded_form(other)
+    if not is_same_nesting(type_, other):
+        return type_
+    fields = []
+    for theirs, ours in pair_child_fields(other, type_):
+        if ours is None or theirs is None:
+            fields.append(theirs if ours is None else ours)
+        else:
+            fields.append(ours.with_type(with_new_fields(ours.type, theirs.type)))
+    return with_child_fields(type_, fields)
+
+
+def list_unmatched_fields(type_: pa.DataType, other: pa.DataType, name: str) -> list[str]:
+    """Return the dotted paths of the struct fields that a column of this name has, and that ``other`` lacks."""
+    type_, other = decoded_form(type_), decoded_form(other)
+    paths = []
+    for ours, theirs in pair_child_fields(type_, other) if is_same_nesting(type_, other) else ():
+        if ours is not None:
+            path = f"{name}.{ours.name}" if pa.types.is_struct(type_) else name
+            paths += [path] if theirs is None else list_unmatched_fields(ours.type, theirs.type, path)
+    return paths
+
+
+def with_field_names_of(type_: pa.DataType, own: pa.DataType) -> pa.DataType:
+    """Name a type's struct fields as ``own`` names those at the same positions, so that a cast goes by position."""
+    own = decoded_form(own)
+    if not is_same_nesting(type_, own) or type_.num_fields != own.num_fields:
+        return type_
+    pairs = zip(child_fields(type_), child_fields(own), strict=True)
+    return with_child_fields(
+        type_, [ours.with_type(with_field_names_of(theirs.type, ours.type)) for theirs, ours in pairs]
+    )
+
+
 def map_type(type_: pa.DataType, change: TypeChange) -> pa.DataType:
     """Apply ``change`` to each type within this one, innermost first, and then to the result."""
 
@@ -174,6 +243,17 @@ def is_alike(type_: pa.DataType, other: pa.DataType) -> bool:
     return type_ == other or plain_type(type_) == plain_type(other)
 
 
+def is_alike_by_name(type_: pa.DataType, other: pa.DataType) -> bool:
+    """Do as `is_alike`, but let struct fields differ in their order and letter case too."""
+    type_, other = plain_type(type_), plain_type(other)
+    if not is_same_nesting(type_, other):
+        return type_ == other
+    return all(
+        ours is not None and theirs is not None and is_alike_by_name(ours.type, theirs.type)
+        for ours, theirs in pair_child_fields(type_, other)
+    )
+
+
 def _plain(type_: pa.DataType) -> pa.DataType:
     if isinstance(type_, pa.DictionaryType | pa.RunEndEncodedType):
         return type_.value_type
@@ -209,22 +289,18 @@ def as_spark_holds(type_: pa.DataType) -> pa.DataType:
 
 
 def widened(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
-    """Return the plain type that holds every value of both, if there is one. A struct may gain fields."""
+    """Return the plain type that holds every value of both, if there is one. A struct's fields match by name, and it may gain some."""
     types, kinds = pa.types, [plain_type(one), plain_type(other)]
     if kinds[0] == kinds[1] or pa.null() in kinds:
         return kinds[kinds[0] == pa.null()]
-    if all(map(types.is_struct, kinds)):
-        ours, theirs = ({field.name: field.type for field in kind} for kind in kinds)
-        fields = {
-            name: widened(ours.get(name, pa.null()), theirs.get(name, pa.null())) for name in ours | theirs
-        }
-        return None if any(kind is None for kind in fields.values()) else pa.struct(fields)
-    if all(map(is_list, kinds)):
-        element = widened(kinds[0].value_type, kinds[1].value_type)
-        return None if element is None else pa.list_(element)
-    if all(map(types.is_map, kinds)):
-        entry = widened(*(pa.struct({"key": kind.key_type, "item": kind.item_type}) for kind in kinds))
-        return None if entry is None else pa.map_(entry[0].type, entry[1].type)
+    if is_same_nesting(*kinds):
+        fields = []
+        for theirs, ours in pair_child_fields(kinds[1], kinds[0]):
+            both = [field for field in (ours, theirs) if field is not None]
+            if (kind := widened(both[0].type, both[-1].type)) is None:
+                return None
+            fields.append(both[0].with_type(kind))
+        return with_child_fields(kinds[0], fields)
     # A float cannot hold every integer or decimal.
     if types.is_floating(kinds[0]) != types.is_floating(kinds[1]):
         return None
@@ -273,6 +349,18 @@ def spark_type_name(type_: pa.DataType) -> str:
     'array<decimal(20,0)>'
     """
     return type_name(logical_type(type_))
+
+
+def find_twin_names(names: Sequence[str], types: Sequence[pa.DataType]) -> str | None:
+    """Return a name that two columns, or two fields of a struct within one, share if letter case is ignored."""
+    for name, count in Counter(map(str.lower, names)).items():
+        if count > 1:
+            return name
+    for type_ in types:
+        fields = child_fields(decoded_form(type_))
+        if twin := find_twin_names([field.name for field in fields], [field.type for field in fields]):
+            return twin
+    return None
 
 
 def _quoted(name: str) -> str:

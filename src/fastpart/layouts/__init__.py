@@ -1,6 +1,7 @@
 """What a table's files mean. Each system's module subclasses `Layout`, and is listed here by its schemes."""
 
 from fastpart._checks import is_a
+from fastpart.io.listing import Snapshot
 from fastpart.io.manifest import Manifest
 from fastpart.layouts.base import Layout
 from fastpart.layouts.hive import HiveLayout
@@ -9,7 +10,7 @@ from fastpart.layouts.spark import SparkLayout
 SPARK = "spark-sql"
 LAYOUTS: dict[str, type[Layout]] = {SPARK: SparkLayout, "hive-v1": HiveLayout, "hive-v2": HiveLayout}
 
-__all__ = ["LAYOUTS", "SPARK", "Layout", "is_iceberg", "layout_class", "layout_in"]
+__all__ = ["LAYOUTS", "SPARK", "Layout", "is_iceberg", "layout_class", "layout_in", "layout_of"]
 
 
 def is_iceberg(table: object) -> bool:
@@ -32,3 +33,13 @@ def layout_in(manifest: Manifest | None) -> Layout | None:
         if manifest is None
         else manifest.interpreted(lambda members: layout_class(members["scheme"])(**members))
     )
+
+
+def layout_of(snapshot: Snapshot) -> Layout | None:
+    """Return the layout of the rows in a table's folder, or in one of its partition folders, if it has a manifest."""
+    if (whole := layout_in(snapshot.manifest)) is None:
+        return None
+    prefix = snapshot.prefix
+    if whole.guessed_types:
+        whole = whole.with_guesses_fitted_to(prefix + name for name in ["", *snapshot.files])
+    return whole.under(prefix)

@@ -2,22 +2,21 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 
 from fastpart._checks import check_choice, check_count
 from fastpart.io.footers import GEO, PANDAS, true_of
-from fastpart.io.manifest import MANIFEST_VERSION
 from fastpart.io.paths import folder_values, is_partition_folder
+from fastpart.io.text_types import find_respelled, folder_type
 from fastpart.keys import Types, cast_key, parse_type
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.errors import AnyColumn
-from fastpart.keys.names import Names, SortBy, as_names, has_column, parse_sort_by, resolve_names
-from fastpart.keys.types import VARCHAR, plain_type
+from fastpart.keys.names import Names, SortBy, as_names, find_column, has_column, parse_sort_by, resolve_names
+from fastpart.keys.types import VARCHAR, find_twin_names, plain_type, with_new_fields
 from fastpart.layouts.dialects import DIALECTS, Name, Statement, name_parts
 from fastpart.partitioners import SCHEMES, Partitioner
 
@@ -33,6 +32,7 @@ class Layout(ABC):
         by, num_buckets, scheme: The key, the count and the rule that place rows in buckets.
         sort_by: The columns that order each file: ascending, nulls first.
         partition_by: The columns of its ``column=value`` folders.
+        guessed_types: The partition columns whose types are known only from the names of their folders.
     """
 
     columns: dict[str, str]
@@ -41,9 +41,13 @@ class Layout(ABC):
     sort_by: list[str]
     partition_by: list[str]
     scheme: str
+    guessed_types: list[str] = field(default_factory=list, repr=False)
 
     own_dialect: ClassVar[str] = "spark"
     ending: ClassVar[str] = ".parquet"
+    # How its Parquet files are written by default, so that all the engines that read this layout can.
+    delta_encoding: ClassVar[bool] = True
+    decimals_as_integers: ClassVar[bool] = True
 
     @staticmethod
     @abstractmethod
@@ -71,11 +75,19 @@ class Layout(ABC):
         """Return a partition column's values as the system spells them in folder names, or raise."""
 
     def ddl(
-        self, name: Name, location: str, added: Sequence[str] = (), dialect: str | None = None
+        self,
+        name: Name,
+        location: str,
+        added: Sequence[str] = (),
+        dialect: str | None = None,
+        files: Iterable[str] = (),
     ) -> list[str]:
-        """Return the statements that make the table known to a system, or else tell it of the columns ``added``."""
+        """Return the statements that make the table known to a system, or else tell it of the columns ``added``.
+
+        ``files`` are paths under the table, for a system that must be told of their partition folders one by one.
+        """
         check_choice(dialect := dialect or self.own_dialect, "dialect", DIALECTS)
-        return DIALECTS[dialect](Statement(self, name_parts(name), location, added))
+        return DIALECTS[dialect](Statement(self, name_parts(name), location, added, files))
 
     @staticmethod
     def folder_column(name: str) -> str:
@@ -86,7 +98,7 @@ class Layout(ABC):
         check_count(self.num_buckets, "the number of buckets", high=MAX_BUCKETS)
         if not all(isinstance(kind, str) for kind in self.columns.values()) or not self.by:
             raise ValueError("a layout needs typed columns and at least one key")
-        for role in ("by", "sort_by", "partition_by"):
+        for role in ("by", "sort_by", "partition_by", "guessed_types"):
             names = getattr(self, role)
             if not isinstance(names, list) or len(set(names) & set(self.columns)) != len(names):
                 raise ValueError(f"{role} must name columns of the table, each once; got {names}")
@@ -122,11 +134,10 @@ class Layout(ABC):
         names = [
             name or f"_c{at}" for at, name in enumerate(schema.names)
         ]  # As Spark's CSV reader names them.
-        for name, count in Counter(map(str.lower, names)).items():
-            if count > 1:
-                raise ValueError(
-                    f"Spark needs a name of its own for each column, whatever the letter case; {name!r} is not one"
-                )
+        if twin := find_twin_names(names, schema.types):
+            raise ValueError(
+                f"Spark needs a name of its own for each column and struct field, whatever the letter case; {twin!r} is not one"
+            )
         fields = [(name, cls._stored(kind, name)) for name, kind in zip(names, schema.types, strict=True)]
         retyped = [name for (name, kind), old in zip(fields, schema.types, strict=True) if kind != old]
         # Without its metadata, pandas would read whole numbers with gaps as floats.
@@ -169,7 +180,10 @@ class Layout(ABC):
 
     @property
     def manifest(self) -> bytes:
-        return json.dumps({"version": MANIFEST_VERSION, **asdict(self)}, indent=1).encode() + b"\n"
+        members = {"version": 2 if self.guessed_types else 1, **asdict(self)}
+        if not self.guessed_types:
+            del members["guessed_types"]
+        return json.dumps(members, indent=1).encode() + b"\n"
 
     @classmethod
     def owns(cls, path: str) -> bool:
@@ -192,13 +206,38 @@ class Layout(ABC):
         for name, value in values.items():
             cast_key(pa.array([value], pa.string()), self.columns[name], AnyColumn(name))
         columns = {name: kind for name, kind in self.columns.items() if name not in values}
-        return replace(self, columns=columns, partition_by=self.partition_by[len(values) :])
+        guessed = [name for name in self.guessed_types if name in columns]
+        return replace(
+            self, columns=columns, partition_by=self.partition_by[len(values) :], guessed_types=guessed
+        )
+
+    def with_guesses_fitted_to(self, paths: Iterable[str]) -> Self:
+        """Guess a type again if it would change a value in these paths under the table, as int would that of ``month=01/``."""
+        columns = dict(self.columns)
+        for name, texts in self.folder_texts_in(paths, self.guessed_types).items():
+            if find_respelled(texts, parse_type(columns[name])) is not None:
+                columns[name] = self.type_name(folder_type(texts))
+        return replace(self, columns=columns)
+
+    @staticmethod
+    def folder_texts_in(paths: Iterable[str], names: Sequence[str]) -> dict[str, pa.Array]:
+        """Return the texts that the folders of some paths give each of these partition columns."""
+        folders = {path[: path.rfind("/") + 1] for path in paths} if names else ()
+        values = [{name.lower(): text for name, text in folder_values(folder).items()} for folder in folders]
+        return {name: pa.array([own.get(name.lower()) for own in values], pa.string()) for name in names}
 
     def with_columns(self, columns: Mapping[str, str]) -> Self:
-        """Add those that it lacks, before the partition columns."""
-        new = {name: kind for name, kind in columns.items() if not has_column(list(self.columns), name)}
-        own = {name: kind for name, kind in self.columns.items() if name not in self.partition_by}
-        return replace(self, columns=own | new | self.columns) if new else self
+        """Add those that it lacks before the partition columns, and to the others the struct fields that they lack."""
+        names, grown, new = list(self.columns), dict(self.columns), {}
+        for name, kind in columns.items():
+            if not has_column(names, name):
+                new[name] = kind
+            elif (own := grown[name := names[find_column(names, name)]]) != kind and "struct<" in own:
+                grown[name] = self.type_name(
+                    with_new_fields(*(parse_type(each, with_maps=True) for each in (own, kind)))
+                )
+        in_files = {name: kind for name, kind in grown.items() if name not in self.partition_by}
+        return replace(self, columns=in_files | new | grown) if new or grown != self.columns else self
 
     def partition_of(self, folder: str) -> tuple[str | None, ...]:
         """Return the values in a path of partition folders, such as ``day=1/``, however they are spelled there."""
@@ -245,9 +284,9 @@ class Layout(ABC):
     def differences(self, new: "Layout") -> list[str]:
         """Say what keeps the rows of ``new`` from joining this table. The order of columns is free."""
         found = [
-            f"{part.name} is {getattr(self, part.name)!r} there but {getattr(new, part.name)!r} here"
-            for part in fields(self)
-            if part.name != "columns" and getattr(self, part.name) != getattr(new, part.name)
+            f"{part} is {getattr(self, part)!r} there but {getattr(new, part)!r} here"
+            for part in ("by", "num_buckets", "sort_by", "partition_by", "scheme")
+            if getattr(self, part) != getattr(new, part)
         ]
         return found + [
             f"column {name!r} is {self.columns.get(name, 'missing')} there but {new.columns.get(name, 'missing')} here"

@@ -1,18 +1,21 @@
 """The statements that make a table known to Spark, Trino or Athena. One that would misread the buckets is told of none."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
+from fastpart.io.paths import NULL_FOLDER, folder_values
 from fastpart.keys import spark_type_name
+from fastpart.keys.types import child_fields
 
 Name = str | Sequence[str]
 
 _TRINO_TYPES = {"int": "integer", "float": "real", "string": "varchar", "binary": "varbinary"}
 _ATHENA_KEYS = ("boolean", "tinyint", "smallint", "int", "bigint", "float", "double", "string", "date")
+_PARTITIONS_PER_STATEMENT = 100  # Athena limits the length of a statement.
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Statement:
     name: list[str]
     location: str
     added: Sequence[str]
+    files: Iterable[str]
 
     def columns(
         self, quote: Callable[[str], str], spell: Callable[[str], str], names: Sequence[str]
@@ -52,12 +56,15 @@ def _spark(about: Statement) -> list[str]:
     clauses = f"{_listed('PARTITIONED BY', layout.partition_by)}{buckets}".strip()
     columns = about.columns(quote_name, layout.columns.get, about.known)
     create = f"CREATE {about.create} {table} {_block(columns)} USING parquet\n{clauses}{chr(10) * bool(clauses)}LOCATION {_escaped(about.location)}"
-    return [create, *_hive_upkeep(about, table, layout.columns.get)]
+    repair = [f"MSCK REPAIR TABLE {table}"] if layout.partition_by else []
+    return [create, *_add_columns(about, table, layout.columns.get), *repair]
 
 
 def _athena(about: Statement) -> list[str]:
     layout, table = about.layout, ".".join(map(quote_name, about.name))
     schema = layout.schema
+    check_for_athena([*about.name, *_list_names(schema)], about.location)
+    location = _plain_s3(about.location).rstrip("/") + "/"
 
     def spell(name: str) -> str:
         return nested_name(schema.field(name).type, lambda kind: _hive_leaf(kind, name))
@@ -72,15 +79,59 @@ def _athena(about: Statement) -> list[str]:
         lines.append(f"PARTITIONED BY ({', '.join(about.columns(quote_name, spell, layout.partition_by))})")
     if is_bucketed:
         lines.append(f"{_listed('CLUSTERED BY', layout.by)}INTO {layout.num_buckets} BUCKETS")
-    lines += ["STORED AS PARQUET", f"LOCATION {_escaped(_plain_s3(about.location).rstrip('/') + '/')}"]
+    lines += ["STORED AS PARQUET", f"LOCATION {_escaped(location)}"]
     if is_bucketed and layout.scheme == "spark-sql":
         lines.append("TBLPROPERTIES ('bucketing_format' = 'spark')")
-    return ["\n".join(lines), *_hive_upkeep(about, table, spell)]
+    return [
+        "\n".join(lines),
+        *_add_columns(about, table, spell),
+        *_add_athena_partitions(about, table, location),
+    ]
 
 
-def _hive_upkeep(about: Statement, table: str, spell: Callable[[str], str]) -> list[str]:
-    alter = f"ALTER TABLE {table} ADD COLUMNS ({', '.join(about.columns(quote_name, spell, about.added))})"
-    return [alter] * bool(about.added) + [f"MSCK REPAIR TABLE {table}"] * bool(about.layout.partition_by)
+def check_for_athena(names: Iterable[str], location: str) -> None:
+    if not _plain_s3(location).startswith("s3://"):
+        raise ValueError(
+            f"Athena reads tables only from S3, not from {location}; say where it will lie there, with location="
+        )
+    for name in names:
+        if not re.fullmatch(r"[A-Za-z0-9_]+", name):
+            raise ValueError(f"Athena takes only letters, digits and underscores in a name; rename {name!r}")
+
+
+def _list_names(fields: Iterable[pa.Field]) -> Iterator[str]:
+    """Yield the names of columns, and those of the fields within them."""
+    for field in fields:
+        yield field.name
+        yield from _list_names(child_fields(field.type))
+
+
+def _add_athena_partitions(about: Statement, table: str, location: str) -> list[str]:
+    """Athena's MSCK REPAIR may pass over a folder whose column has capitals, or whose value has a colon."""
+    names = about.layout.partition_by
+    if not names:
+        return []
+    folders = {
+        folder: folder_values(folder)
+        for folder in sorted({path[: path.rfind("/") + 1] for path in about.files})
+    }
+    pairs = (pair for values in folders.values() for pair in values.items())
+    if all(name == name.lower() and ":" not in (text or "") for name, text in pairs):
+        return [f"MSCK REPAIR TABLE {table}"]
+    clauses = []
+    for folder, values in folders.items():
+        texts = zip(names, values.values(), strict=True)
+        partition = ", ".join(f"{quote_name(name)} = {_escaped(text or NULL_FOLDER)}" for name, text in texts)
+        clauses.append(f"\n  PARTITION ({partition}) LOCATION {_escaped(location + folder)}")
+    return [
+        f"ALTER TABLE {table} ADD IF NOT EXISTS{''.join(clauses[at : at + _PARTITIONS_PER_STATEMENT])}"
+        for at in range(0, len(clauses), _PARTITIONS_PER_STATEMENT)
+    ]
+
+
+def _add_columns(about: Statement, table: str, spell: Callable[[str], str]) -> list[str]:
+    columns = about.columns(quote_name, spell, about.added)
+    return [f"ALTER TABLE {table} ADD COLUMNS ({', '.join(columns)})"] if columns else []
 
 
 def _trino(about: Statement) -> list[str]:

@@ -1,4 +1,4 @@
-"""Hive's bucketed tables, as Trino and Athena read them. Their types and folders are Spark's."""
+"""Hive's bucketed tables, as Trino and Athena read them. Their types are Spark's."""
 
 import re
 from typing import ClassVar
@@ -15,6 +15,8 @@ _BUCKET = re.compile(r"(0[0-9]+)_[0-9]+.*|[0-9]{8}_[0-9]{6}_[0-9]{5}_[a-z0-9]{5}
 class HiveLayout(SparkLayout):
     own_dialect: ClassVar[str] = "trino"
     ending: ClassVar[str] = ""  # Trino gives its files none.
+    delta_encoding: ClassVar[bool] = False
+    decimals_as_integers: ClassVar[bool] = False
 
     @staticmethod
     def bucket_of(file_name: str) -> int | None:
@@ -34,6 +36,15 @@ class HiveLayout(SparkLayout):
     @staticmethod
     def folder_column(name: str) -> str:
         return name.lower()
+
+    @staticmethod
+    def folder_texts(column: pa.Field, values: pa.Array) -> list[str | None]:
+        texts = SparkLayout.folder_texts(column, values)
+        if (
+            pa.types.is_decimal(column.type) and column.type.scale
+        ):  # Trino drops the zeros at the end of a fraction.
+            return [text and text.rstrip("0").removesuffix(".") for text in texts]
+        return texts
 
     def __post_init__(self) -> None:
         super().__post_init__()

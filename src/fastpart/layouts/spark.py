@@ -1,7 +1,9 @@
 """Spark's bucketed tables: their file names, stored types and folder names."""
 
 import re
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from fastpart.io.text_types import times_as_text
@@ -69,11 +71,24 @@ class SparkLayout(Layout):
                 text and re.sub(r"\.?0*$", "", text, count=1) + ("Z" if kind.tz else "") for text in clock
             ]
         if pa.types.is_floating(kind):
-            java = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity", "-0.0": "0.0"}
-            plain = values.cast(pa.string()).to_pylist()
-            return [text and java.get(repr(float(text)), repr(float(text))) for text in plain]
+            number = np.float32 if kind == pa.float32() else np.float64
+            return [None if value is None else _as_java_prints(number(value)) for value in values.to_pylist()]
         if pa.types.is_decimal(kind):
             return [None if value is None else f"{value:f}" for value in values.to_pylist()]
         return (
             times_as_text(values, column.name) if pa.types.is_date(kind) else values.cast(pa.string())
         ).to_pylist()
+
+
+def _as_java_prints(value: np.floating[Any]) -> str:
+    """Follow ``Double.toString`` and ``Float.toString``, which give the fewest digits that tell a value apart.
+
+    >>> [_as_java_prints(np.float64(each)) for each in (0.001, 0.0001, 1e7, -0.0)]
+    ['0.001', '1.0E-4', '1.0E7', '-0.0']
+    """
+    if not np.isfinite(value):
+        return "NaN" if np.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if value == 0 or 1e-3 <= abs(float(value)) < 1e7:
+        return np.format_float_positional(value, min_digits=1)
+    digits, _, exponent = np.format_float_scientific(value, min_digits=1).partition("e")
+    return f"{digits}E{int(exponent)}"

@@ -15,8 +15,8 @@ from fastpart.io.pieces import Piece
 from fastpart.keys import Types
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import Names, SortBy, as_names, find_column, has_column
-from fastpart.keys.types import VARCHAR
-from fastpart.layouts import Layout, layout_in
+from fastpart.keys.types import VARCHAR, list_unmatched_fields, with_new_fields
+from fastpart.layouts import Layout, layout_of
 from fastpart.layouts.checks import BrokenTableError, Claim
 
 
@@ -61,10 +61,9 @@ def table_in(snapshots: list[Snapshot], reading: ReadOptions, types: Types) -> S
         len(snapshots) > 1
         or not snapshot.is_folder
         or reading.format not in (None, "parquet")
-        or not (layout := layout_in(snapshot.manifest))
+        or not (layout := layout_of(snapshot))
     ):
         return None
-    layout = layout.under(snapshot.prefix)
     if types is None:
         return StoredTable.listed(layout, snapshot)
     files, own = inspected(snapshot, layout).with_types(types), layout.schema
@@ -82,15 +81,29 @@ def inspected(
         return unopened_files(snapshot, layout.schema)
     files = open_snapshots([snapshot], ReadOptions("parquet"), keys, types)
     if layout:
-        others = [each for each in files.schema if not has_column(list(layout.columns), each.name)]
-        known, at = list(layout.schema), len(layout.columns) - len(layout.partition_by)
-        files = files.under(pa.schema([*known[:at], *others, *known[at:]], files.schema.metadata))
+        beyond = {each.name: each for each in _fields_beyond(layout, files.schema)}
+        known = [beyond.pop(each.name, each) for each in layout.schema]
+        at = len(layout.columns) - len(layout.partition_by)
+        files = files.under(pa.schema([*known[:at], *beyond.values(), *known[at:]], files.schema.metadata))
     return files
 
 
+def _fields_beyond(layout: Layout, found: pa.Schema) -> list[pa.Field]:
+    """Return the columns that a layout lacks, and those of its own that need more struct fields, with these added."""
+    known, fields = layout.schema, []
+    for each in found:
+        if not has_column(known.names, each.name):
+            fields.append(each)
+        elif list_unmatched_fields(
+            each.type, (own := known.field(find_column(known.names, each.name))).type, each.name
+        ):
+            fields.append(own.with_type(with_new_fields(own.type, each.type)))
+    return fields
+
+
 def columns_beyond(layout: Layout, files: Files, *, skips_opaque: bool = False) -> dict[str, str]:
-    """Return the columns that a table's files have and its layout lacks, with the names of their types."""
-    others = [each for each in files.schema if not has_column(list(layout.columns), each.name)]
+    """Return the columns in which a table's files have more than its layout, with the names of their types."""
+    others = _fields_beyond(layout, files.schema)
     if skips_opaque:
         others = [
             each

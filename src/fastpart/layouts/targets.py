@@ -10,7 +10,7 @@ from fastpart.io.journal import Journal
 from fastpart.io.listing import Listing, tables_above, walk
 from fastpart.io.logs import refuse_logs_above, refuse_logs_below
 from fastpart.io.manifest import MANIFEST, Manifest
-from fastpart.io.paths import Location, is_hidden
+from fastpart.io.paths import Location, is_hidden, is_partition_folder
 from fastpart.layouts import Layout, layout_in
 
 
@@ -79,9 +79,34 @@ class Target:
             f"cannot {mode} {self.named}: it holds files, such as {min(files)!r}, and no {MANIFEST} to show that it is a bucketed table{remedy}"
         )
 
-    def own_files(self, mode: str, owns: Callable[[str], bool]) -> Listing:
-        """List the folder, and refuse it if a file that readers would see is not one of the table's."""
+    def list_other_spellings(self, layout: Layout) -> list[str]:
+        """Return the folders that name the same partition as `prefix` in another way, as ``p=1.5/`` does ``p=1.50/``."""
+
+        def is_same(folder: str, own: str) -> bool:
+            with suppress(ValueError):  # It is no partition folder of this table.
+                return layout.partition_of(folder) == layout.partition_of(own)
+            return False
+
+        found, own = [""], ""
+        for column, part in zip(layout.partition_by, self.prefix.split("/")[:-1], strict=False):
+            own += f"{part}/"
+            if column in layout.guessed_types:  # It may be text, in which 1 and 01 are two values.
+                found = [f"{parent}{part}/" for parent in found]
+                continue
+            below = (
+                f"{parent}{name}/"
+                for parent in found
+                for name in {part, *(self.table / parent).names()}
+                if is_partition_folder(name) and not is_hidden(name)
+            )
+            found = [folder for folder in below if is_same(folder, own)]
+        return [folder for folder in found if folder != self.prefix]
+
+    def own_files(self, mode: str, owns: Callable[[str], bool], other_folders: Iterable[str] = ()) -> Listing:
+        """List the folder and any others, and refuse them if a file that readers would see is not one of the table's."""
         listing = self.listing()
+        for folder in other_folders:
+            listing.add(folder, walk(self.table / folder.rstrip("/"), sizes=False))
         if odd := [name for name in listing.data if not owns(name)]:
             raise FileExistsError(f"cannot {mode} {self.named}: {min(odd)!r} in it is no part of the table")
         return listing

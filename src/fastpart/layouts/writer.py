@@ -4,7 +4,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import groupby
 from operator import itemgetter
@@ -17,16 +17,18 @@ from fastpart.io.batches import Batches, cast_batches, describe
 from fastpart.io.commit import Change
 from fastpart.io.files import open_files
 from fastpart.io.formats import DATASET_FILE, format_from_name
+from fastpart.io.listing import Listing
 from fastpart.io.manifest import MANIFEST
 from fastpart.io.options import ReadOptions
 from fastpart.io.paths import NULL_FOLDER, folder_name, is_hidden
 from fastpart.io.sink import Sink
 from fastpart.io.staging import Stage, StagedFile
-from fastpart.io.text_types import empty_as_null
+from fastpart.io.text_types import empty_as_null, find_respelled
 from fastpart.keys import cast_key, logical_type, order_keys
-from fastpart.keys.casts import change_form
+from fastpart.keys.casts import change_form, decode
 from fastpart.keys.errors import AnyColumn
-from fastpart.keys.order import ascending_rows
+from fastpart.keys.nested import align_fields
+from fastpart.keys.order import ascending_rows, is_not_negative_zero
 from fastpart.keys.types import is_view, plain_type
 from fastpart.layouts import Layout
 from fastpart.layouts.targets import Target, with_checksums
@@ -125,14 +127,22 @@ class PlainWriter(Writer):
         examples = {name.partition(".")[2]: name for name in listing.data}.values()
         if odd := [name for name in examples if format_from_name(name) != format]:
             raise ValueError(f"cannot append {format} files to {target.named}, which holds {odd[0]!r}")
-        if examples and format != "text":
-            stored = open_files(target.table / min(examples), ReadOptions()).schema
+        if (stored := read_stored_schema(target, format, listing)) is not None:
             types = [list(map(logical_type, each.types)) for each in (stored, self.schema) if format != "csv"]
             if stored.names != self.schema.names or types[:1] != types[1:]:
                 raise ValueError(
                     f"cannot append {describe(self.schema)} to {target.named}, which holds {describe(stored)}"
                 )
         return Change()
+
+
+def read_stored_schema(target: Target, format: str, listing: Listing | None = None) -> pa.Schema | None:
+    """Return the columns of the files of this format that a Dataset has written to a folder, if there are any."""
+    names = (name for name in (listing or target.listing()).data if DATASET_FILE.fullmatch(name))
+    example = min((name for name in names if format_from_name(name) == format), default=None)
+    if example is None or format == "text":
+        return None
+    return open_files(target.table / example, ReadOptions()).schema
 
 
 @dataclass(frozen=True)
@@ -145,7 +155,9 @@ class BucketWriter(Writer):
 
     def store(self, batches: Iterable[pa.RecordBatch]) -> Batches:
         """Cast rows to what is hashed and written."""
-        for batch in cast_batches(map(self._padded, batches), self.schema, store_column):
+        for batch in cast_batches(
+            map(self._padded, map(self._check_guesses, batches)), self.schema, store_column
+        ):
             for name in self.layout.partition_by:
                 if (
                     logical_type(batch[name].type) == pa.string()
@@ -153,10 +165,23 @@ class BucketWriter(Writer):
                     batch = batch.set_column(
                         batch.schema.get_field_index(name), name, empty_as_null(batch[name])
                     )
+            for name, sign in self._signs_of_zero.items():
+                batch = batch.append_column(sign, is_not_negative_zero(batch[name]))
             yield batch
 
+    @property
+    def stored_schema(self) -> pa.Schema:
+        """That of the rows that `store` yields."""
+        signs = [pa.field(name, pa.bool_()) for name in self._signs_of_zero.values()]
+        return pa.schema([*self.schema, *signs], self.schema.metadata)
+
+    @property
+    def folder_order(self) -> list[str]:
+        """The columns by which a bucket must be sorted first, so that the rows of each folder come together."""
+        return [*self.layout.partition_by, *self._signs_of_zero.values()]
+
     def write(self, stage: Stage, partition: int, batches: Iterable[pa.RecordBatch]) -> list[WrittenFile]:
-        """Write a bucket whose rows are sorted by the partition columns, then by the sort columns."""
+        """Write a bucket whose rows are sorted by `folder_order`, then by the sort columns."""
         runs = (run for batch in batches if batch.num_rows for run in self._folder_runs(batch))
         return [
             file
@@ -195,10 +220,11 @@ class BucketWriter(Writer):
         ):
             raise target.not_a_table(mode, odd)
         new = self.table_layout(old)
-        manifest = None if old and not old.differences(new) else new.manifest
+        is_unchanged = old and not old.differences(new) and old.guessed_types == new.guessed_types
+        manifest = None if is_unchanged else new.manifest
         if mode in ("error", "append"):
             return Change((), manifest, old is not None)
-        listing = target.own_files(mode, (old or new).owns)
+        listing = target.own_files(mode, (old or new).owns, target.list_other_spellings(new))
         names = list(listing.data)
         if mode == "overwrite_partitions":
             homes = {file.name[: file.name.rfind("/") + 1] for file in files if file.num_rows}
@@ -225,17 +251,52 @@ class BucketWriter(Writer):
         if old is None or (mode == "replace" and not target.prefix):
             return self.layout
         new = old.with_columns({name: self.layout.columns[name] for name in self.new_columns})
+        if guessed := [name for name in old.guessed_types if name in self.layout.columns]:
+            new = replace(
+                new,
+                columns=new.columns | {name: self.layout.columns[name] for name in guessed},
+                guessed_types=[
+                    name
+                    for name in old.guessed_types
+                    if name not in guessed or name in self.layout.guessed_types
+                ],
+            )
         own = new.under(target.prefix)
         if differences := own.differences(self.layout):
             remedy = ""
-            if own.columns.keys() != self.layout.columns.keys():
-                remedy = ". To add new columns to the table, and store null in those that are missing, give add_columns=True"
+            if (
+                own.with_columns(self.layout.columns) != own
+                or self.layout.with_columns(own.columns) != self.layout
+            ):
+                remedy = ". To add new columns or struct fields to the table, and store null in those that are missing, give add_columns=True"
             elif mode == "overwrite" and not target.prefix:
                 remedy = ". To change it, give mode='replace' and register the table again"
             raise ValueError(
                 f"cannot write to {target.named}, whose layout differs: {'; '.join(differences)}{remedy}"
             )
         return new
+
+    def _check_guesses(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """A type that was guessed from folder names must not change text, as int would ``01``."""
+        for name in self.layout.guessed_types:
+            at = self.schema.get_field_index(name)
+            kind, column = self.schema.field(at).type, batch.column(at)
+            if plain_type(column.type) == pa.string() and (
+                text := find_respelled(decode(column), plain_type(kind))
+            ):
+                raise ValueError(
+                    f"the type of partition column {name!r} is only guessed from its folders' names, and {text!r} would not "
+                    f"stay as it is in {self.layout.columns[name]}; say which type the table's DDL gives it, with types="
+                )
+        return batch
+
+    @cached_property
+    def _signs_of_zero(self) -> dict[str, str]:
+        """Spark gives -0.0 a folder of its own, but orders it as 0.0. So each float partition column needs a second sort key."""
+        floats = [
+            name for name in self.layout.partition_by if pa.types.is_floating(self.schema.field(name).type)
+        ]
+        return {name: f"fastpart: sign of {name}" for name in floats}
 
     def _padded(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """The table's columns that the source lacks come last."""
@@ -245,10 +306,15 @@ class BucketWriter(Writer):
 
     @cached_property
     def _file_schema(self) -> pa.Schema:
-        return pa.schema(
-            [column for column in self.schema if column.name not in self.layout.partition_by],
-            self.schema.metadata,
-        )
+        """The columns are in the table's order, whatever the source's."""
+        names = [name for name in self.layout.columns if name not in self.layout.partition_by]
+        return pa.schema(map(self.schema.field, names), self.schema.metadata)
+
+    @cached_property
+    def _file_columns(self) -> list[int] | None:
+        """Where those of `_file_schema` are among the stored columns; None if they are all, and in order."""
+        positions = list(map(self.schema.get_field_index, self._file_schema.names))
+        return None if positions == list(range(len(self.schema))) else positions
 
     def _write_files(
         self, stage: Stage, folder: str, bucket: int, batches: Iterable[pa.RecordBatch]
@@ -260,12 +326,15 @@ class BucketWriter(Writer):
 
     def _folder_runs(self, batch: pa.RecordBatch) -> Iterator[tuple[str, pa.RecordBatch]]:
         """Cut sorted rows into runs, each with its folder and without the partition columns."""
+        rest = batch if self._file_columns is None else batch.select(self._file_columns)
         if not (columns := self.layout.partition_by):
-            yield "", batch
+            yield "", rest
             return
-        starts = [0, *(np.flatnonzero(ascending_rows(order_keys(*map(batch.column, columns)))) + 1).tolist()]
+        starts = [
+            0,
+            *(np.flatnonzero(ascending_rows(order_keys(*map(batch.column, self.folder_order)))) + 1).tolist(),
+        ]
         names = [self._folder_names(batch.schema.field(name), batch[name].take(starts)) for name in columns]
-        rest = batch.drop_columns(columns)
         for start, stop, *folders in zip(starts, [*starts[1:], batch.num_rows], *names, strict=True):
             yield "/".join(folders) + "/", rest.slice(start, stop - start)
 
@@ -284,6 +353,7 @@ class BucketWriter(Writer):
 def store_column(column: pa.Array, kind: pa.DataType, name: str) -> pa.Array:
     if is_view(column.type) and plain_type(column.type) == plain_type(kind):
         return change_form(column, kind, name)
-    with suppress(TypeError):  # cast_key knows every physical form and names a bad value, but takes no maps.
+    column = align_fields(column, kind, name)
+    with suppress(TypeError):  # cast_key knows every physical form and names a bad value, but not every type.
         column = cast_key(column, kind, AnyColumn(name))
     return change_form(column, kind, name)

@@ -37,7 +37,7 @@ def count(node: Node, job: Job) -> int:
     if job.client is None and isinstance(node.scan, FileScan) and (rows := node.scan.count()) is not None:
         Meter(job.progress, "Computing", 1).finish()
         return rows
-    small = _at_once(node := only(node, ()), job)
+    small = _at_once(node := only(node, (), keeps_order=False), job)
     return len(small.rows) if small else sum(job.run(node, _count))
 
 

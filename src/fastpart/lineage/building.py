@@ -15,8 +15,8 @@ from fastpart.grouping import Plan
 from fastpart.io.batches import describe
 from fastpart.io.doubts import Doubts, check_keys, check_order, merge_doubts
 from fastpart.io.footers import shared_metadata
+from fastpart.io.pruning import Condition
 from fastpart.io.schemas import merged_field
-from fastpart.io.skipping import Condition
 from fastpart.io.text_types import AmbiguousKeyError
 from fastpart.keys import Types
 from fastpart.keys.names import (
@@ -25,10 +25,11 @@ from fastpart.keys.names import (
     SortColumn,
     find_column,
     has_column,
+    match_names,
     parse_sort_by,
     resolve_names,
 )
-from fastpart.keys.types import plain_type
+from fastpart.keys.types import is_alike, is_alike_by_name, plain_type
 from fastpart.lineage.dependencies import (
     CoalesceDependency,
     Dependency,
@@ -63,11 +64,33 @@ _MOST_REREADS = 16  # Each part of a bucket that is split reads all of it. Past 
 _WHERE_TYPES_GO = "give that to Dataset.read or Dataset.from_table"
 
 
-def selected(parent: Node, columns: Names) -> Node:
+def selected(parent: Node, columns: Names, *, keeps_order: bool = True) -> Node:
     names = list(keys_of(parent, columns))
     if isinstance(parent.scan, FileScan):
-        return scanning(parent, names)
-    return filtering(only(parent, names), f"select({', '.join(names)})", Select(names))
+        return scanning(parent, names, keeps_order)
+    return filtering(
+        only(parent, names, keeps_order=keeps_order), f"select({', '.join(names)})", Select(names)
+    )
+
+
+def in_order_of(parent: Node, stored: pa.Schema) -> Node:
+    """Give columns and struct fields the order and the spelling that they have in ``stored``, if they are the same ones."""
+    own = parent.schema
+    positions = match_names(own.names, stored.names)
+    if len(own) != len(stored) or None in positions:
+        return parent
+    fields = []
+    for ours, theirs in zip(map(own.field, positions), stored, strict=True):
+        is_turned = is_alike_by_name(ours.type, theirs.type) and not is_alike(ours.type, theirs.type)
+        fields.append(
+            ours.with_name(theirs.name).with_type(plain_type(theirs.type) if is_turned else ours.type)
+        )
+    if (schema := pa.schema(fields, own.metadata)).equals(own):
+        return parent
+    in_order = (
+        selected(parent, [own.field(at).name for at in positions]) if own.names != schema.names else parent
+    )
+    return narrow(in_order, "cast", Cast(schema), schema)
 
 
 def filtered(parent: Node, expression: Any) -> Node:
@@ -76,7 +99,7 @@ def filtered(parent: Node, expression: Any) -> Node:
         parent = skipping(
             parent,
             Condition(
-                expression,
+                step.expression,
                 pa.schema([(name, plain_type(parent.schema.field(name).type)) for name in step.needed]),
             ),
         )
@@ -230,7 +253,7 @@ def sorted_by_key(
     keys = keys_of(parent, by)
     check_step_keys(parent, keys)
     rule = (
-        PendingRanges(selected(parent, keys), n, ascending, sample)
+        PendingRanges(selected(parent, keys, keeps_order=False), n, ascending, sample)
         if n > 1
         else RangePartitioner([], ascending, "sql")
     )
@@ -336,14 +359,12 @@ def union(parents: list[Node]) -> Node:
 
 
 def _union_schema(schemas: list[pa.Schema]) -> pa.Schema:
-    """Allow schemas to differ in physical form and in nullability alone."""
+    """Allow schemas to differ only in physical form, in nullability and in the order of struct fields."""
     first = schemas[0]
     if all(other.equals(first, check_metadata=True) for other in schemas[1:]):
         return first
     for other in schemas[1:]:
-        if other.names != first.names or list(map(plain_type, other.types)) != list(
-            map(plain_type, first.types)
-        ):
+        if other.names != first.names or not all(map(is_alike_by_name, other.types, first.types)):
             raise ValueError(
                 f"a union needs the same columns and types, got {describe(first)} and {describe(other)}"
             )
@@ -366,7 +387,9 @@ def combined(
     label = f"combine_by_key({', '.join(keys)})"
     options = {"aggregator": aggregator, "map_side_combine": map_side_combine}
     if parent.inputs:
-        parent = only(parent, Combiner(parent.schema, keys, aggregator).input_names)
+        combiner = Combiner(parent.schema, keys, aggregator)
+        # Only the user's own functions can tell in which order they get a key's values.
+        parent = only(parent, combiner.input_names, keeps_order=combiner.calls_user_functions)
     if placed and (source := regrouped(parent, wanted)):
         sides = in_place(source.schema, keys, **options)
         step = CombineSorted(sides) if source.order[: len(keys)] == keys else Within(sides)

@@ -14,9 +14,10 @@ from fastpart._sizes import format_count
 from fastpart.grouping import Plan, coalesce
 from fastpart.io.batches import describe
 from fastpart.io.budget import Budget, SpillDir
-from fastpart.io.files import open_snapshots, take_snapshots
+from fastpart.io.files import Files, open_snapshots, take_snapshots
 from fastpart.io.formats import format_from_name
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
+from fastpart.io.parquet_out import ParquetStyle
 from fastpart.io.paths import PathLike, locate
 from fastpart.io.progress import Progress
 from fastpart.io.sink import Sink
@@ -26,7 +27,7 @@ from fastpart.keys.names import Names, SortBy
 from fastpart.layouts import is_iceberg
 from fastpart.layouts.stored import table_in
 from fastpart.layouts.targets import Target
-from fastpart.layouts.writer import PlainWriter
+from fastpart.layouts.writer import PlainWriter, read_stored_schema
 from fastpart.lineage import actions, building
 from fastpart.lineage.dependencies import Dependency, ShuffleDependency
 from fastpart.lineage.explain import Explanation, Stages
@@ -383,6 +384,7 @@ class Dataset:
         format: str | None = None,
         mode: str = "error",
         compression: str | None = None,
+        delta_encoding: bool = False,
         filesystem: Any = None,
         memory_limit: int | str | None = None,
         spill_dir: SpillDir = None,
@@ -395,6 +397,7 @@ class Dataset:
             format: "parquet", "arrow", "csv" or "text"; by default the folder's extension, or else Parquet.
             mode: "error", or "append" or "overwrite" for a folder that a dataset wrote.
             compression: A codec of the format. The default is Snappy for Parquet, and else none.
+            delta_encoding: Whether Parquet may store integers as ``DELTA_BINARY_PACKED``, which some readers fail on.
             engine, memory_limit, spill_dir, progress: As in `partitions`.
 
         Raises:
@@ -407,13 +410,16 @@ class Dataset:
             format or format_from_name(target.name) or "parquet",
             compression,
             row_group_bytes=job.budget.row_group,
+            parquet=ParquetStyle(delta_encoding=delta_encoding),
         )
         check_choice(mode, "mode", ("error", "append", "overwrite"))
         for source in self._node.inputs:
             source.check_apart_from(target)
-        node = with_footers(self._node)
+        node, place = with_footers(self._node), Target.find(target)
+        if mode == "append" and (stored := read_stored_schema(place, sink.format)) is not None:
+            node = building.in_order_of(node, stored)
         node = carried(node) if sink.format == "parquet" else node
-        writer = PlainWriter(Target.find(target), mode, node.schema, sink, self._node.most_partitions)
+        writer = PlainWriter(place, mode, node.schema, sink, self._node.most_partitions)
         return sum(file.num_rows for file in write_plan(node, writer, job))
 
     def __fastpart_source__(self, budget: Budget | None = None) -> PlanSource:
@@ -434,6 +440,12 @@ _datasets: WeakValueDictionary[Node, Dataset] = WeakValueDictionary()
 
 def dataset_of(node: Node) -> Dataset:
     return _datasets.setdefault(node, Dataset(node))
+
+
+def files_read_by(source: Any) -> list[Files]:
+    """Return the files behind a Dataset, or behind the Datasets in a list."""
+    parts = source if isinstance(source, list | tuple) else [source]
+    return [files for part in parts if isinstance(part, Dataset) for files in part._node.inputs]
 
 
 def _node_of(other: object) -> Node:

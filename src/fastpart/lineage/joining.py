@@ -32,7 +32,7 @@ def joined(left: Node, right: Node, by: Any, right_by: Any, partitioner: Any, ho
     names = [keys_of(left, by), keys_of(right, right_by)]
     if len(names[0]) != len(names[1]):
         raise ValueError(f"by has {len(names[0])} columns, but right_by has {len(names[1])}")
-    right = only(right, names[1]) if how in FILTERS else right
+    right = only(right, names[1], keeps_order=False) if how in FILTERS else right
     kinds = [
         common_key_type(left.schema.field(ours), right.schema.field(theirs))
         for ours, theirs in zip(*names, strict=True)

@@ -7,6 +7,7 @@ from functools import partial
 import pyarrow as pa
 
 from fastpart.io.commit import Commit
+from fastpart.io.files import refuse_blank_sources
 from fastpart.io.staging import Stage
 from fastpart.layouts.writer import BucketWriter, Writer, WrittenFile
 from fastpart.lineage.jobs import Job
@@ -27,6 +28,8 @@ def write_plan(
             node, partial(_write, writer, stage), "Writing", skips_empty=isinstance(writer, BucketWriter)
         )
         files += [file for own in written for file in own]
+        if writer.mode in ("overwrite", "replace") and not any(file.num_rows for file in files):
+            refuse_blank_sources(node.inputs)
         files += writer.fill(stage, files)
         commit.commit(files)
     return files

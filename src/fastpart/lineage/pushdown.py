@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from fastpart.io.footers import GEO, PANDAS, shared_metadata
 from fastpart.io.pieces import carried_schema, select
-from fastpart.io.skipping import Condition
+from fastpart.io.pruning import Condition
 from fastpart.lineage.operators.expressions import Filter
 from fastpart.lineage.operators.rows import Select
 from fastpart.lineage.operators.scans import FileScan
@@ -16,8 +16,11 @@ from fastpart.lineage.plan import Node, Only, narrow, order_in
 _MOST_STEPS = 32  # Each new step looks this far up, so a deep plan still takes linear time.
 
 
-def only(node: Node, names: Iterable[str], steps: int = _MOST_STEPS) -> Node:
-    """Return a node of the same rows and partitions that has these columns, and as few others as is cheap."""
+def only(node: Node, names: Iterable[str], *, keeps_order: bool = True, steps: int = _MOST_STEPS) -> Node:
+    """Return a node of the same rows and partitions that has these columns, and as few others as is cheap.
+
+    Unless it ``keeps_order``, the rows ascend only by those of a table's sort columns that are kept.
+    """
     wanted = set(names)
     if not node.inputs or not steps or len(set(node.schema.names)) < len(node.schema):
         return node
@@ -30,11 +33,15 @@ def only(node: Node, names: Iterable[str], steps: int = _MOST_STEPS) -> Node:
     if wanted.issuperset(node.schema.names):
         return node
     if isinstance(node.scan, FileScan):
-        return scanning(node, [name for name in node.schema.names if name in wanted])
-    return (node.narrowed and node.narrowed(wanted, lambda parent, own: only(parent, own, steps - 1))) or node
+        return scanning(node, [name for name in node.schema.names if name in wanted], keeps_order)
+
+    def only_of_parent(parent: Node, own: set[str]) -> Node:
+        return only(parent, own, keeps_order=keeps_order, steps=steps - 1)
+
+    return (node.narrowed and node.narrowed(wanted, only_of_parent)) or node
 
 
-def scanning(node: Node, names: list[str]) -> Node:
+def scanning(node: Node, names: list[str], keeps_order: bool = True) -> Node:
     """Return a scan of files that reads only these columns."""
     assert isinstance(node.scan, FileScan)
     schema = pa.schema([node.schema.field(name) for name in names])
@@ -42,7 +49,7 @@ def scanning(node: Node, names: list[str]) -> Node:
     return replace(
         node,
         schema=schema,
-        scan=replace(node.scan, columns=names),
+        scan=replace(node.scan, columns=names, keeps_order=keeps_order),
         placement=placement,
         order=order_in(node, names),
     )

@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 
 from fastpart import _compute as pc
 from fastpart._kernels.threads import get_num_threads, run_each, work_and_fetch
-from fastpart.io.batches import cast_exactly, gather, recast
+from fastpart.io.batches import gather, recast
 from fastpart.io.budget import Budget, SpillDir
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
 from fastpart.io.progress import Meter, Progress
 from fastpart.io.sources import is_path, key_tables, open_source
 from fastpart.keys import RefusedKeyError, Types
 from fastpart.keys.buffers import from_numbers, one_array, to_numbers
+from fastpart.keys.casts import cast_exactly
 from fastpart.keys.errors import map_numbered
 from fastpart.keys.names import Names, as_names
 from fastpart.keys.types import plain_type
@@ -82,7 +83,7 @@ def skew(
     elif not as_names(by):
         raise ValueError("by must name at least one key column")
     else:
-        reading = ReadOptions.of(format, csv, csv_options, False, filesystem)
+        reading = replace(ReadOptions.of(format, csv, csv_options, False, filesystem), types_by_position=True)
         rows = open_source(source, by, types, reading, partitioner=rules[0], only_measured=True)
     key_schema = pa.schema((key, plain_type(rows.schema.field(key).type)) for key in rows.keys)
     for rule in rules:

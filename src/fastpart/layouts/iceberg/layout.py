@@ -1,36 +1,27 @@
 """What an Iceberg table's schema, partition spec and sort order ask of its rows."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import takewhile
 from typing import Any, Self
 
 import pyarrow as pa
 from pyiceberg.io.pyarrow import schema_to_pyarrow
-from pyiceberg.partitioning import PartitionFieldValue, PartitionKey
 from pyiceberg.table.sorting import NullOrder, SortDirection
-from pyiceberg.transforms import BucketTransform, IdentityTransform, UnknownTransform, VoidTransform
+from pyiceberg.transforms import BucketTransform, IdentityTransform
 
 from fastpart.keys import spark_type_name
-from fastpart.keys.buffers import from_numbers
-from fastpart.keys.names import Names, SortBy, SortColumn, parse_sort_by, resolve_names
+from fastpart.keys.names import Names, SortBy, parse_sort_by, resolve_names
 from fastpart.keys.types import map_type
-from fastpart.partitioners import IcebergPartitioner
 
-_SMALL = {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}
+FIELD_ID = b"PARQUET:field_id"
+_SMALL = {pa.large_string().id: pa.string(), pa.large_binary().id: pa.binary()}
 
 
 def arrow_schema(schema: Any, *, with_ids: bool = False) -> pa.Schema:
     def small(kind: pa.DataType) -> pa.DataType:
-        if isinstance(kind, pa.BaseExtensionType):
-            return kind
-        return (
-            pa.list_(kind.value_field)
-            if pa.types.is_large_list(kind)
-            else _SMALL.get(kind, kind)
-            if not kind.num_fields
-            else kind
-        )
+        if pa.types.is_large_list(kind):
+            return pa.list_(kind.value_field)
+        return _SMALL.get(kind.id, kind)
 
     return pa.schema(
         [
@@ -40,78 +31,46 @@ def arrow_schema(schema: Any, *, with_ids: bool = False) -> pa.Schema:
     )
 
 
-@dataclass(frozen=True)
-class Derived:
-    """A transform of a column."""
-
-    column: str
-    transform: Any
-    source_type: Any
-
-    @classmethod
-    def of(cls, field: Any, schema: Any, role: str) -> Self:
-        """Read a partition field or a sort field, or refuse it."""
-        source = next((each for each in schema.fields if each.field_id == field.source_id), None)
-        if isinstance(field.transform, VoidTransform):
-            return cls(schema.fields[0].name, field.transform, None)
-        if isinstance(field.transform, UnknownTransform) or source is None:
-            why = "an unknown transform" if source else "a nested or a dropped column"
-            raise NotImplementedError(
-                f"the table is {role} by {field.transform!r} of field {field.source_id}, which is {why}"
-            )
-        return cls(source.name, field.transform, source.field_type)
-
-    @cached_property
-    def rule(self) -> IcebergPartitioner | None:
-        return (
-            IcebergPartitioner(self.transform.num_buckets, unplaced=-1)
-            if isinstance(self.transform, BucketTransform)
-            else None
-        )
-
-    @property
-    def is_identity(self) -> bool:
-        return isinstance(self.transform, IdentityTransform)
-
-    def values(self, batch: pa.RecordBatch) -> pa.Array:
-        if isinstance(self.transform, VoidTransform):
-            return pa.nulls(len(batch), pa.int32())
-        if rule := self.rule:
-            ids = rule.assign(batch.select([self.column]))
-            return from_numbers(ids, ids < 0)
-        column = batch.column(self.column)
-        try:
-            return column if self.is_identity else self.transform.pyarrow_transform(self.source_type)(column)
-        except Exception as error:
-            raise NotImplementedError(
-                f"PyIceberg cannot compute {self.transform} of column {self.column!r}: {error}"
-            ) from error
+def field_id_of(field: pa.Field) -> int:
+    return int(field.metadata[FIELD_ID])
 
 
-def partition_key(spec: Any, schema: Any, values: Sequence[pa.Array]) -> Any:
-    """Return the partition that has the first of each of these values."""
-
-    def plain(column: pa.Array) -> Any:
-        is_counted = pa.types.is_date(column.type) or pa.types.is_timestamp(column.type)
-        return column[0].value if is_counted else column[0].as_py()
-
-    return PartitionKey(
-        [PartitionFieldValue(field, plain(own)) for field, own in zip(spec.fields, values, strict=True)],
-        spec,
-        schema,
+def list_ascending_columns(metadata: Any) -> list[str]:
+    """Return as much of the sort order as goes up by whole columns, wherever it puts nulls."""
+    names = {each.field_id: each.name for each in metadata.schema().fields}
+    fields = takewhile(
+        lambda each: (
+            each.source_id in names
+            and isinstance(each.transform, IdentityTransform)
+            and each.direction == SortDirection.ASC
+        ),
+        metadata.sort_order().fields,
     )
+    return [names[each.source_id] for each in fields]
 
 
-def sort_column(field: Any, name: str) -> SortColumn:
-    descending = field.direction == SortDirection.DESC
-    return SortColumn(name, descending, descending == (field.null_order == NullOrder.NULLS_FIRST))
+def list_columns_in_sparks_order(metadata: Any) -> list[str]:
+    """Return as much of the sort order as is also an ascending order of Spark's, which readers here can rely on."""
+    schema, found = metadata.schema(), []
+    kinds = arrow_schema(schema)
+    for name, field in zip(list_ascending_columns(metadata), metadata.sort_order().fields, strict=False):
+        column = kinds.field(name)
+        # Java compares a UUID's halves as signed numbers.
+        if column.type == pa.uuid() or (column.nullable and field.null_order == NullOrder.NULLS_LAST):
+            break
+        found.append(name)
+        if pa.types.is_floating(
+            column.type
+        ):  # Iceberg parts the two zeros, so later columns start again between them.
+            break
+    return found
 
 
 @dataclass(frozen=True)
 class IcebergLayout:
     """As `Layout`. ``by`` is the column of the first bucket field, if there is one, and ``partition_by`` has the other fields.
 
-    ``sort_by`` is as much of the sort order as goes up by plain columns, with nulls first.
+    ``sort_by`` is as much of the sort order as goes up by whole columns.
     """
 
     columns: dict[str, str]
@@ -125,18 +84,7 @@ class IcebergLayout:
     def of(cls, metadata: Any) -> Self:
         schema, bucket = metadata.schema(), bucket_field(metadata.spec(), metadata.schema())
         names = {each.field_id: each.name for each in schema.fields}
-        kinds, order = arrow_schema(schema), []
-        for field in metadata.sort_order_by_id(metadata.default_sort_order_id).fields:
-            name = names.get(field.source_id)
-            # Java compares a UUID's halves as signed numbers.
-            if (
-                not name
-                or not isinstance(field.transform, IdentityTransform)
-                or sort_column(field, name) != SortColumn(name)
-                or kinds.field(name).type == pa.uuid()
-            ):
-                break
-            order.append(name)
+        kinds = arrow_schema(schema)
         return cls(
             {
                 each.name: str(own.field_type) if each.type.num_fields else spark_type_name(each.type)
@@ -144,7 +92,7 @@ class IcebergLayout:
             },
             [names[bucket.source_id]] if bucket else [],
             bucket.transform.num_buckets if bucket else 0,
-            order,
+            list_ascending_columns(metadata),
             [each.name for each in metadata.spec().fields if each != bucket],
         )
 

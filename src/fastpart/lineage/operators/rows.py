@@ -11,14 +11,14 @@ import pyarrow as pa
 
 from fastpart import _compute as pc
 from fastpart.io.base import Source
-from fastpart.io.batches import Batches, cast_batches, cast_exactly, describe, gather, recast
+from fastpart.io.batches import Batches, cast_batches, describe, gather, recast
 from fastpart.io.budget import BATCH_BYTES, Budget
 from fastpart.io.sources import each_source
 from fastpart.io.take import flags_of, kept_rows, take_table
 from fastpart.keys import key_table, order_keys
 from fastpart.keys.buffers import from_numbers, one_array
-from fastpart.keys.casts import change_form
-from fastpart.keys.types import holds, plain_type
+from fastpart.keys.casts import cast_exactly
+from fastpart.keys.types import is_alike_by_name, plain_type
 from fastpart.lineage.operators.exchange import merged, within
 from fastpart.partitioners import Partitioner, RangePartitioner
 from fastpart.shuffle.sides import Sides
@@ -203,22 +203,17 @@ class MapPartitions:
 
     def _conformed(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         pairs = zip(batch.schema.types, self.schema.types, strict=False)
-        alike = all(plain_type(got) in (plain_type(wanted), pa.null()) for got, wanted in pairs)
+        alike = all(got == pa.null() or is_alike_by_name(got, wanted) for got, wanted in pairs)
         if batch.schema.names == self.schema.names and (alike or self._is_declared):
             return recast(batch, self.schema)
         # pandas holds decimals as objects, from whose values pyarrow guesses a precision.
         pairs = zip(batch.schema.types, self.schema.types, strict=False)
         if batch.schema.names == self.schema.names and all(
-            _any_decimal(got) in (_any_decimal(wanted), pa.null()) for got, wanted in pairs
+            got == pa.null() or is_alike_by_name(_any_decimal(got), _any_decimal(wanted))
+            for got, wanted in pairs
         ):
             try:
-                return recast(
-                    batch,
-                    self.schema,
-                    lambda column, kind, name: (
-                        change_form if holds(kind, pa.types.is_map) else cast_exactly
-                    )(column, kind, name),
-                )
+                return recast(batch, self.schema, cast_exactly)
             except ValueError as error:
                 raise ValueError(f"{error}; give map_partitions its schema=") from None
         advice = "" if self._is_declared else ", as it seemed to on no rows; give map_partitions its schema="

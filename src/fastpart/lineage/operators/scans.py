@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, groupby, islice
 from typing import Any, Protocol, Self
 
@@ -19,10 +20,10 @@ from fastpart.io.budget import Budget
 from fastpart.io.files import Files
 from fastpart.io.pieces import Piece, reading_ahead, select
 from fastpart.io.progress import Meter
-from fastpart.io.skipping import Condition, Wanted, narrowed
+from fastpart.io.pruning import Condition, Wanted, prune_row_groups
 from fastpart.io.take import take_array
 from fastpart.layouts.checks import Claim
-from fastpart.lineage.operators.exchange import merged
+from fastpart.lineage.operators.exchange import close_all, merged
 from fastpart.shuffle.merging import FAN_IN
 from fastpart.shuffle.serializers import ArrowSerializer, realigned
 
@@ -103,30 +104,38 @@ class Pieces:
     wanted: tuple[Wanted, ...] = ()
     claim: Claim | None = None
     bucket: int = 0
+    merge_columns: Sequence[str] = ()  # Read besides ``columns``, only to merge sorted files in their order.
 
     def batches(self, *, budget: Budget, meter: Meter | None) -> Batches:
         pieces, wanted = self.pieces, self.wanted
+        columns = self.columns and [*self.columns, *self.merge_columns]
         if not all(piece.file.is_local or piece.ahead for piece in pieces):
-            (pieces,), wanted = _fetching([pieces], self.columns, wanted, budget.in_transit), ()
+            (pieces,), wanted = _fetching([pieces], columns, wanted, budget.in_transit), ()
         if not pieces:
             return iter(())
         files = [list(own) for _, own in groupby(pieces, lambda piece: piece.file.path)]
-        claim = self.claim and self.claim.within(
-            pieces[0].schema.names if self.columns is None else self.columns
-        )
+        claim = self.claim and self.claim.within(columns or pieces[0].schema.names)
         each = budget.for_streams(min(len(files), FAN_IN)) if claim and claim.order else budget
 
         def rows(file: list[Piece]) -> Batches:
-            parts = (part for piece in file for part in narrowed(piece, wanted))
-            batches = (
-                batch for part in parts for batch in part.batches(self.columns, budget=each, meter=meter)
-            )
+            parts = (part for piece in file for part in prune_row_groups(piece, wanted))
+            batches = (batch for part in parts for batch in part.batches(columns, budget=each, meter=meter))
             return claim.checked(batches, file[0].file, self.bucket) if claim else batches
 
         if len(files) == 1:
-            return rows(files[0])
-        schema = select(pieces[0].schema, self.columns)
-        return merged(schema, claim.order if claim else (), list(map(rows, files)), budget.sorting)
+            batches = rows(files[0])
+        else:
+            schema = select(pieces[0].schema, columns)
+            batches = merged(schema, claim.order if claim else (), list(map(rows, files)), budget.sorting)
+        return _select_from(batches, self.columns) if self.merge_columns else batches
+
+
+def _select_from(batches: Batches, columns: list[str] | None) -> Batches:
+    try:
+        for batch in batches:
+            yield batch.select(columns)
+    finally:
+        close_all([batches])
 
 
 def _fetching(
@@ -134,7 +143,7 @@ def _fetching(
 ) -> list[list[Piece]]:
     """Open a store's files all at once, and plan to fetch what is wanted of them ahead of its turn."""
     pieces = [piece for group in groups for piece in group]
-    found = iter(run_each(lambda piece: narrowed(piece, wanted), pieces, waits=True))
+    found = iter(run_each(lambda piece: prune_row_groups(piece, wanted), pieces, waits=True))
     kept = [[part for parts in islice(found, len(group)) for part in parts] for group in groups]
     ready = iter(reading_ahead([part for own in kept for part in own], columns, room))
     return [list(islice(ready, len(own))) for own in kept]
@@ -146,6 +155,7 @@ class FileScan:
     columns: list[str] | None = None
     wanted: tuple[Wanted, ...] = ()  # Row groups that can hold no such rows are skipped.
     claim: Claim | None = None  # If each group is a bucket.
+    keeps_order: bool = True  # Whether a bucket's rows must come in the table's order, whatever the columns.
 
     @classmethod
     def of(cls, source: Files, count: int | None, whole_files: bool) -> Self:
@@ -175,16 +185,20 @@ class FileScan:
     def is_remote(self) -> bool:
         return not all(piece.file.is_local for group in self.groups for piece in group)
 
+    @cached_property
+    def merge_columns(self) -> list[str]:
+        """The sort columns that are not among `columns`, if they are needed to merge a bucket's files."""
+        if self.claim is None or self.columns is None or not self.keeps_order:
+            return []
+        has_several_files = any(group and group[0].file.path != group[-1].file.path for group in self.groups)
+        return [name for name in self.claim.order if name not in self.columns] if has_several_files else []
+
     def reading_ahead(self, partitions: Iterable[int], room: int) -> Self:
         """Return a scan for one job in this process, which reads these partitions in this order."""
         order = list(dict.fromkeys(partitions))
-        groups = dict(
-            zip(
-                order,
-                _fetching([self.groups[at] for at in order], self.columns, self.wanted, room),
-                strict=True,
-            )
-        )
+        columns = self.columns and [*self.columns, *self.merge_columns]
+        fetching = _fetching([self.groups[at] for at in order], columns, self.wanted, room)
+        groups = dict(zip(order, fetching, strict=True))
         return replace(self, groups=[groups.get(at, []) for at in range(len(self.groups))], wanted=())
 
     def skipping(self, condition: Condition) -> Self:
@@ -211,16 +225,10 @@ class FileScan:
     def count(self) -> int | None:
         """Return the number of rows, if the footers tell it."""
         pieces = [piece for group in self.groups for piece in group]
-
-        def rows_in(piece: Piece) -> int | None:
-            return (
-                piece.num_rows or 0
-                if piece.format == "parquet" and (piece := piece.opened()).format == "parquet"
-                else None
-            )
-
-        counts = run_each(rows_in, pieces, waits=self.is_remote)
+        counts = run_each(lambda piece: piece.count_rows(), pieces, waits=self.is_remote)
         return None if None in counts else sum(filter(None, counts))
 
     def __getitem__(self, partition: int) -> Pieces:
-        return Pieces(self.groups[partition], self.columns, self.wanted, self.claim, partition)
+        return Pieces(
+            self.groups[partition], self.columns, self.wanted, self.claim, partition, self.merge_columns
+        )

@@ -1,0 +1,3 @@
+from typing import Any
+
+def metadata_pairs(schema: Any) -> list[tuple[bytes, bytes]]: ...

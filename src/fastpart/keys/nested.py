@@ -1,0 +1,169 @@
+"""Rebuilds structs, lists and maps, so that struct fields are matched by name and never by position."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from fastpart import _compute as pc
+from fastpart.keys.buffers import from_numbers, from_parts, null_mask, to_numbers
+from fastpart.keys.names import match_names
+from fastpart.keys.types import child_fields, decoded_form, holds, is_list, is_same_nesting, map_type
+
+# Given a struct's type and the wanted one, it returns for each wanted field its position in the first; or else the
+# value to fill it with, or None for null.
+MatchFields = Callable[[pa.StructType, pa.StructType], Sequence[int | pa.Scalar | None]]
+
+
+def match_fields_by_name(own: pa.StructType, wanted: pa.StructType) -> list[int | None]:
+    """Match fields in any letter case, and refuse to drop one."""
+    positions = match_names(own.names, wanted.names)
+    if unmatched := [name for at, name in enumerate(own.names) if at not in positions]:
+        raise TypeError(
+            f"its field {unmatched[0]!r} is none of {wanted.names}, and struct fields match by name"
+        )
+    return positions
+
+
+def align_fields(
+    array: pa.Array, target: pa.DataType, name: str, match: MatchFields | None = None
+) -> pa.Array:
+    """Give the structs in a column, at any depth, the names and the order that their fields have in ``target``.
+
+    A field that the column lacks is null. No value is cast. ``match`` replaces the matching by name.
+
+    >>> align_fields(pa.array([{"B": 1}]), pa.struct({"a": pa.string(), "b": pa.int32()}), "s").to_pylist()
+    [{'a': None, 'b': 1}]
+    """
+    if not target.num_fields or (match is None and _has_same_field_names(array.type, target)):
+        return array
+    try:
+        return _align(array, target, match or match_fields_by_name)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"column {name!r} of type {array.type} cannot become {target}: {error}") from None
+
+
+def _has_same_field_names(own: pa.DataType, target: pa.DataType) -> bool:
+    own = decoded_form(own)
+    if not is_same_nesting(own, target):
+        return True  # The cast that follows refuses the types if it must.
+    if pa.types.is_struct(own) and own.names != target.names:
+        return False
+    pairs = zip(child_fields(own), child_fields(target), strict=True)
+    return all(_has_same_field_names(ours.type, theirs.type) for ours, theirs in pairs)
+
+
+def _align(array: pa.Array, target: pa.DataType, match: MatchFields) -> pa.Array:
+    if not is_same_nesting(decoded_form(array.type), target):
+        return array
+    array = _decode_nested(array)
+    wanted, children = child_fields(target), child_arrays(array)
+    positions = match(array.type, target) if pa.types.is_struct(target) else list(range(len(wanted)))
+    aligned = []
+    for field, found in zip(wanted, positions, strict=True):
+        if isinstance(found, int):
+            aligned.append(_align(children[found], field.type, match))
+        else:
+            aligned.append(
+                pa.nulls(len(array), all_nullable(field.type))
+                if found is None
+                else pa.repeat(found, len(array))
+            )
+    if pa.types.is_struct(target):
+        kind = pa.struct([(field.name, child.type) for field, child in zip(wanted, aligned, strict=True)])
+    elif pa.types.is_map(target):
+        kind = pa.map_(aligned[0].type, aligned[1].type)
+    else:
+        kind = pa.large_list(aligned[0].type)
+    return with_children(array, kind, aligned)
+
+
+def _decode_nested(array: pa.Array) -> pa.Array:
+    if pa.types.is_dictionary(array.type):
+        return _decode_nested(array.dictionary.take(array.indices))
+    return _decode_nested(pc.run_end_decode(array)) if pa.types.is_run_end_encoded(array.type) else array
+
+
+def _as_list(array: pa.Array) -> pa.Array:
+    """pyarrow's list functions do not all take maps."""
+    return array.cast(pa.list_(array.type.field(0))) if pa.types.is_map(array.type) else array
+
+
+def child_arrays(array: pa.Array) -> list[pa.Array]:
+    """Return a struct's fields, which are null wherever it is; a list's items; or a map's keys and values."""
+    if pa.types.is_struct(array.type):
+        return array.flatten()
+    items = _as_list(array).flatten()
+    return items.flatten() if pa.types.is_map(array.type) else [items]
+
+
+def with_children(array: pa.Array, kind: pa.DataType, children: list[pa.Array]) -> pa.Array:
+    """Return an array of type ``kind`` with the nulls and lengths of ``array``, and these in place of its `child_arrays`."""
+    mask = null_mask(array)
+    if pa.types.is_struct(kind):
+        return from_parts(kind, len(array), mask, children=children)
+    if pa.types.is_map(kind):
+        children = [from_parts(kind.field(0).type, len(children[0]), None, children=children)]
+    lengths = to_numbers(pc.list_value_length(_as_list(array)))
+    offsets = np.zeros(len(array) + 1, np.int64 if pa.types.is_large_list(kind) else np.int32)
+    np.cumsum(lengths if mask is None else np.where(mask, 0, lengths), out=offsets[1:])
+    if pa.types.is_large_list(kind) or pa.types.is_list(kind) or pa.types.is_map(kind):
+        return from_parts(kind, len(array), mask, offsets, children=children)
+    return from_parts(pa.list_(kind.value_field), len(array), mask, offsets, children=children).cast(kind)
+
+
+def leaf_arrays(array: pa.Array) -> list[pa.Array]:
+    """Return the values of each column that Parquet makes of an array, in plain form."""
+    if isinstance(array.type, pa.BaseExtensionType):
+        return leaf_arrays(array.storage)
+    array = _decode_nested(array)
+    if not array.type.num_fields:
+        return [array]
+    return [leaf for child in child_arrays(array) for leaf in leaf_arrays(child)]
+
+
+def has_required_fields(kind: pa.DataType) -> bool:
+    """Tell whether any struct within a type has a field that may not be null."""
+    return bool(kind.num_fields) and kind != all_nullable(kind)
+
+
+def all_nullable(kind: pa.DataType) -> pa.DataType:
+    def with_nullable_fields(each: pa.DataType) -> pa.DataType:
+        return pa.struct([field.with_nullable(True) for field in each]) if pa.types.is_struct(each) else each
+
+    return map_type(kind, with_nullable_fields) if holds(kind, pa.types.is_struct) else kind
+
+
+def with_exact_fields(array: pa.Array, target: pa.DataType, name: str) -> pa.Array:
+    """Give a column, whose values have the right types already, the very fields of ``target``.
+
+    In a row whose struct is null, a required field may be null too. pyarrow's cast and its Parquet writer both refuse
+    that, so those hidden nulls are cleared. Any other null in a required field is an error.
+    """
+    if not is_same_nesting(array.type, target):
+        return array
+    num_hidden, children = array.null_count if pa.types.is_struct(target) else 0, []
+    for field, child in zip(child_fields(target), child_arrays(array), strict=True):
+        if not field.nullable and child.null_count > num_hidden:
+            raise ValueError(f"the field {field.name!r} of column {name!r} has nulls, but is required")
+        child = with_exact_fields(child, field.type, name)
+        children.append(child if field.nullable or not child.null_count else _without_validity(child))
+    return with_children(array, target, children)
+
+
+def _without_validity(array: pa.Array) -> pa.Array:
+    """Let whatever lies under the nulls count as values."""
+    kind = array.type
+    if isinstance(kind, pa.BaseExtensionType):
+        return pa.ExtensionArray.from_storage(kind, _without_validity(array.storage))
+    if pa.types.is_dictionary(kind):
+        entries = (
+            array.dictionary if len(array.dictionary) else _without_validity(pa.nulls(1, kind.value_type))
+        )
+        codes = np.where(np.asarray(null_mask(array)), 0, to_numbers(array.indices))
+        return pa.DictionaryArray.from_arrays(from_numbers(codes), entries, ordered=kind.ordered)
+    if pa.types.is_struct(kind):  # `with_exact_fields` has just built it, so it is no slice.
+        return from_parts(kind, len(array), None, children=list(map(array.field, range(kind.num_fields))))
+    children = [array.values] if is_list(kind) or pa.types.is_map(kind) else None
+    buffers = array.buffers()[1 : kind.num_buffers if children else None]
+    return pa.Array.from_buffers(kind, len(array), [None, *buffers], 0, array.offset, children)

@@ -1,0 +1,259 @@
+"""Commits data files to an Iceberg table as one snapshot, and finds out whether that has happened.
+
+PyIceberg builds the snapshot, but its retries and its clean-up are kept out. A retry would list the files under whatever
+spec a rival has set since, and the clean-up would delete the manifests of a commit that was sent twice and has landed.
+"""
+
+import random
+import time
+import uuid
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from pyiceberg.exceptions import (
+    BadRequestError,
+    CommitFailedException,
+    ForbiddenError,
+    NoSuchTableError,
+    UnauthorizedError,
+)
+from pyiceberg.expressions import AlwaysTrue
+from pyiceberg.manifest import DataFileContent
+from pyiceberg.schema import Schema
+from pyiceberg.table import Table
+from pyiceberg.table.snapshots import ancestors_of
+from pyiceberg.table.update import AddSnapshotUpdate
+from pyiceberg.transforms import VoidTransform
+from pyiceberg.types import NestedField
+
+from fastpart.io.commit import CommitUnknownError
+from fastpart.io.fetch import FileChangedError
+
+_MAX_ATTEMPTS = 12
+_WRITE_ID = "fastpart.write-id"
+_DENIALS = (BadRequestError, ForbiddenError, NoSuchTableError, UnauthorizedError)
+
+
+class _RequestFailedError(Exception):
+    """Carries the catalog's error past PyIceberg's handlers."""
+
+
+class _Catalog:
+    """Stands for a catalog during one commit, and notes the snapshot that was sent."""
+
+    def __init__(self, catalog: Any) -> None:
+        self._catalog = catalog
+        self.sent: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._catalog, name)
+
+    def commit_table(self, table: Any, requirements: Any, updates: Any) -> Any:
+        self.sent = next(each.snapshot for each in updates if isinstance(each, AddSnapshotUpdate))
+        try:
+            return self._catalog.commit_table(table, requirements, updates)
+        except Exception as error:
+            raise _RequestFailedError from error
+
+
+class SnapshotCommit:
+    """One write's commit. It uses the FileIO and the token of the caller's table object, and brings that up to date.
+
+    Attributes:
+        metadata: The table's when the write began. Its schema and spec must still be current at the commit.
+        may_have_landed: Whether the table lists the write's files, or may yet. Otherwise they can be deleted.
+    """
+
+    def __init__(self, table: Any, mode: str) -> None:
+        self._table, self._mode = table, mode
+        self._name, self._write_id = ".".join(table.name()), str(uuid.uuid4())
+        self._sent_ids: set[int] = set()
+        self.may_have_landed = False
+        self.metadata = self._load().metadata
+
+    def check_mode(self, metadata: Any) -> None:
+        if self._mode == "error" and _data_files(self._list_files(metadata.current_snapshot())):
+            raise FileExistsError(f"{self._name} already holds rows; give mode='append' or mode='overwrite'")
+
+    def commit(self, added: Sequence[Any], snapshots_read: Sequence[Any]) -> None:
+        """Return once it has committed. Any error but `CommitUnknownError` means that it has not.
+
+        ``snapshots_read`` are those of this very table that the rows were computed from.
+        """
+        for attempt in range(_MAX_ATTEMPTS):
+            current = self._load()
+            if self._has_landed(current):  # A copy of a request that was refused may land later.
+                self.may_have_landed, committed = True, current
+            else:
+                committed = self._try_commit(current, added, snapshots_read)
+            if committed is not None:
+                self._table.metadata, self._table.metadata_location = (
+                    committed.metadata,
+                    committed.metadata_location,
+                )
+                return
+            time.sleep(random.uniform(0, min(0.05 * 2**attempt, 2)))
+        raise OSError(f"other writers kept committing to {self._name} first; run this again")
+
+    def _try_commit(self, current: Any, added: Sequence[Any], snapshots_read: Sequence[Any]) -> Any:
+        """Return the table after the commit, or None if a rival came first."""
+        self._check_layout(current.metadata)
+        self.check_mode(current.metadata)
+        catalog: Any = _Catalog(self._table.catalog)
+        table = Table(
+            current.name(),
+            current.metadata,
+            current.metadata_location,
+            self._table.io,
+            catalog,
+            self._table.config,
+        )
+        transaction = self._build_transaction(table, added, snapshots_read)
+        self.may_have_landed = True
+        try:
+            return transaction.commit_transaction()
+        except _RequestFailedError as failure:
+            error = failure.__cause__ or failure
+        except BaseException as interruption:
+            error = interruption
+        if (landed := self._find_outcome(catalog.sent, error)) is not None:
+            return landed
+        self.may_have_landed = False
+        if isinstance(error, CommitFailedException):
+            return None
+        raise error
+
+    def _has_landed(self, current: Any) -> bool:
+        """A snapshot that a rival has expired meanwhile still shows in the manifests that it added."""
+        if not self._sent_ids or (head := current.current_snapshot()) is None:
+            return False
+        if any(each.snapshot_id in self._sent_ids for each in current.snapshots()):
+            return True
+        return any(each.added_snapshot_id in self._sent_ids for each in head.manifests(self._table.io))
+
+    def _load(self) -> Any:
+        """Unlike ``refresh``, this leaves the table object its FileIO and its token."""
+        current = self._table.catalog.load_table(self._table.name())
+        if current.metadata.table_uuid != self._table.metadata.table_uuid:
+            raise ValueError(
+                f"{self._name} has been dropped and made again since it was loaded; load it again"
+            )
+        return current
+
+    def _check_layout(self, now: Any) -> None:
+        old = self.metadata
+        if (now.default_spec_id, now.current_schema_id) != (old.default_spec_id, old.current_schema_id):
+            raise ValueError(
+                f"the schema or the partition spec of {self._name} changed during the write; run it again"
+            )
+
+    def _list_files(self, snapshot: Any) -> dict[str, Any]:
+        """Return a snapshot's data files and delete files by path. The totals in its summary are optional, and may be false."""
+        io = self._table.io
+        entries = (
+            entry
+            for manifest in (snapshot.manifests(io) if snapshot else ())
+            for entry in manifest.fetch_manifest_entry(io)
+        )
+        return {entry.data_file.file_path: entry.data_file for entry in entries}
+
+    def _choose_replaced_files(self, head: Any, snapshots_read: Sequence[Any]) -> list[Any]:
+        """A table that is rewritten from itself loses only the files that were read, and keeps a rival's new ones."""
+        live = self._list_files(head)
+        if not snapshots_read:
+            return _data_files(live)
+        replaced = {}
+        for read in map(self._list_files, snapshots_read):
+            new = [live[path] for path in live.keys() - read.keys()]
+            if read.keys() - live.keys() or any(file.content != DataFileContent.DATA for file in new):
+                raise FileChangedError(
+                    f"another writer has changed or deleted rows of {self._name} since they were read; "
+                    "refresh the table and run this again"
+                )
+            replaced.update({path: live[path] for path in read})
+        return _data_files(replaced)
+
+    def _build_transaction(self, table: Any, added: Iterable[Any], snapshots_read: Sequence[Any]) -> Any:
+        replaced = (
+            self._choose_replaced_files(table.current_snapshot(), snapshots_read)
+            if self._mode == "overwrite"
+            else []
+        )
+        transaction = table.transaction()
+        update = transaction.update_snapshot(snapshot_properties={_WRITE_ID: self._write_id})
+        with update.overwrite() if replaced else update.fast_append() as snapshot:
+            schema = _schema_for_manifests(table.metadata)
+            snapshot.schema = lambda: schema
+            if replaced:  # It then looks in every manifest, and needs no filter on partitions of old specs.
+                snapshot.delete_by_predicate(AlwaysTrue())
+            for file in replaced:
+                snapshot.delete_data_file(file)
+            for file in added:
+                snapshot.append_data_file(file)
+        return transaction
+
+    def _find_outcome(self, sent: Any, error: BaseException) -> Any:
+        """After an error, return the table if the snapshot has landed all the same, or None if it never will.
+
+        A refusal may answer a request that the client sent twice, of which the first has landed.
+        """
+        if sent is None:
+            return None
+        self._sent_ids.add(sent.snapshot_id)
+        try:
+            if self._has_landed(current := self._load()):
+                return current
+            history = ancestors_of(current.current_snapshot(), current.metadata)
+            if any(each.parent_snapshot_id == sent.parent_snapshot_id for each in history):
+                self._delete_manifests(sent)  # A rival's snapshot has its place, so no copy of it can land.
+                return None
+            is_unchanged = current.metadata.current_snapshot_id == sent.parent_snapshot_id
+            if is_unchanged and isinstance(error, (CommitFailedException, *_DENIALS)):
+                return None
+        except Exception as silence:
+            if isinstance(error, NoSuchTableError) and isinstance(silence, NoSuchTableError):
+                return None
+        raise CommitUnknownError(
+            f"the catalog did not say whether the write to {self._name} committed ({error!r}), so its files are kept. "
+            f"It has if a snapshot's summary has {_WRITE_ID} = {self._write_id}; if not, they are orphans"
+        ) from error
+
+    def _delete_manifests(self, snapshot: Any) -> None:
+        io = self._table.io
+        with suppress(OSError):
+            own = [
+                each.manifest_path
+                for each in snapshot.manifests(io)
+                if each.added_snapshot_id == snapshot.snapshot_id
+            ]
+            for path in [*own, snapshot.manifest_list]:
+                io.delete(path)
+
+
+def _data_files(files: dict[str, Any]) -> list[Any]:
+    return [file for file in files.values() if file.content == DataFileContent.DATA]
+
+
+def _schema_for_manifests(metadata: Any) -> Any:
+    """Return a schema from which PyIceberg finds the right type for every partition field, old and new.
+
+    For a field whose column has been dropped it would write a manifest that cannot be read, and a void field of a
+    required column would be required too.
+    """
+    schema = metadata.schema()
+    partition_fields = [field for spec in metadata.partition_specs for field in spec.fields]
+    voided = {field.source_id for field in partition_fields if isinstance(field.transform, VoidTransform)}
+    dropped = {field.source_id for field in partition_fields} - set(schema.field_ids)
+    if not voided and not dropped:
+        return schema
+    columns = [
+        each.model_copy(update={"required": False}) if each.field_id in voided else each
+        for each in schema.fields
+    ]
+    for number in sorted(dropped):
+        if old := next((each for each in reversed(metadata.schemas) if number in each.field_ids), None):
+            columns.append(
+                NestedField(number, f"dropped column {number}", old.find_type(number), required=False)
+            )
+    return Schema(*columns, schema_id=schema.schema_id)

@@ -1,6 +1,7 @@
 """Each reader sees the same rows and types after a compaction as before."""
 
 import datetime as dt
+import json
 from decimal import Decimal
 from pathlib import Path
 
@@ -114,3 +115,54 @@ def test_sparks_schema_and_the_form_of_decimals_are_kept():
     footer = pq.read_metadata("t/" + fp.compact("t").merges[0].output)
     assert footer.metadata.items() >= spark_schema.items()
     assert footer.schema.column(0).physical_type == "FIXED_LEN_BYTE_ARRAY"
+
+
+@pytest.mark.parametrize("value", [["a"], {"e": "a"}])
+def test_polars_reads_its_nested_enums_afterwards(value, tmp_path):
+    enum = pl.Enum(["z", "a"])
+    rows = pl.DataFrame({"x": [value]}, {"x": pl.List(enum) if value == ["a"] else pl.Struct({"e": enum})})
+    for name in "ab":
+        rows.write_parquet(tmp_path / f"{name}.parquet")
+    assert fp.compact(tmp_path).files_after == 1
+    after = pl.read_parquet(tmp_path / "*.parquet")
+    assert after.schema == rows.schema and after["x"].to_list() == [value] * 2
+
+
+def test_a_folder_with_a_summary_file_is_compacted_only_into_another(tmp_path):
+    (folder := tmp_path / "t").mkdir()
+    for name in "ab":
+        pq.write_table(rows := pa.table({"x": [1]}), folder / f"{name}.parquet")
+    pq.write_metadata(rows.schema, folder / "_metadata")
+    with pytest.raises(ValueError, match="_metadata lists the folder's files"):
+        fp.compact(folder)
+    assert fp.compact(folder, tmp_path / "out").files_after == 1
+
+
+def test_sparks_types_and_comments_outlast_an_added_column(tmp_path):
+    key = b"org.apache.spark.sql.parquet.row.metadata"
+    fields = [
+        {"name": "t", "type": "time(3)", "nullable": True, "metadata": {"comment": "local"}},
+        {"name": "n", "type": "long", "nullable": True, "metadata": {}},
+    ]
+    for count in 1, 2:
+        rows = pa.table({"t": [dt.time(1)], "n": [1]}).select(range(count))
+        with pq.ParquetWriter(tmp_path / f"{count}.parquet", rows.schema, store_schema=False) as writer:
+            writer.write_table(rows)
+            writer.add_key_value_metadata({key: json.dumps({"type": "struct", "fields": fields[:count]})})
+    (merge,) = fp.compact(tmp_path).merges
+    assert json.loads(pq.read_metadata(tmp_path / merge.output).metadata[key])["fields"] == fields
+
+
+def test_integers_do_not_become_decimals(tmp_path):
+    for kind in pa.uint64(), pa.int64():
+        pq.write_table(pa.table({"x": pa.array([1], kind)}), tmp_path / f"{kind}.parquet")
+    assert fp.compact(tmp_path).files_after == 2
+
+
+@pytest.mark.parametrize(
+    "values", [pd.Categorical(["lo"], ["lo", "hi"], ordered=True), pd.to_timedelta([1], unit="s")]
+)
+def test_types_that_only_fastparquet_reads_stay_in_their_files(values, tmp_path):
+    for name in "ab":
+        frame(x=values).to_parquet(tmp_path / f"{name}.parquet", engine="fastparquet")
+    assert fp.compact(tmp_path).files_after == 2

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import warnings
 from decimal import Decimal
 from pathlib import Path
 
@@ -136,3 +137,33 @@ def test_a_source_of_no_bytes_empties_no_table(name, content):
     assert [fp.Dataset.read(each).count() for each in ("t", "plain", iceberg, unbucketed)] == [1] * 4
     Path("header.csv").write_text("id\n")
     assert fp.write_buckets("header.csv", "t", mode="overwrite").num_rows == fp.Dataset.read("t").count() == 0
+
+
+@pytest.mark.parametrize(("target", "mode"), [("u", "error"), ("t", "replace")])
+def test_a_type_that_the_sources_folders_suggest_stays_a_guess(target, mode):
+    fp.write_buckets({"id": [1], "month": ["11"]}, "t", "id", 2, partition_by="month")
+    os.remove("t/_fastpart.json")
+    with warnings.catch_warnings(action="ignore", category=fp.CommitWarning):
+        fp.write_buckets("t", target, "id", 4, partition_by="month", mode=mode)
+    Path("new.csv").write_text("id,month\n3,01\n")
+    with pytest.raises(ValueError, match="only guessed"):
+        fp.write_buckets("new.csv", target, mode="append")
+
+
+def test_a_double_does_not_get_a_second_folder():
+    fp.write_buckets({"id": [1], "p": [0.0001]}, "t", "id", 1, partition_by="p")
+    with pytest.raises(ValueError, match=r"names the folder of that value p=1\.0E-4"):
+        fp.write_buckets({"id": [2]}, "t/p=0.0001", mode="overwrite")
+    os.remove("t/_fastpart.json")
+    Path("new.csv").write_text("id,p\n2,0.0001\n")
+    with pytest.raises(TypeError, match="may be one partition"):
+        fp.write_buckets("new.csv", "t", "id", 1, mode="overwrite_partitions")
+    fp.write_buckets("new.csv", "t", "id", 1, mode="overwrite_partitions", types={"p": "double"})
+    assert folders() == ["p=1.0E-4"] and pq.read_table("t")["id"].to_pylist() == [2]
+
+
+def test_a_compressed_file_of_no_lines_does_not_empty_a_table():
+    fp.write_buckets({"value": ["a"]}, "t", "value", 1)
+    gzip.open("export.txt.gz", "wb").close()
+    with pytest.raises(ValueError, match="no bytes"):
+        fp.write_buckets("export.txt.gz", "t", mode="overwrite")

@@ -303,3 +303,26 @@ def test_a_migrated_file_reads_as_it_does_outside_iceberg():
         "nanos": [None, dt.datetime(1970, 1, 1, 0, 0, 0, 1)],
         "day": [dt.date(1970, 1, 2)] * 2,
     }
+
+
+@pytest.mark.parametrize("change", ["swap the names", "drop and add", "add with a default"])
+def test_a_rewrite_from_itself_fails_if_a_name_has_changed_its_meaning(change):
+    table = new_table(rows=(rows := pa.table({"id": [1], "a": ["A"], "b": ["B"]})))
+    fp.write_buckets(rows, table)
+    source, rival = fp.Dataset.read(table), table.catalog.load_table("shop.t")
+    if change == "swap the names":
+        for old, new in ("a", "c"), ("b", "a"), ("c", "b"):
+            rival.update_schema().rename_column(old, new).commit()
+    elif change == "drop and add":
+        rival.update_schema().delete_column("b").commit()
+        rival.update_schema().add_column("b", StringType()).commit()
+    else:
+        rival.update_schema().add_column("c", StringType(), default_value="C").commit()
+    with pytest.raises(OSError, match="has changed since its rows were read"):
+        fp.write_buckets(source, table, mode="overwrite")
+
+
+def test_times_of_day_in_nanoseconds_are_taken():
+    table = new_table(rows=(rows := pa.table({"id": [1], "at": pa.array([7], pa.time64("us"))})))
+    fp.write_buckets(rows.cast(pa.schema({"id": pa.int64(), "at": pa.time64("ns")})), table)
+    assert table.scan().to_arrow()["at"] == rows["at"]

@@ -149,3 +149,12 @@ def test_a_null_struct_may_have_required_fields():
     saved("in/b.parquet", pa.table({"id": [3]}))
     fp.compact("in")
     assert duckdb.sql("SELECT s FROM 'in/*.parquet'").fetchall() == [(value,) for value in [*values, None]]
+
+
+def test_a_field_in_a_dictionary_of_structs_is_not_lost(tmp_path):
+    tables = [
+        pa.table({"id": [1], "x": pa.DictionaryArray.from_arrays([0], pa.array([row]))})
+        for row in ({"a": 1, "b": 2}, {"b": 2, "A": 1})
+    ]
+    with pytest.raises(TypeError, match="cannot become"):
+        fp.write_buckets(tables, tmp_path / "t", "id", 1)

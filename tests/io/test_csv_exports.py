@@ -128,3 +128,21 @@ def test_only_a_timestamp_type_that_fits_is_advised(text, kind):
     with pytest.raises(fp.AmbiguousKeyError) as refusal:
         fp.write_buckets("a.csv", "t", "at", 2)
     assert refusal.value.choices == [kind, "string"]
+
+
+def test_a_quoted_null_marker_is_null_only_where_it_cannot_be_a_value(tmp_path):
+    (path := tmp_path / "a.csv").write_text('"n","text"\n"NULL","NULL"\n')
+    rows = fp.Dataset.read(path, types={"n": "int"}, null_value="NULL").collect()
+    assert rows.to_pylist() == [{"n": None, "text": "NULL"}]
+    result = CliRunner().invoke(
+        cli, ["assign", str(path), "--by", "n:int", "-n", "200", "--null-value", "NULL"]
+    )
+    assert result.stdout.endswith(",42\n")
+
+
+def test_empty_bytes_come_back_from_our_own_csv(tmp_path):
+    rows = pa.table({"id": [1, 2], "b": [b"", None]})
+    fp.write_buckets(rows, tmp_path / "t", "id", 1, "id")
+    fp.Dataset.from_table(rows).write(tmp_path / "out.csv")
+    fp.write_buckets(tmp_path / "out.csv", tmp_path / "t", mode="overwrite")
+    assert fp.Dataset.read(tmp_path / "t").collect() == rows

@@ -139,6 +139,11 @@ STEPS_THAT_MOVE_A_COLUMN = {
     "merge": lambda frame: frame.merge(frame, on="n").rename(columns={"day_y": "key"}),
     "concat": lambda frame: dd.concat([frame.rename(columns={name: "key"}) for name in ("name", "day")]),
     "function": lambda frame: frame.map_partitions(lambda part: part.rename(columns={"day": "key"})),
+    "two levels": lambda frame: (
+        frame.groupby(["day", "name"]).n.sum().reset_index().rename(columns={"day": "key"})
+    ),
+    "category": lambda frame: frame.assign(key=frame["day"].astype("category")),
+    "object": lambda frame: frame.assign(key=frame["day"].astype(object)),
 }
 
 
@@ -167,6 +172,28 @@ def test_real_strings_beside_such_objects_need_no_type(source):
         .rename(columns={"key": "day"}),
     ]:
         assert assign(moved, SPARK, "day").compute().tolist() == [165]
+
+
+STEPS_THAT_GIVE_REAL_STRINGS = {
+    "merge": lambda frame: frame.merge(frame[["n", "name"]].rename(columns={"name": "day"}), on="n")["day_y"],
+    "aggregate": lambda frame: frame.groupby("n").agg(key=("name", "first"))["key"],
+    "two levels": lambda frame: (
+        frame.rename(columns={"name": "text"}).groupby(["day", "text"]).n.sum().reset_index()["text"]
+    ),
+    "strftime": lambda frame: dd.to_datetime(frame["day"]).dt.strftime("%Y"),
+    "astype": lambda frame: frame["day"].astype(str),
+    "where": lambda frame: frame["name"].where(frame["day"] > "2020", "none"),
+    "isin": lambda frame: frame["name"].where(frame["name"].isin(["Spark"]), "none"),
+    "delayed": lambda _: dd.from_delayed([dask.delayed(pd.DataFrame({"name": ["Spark"]}))])["name"],
+}
+
+
+@pytest.mark.parametrize("step", STEPS_THAT_GIVE_REAL_STRINGS)
+def test_strings_that_were_asked_for_need_no_type(step):
+    keys = STEPS_THAT_GIVE_REAL_STRINGS[step](days_and_names("pandas"))
+    assert (
+        assign(keys.to_frame("key"), SPARK, "key").compute().tolist() == SPARK.assign(keys.compute()).tolist()
+    )
 
 
 def test_so_do_objects_from_a_lazy_source():

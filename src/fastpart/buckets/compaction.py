@@ -3,6 +3,7 @@
 import re
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, count
@@ -21,7 +22,7 @@ from fastpart.io.fetch import FileChangedError
 from fastpart.io.files import common_format, open_snapshots, unopened_files
 from fastpart.io.footers import PandasView
 from fastpart.io.formats import DATASET_FILE
-from fastpart.io.listing import Snapshot, take_snapshot
+from fastpart.io.listing import Snapshot, tables_above, take_snapshot
 from fastpart.io.manifest import MANIFEST
 from fastpart.io.options import ReadOptions
 from fastpart.io.parquet_out import SEARCHED_BYTES, ParquetStyle
@@ -147,6 +148,8 @@ def compact(
     groups = [group for own in mergeable for group in _plan(own, target_bytes)]
     if kind and order is None and len(groups) < len(files):
         _check_order_is_known(mergeable, folder)
+    if out is None and len(groups) < len(files):
+        _refuse_summary_files(snapshot.root)
     if dry_run:
         return Compaction(list(map(_merge_of, groups)), bool(kind), True)
     merged: list[str] = []  # The inputs that are to go, by their paths under the table.
@@ -206,6 +209,18 @@ def _check_is_parquet(snapshot: Snapshot, folder: Location) -> None:
         raise FileNotFoundError(f"{folder} holds no data files")
     if (format := common_format(filled, ())) != "parquet":
         raise ValueError(f"compact merges Parquet files, and {folder} holds {format}")
+
+
+def _refuse_summary_files(root: Location) -> None:
+    """Dask and fastparquet take a folder's files from its summary, and would fail on those that are gone."""
+    summaries = [folder / "_metadata" for folder in (root, *tables_above(root))]
+    for summary in summaries:
+        with suppress(OSError):  # The caller need not be allowed to see above its own folder.
+            if summary.is_file():
+                raise ValueError(
+                    f"{summary} lists the folder's files for Dask and fastparquet, and would be wrong afterwards; "
+                    "delete it, or compact into another folder"
+                )
 
 
 def _find_target(snapshot: Snapshot, out: Location | None) -> Target:

@@ -103,6 +103,8 @@ def may_become(own: pa.DataType, wanted: pa.DataType, *, fills_fields: bool = Fa
             else theirs is not None and may_become(ours.type, theirs.type, fills_fields=fills_fields)
             for ours, theirs in pair_child_fields(own, wanted)
         )
+    if types.is_time(own):
+        return types.is_time(wanted)
     if types.is_timestamp(own) or types.is_date(own):  # pandas holds dates as times.
         return {own, wanted} == {pa.date32(), pa.timestamp("us")}
     return (is_number(own) and is_number(wanted)) or (types.is_integer(own) and wanted == pa.string())

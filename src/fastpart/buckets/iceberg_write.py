@@ -1,13 +1,12 @@
 """Loads rows into an Iceberg table."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from fastpart.buckets.conforming import in_table_terms, may_become, open_for, types_by_name, with_carried
-from fastpart.io.files import Files, refuse_blank_sources
+from fastpart.io.files import refuse_blank_sources
 from fastpart.io.options import ReadOptions
 from fastpart.keys import Types
 from fastpart.keys.types import list_unmatched_fields
@@ -54,28 +53,27 @@ def load(
     )
     parts = partitioned(stored, PartitionIdPassthrough(writer.num_parts), PART, writer.order, None)
     inputs = [*parts.inputs, *files_read_by(source)]
+    own_inputs = [
+        files
+        for files in inputs
+        if isinstance(files, SnapshotFiles) and files.table_uuid == commit.metadata.table_uuid
+    ]
+    for schema_id in {files.schema_id for files in own_inputs}:
+        commit.check_columns_read(schema_id, named.names)
+    snapshots_read = {files.snapshot and files.snapshot.snapshot_id: files.snapshot for files in own_inputs}
     try:
         files = [file for own in job.run(parts, writer.write, "Writing", skips_empty=True) for file in own]
         if mode == "overwrite" and not files:
             refuse_blank_sources(inputs)
         commit.commit(
             sorted(writer.entries, key=lambda entry: entry.file_path),
-            _find_snapshots_read(inputs, commit.metadata),
+            list(snapshots_read.values()),
         )
     except BaseException:
         if not commit.may_have_landed:
             writer.discard()
         raise
     return files
-
-
-def _find_snapshots_read(inputs: Sequence[Files], metadata: Any) -> list[Any]:
-    own = [
-        files
-        for files in inputs
-        if isinstance(files, SnapshotFiles) and files.table_uuid == metadata.table_uuid
-    ]
-    return list({files.snapshot and files.snapshot.snapshot_id: files.snapshot for files in own}.values())
 
 
 def _check_columns(named: pa.Schema, known: pa.Schema) -> None:

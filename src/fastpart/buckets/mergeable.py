@@ -14,7 +14,7 @@ from fastpart import _compute as pc
 from fastpart._kernels.threads import run_each
 from fastpart.buckets.merging import StoredFile, style_of
 from fastpart.io.fetch import unchanged
-from fastpart.io.footers import PandasView
+from fastpart.io.footers import PANDAS, PandasView
 from fastpart.io.formats import members_of, reading
 from fastpart.io.listing import Snapshot
 from fastpart.io.parquet_out import ParquetStyle
@@ -43,7 +43,7 @@ def inspect_files(snapshot: Snapshot) -> list[Inspected]:
         file, footer = StoredFile.open(snapshot.root / name, name, snapshot.files[name])
         meaning, leaves = file.piece.contents.meaning, _describe_leaves(footer)
         # A type that Arrow lacks would be lost, and so would a named index that pandas kept in the footer alone.
-        if meaning.opaque or meaning.counted:
+        if meaning.opaque or meaning.counted or _has_fastparquet_types(footer):
             return Inspected(file, False, ())
         key = leaves, tuple(map(str, file.piece.contents.schema.types))
         if key not in keeps_types:
@@ -54,6 +54,14 @@ def inspect_files(snapshot: Snapshot) -> list[Inspected]:
 
     names = [name for name, size in snapshot.files.items() if size]
     return run_each(inspect, names, waits=not snapshot.root.is_local)
+
+
+def _has_fastparquet_types(footer: pq.FileMetaData) -> bool:
+    """pyarrow does not see fastparquet's categories, and writes its durations as times of day."""
+    pandas_metadata = (footer.metadata or {}).get(PANDAS, b"")
+    return "fastparquet" in (footer.created_by or "") and (
+        b'"categorical"' in pandas_metadata or b'"timedelta64' in pandas_metadata
+    )
 
 
 def _describe_leaves(footer: pq.FileMetaData) -> tuple[str, ...]:
@@ -207,6 +215,8 @@ def _keeps_meaning(old: pa.Field, new: pa.Field) -> bool:
         for each in (old, new)
     ]
     if marks[0] != marks[1] or pa.types.is_dictionary(kind) != pa.types.is_dictionary(other):
+        return False
+    if pa.types.is_decimal(kind) != pa.types.is_decimal(other):
         return False
     if is_same_nesting(kind, other):
         pairs = pair_child_fields(kind, other)

@@ -1,6 +1,7 @@
 """Rewrites several Parquet files as one, with the columns that they store and the settings that they were written with."""
 
 import base64
+import json
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -138,8 +139,8 @@ def style_of(files: Sequence[StoredFile], schema: pa.Schema, asked: ParquetStyle
     footer = dict(
         files[0].piece.contents.meaning.calendar
     )  # They share it, so their days are copied as they are.
-    if len(spark_schemas := {each.spark_schema for each in settings}) == 1 and (only := spark_schemas.pop()):
-        footer[SPARK_SCHEMA] = only
+    if spark_schema := _merge_spark_schemas(files, schema):
+        footer[SPARK_SCHEMA] = spark_schema
     return replace(
         asked,
         keeps_arrow_types=any(each.arrow_schema for each in settings),
@@ -151,6 +152,22 @@ def style_of(files: Sequence[StoredFile], schema: pa.Schema, asked: ParquetStyle
         footer=footer,
         arrow_fields=_find_declared_fields(files, schema),
     )
+
+
+def _merge_spark_schemas(files: Sequence[StoredFile], schema: pa.Schema) -> bytes | None:
+    """Return Spark's description of the merged columns, if each has the type that it has in a file that Spark wrote."""
+    examples = {file.settings.spark_schema: file.piece.contents.schema for file in files}
+    if len(examples) == 1:
+        return next(iter(examples))
+    with suppress(ValueError, TypeError, KeyError):
+        described = {
+            field["name"]: field | {"nullable": True}
+            for text, own in examples.items()
+            for field in (json.loads(text)["fields"] if text else ())
+            if own.field(field["name"]).type == schema.field(field["name"]).type
+        }
+        return json.dumps({"type": "struct", "fields": [described[name] for name in schema.names]}).encode()
+    return None
 
 
 def _find_declared_fields(files: Sequence[StoredFile], schema: pa.Schema) -> dict[str, pa.Field]:

@@ -11,8 +11,9 @@ from fastpart.io.base import Source
 from fastpart.io.doubts import check_order
 from fastpart.io.files import Files
 from fastpart.io.options import ReadOptions
+from fastpart.io.paths import folder_name, folder_values
 from fastpart.keys import Types
-from fastpart.keys.names import Names, SortBy, as_names, has_column, match_names, parse_sort_by
+from fastpart.keys.names import Names, SortBy, as_names, find_column, has_column, match_names, parse_sort_by
 from fastpart.keys.types import list_unmatched_fields, with_new_fields
 from fastpart.layouts import SPARK, Layout, layout_class
 from fastpart.layouts.targets import Target
@@ -98,6 +99,9 @@ def settle(source: Any, reading: ReadOptions, target: Target, mode: str, stated:
     layout = kind.plan(schema, rows.keys, num_buckets or 0, sort_by, partition_by, scheme)
     if old:
         layout = _continue_layout(layout, old.layout, list(typed), is_replaced)
+    if old is None or is_replaced:
+        guessed = [*layout.guessed_types, *_list_guessed_from_folders(rows)]
+        layout = replace(layout, guessed_types=[name for name in layout.partition_by if name in guessed])
     _check_folders(layout, mode, target)
     check_order(
         rows,
@@ -136,7 +140,31 @@ def _continue_layout(layout: Layout, old: Layout, stated: list[str], is_replaced
     )
 
 
+def _list_guessed_from_folders(rows: Source) -> list[str]:
+    """Return the source's columns that are integers only because the names of its folders look so."""
+    if not isinstance(rows, Files) or not rows.files:
+        return []
+    names = folder_values(rows.files[0].name)
+    return [
+        name for name in names if name in rows.doubts and pa.types.is_integer(rows.schema.field(name).type)
+    ]
+
+
+def _check_named_folder(target: Target) -> None:
+    """Spark's overwrite of a partition would leave a folder of another spelling beside its own."""
+    if not target.layout or not target.prefix:
+        return
+    given, layout = folder_values(target.prefix), target.layout
+    for (name, text), own in zip(given.items(), layout.partition_of(target.prefix), strict=True):
+        is_float = pa.types.is_floating(layout.schema.types[find_column(layout.schema.names, name)])
+        if is_float and text != own and not target.folder.is_folder():
+            raise ValueError(
+                f"Spark names the folder of that value {folder_name(name, own)}; write to that one"
+            )
+
+
 def _check_folders(layout: Layout, mode: str, target: Target) -> None:
+    _check_named_folder(target)
     if mode == "overwrite_partitions" and not (layout.partition_by or target.prefix):
         raise ValueError(
             f"{target.named} has no partition columns, so there are no partitions to overwrite; give mode='overwrite'"

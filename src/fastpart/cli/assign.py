@@ -54,7 +54,7 @@ def assign(
     from fastpart.io.progress import Meter
     from fastpart.io.single import whole_file
     from fastpart.io.sink import Sink, borrowed, write_file
-    from fastpart.io.text_types import advise_null_value
+    from fastpart.io.text_types import advise_null_value, with_nulls_for
     from fastpart.keys import RefusedKeyError, cast_key
     from fastpart.keys.buffers import from_numbers
     from fastpart.keys.errors import map_numbered
@@ -80,8 +80,11 @@ def assign(
     schema = rows.schema.append(pa.field(column, pa.int32()))
 
     def cast(values: pa.Array, key: str) -> pa.Array:
+        kind = typed.schema.field(key).type
+        if typed.format == "csv" and values.type != kind:
+            values = with_nulls_for(values, kind, typed.files[0].csv.null_value)
         try:
-            return cast_key(values, typed.schema.field(key).type, key)
+            return cast_key(values, kind, key)
         except RefusedKeyError as error:
             advice = advise_null_value(values[error.row].as_py()) if typed.format == "csv" else ""
             raise RefusedKeyError(key, error.row, error.problem + advice) from None

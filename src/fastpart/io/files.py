@@ -45,6 +45,8 @@ class Files(Source):
     @property
     def is_blank(self) -> bool:
         """Whether no file has so much as a header, which is what a failed export leaves."""
+        if self.format == "text":
+            return not any(batch.num_rows for batch in self.batches())
         return bool(self.files) and all(
             not file.size or (file.is_open and not file.contents.schema) for file in self.files
         )

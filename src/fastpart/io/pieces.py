@@ -317,7 +317,7 @@ class Piece:
         self, column: pa.Array, wanted: pa.Field, rows_before: int, own: str | None = None
     ) -> pa.Array:
         if self.format == "csv" and own and (wanted.name in self.keys or column.type != wanted.type):
-            column = text_types.empty_as_null(column)
+            column = text_types.with_nulls_for(column, wanted.type, self.csv.null_value)
         try:
             if own:
                 self.contents.meaning.check(own, column)

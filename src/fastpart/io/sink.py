@@ -139,7 +139,9 @@ class Sink:
         # Polars' metadata lists an Enum's members, and goes with the width of its codes.
         fields = [
             each.with_type(
-                map_type(each.type, writable if each.metadata or self.format != "parquet" else roomy)
+                map_type(
+                    each.type, writable if _has_polars_metadata(each) or self.format != "parquet" else roomy
+                )
             )
             for each in schema
         ]
@@ -170,6 +172,12 @@ class Sink:
                 if codec:
                     stream = stack.enter_context(pa.CompressedOutputStream(borrowed(stream), codec))
                 yield text_writer(stream, schema, self.delimiter if self.format == "csv" else None)
+
+
+def _has_polars_metadata(field: pa.Field) -> bool:
+    return any(key.startswith(b"_PL_") for key in field.metadata or ()) or any(
+        _has_polars_metadata(field.type.field(at)) for at in range(field.type.num_fields)
+    )
 
 
 class _Ahead:

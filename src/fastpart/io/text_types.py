@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from fastpart import _compute as pc
 from fastpart.keys import cast_key
+from fastpart.keys.types import plain_type
 
 _SAMPLE_VALUES = 10_000
 # A stray "Total" or "unknown" does not turn a column of numbers into one of names.
@@ -112,6 +113,15 @@ def advise_null_value(refused_text: str | None) -> str:
     if refused_text is None or not re.fullmatch(_NULL_MARKER, refused_text.strip()):
         return ""
     return f". If it stands for null, give null_value={refused_text.strip()!r}"
+
+
+def with_nulls_for(text: pa.Array, kind: pa.DataType, null_value: str | None) -> pa.Array:
+    """Make null those CSV fields that are so even in quotes, since no value of this type is written that way."""
+    if plain_type(kind) == pa.binary():
+        return text
+    if null_value and plain_type(kind) != pa.string():
+        text = pc.if_else(pc.equal(text, null_value), None, text)
+    return empty_as_null(text)
 
 
 def empty_as_null(text: pa.Array) -> pa.Array:

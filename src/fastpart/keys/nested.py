@@ -35,6 +35,7 @@ def align_fields(
     >>> align_fields(pa.array([{"B": 1}]), pa.struct({"a": pa.string(), "b": pa.int32()}), "s").to_pylist()
     [{'a': None, 'b': 1}]
     """
+    target = decoded_form(target)
     if not target.num_fields or (match is None and _has_same_field_names(array.type, target)):
         return array
     try:
@@ -44,7 +45,7 @@ def align_fields(
 
 
 def _has_same_field_names(own: pa.DataType, target: pa.DataType) -> bool:
-    own = decoded_form(own)
+    own, target = decoded_form(own), decoded_form(target)
     if not is_same_nesting(own, target):
         return True  # The cast that follows refuses the types if it must.
     if pa.types.is_struct(own) and own.names != target.names:
@@ -54,6 +55,7 @@ def _has_same_field_names(own: pa.DataType, target: pa.DataType) -> bool:
 
 
 def _align(array: pa.Array, target: pa.DataType, match: MatchFields) -> pa.Array:
+    target = decoded_form(target)
     if not is_same_nesting(decoded_form(array.type), target):
         return array
     array = _decode_nested(array)

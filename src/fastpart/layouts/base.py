@@ -1,8 +1,10 @@
 """What every layout of a bucketed table states, and what each system's module adds to it."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -21,6 +23,7 @@ from fastpart.layouts.dialects import DIALECTS, Name, Statement, name_parts
 from fastpart.partitioners import SCHEMES, Partitioner
 
 MAX_BUCKETS = 100_000  # The default of spark.sql.sources.bucketing.maxBuckets.
+_FRACTION = re.compile(r"-?[0-9]+\.[0-9]+(E-?[0-9]+)?")
 
 
 @dataclass(frozen=True)
@@ -218,6 +221,22 @@ class Layout(ABC):
             if find_respelled(texts, parse_type(columns[name])) is not None:
                 columns[name] = self.type_name(folder_type(texts))
         return replace(self, columns=columns)
+
+    def check_guessed_spellings(self, old_paths: Iterable[str], new_paths: Iterable[str]) -> None:
+        """Refuse a new folder, such as ``p=0.0001``, that is an old one, ``p=1.0E-4``, if the unknown type is double."""
+        old_texts, new_texts = (
+            self.folder_texts_in(each, self.guessed_types) for each in (old_paths, new_paths)
+        )
+        for name in self.guessed_types:
+            old, new = (set(each[name].drop_null().to_pylist()) for each in (old_texts, new_texts))
+            by_value = {float(text): text for text in old if _FRACTION.fullmatch(text)}
+            for text in sorted(new - old):
+                with suppress(ValueError, KeyError):
+                    twin = by_value[float(text)]
+                    raise TypeError(
+                        f"{text!r} and {twin!r} may be one partition of column {name!r}, whose type is only guessed "
+                        "from its folders' names; say which type the table's DDL gives it, with types="
+                    )
 
     @staticmethod
     def folder_texts_in(paths: Iterable[str], names: Sequence[str]) -> dict[str, pa.Array]:

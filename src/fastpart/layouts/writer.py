@@ -228,6 +228,7 @@ class BucketWriter(Writer):
         names = list(listing.data)
         if mode == "overwrite_partitions":
             homes = {file.name[: file.name.rfind("/") + 1] for file in files if file.num_rows}
+            new.check_guessed_spellings(names, homes)
             chosen, partition_of = set(map(new.partition_of, homes)), cache(new.partition_of)
             names = [name for name in names if partition_of(name[: name.rfind("/") + 1]) in chosen]
         elif self.consumed is not None:

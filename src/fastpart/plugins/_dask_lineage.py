@@ -1,77 +1,113 @@
-"""Follows a column of a Dask DataFrame back through its expression, to the columns that its values may come from."""
+"""Follows a text column of a Dask DataFrame back through its expression, to the columns that its values may come from."""
 
 from collections.abc import Iterator
-from enum import Enum
+from dataclasses import dataclass
 from typing import Any
 
-
-class _Place(Enum):
-    INDEX = "index"
-    SERIES = "the values of a series"
+import pandas as pd
 
 
-INDEX = _Place.INDEX  # It stands for the index, whatever its name.
+@dataclass(frozen=True)
+class _IndexLevel:
+    position: int
+
+
+_SERIES = object()  # It stands for the values of a series, as a label does for those of a column.
 
 # The steps that give columns other labels and leave them in their places.
 _RELABELLING = {"RenameFrame", "ColumnsSetter", "AddPrefix", "AddSuffix"}
+_USER_FUNCTIONS = {"Apply", "Map", "MapPartitions"}
+
+Place = tuple[Any, Any]  # A step, and a column's label, `_SERIES` or an `_IndexLevel` there.
 
 
-def trace_column(expression: Any, label: Any) -> Iterator[tuple[Any, Any]]:
-    """Yield each step that the values of a column or a named index may have passed, with their label there."""
-    waiting, seen = [(expression, label if label in expression._meta.columns else INDEX)], set()
+def trace_column(expression: Any, name: Any) -> Iterator[Place]:
+    """Yield each step that the text of a column or a named index may have passed, with its label there."""
+    waiting, seen = _find_named(expression, name), set()
     while waiting:
-        step, own_label = waiting.pop()
-        if (step._name, own_label) not in seen:
-            seen.add((step._name, own_label))
-            yield step, own_label
-            waiting += _find_origins(step, own_label)
+        step, label = waiting.pop()
+        if (step._name, label) not in seen and _may_pass_text_on(step, label):
+            seen.add((step._name, label))
+            yield step, label
+            waiting += _find_origins(step, label)
 
 
-def _find_origins(step: Any, label: Any) -> list[tuple[Any, Any]]:
-    parents = [each for each in step.dependencies() if getattr(each._meta, "ndim", 0) in (1, 2)]
+def select_values(data: Any, label: Any) -> Any:
+    """Return the part of a pandas object that has a label from `trace_column`."""
+    if isinstance(label, _IndexLevel):
+        return _index_of(data).get_level_values(label.position)
+    return data if label is _SERIES else data[label]
+
+
+def _may_pass_text_on(step: Any, label: Any) -> bool:
+    """Text that the user has parsed, or has asked for with ``astype(str)``, is no longer Dask's doing."""
+    kind, dtype = type(step).__name__, getattr(select_values(step._meta, label), "dtype", None)
+    if isinstance(dtype, pd.StringDtype) and kind == "AsType" and not isinstance(label, _IndexLevel):
+        asked = step.operand("dtypes")
+        return isinstance(asked, dict) and label not in asked
+    if pd.api.types.is_object_dtype(dtype):
+        return kind not in _USER_FUNCTIONS or bool(_find_named(step.frame, label))
+    return isinstance(dtype, pd.StringDtype | pd.CategoricalDtype)
+
+
+def _find_origins(step: Any, label: Any) -> list[Place]:
+    parents = list(filter(_is_column_or_frame, step.dependencies()))
     kind = type(step).__name__
     if not parents:
         return []
-    if label is INDEX:
-        return _find_index_origins(step, parents)
+    if isinstance(label, _IndexLevel):
+        name = _index_of(step._meta).names[label.position]
+        named = [place for parent in parents for place in _find_named(parent, name) if name is not None]
+        return named or [place for parent in parents for place in _list_index_levels(parent)]
     if kind in _RELABELLING and step.ndim == 2:
         pairs = zip(parents[0]._meta.columns, step._meta.columns, strict=True)
         return [(parents[0], old) for old, new in pairs if new == label]
     if kind == "Assign" and label in step.keys:
         value = dict(zip(step.keys, step.vals, strict=True))[label]
-        return _list_places(value) if hasattr(value, "dependencies") else []
+        return _list_places(value) if _is_column_or_frame(value) else []
     if kind in ("Filter", "Assign", "Projection"):  # Their other operands give this column no value.
         parents = parents[:1]
     if kind == "Index":
-        return [(parents[0], INDEX)]
-    name = step._meta.name if label is _Place.SERIES else label
+        return _list_index_levels(parents[0])
+    name = step._meta.name if label is _SERIES else label
     named = [place for parent in parents for place in _find_named(parent, name)]
-    if label is _Place.SERIES:  # An operation on several series may take its name from any one.
-        named += [(parent, _Place.SERIES) for parent in parents if parent.ndim == 1]
-    if kind == "Merge" and not named:
-        names = [name.removesuffix(suffix) for suffix in step.suffixes if suffix and isinstance(name, str)]
-        named = [place for parent in parents for own in names for place in _find_named(parent, own)]
+    if label is _SERIES:  # An operation on several series may take its name from any one.
+        named += [(parent, _SERIES) for parent in parents if parent.ndim == 1]
+    if not named and kind == "Merge" and isinstance(name, str):
+        for parent, suffix in zip((step.left, step.right), step.suffixes, strict=True):
+            named += _find_named(parent, name.removesuffix(suffix or ""))
+    if not named and kind.startswith("Groupby") and isinstance(name, tuple):  # A column and an aggregate.
+        named = _find_named(parents[0], name[0])
     # A step that is not known, such as the user's own function, may make a new column from any other.
     return named or [place for parent in parents for place in _list_places(parent)]
 
 
-def _find_index_origins(step: Any, parents: list[Any]) -> list[tuple[Any, Any]]:
-    name = getattr(step._meta, "index", step._meta).name
-    named = [place for parent in parents for place in _find_named(parent, name)] if name is not None else []
-    return named or [(parent, INDEX) for parent in parents]
+def _is_column_or_frame(operand: Any) -> bool:
+    try:
+        return isinstance(operand._meta, pd.DataFrame | pd.Series | pd.Index)
+    except (AttributeError, NotImplementedError):  # A plain value, or a delayed one.
+        return False
 
 
-def _find_named(step: Any, name: Any) -> list[tuple[Any, Any]]:
+def _index_of(data: Any) -> Any:
+    return data if isinstance(data, pd.Index) else data.index
+
+
+def _find_named(step: Any, name: Any) -> list[Place]:
     meta = step._meta
-    if meta.ndim == 2 and name in meta.columns:
+    if meta.ndim == 2 and name in list(meta.columns):
         return [(step, name)]
     if meta.ndim == 1 and meta.name == name:
-        return [(step, _Place.SERIES)]
-    return [(step, INDEX)] if name is not None and getattr(meta, "index", meta).name == name else []
+        return [(step, _SERIES)]
+    levels = enumerate(_index_of(meta).names)
+    return [(step, _IndexLevel(position)) for position, own in levels if own == name and name is not None]
 
 
-def _list_places(step: Any) -> list[tuple[Any, Any]]:
-    ndim = getattr(step._meta, "ndim", 0)
-    if ndim == 2:
-        return [(step, label) for label in [*step._meta.columns, INDEX]]
-    return [(step, _Place.SERIES)] if ndim == 1 else []
+def _list_index_levels(step: Any) -> list[Place]:
+    return [(step, _IndexLevel(position)) for position in range(_index_of(step._meta).nlevels)]
+
+
+def _list_places(step: Any) -> list[Place]:
+    if step._meta.ndim == 2:
+        return [(step, label) for label in step._meta.columns] + _list_index_levels(step)
+    return [(step, _SERIES)]

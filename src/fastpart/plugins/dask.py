@@ -18,12 +18,13 @@ from fastpart.io.doubts import may_be_a_guess
 from fastpart.keys import RefusedKeyError, Types, key_table
 from fastpart.keys.errors import describe_column
 from fastpart.partitioners import Partitioner, as_partitioner
-from fastpart.plugins._dask_lineage import INDEX, trace_column
 from fastpart.plugins._ids import allow_unplaced, ids_as_series
 from fastpart.shuffle.frames import as_frame
 
 dd = require("dask.dataframe", "dask")
 pd = require("pandas", "dask")
+
+from fastpart.plugins._dask_lineage import select_values, trace_column  # noqa: E402
 
 _ID, _INDEX = "__fastpart_id__", "__fastpart_index__"
 
@@ -93,7 +94,7 @@ class _Key:
         """Make ``result`` fail where a key's whole column is in doubt, though no one partition shows it."""
         checks: list[Any] = []
         for meta, given in zip(self._select(frame._meta), self._given, strict=True):
-            if given is None and isinstance(meta.dtype, pd.StringDtype):
+            if given is None:
                 checks += _check_string_conversion(frame, meta.name)
         if any(self._in_doubt):
             checks.append(frame.reduction(self._sample, _check_samples, meta=True, split_every=False))
@@ -141,12 +142,7 @@ def _check_string_conversion(frame: Any, label: Any) -> Iterator[Any]:
 
 def _objects(data: Any, label: Any) -> Any:
     """Return the column or the index that `trace_column` calls so, if it holds Python objects."""
-    if isinstance(data, pd.Index):
-        values = data
-    elif label is INDEX:
-        values = data.index
-    else:
-        values = data if data.ndim == 1 else data[label]
+    values = select_values(data, label)
     return values if getattr(values, "dtype", None) == np.dtype(object) else None
 
 

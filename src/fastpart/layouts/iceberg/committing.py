@@ -20,7 +20,7 @@ from pyiceberg.exceptions import (
 )
 from pyiceberg.expressions import AlwaysTrue
 from pyiceberg.manifest import DataFileContent
-from pyiceberg.schema import Schema
+from pyiceberg.schema import Schema, index_by_name
 from pyiceberg.table import Table
 from pyiceberg.table.snapshots import ancestors_of
 from pyiceberg.table.update import AddSnapshotUpdate
@@ -75,6 +75,19 @@ class SnapshotCommit:
     def check_mode(self, metadata: Any) -> None:
         if self._mode == "error" and _data_files(self._list_files(metadata.current_snapshot())):
             raise FileExistsError(f"{self._name} already holds rows; give mode='append' or mode='overwrite'")
+
+    def check_columns_read(self, schema_id: int, written: Sequence[str]) -> None:
+        """Refuse rows of this table that were read under an older schema, if a name has changed its meaning since."""
+        schema, ids_read = self.metadata.schema(), index_by_name(self.metadata.schema_by_id(schema_id))
+        for name, field_id in index_by_name(schema).items():
+            if name in ids_read:
+                has_changed = ids_read[name] != field_id
+            else:  # The stored rows have its default, and the new ones would have null.
+                has_changed = name not in written and schema.find_field(field_id).initial_default is not None
+            if has_changed:
+                raise FileChangedError(
+                    f"column {name!r} of {self._name} has changed since its rows were read; refresh the table and run this again"
+                )
 
     def commit(self, added: Sequence[Any], snapshots_read: Sequence[Any]) -> None:
         """Return once it has committed. Any error but `CommitUnknownError` means that it has not.

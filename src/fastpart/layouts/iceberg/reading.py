@@ -28,6 +28,7 @@ class SnapshotFiles(Files):
 
     files: tuple[DataFile, ...]
     table_uuid: Any
+    schema_id: int
     snapshot: Any  # None if the table has none yet.
 
 
@@ -64,6 +65,7 @@ def data_files(table: Any) -> SnapshotFiles:
         stored_schema=schema,
         folders=(),
         table_uuid=metadata.table_uuid,
+        schema_id=metadata.current_schema_id,
         snapshot=metadata.current_snapshot(),
     )
 

@@ -178,7 +178,11 @@ STEPS_THAT_GIVE_REAL_STRINGS = {
     "merge": lambda frame: frame.merge(frame[["n", "name"]].rename(columns={"name": "day"}), on="n")["day_y"],
     "aggregate": lambda frame: frame.groupby("n").agg(key=("name", "first"))["key"],
     "two levels": lambda frame: (
-        frame.rename(columns={"name": "text"}).groupby(["day", "text"]).n.sum().reset_index()["text"]
+        frame.rename(columns={"name": "text"})
+        .groupby(["day", "text"])
+        .n.sum()
+        .reset_index()
+        .map_partitions(lambda part: part)["text"]
     ),
     "strftime": lambda frame: dd.to_datetime(frame["day"]).dt.strftime("%Y"),
     "astype": lambda frame: frame["day"].astype(str),

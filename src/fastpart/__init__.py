@@ -13,8 +13,8 @@ _LAYERS = {
     "buckets.findings": ["Problem", "Verification"],
     "buckets.verify": ["verify_buckets"],
     "buckets.write": ["BucketedTable", "write_buckets"],
+    "errors": ["CommitUnknownError", "CommitWarning", "RecoveryError"],
     "grouping": ["Plan", "balance", "coalesce", "coalesce_adaptive", "round_robin"],
-    "io.commit": ["CommitUnknownError", "CommitWarning"],
     "io.options": ["CsvOptions"],
     "io.text_types": ["AmbiguousKeyError"],
     "keys": ["RefusedKeyError"],
@@ -71,13 +71,14 @@ if TYPE_CHECKING:
     from fastpart.buckets.verify import verify_buckets as verify_buckets
     from fastpart.buckets.write import BucketedTable as BucketedTable
     from fastpart.buckets.write import write_buckets as write_buckets
+    from fastpart.errors import CommitUnknownError as CommitUnknownError
+    from fastpart.errors import CommitWarning as CommitWarning
+    from fastpart.errors import RecoveryError as RecoveryError
     from fastpart.grouping import Plan as Plan
     from fastpart.grouping import balance as balance
     from fastpart.grouping import coalesce as coalesce
     from fastpart.grouping import coalesce_adaptive as coalesce_adaptive
     from fastpart.grouping import round_robin as round_robin
-    from fastpart.io.commit import CommitUnknownError as CommitUnknownError
-    from fastpart.io.commit import CommitWarning as CommitWarning
     from fastpart.io.options import CsvOptions as CsvOptions
     from fastpart.io.text_types import AmbiguousKeyError as AmbiguousKeyError
     from fastpart.keys import RefusedKeyError as RefusedKeyError

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 import fastpart as fp
 from fastpart.io.manifest import Manifest
-from fastpart.io.paths import locate
 from fastpart.io.sink import CODECS
+from fastpart.io.storage.location import locate
 from fastpart.layouts import layout_in
 from fastpart.layouts.spark import SparkLayout
 from tests.io.files import count_rows, opened, read_all

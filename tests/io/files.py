@@ -4,8 +4,8 @@ import pyarrow as pa
 
 from fastpart.io import sink
 from fastpart.io.options import ReadOptions
-from fastpart.io.paths import locate
 from fastpart.io.sources import open_source
+from fastpart.io.storage.location import locate
 
 
 def opened(path, keys=(), types=None, *, format=None, csv=None, infer_types=False, filesystem=None):

@@ -49,6 +49,15 @@ class S3:
     def new_folder(self):
         return f"bucket/{os.urandom(4).hex()}"
 
+    def list_objects(self, folder):
+        """Return moto's own records of the objects under a folder, by key."""
+        from moto.s3.models import s3_backends
+
+        bucket, _, prefix = folder.partition("/")
+        with self._lock:
+            keys = s3_backends["123456789012"]["aws"].buckets[bucket].keys
+            return {name: keys[name] for name in keys if name.startswith(f"{prefix}/")}
+
     def uri(self, path, scheme="s3"):
         return f"{scheme}://tester:hunter2@{path}?scheme=http&region=us-east-1&endpoint_override=127.0.0.1:{self.port}"
 

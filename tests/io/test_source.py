@@ -10,8 +10,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from fastpart import AmbiguousKeyError
 from fastpart.io.budget import Budget
-from fastpart.io.paths import locate
 from fastpart.io.progress import Meter
+from fastpart.io.storage.location import locate
 from tests.io.files import opened, read_all, write_file
 
 

@@ -11,7 +11,7 @@ from fsspec.implementations.dirfs import DirFileSystem
 
 import fastpart as fp
 from fastpart.cli import cli
-from fastpart.io import sink
+from fastpart.io.storage.objects import ObjectStore
 from tests.io.faulty import rows, write
 from tests.io.stores import azurite, memory_store
 
@@ -113,7 +113,7 @@ def test_a_location_that_spark_would_read_as_a_pattern_is_refused(name, tmp_path
 
 
 def test_no_file_passes_what_the_store_can_copy(s3, monkeypatch):
-    monkeypatch.setattr(sink, "MOST_OBJECT_BYTES", 100_000)
+    monkeypatch.setattr(ObjectStore, "max_file_bytes", 100_000)
     table, path = pa.table({"id": np.random.default_rng(0).integers(0, 2**62, 50_000)}), s3.new_folder()
     fp.write_buckets(table, f"{path}/t", "id", 1, filesystem=s3.filesystem)
     fp.Dataset.from_table(table, 2).write(f"{path}/u", filesystem=s3.filesystem)
@@ -148,10 +148,10 @@ def test_requests_overlap_on_one_core(s3, job, set_threads):
 
     def meet(request, carry_out):
         # Past the footers, which are read first.
-        is_data = "uploads" in request.args or (
+        is_data = request.method == "PUT" or (
             request.method == "HEAD" and s3.requests.count(("HEAD", request.path)) == 2
         )
-        if is_data and ".json" not in request.path and "token" not in request.path and not met:
+        if is_data and ".json" not in request.path and "probe" not in request.path and not met:
             try:
                 meeting.wait(1)
                 met.append(True)

@@ -15,22 +15,23 @@ from fastpart._kernels.threads import run_each
 from fastpart._sizes import format_count, format_size, parse_size
 from fastpart.buckets.mergeable import group_mergeable, inspect_files
 from fastpart.buckets.merging import Merger, StoredFile, declared_order
+from fastpart.errors import FileChangedError
 from fastpart.grouping import balance
 from fastpart.io.budget import Budget, SpillDir
-from fastpart.io.commit import Change, Commit
-from fastpart.io.fetch import FileChangedError
+from fastpart.io.commit.journal import MANIFEST
+from fastpart.io.commit.protocol import Change, Commit
+from fastpart.io.commit.staging import StagedFile
 from fastpart.io.files import common_format, open_snapshots, unopened_files
 from fastpart.io.footers import PandasView
 from fastpart.io.formats import DATASET_FILE
-from fastpart.io.listing import Snapshot, tables_above, take_snapshot
-from fastpart.io.manifest import MANIFEST
+from fastpart.io.listing import tables_above
 from fastpart.io.options import ReadOptions
 from fastpart.io.parquet_out import SEARCHED_BYTES, ParquetStyle
-from fastpart.io.paths import Location, PathLike, locate
 from fastpart.io.progress import Meter, Progress
 from fastpart.io.sink import Sink
-from fastpart.io.staging import StagedFile
-from fastpart.io.stores import MOST_OBJECT_BYTES
+from fastpart.io.snapshots import Snapshot, take_snapshot
+from fastpart.io.storage.location import Location, PathLike, locate
+from fastpart.io.storage.store import Stamp
 from fastpart.keys.names import SortBy, SortColumn, parse_sort_by
 from fastpart.layouts import SPARK, Layout, is_iceberg, layout_class, layout_in
 from fastpart.layouts.stored import columns_beyond
@@ -132,8 +133,8 @@ def compact(
         return Compaction([], True, dry_run)
     _check_is_parquet(snapshot, folder)
     target = _find_target(snapshot, None if out is None else locate(out, filesystem))
-    if target.table.is_on_store:
-        target_bytes = min(target_bytes, MOST_OBJECT_BYTES // 2)  # Merged files may grow.
+    if limit := target.table.store.max_file_bytes:
+        target_bytes = min(target_bytes, limit // 2)  # Merged files may grow.
     inspected = inspect_files(snapshot)
     files = [each.file for each in inspected]
     declared = layout_in(snapshot.manifest)
@@ -152,27 +153,32 @@ def compact(
         _refuse_summary_files(snapshot.root)
     if dry_run:
         return Compaction(list(map(_merge_of, groups)), bool(kind), True)
-    merged: list[str] = []  # The inputs that are to go, by their paths under the table.
+    merged: dict[str, Stamp] = {}  # The inputs that are to go, by their paths under the table.
 
     def decide() -> Change:
         if out is not None:
-            target.refuse_any_files()
-            return Change(manifest=layout.manifest if layout else None)
-        now, listing = target.current_layout(), target.listing()
+            hidden = target.refuse_any_files().hidden
+            target.read_manifest()
+            return Change(new_manifest=layout.manifest if layout else None, hidden=hidden)
+        manifest, listing = target.read_manifest(), target.listing()
         if inner := [name for name in listing.hidden if name.endswith(f"/{MANIFEST}")]:
             raise ValueError(
                 f"{target.table / min(inner).rpartition('/')[0]} is a table of its own; compact it by itself"
             )
-        if now != declared:
+        if layout_in(manifest) != declared:
             raise FileChangedError(
                 f"another writer has changed the layout of {target.table} since it was read; run this again"
             )
         target.check_still_has(merged, listing)
         return Change(
-            with_checksums(merged, listing), whole.manifest if whole and whole != declared else None, True
+            remove=with_checksums(list(merged), listing),
+            read=merged,
+            old_manifest=manifest.data if manifest else None,
+            new_manifest=whole.manifest if whole and whole != declared else None,
+            hidden=listing.hidden,
         )
 
-    with Commit(target.table, decide, budget.in_transit) as commit:
+    with Commit(target.table, target.named, decide, budget.in_transit) as commit:
         stage, meter = commit.stage, Meter(progress, "Merging", sum(file.size for file in files))
         style = ParquetStyle(
             small_group_bytes=SEARCHED_BYTES if layout and layout.is_sorted_by_key else None,
@@ -186,7 +192,7 @@ def compact(
             compression,
             style,
             keeps_delta_encoding=delta_encoding is None and kind is not None and kind.delta_encoding,
-            budget=budget.spilling_in(stage.folder.path if stage.folder.is_local else None),
+            budget=budget.spilling_in(stage.folder.os_path),
             meter=meter,
         )
         parts = _merge_until_settled(mergeable, target_bytes, merger)
@@ -195,7 +201,7 @@ def compact(
         meter.finish()
         done = Compaction([_merge_of(part.inputs, part.name) for part in parts], bool(kind), False)
         parts = [part for part in parts if out is not None or part.origins]
-        merged += [target.prefix + file.name for part in parts for file in part.origins]
+        merged.update((target.prefix + file.name, file.stamp) for part in parts for file in part.origins)
         if parts or whole != declared:
             commit.commit(
                 [StagedFile(target.prefix + part.name, part.size, part.piece.file.name) for part in parts]

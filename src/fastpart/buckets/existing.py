@@ -8,10 +8,14 @@ import pyarrow as pa
 
 from fastpart.buckets.verify import verify_buckets
 from fastpart.io.base import Source
+from fastpart.io.commit.stamps import read_stamp
 from fastpart.io.files import Files
-from fastpart.io.listing import tables_above, take_snapshot
-from fastpart.io.paths import Location, folder_values, locate
+from fastpart.io.listing import tables_above
+from fastpart.io.partition_paths import folder_values
+from fastpart.io.snapshots import retry_after_commits, take_snapshot
 from fastpart.io.sources import is_path
+from fastpart.io.storage.location import Location, locate
+from fastpart.io.storage.store import Stamp
 from fastpart.io.text_types import find_respelled
 from fastpart.keys import cast_key, logical_type
 from fastpart.keys.errors import AnyColumn
@@ -37,7 +41,7 @@ class Existing:
             whole = whole.with_guesses_fitted_to([target.prefix, *files])
         layout = whole.under(target.prefix)
         if looks_for_columns:
-            found = inspected(take_snapshot(target.table), whole)
+            found = retry_after_commits(lambda: inspected(take_snapshot(target.table), whole))
             layout = layout.with_columns(columns_beyond(whole, found))
         return cls(layout, files=files)
 
@@ -107,14 +111,16 @@ def own_source(source: Any, path: Any, target: Target) -> Any:
     return inspected(snapshot, layout_of(snapshot))
 
 
-def files_within(source: Files, target: Target) -> set[str] | None:
-    """Return a source's files by their paths under the table, if all of them are in the target."""
+def files_within(source: Files, target: Target) -> dict[str, Stamp] | None:
+    """Return the stamps of a source's files by their paths under the table, if all of them are in the target."""
     roots: dict[str, Location] = {}
-    names = set()
+    files, start = {}, len(target.folder.real().path) + 1
     for file in source.files:
         root = file.file.path[: -len(file.name) - 1]
         real = roots.get(root) or roots.setdefault(root, file.file.at(root).real())
         if not target.folder.holds(real):
             return None
-        names.add(f"{real.path}/{file.name}"[len(target.table.path) + 1 :])
-    return names
+        files[target.prefix + f"{real.path}/{file.name}"[start:]] = file
+    # A file that is not open yet is read after this, so it is the one that was read if it is the same at the commit.
+    stamps = target.table.each(lambda file: file.contents.stamp or read_stamp(file.file), files.values())
+    return {name: stamp or Stamp(files[name].size) for name, stamp in zip(files, stamps, strict=True)}

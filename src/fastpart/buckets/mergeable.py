@@ -16,10 +16,10 @@ from fastpart.buckets.merging import StoredFile, style_of
 from fastpart.io.fetch import unchanged
 from fastpart.io.footers import PANDAS, PandasView
 from fastpart.io.formats import members_of, reading
-from fastpart.io.listing import Snapshot
 from fastpart.io.parquet_out import ParquetStyle
 from fastpart.io.schemas import common_schema
 from fastpart.io.sink import Sink, borrowed
+from fastpart.io.snapshots import Snapshot
 from fastpart.keys import logical_type
 from fastpart.keys.names import has_column, match_names
 from fastpart.keys.nested import leaf_arrays
@@ -53,7 +53,7 @@ def inspect_files(snapshot: Snapshot) -> list[Inspected]:
         )
 
     names = [name for name, size in snapshot.files.items() if size]
-    return run_each(inspect, names, waits=not snapshot.root.is_local)
+    return run_each(inspect, names, waits=snapshot.root.store.has_latency)
 
 
 def _has_fastparquet_types(footer: pq.FileMetaData) -> bool:

@@ -14,18 +14,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fastpart.io.budget import Budget
+from fastpart.io.commit.staging import Stage
 from fastpart.io.fetch import unchanged
 from fastpart.io.footers import ARROW_SCHEMA, SPARK_SCHEMA
 from fastpart.io.formats import inspect_file
 from fastpart.io.options import CsvOptions
 from fastpart.io.parquet_out import ParquetStyle
-from fastpart.io.paths import Location
 from fastpart.io.pieces import Piece, reading_ahead
 from fastpart.io.progress import Meter
 from fastpart.io.schemas import common_schema
 from fastpart.io.sink import Sink
-from fastpart.io.staging import Stage
-from fastpart.io.stores import MOST_OBJECT_BYTES
+from fastpart.io.storage.location import Location
+from fastpart.io.storage.store import Stamp
 from fastpart.keys.names import SortColumn
 from fastpart.keys.types import holds
 from fastpart.layouts.writer import stage_files
@@ -115,6 +115,11 @@ class StoredFile:
     @property
     def size(self) -> int:
         return self.piece.size
+
+    @property
+    def stamp(self) -> Stamp:
+        assert self.piece.contents.stamp is not None
+        return self.piece.contents.stamp
 
     @property
     def inputs(self) -> tuple["StoredFile", ...]:
@@ -208,7 +213,7 @@ class Merger:
 
     def copy(self, file: StoredFile) -> StoredFile:
         piece = file.piece
-        if self.stage.folder.is_on_store and file.size > MOST_OBJECT_BYTES:
+        if (limit := self.stage.folder.store.max_file_bytes) and file.size > limit:
             raise ValueError(
                 f"{piece.file} is too large for its store to copy; rewrite it with Dataset.write"
             )

@@ -11,7 +11,7 @@ from fastpart.io.base import Source
 from fastpart.io.doubts import check_order
 from fastpart.io.files import Files
 from fastpart.io.options import ReadOptions
-from fastpart.io.paths import folder_name, folder_values
+from fastpart.io.partition_paths import folder_name, folder_values
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy, as_names, find_column, has_column, match_names, parse_sort_by
 from fastpart.keys.types import list_unmatched_fields, with_new_fields

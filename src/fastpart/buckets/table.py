@@ -10,12 +10,12 @@ import pyarrow as pa
 from fastpart import _compute as pc
 from fastpart._kernels.threads import run_each
 from fastpart.io.batches import recast
-from fastpart.io.listing import take_snapshot
-from fastpart.io.manifest import MANIFEST
-from fastpart.io.paths import locate
+from fastpart.io.commit.journal import MANIFEST
 from fastpart.io.pieces import Piece, carried_schema, select
 from fastpart.io.pruning import Keys, prune_row_groups
-from fastpart.io.stores import without_secrets
+from fastpart.io.snapshots import retry_after_commits, take_snapshot
+from fastpart.io.storage.location import Location, locate
+from fastpart.io.storage.uri import without_secrets
 from fastpart.io.take import kept_rows, take_table
 from fastpart.keys import Types, order_keys
 from fastpart.keys.buffers import one_array
@@ -122,7 +122,7 @@ class Table:
             return recast(pa.Table.from_batches(kept), schema).to_batches() if kept else []
 
         found = run_each(
-            lambda each: visit(*each), visits, waits=bool(visits) and not visits[0][0].file.is_local
+            lambda each: visit(*each), visits, waits=bool(visits) and visits[0][0].file.store.has_latency
         )
         rows = pa.Table.from_batches([batch for own in found for batch in own], schema)
         return rows if shown is None else rows.select(shown)
@@ -206,7 +206,19 @@ def open_table(
         own, stored = stored_table(path)
         own.check_stated(by, num_buckets, sort_by, scheme)
         return Table(own, path.location(), stored)
-    snapshot = take_snapshot(folder := locate(path, filesystem))
+    folder = locate(path, filesystem)
+    return retry_after_commits(lambda: _open_folder(folder, by, num_buckets, sort_by, scheme, types))
+
+
+def _open_folder(
+    folder: Location,
+    by: Names | None,
+    num_buckets: int | None,
+    sort_by: SortBy | None,
+    scheme: str | None,
+    types: Types,
+) -> Table:
+    snapshot = take_snapshot(folder)
     if not snapshot.is_folder:
         raise ValueError(f"{folder} is not a folder; name the table's, or one of its partition folders")
     if layout := layout_of(snapshot):

@@ -1,24 +1,30 @@
 """Checks what Spark takes on trust about a bucketed table."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from fastpart._checks import check_count
 from fastpart._kernels.threads import run_each
 from fastpart.buckets.explain import Sample, explain
 from fastpart.buckets.findings import Kind, Problem, Verification
+from fastpart.errors import RecoveryError
 from fastpart.io.batches import Batches, as_table
 from fastpart.io.budget import Budget
+from fastpart.io.commit.journal import MANIFEST, Journal
+from fastpart.io.commit.locks import is_held_by
+from fastpart.io.commit.nesting import OpenCommit
+from fastpart.io.commit.recovery import check_recoverable
 from fastpart.io.files import Files, open_snapshots
-from fastpart.io.listing import Snapshot, take_snapshot
-from fastpart.io.manifest import MANIFEST
 from fastpart.io.options import ReadOptions
-from fastpart.io.paths import Location, folder_values, locate
+from fastpart.io.partition_paths import folder_values
 from fastpart.io.pieces import reading_ahead
 from fastpart.io.progress import Meter, Progress
+from fastpart.io.snapshots import Snapshot, retry_after_commits, take_snapshot
+from fastpart.io.storage.location import Location, locate
 from fastpart.io.take import take_table
 from fastpart.keys import Types, parse_type, spark_type_name
 from fastpart.keys.columns import types_in_order
@@ -84,8 +90,24 @@ def verify_buckets(
         own = IcebergLayout.of(path.metadata)
         own.check_stated(by, num_buckets, sort_by, scheme)
         return verify(path, own, Budget.of(memory_limit), progress)
-    folder = locate(path, filesystem)
-    snapshot = take_snapshot(folder)
+    folder, budget = locate(path, filesystem), Budget.of(memory_limit)
+    return retry_after_commits(
+        lambda: _verify_folder(folder, by, num_buckets, sort_by, scheme, types, budget, progress)
+    )
+
+
+def _verify_folder(
+    folder: Location,
+    by: Names | None,
+    num_buckets: int | None,
+    sort_by: Names | None,
+    scheme: str | None,
+    types: Types,
+    budget: Budget,
+    progress: Progress | None,
+) -> Verification:
+    snapshot = take_snapshot(folder, allows_damage=True)
+    commit_problems = list(filter(None, map(_check_commit, snapshot.open_commits)))
     layout, root, sizes = (
         layout_of(snapshot) if snapshot.is_folder else None,
         snapshot.root,
@@ -98,13 +120,11 @@ def verify_buckets(
         keys, sorted_on = keys or layout.by, layout.sort_by if sort_by is None else sorted_on
         num_buckets = layout.num_buckets if num_buckets is None else num_buckets
     count = check_count(num_buckets, "the number of buckets")
-    kind, budget = (
-        layout_class(scheme := scheme or (layout.scheme if layout else SPARK)),
-        Budget.of(memory_limit),
-    )
+    kind = layout_class(scheme := scheme or (layout.scheme if layout else SPARK))
+    schema = layout.schema if layout else None
     files = [_File(name, kind.bucket_of(name.rpartition("/")[2])) for name in sizes if sizes[name]]
     run_each(
-        lambda file: _open(file, root, sizes[file.name], keys, sorted_on), files, waits=not root.is_local
+        lambda file: _open(file, root, sizes[file.name], keys, sorted_on), files, waits=root.store.has_latency
     )
     if files and all(file.source is None and file.problems[0].kind == "type" for file in files):
         raise ValueError(files[0].problems[0].message)  # The fault is in the names that were given.
@@ -125,6 +145,8 @@ def verify_buckets(
 
     def check(file: _File) -> None:
         _check_name(file, count, layout, kind)
+        if schema is not None and file.source and file.key_types == declared:
+            _check_columns(file, file.source, schema)
         try:
             if file.source:
                 _check_rows(
@@ -140,16 +162,7 @@ def verify_buckets(
             file.report("unreadable", str(error))
 
     run_each(check, files)
-    problems = [problem for file in files for problem in file.problems]
-    if snapshot.is_mid_commit:
-        problems.insert(
-            0,
-            Problem(
-                ".",
-                "commit",
-                "a write is under way or was cut short, so Spark may see part of it; the next write clears it away",
-            ),
-        )
+    problems = commit_problems + [problem for file in files for problem in file.problems]
     suspects = [file for file in files if any(problem.rows for problem in file.problems)][:_SAMPLED_FILES]
     last_bucket = max((file.bucket or 0 for file in files), default=0)
     return Verification(
@@ -167,6 +180,32 @@ def verify_buckets(
             scheme,
         ),
     )
+
+
+def _check_commit(commit: OpenCommit) -> Problem | None:
+    """A commit whose writer is at work is healthy, and so is one that has ended since."""
+    table, journal = commit.table, commit.journal
+    if is_held_by(table, journal.writer):
+        return None
+    message = "a write was cut short, so Spark may see part of it; the next write clears it away"
+    try:
+        check_recoverable(table, journal)
+    except RecoveryError as error:
+        message = str(error)
+    return Problem(".", "commit", message) if Journal.read(table) == journal else None
+
+
+def _check_columns(file: _File, source: Files, schema: pa.Schema) -> None:
+    """Refuse what a read of the table would: a column of another type, or a folder's value that is not of its type."""
+    piece = replace(source.files[0], name=file.name, typed=frozenset())
+    try:
+        piece.under(schema)
+    except ValueError as error:
+        file.report("type", str(error))
+    try:
+        replace(piece, typed=frozenset(schema.names)).partition_values(schema)
+    except ValueError as error:
+        file.report("folder", str(error))
 
 
 def _open(file: _File, root: Location, size: int, keys: list[str], sort_by: list[str]) -> None:

@@ -15,16 +15,16 @@ from fastpart.buckets.settling import Stated, settle
 from fastpart.buckets.table import open_table
 from fastpart.io.base import Source, Stream
 from fastpart.io.budget import SpillDir
-from fastpart.io.commit import warn
+from fastpart.io.commit.protocol import warn
+from fastpart.io.commit.staging import Stage
 from fastpart.io.files import open_snapshots
-from fastpart.io.listing import Snapshot
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
 from fastpart.io.parquet_out import SEARCHED_BYTES, ParquetStyle
-from fastpart.io.paths import locate
 from fastpart.io.progress import Progress
 from fastpart.io.sink import Sink
-from fastpart.io.staging import Stage
-from fastpart.io.stores import without_secrets
+from fastpart.io.snapshots import Snapshot
+from fastpart.io.storage.location import locate
+from fastpart.io.storage.uri import without_secrets
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy, SortColumn
 from fastpart.layouts import Layout, is_iceberg
@@ -224,11 +224,11 @@ def write_buckets(
     )
     for files in buckets.inputs:
         if mode == "replace" and (own := files_within(files, target)) is not None:
-            writer = replace(writer, consumed=frozenset(own).union(writer.consumed or ()))
+            writer = replace(writer, consumed={**own, **(writer.consumed or {})})
         else:
             files.check_apart_from(target.named)
     table = target.table if target.prefix else target.named
-    shown = f"file:{table.path}" if table.is_local else str(table)
+    shown = f"file:{table.path}" if table.os_path else str(table)
     is_new = (
         mode == "replace"
         and not target.prefix

@@ -5,6 +5,7 @@ Each command imports its layer when it runs, so that ``--help`` and usage errors
 
 import atexit
 import gc
+import logging
 import os
 import signal
 import sys
@@ -16,7 +17,7 @@ from fastpart import __version__
 from fastpart.cli.assign import assign
 from fastpart.cli.skew import skew
 from fastpart.cli.tables import bucket, compact, lookup, verify
-from fastpart.cli.terminal import Commands, printable
+from fastpart.cli.terminal import Commands, LogHandler, printable
 
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000  # At Python's 700, the imports alone cause a hundred.
 
@@ -53,4 +54,5 @@ def main() -> None:
     atexit.register(gc.freeze)  # Or else Python searches all modules for garbage as it exits.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(str(message))}\n"
+    logging.getLogger("fastpart").addHandler(LogHandler())
     cli(prog_name="fastpart")

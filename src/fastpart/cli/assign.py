@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from fastpart.cli import options
-from fastpart.cli.terminal import progress_bar
+from fastpart.cli.terminal import binary_output, progress_bar
 
 
 @click.command(short_help="Add each row's partition as a column.")
@@ -48,12 +48,12 @@ def assign(
     import pyarrow as pa
 
     from fastpart.io.budget import Budget
+    from fastpart.io.commit.single_file import whole_file
     from fastpart.io.formats import format_from_name
     from fastpart.io.parquet_out import ParquetStyle
-    from fastpart.io.paths import locate
     from fastpart.io.progress import Meter
-    from fastpart.io.single import whole_file
     from fastpart.io.sink import Sink, borrowed, write_file
+    from fastpart.io.storage.location import locate
     from fastpart.io.text_types import advise_null_value, with_nulls_for
     from fastpart.keys import RefusedKeyError, cast_key
     from fastpart.keys.buffers import from_numbers
@@ -112,6 +112,6 @@ def assign(
             )
         else:
             Sink.of("csv", settings["compression"]).write(
-                lambda _: borrowed(sys.stdout.buffer), schema, batches
+                lambda _: borrowed(binary_output()), schema, batches
             )
             sys.stdout.flush()

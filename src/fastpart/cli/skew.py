@@ -33,7 +33,7 @@ def skew(source: str, by: tuple[str, ...], as_json: bool, plot: str | None, **se
     Example:
       fastpart skew orders.csv --by customer -n 200 --plot skew.png
     """
-    from fastpart.io.paths import locate
+    from fastpart.io.storage.location import locate
     from fastpart.skewness import measure
     from fastpart.skewness.report import comparison
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from fastpart.cli import options
-from fastpart.cli.terminal import has_committed, progress_bar, show
+from fastpart.cli.terminal import binary_output, has_committed, progress_bar, show
 
 
 @click.command(short_help="Write a bucketed table that Spark joins without a shuffle.")
@@ -129,7 +129,8 @@ def bucket(
     except (TypeError, ValueError) as error:  # The rows are written, so this is no failure.
         show(f"Warning: no DDL, since {error}", err=True)
         return
-    click.echo("".join(f"{statement};\n" for statement in statements).encode(), nl=False)
+    binary_output().write("".join(f"{statement};\n" for statement in statements).encode())
+    sys.stdout.flush()
 
 
 def _name_for_ddl(
@@ -143,8 +144,9 @@ def _name_for_ddl(
     has_folders: bool,
 ) -> str:
     """Refuse now what is missing, and what the DDL could not say after the work."""
-    from fastpart.io.paths import is_partition_folder, locate
-    from fastpart.io.stores import without_secrets
+    from fastpart.io.partition_paths import is_partition_folder
+    from fastpart.io.storage.location import locate
+    from fastpart.io.storage.uri import without_secrets
     from fastpart.layouts import SPARK
     from fastpart.layouts.dialects import check_for_athena, check_location, name_parts, quote_name
     from fastpart.layouts.targets import Target
@@ -201,8 +203,8 @@ def lookup(
     import csv
 
     from fastpart.buckets.table import open_table
-    from fastpart.io.paths import locate
     from fastpart.io.sink import Sink, borrowed, write_file
+    from fastpart.io.storage.location import locate
 
     names, types = options.parse_columns(by)
     table = open_table(options.table_at(path, catalog), names, count, scheme=scheme, types=types or None)
@@ -213,7 +215,7 @@ def lookup(
     )
     rows = table.lookup(wanted, columns or None)
     if output in (None, "-"):
-        Sink.of("csv", None).write(lambda _: borrowed(sys.stdout.buffer), rows.schema, [rows])
+        Sink.of("csv", None).write(lambda _: borrowed(binary_output()), rows.schema, [rows])
         sys.stdout.flush()
     elif not catalog and locate(path).holds(locate(str(output))):
         raise ValueError(f"the output {locate(str(output))} lies in the table; write elsewhere")

@@ -1,5 +1,8 @@
 """What the user sees besides results: errors, remarks and progress."""
 
+import codecs
+import io
+import logging
 import os
 import re
 import signal
@@ -31,6 +34,28 @@ def show(text: str, *, err: bool = False) -> None:
     """Print text as text, whatever control codes a name holds and whatever the terminal can encode."""
     encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
     click.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding), err=err)
+
+
+class LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        show(record.getMessage(), err=True)
+
+
+class _EscapingOutput(io.RawIOBase):
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        sys.stdout.buffer.write(printable(self._decoder.decode(bytes(data))).encode())
+        return len(data)
+
+
+def binary_output() -> Any:
+    """Return standard output for UTF-8 bytes. A file or a program gets them as they are, and a terminal no control codes."""
+    return _EscapingOutput() if sys.stdout.isatty() else sys.stdout.buffer
 
 
 class Commands(click.Group):

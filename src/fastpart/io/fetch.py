@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,10 @@ from typing import Any
 import pyarrow as pa
 
 from fastpart._kernels.threads import WAITING_THREADS, run_each, start
-from fastpart.io.paths import Location
+from fastpart.errors import FileChangedError
+from fastpart.io.storage.local import stamp_descriptor
+from fastpart.io.storage.location import Location
+from fastpart.io.storage.store import Stamp
 
 Span = tuple[int, int]  # A start and a stop, in bytes.
 
@@ -18,20 +21,12 @@ Span = tuple[int, int]  # A start and a stop, in bytes.
 _GAP_BYTES, _REQUEST_BYTES = 256 << 10, 8 << 20
 
 
-class FileChangedError(OSError):
-    """A file is no longer the one that was opened."""
-
-
-def stamp_of(file: Location, stream: pa.NativeFile) -> Hashable:
-    """Return what changes whenever the open file's contents do."""
-    if file.is_local:
-        return _local_stamp(stream.fileno())
-    tags = {name.lower(): value for name, value in stream.metadata().items()}
-    return stream.size(), tags.get("etag") or file.filesystem.get_file_info(file.path).mtime_ns
+def stamp_of(file: Location, stream: pa.NativeFile) -> Stamp:
+    return file.store.stamp_open_file(file.path, stream)
 
 
 @contextmanager
-def unchanged(file: Location, stamp: Hashable) -> Iterator[pa.NativeFile]:
+def unchanged(file: Location, stamp: Stamp | None) -> Iterator[pa.NativeFile]:
     """Open a file, and raise if it is gone or is not as it was. A local one is checked after its use too."""
     changed = FileChangedError(f"{file} has changed or gone since it was first opened; read it again")
     try:
@@ -41,22 +36,17 @@ def unchanged(file: Location, stamp: Hashable) -> Iterator[pa.NativeFile]:
     with stream, ExitStack() as stack:
         if stamp_of(file, stream) != stamp:
             raise changed
-        if not file.is_local:
+        if not file.os_path:
             yield stream
             return
         stack.callback(os.close, handle := os.dup(stream.fileno()))  # A reader may close the stream.
         try:
             yield stream
         except (ValueError, OSError):
-            if _local_stamp(handle) == stamp:
+            if stamp_descriptor(handle) == stamp:
                 raise
-        if _local_stamp(handle) != stamp:
+        if stamp_descriptor(handle) != stamp:
             raise changed
-
-
-def _local_stamp(handle: int) -> Hashable:
-    about = os.fstat(handle)
-    return about.st_size, about.st_mtime_ns
 
 
 def coalesced(spans: Iterable[Sequence[int]]) -> tuple[Span, ...]:
@@ -74,7 +64,7 @@ class Fetch:
     """Some of a remote file's bytes."""
 
     file: Location
-    stamp: Hashable
+    stamp: Stamp | None
     spans: tuple[Span, ...]
 
     @property

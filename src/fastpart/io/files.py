@@ -17,12 +17,13 @@ from fastpart.io.delimited import HEADER_HINT, LINE_COLUMN
 from fastpart.io.doubts import COMPARED, ORDERED, Doubt
 from fastpart.io.footers import true_of
 from fastpart.io.formats import UNOPENED, Contents, detect_format, format_from_name, inspect_file, members_of
-from fastpart.io.listing import Snapshot, take_snapshot
 from fastpart.io.options import CsvOptions, ReadOptions
-from fastpart.io.paths import Location, PathLike, folder_values, is_hidden, locate
+from fastpart.io.partition_paths import folder_values, is_hidden
 from fastpart.io.pieces import Piece, carried_schema, reading_ahead
 from fastpart.io.progress import Meter
 from fastpart.io.schemas import common_schema
+from fastpart.io.snapshots import Snapshot, retry_after_commits, take_snapshot
+from fastpart.io.storage.location import Location, PathLike, locate
 from fastpart.keys import Types, spark_type_name
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import Names, find_column, has_column, resolve_names
@@ -138,7 +139,7 @@ class Files(Source):
     def check_apart_from(self, output: Location) -> None:
         """Refuse an output that is or holds one of these files, or that would be read with them next time."""
         # Only a file that exists can be at risk, and following every input's links is slow.
-        for file in self.files if not output.is_local or os.path.lexists(output.path) else ():
+        for file in self.files if not output.os_path or os.path.lexists(output.path) else ():
             if output.holds(file.file):
                 raise ValueError(f"the output {output} is, or holds, the input {file.file}; write elsewhere")
         for folder in self.folders:
@@ -157,7 +158,8 @@ def open_files(
     Names that Spark ignores, such as ``_SUCCESS``, are left out. CSV columns are text, unless ``types`` names them or
     they are inferred, which reads all the files once. The types of ``keys`` are never inferred.
     """
-    return open_snapshots(take_snapshots(path, reading.filesystem), reading, keys, types)
+    places = locate_all(path, reading.filesystem)
+    return retry_after_commits(lambda: open_snapshots(take_snapshots(places), reading, keys, types))
 
 
 def refuse_blank_sources(inputs: Iterable[Files]) -> None:
@@ -170,12 +172,14 @@ def refuse_blank_sources(inputs: Iterable[Files]) -> None:
             )
 
 
-def take_snapshots(
-    path: PathLike | Location | Iterable[PathLike | Location], filesystem: Any
-) -> list[Snapshot]:
+def locate_all(path: PathLike | Location | Iterable[PathLike | Location], filesystem: Any) -> list[Location]:
     paths = path if isinstance(path, Iterable) and not isinstance(path, str) else [path]
     if not (places := [locate(one, filesystem) for one in paths]):
         raise ValueError("no paths were given")
+    return places
+
+
+def take_snapshots(places: list[Location]) -> list[Snapshot]:
     return places[0].each(take_snapshot, places)
 
 
@@ -202,7 +206,7 @@ def open_snapshots(
     format = reading.format or common_format([file for file, _, _ in filled], keys)
     found = found if format in ("csv", "text") else filled
     contents = run_each(
-        lambda entry: inspect_file(entry[0], format, reading.csv), found, waits=not found[0][0].is_local
+        lambda entry: inspect_file(entry[0], format, reading.csv), found, waits=found[0][0].store.has_latency
     )
     described = [(file, about) for (file, _, _), about in zip(found, contents, strict=True) if about.schema]
     described = [

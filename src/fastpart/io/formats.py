@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,15 +11,17 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fastpart.errors import FileChangedError
 from fastpart.io import delimited
 from fastpart.io.batches import cut
 from fastpart.io.budget import Budget
-from fastpart.io.fetch import FileChangedError, Span, stamp_of, unchanged
+from fastpart.io.fetch import Span, stamp_of, unchanged
 from fastpart.io.footers import PANDAS
 from fastpart.io.meaning import Meaning, read_meaning
 from fastpart.io.options import CsvOptions
 from fastpart.io.parquet import Coded, column_spans, group_sizes, open_parquet, read_parquet
-from fastpart.io.paths import Location
+from fastpart.io.storage.location import Location
+from fastpart.io.storage.store import Stamp
 
 _SUFFIXES = {
     **dict.fromkeys(["parquet", "parq", "pq"], "parquet"),
@@ -45,7 +47,7 @@ class Contents:
     """What a file says of itself without being read through."""
 
     schema: pa.Schema
-    stamp: Hashable
+    stamp: Stamp | None
     header: delimited.Header | None = None
     meaning: Meaning = _PLAIN
     stored: tuple[str, ...] | None = (
@@ -89,7 +91,13 @@ def reading(file: Location, format: str, csv: CsvOptions) -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError, pa.ArrowException) as error:
-        if isinstance(error, MemoryError | FileChangedError) or getattr(error, "errno", None):
+        if isinstance(error, MemoryError | FileChangedError):
+            raise
+        if isinstance(error, FileNotFoundError) or (isinstance(error, OSError) and not file.is_file()):
+            raise FileChangedError(
+                f"{file} has changed or gone since it was listed; open its table again"
+            ) from None
+        if getattr(error, "errno", None):
             raise
         if isinstance(error, UnicodeError) and format in ("csv", "text"):
             cause = f"it is not {csv.encoding} text. Give its encoding=, such as cp1252 or utf-16"
@@ -124,7 +132,7 @@ def inspect_file(file: Location, format: str, csv: CsvOptions, keeps_footer: boo
             sizes,
             footer=footer,
         )
-        if file.is_local or not parquet.metadata.num_columns:
+        if not file.store.has_latency or not parquet.metadata.num_columns:
             return contents
         tail = max(stream.size() - max(parquet.metadata.serialized_size + 8, _TAIL_BYTES), 0), stream.size()
         return replace(contents, spans=column_spans(parquet), tail=tail)
@@ -156,7 +164,9 @@ def read_file(
 ) -> Iterator[pa.RecordBatch]:
     """Yield the columns at these positions, in this order, in batches of the budget's size. ``coded`` ones are dictionaries."""
     budget = budget.for_columns(len(columns))
-    buffer_bytes = 0 if file.is_local or fetched else budget.batch  # Each read of a store is a request.
+    buffer_bytes = (
+        budget.batch if file.store.has_latency and not fetched else 0
+    )  # Each read of a store is a request.
 
     @contextmanager
     def reopen() -> Iterator[pa.NativeFile]:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable
 from itertools import takewhile
 
-from fastpart.io.paths import Location, is_hidden, is_partition_folder
+from fastpart.io.partition_paths import is_hidden, is_partition_folder
+from fastpart.io.storage.location import Location
 
 _LOGS = {
     "_delta_log": "a Delta Lake table",
@@ -35,7 +36,7 @@ def refuse_logs_above(folder: Location, example: str = "") -> None:
         # Each look at a store is a request. Between these tables and their files lie only partition folders, or one more.
         near = (
             places
-            if folder.is_local
+            if not folder.store.has_latency
             else places[: len(list(takewhile(lambda place: is_partition_folder(place.name), places))) + 2]
         )
         found = [place / log for place in near for log in _LOGS]
@@ -51,7 +52,7 @@ def _is_log(log: Location) -> bool:
     try:
         if log.name == _ICEBERG:
             return any(".metadata.json" in name for name in log.names())
-        return bool(log.names()) if log.is_on_store else log.is_folder()
+        return log.is_folder() if log.store.has_folders else bool(log.names())
     except OSError:  # The caller need not be allowed to see above its own folder.
         return False
 

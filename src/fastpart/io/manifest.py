@@ -7,11 +7,10 @@ from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
-from fastpart.io.journal import Journal
-from fastpart.io.paths import Location
+from fastpart.io.commit.journal import MANIFEST, Journal, read_json_file
+from fastpart.io.storage.location import Location
 from fastpart.keys import parse_type
 
-MANIFEST = "_fastpart.json"  # Spark ignores names that start with an underscore.
 # Version 2 adds guessed_types, and is written only for a table that has any.
 _VERSIONS = (1, 2)
 _MAX_BYTES = 16 << 20
@@ -29,14 +28,14 @@ class Manifest:
         """Return a folder's manifest, if it has one, as it is before or after the commit that ``journal`` tells of."""
         if journal and not journal.committed and MANIFEST in journal.add:
             return None
-        is_moving = journal and journal.committed and MANIFEST in journal.replace
-        for home in [journal.staged_folder(folder), folder] if journal and is_moving else [folder]:
+        if journal and journal.new_manifest is not None:
+            data = journal.new_manifest if journal.committed else journal.old_manifest
+        else:
             try:
-                if (data := (home / MANIFEST).read_bytes(_MAX_BYTES)) is not None:
-                    return cls(folder, data)
-            except ValueError as error:
+                data = read_json_file(folder / MANIFEST, _MAX_BYTES, _check_is_json)
+            except (ValueError, RecursionError) as error:
                 raise ValueError(f"cannot read the manifest {folder / MANIFEST}: {error}") from error
-        return None
+        return None if data is None else cls(folder, data)
 
     def interpreted(self, interpret: Callable[[dict[str, Any]], Read]) -> Read:
         """Return what ``interpret`` makes of its members."""
@@ -57,3 +56,8 @@ class Manifest:
             return {name: parse_type(members["columns"][name]) for name in known}
 
         return self.interpreted(read_types)
+
+
+def _check_is_json(data: bytes) -> bytes:
+    json.loads(data)
+    return data

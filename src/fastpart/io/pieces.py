@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from fastpart.errors import FileChangedError
 from fastpart.io import text_types
 from fastpart.io.batches import Batches
 from fastpart.io.budget import DEFAULT, Budget
 from fastpart.io.carrying import as_carried, carrier, coded_leaves, is_carried, may_carry, meant_type
-from fastpart.io.fetch import Fetch, FileChangedError, ReadAhead, coalesced
+from fastpart.io.fetch import Fetch, ReadAhead, coalesced
 from fastpart.io.formats import Contents, inspect_file, read_file
 from fastpart.io.options import CsvOptions
 from fastpart.io.parquet import Coded, repeating_leaves
-from fastpart.io.paths import Location, folder_values
+from fastpart.io.partition_paths import folder_values
 from fastpart.io.progress import Meter
+from fastpart.io.storage.location import Location
 from fastpart.keys import RefusedKeyError, logical_type, spark_type_name
 from fastpart.keys.buffers import from_numbers
 from fastpart.keys.casts import cast_exactly, change_form
@@ -74,11 +76,10 @@ class Piece:
     def opened(self, *, keeps_footer: bool = False) -> "Piece":
         if self.is_open and (not keeps_footer or self.contents.footer is not None):
             return self
-        try:
-            found = inspect_file(self.file, self.format, self.csv, keeps_footer or self.file.is_local)
-        except FileNotFoundError:
-            found = None
-        if found is None or (self.is_open and found.stamp != self.contents.stamp):
+        found = inspect_file(
+            self.file, self.format, self.csv, keeps_footer or not self.file.store.has_latency
+        )
+        if self.is_open and found.stamp != self.contents.stamp:
             raise FileChangedError(
                 f"{self.file} has changed or gone since it was listed; open its table again"
             )
@@ -253,8 +254,8 @@ class Piece:
     def plan_visits(self, columns: Sequence[str] | None, most: int) -> Iterator[_Visit]:
         """Cut the reading into fetches of up to ``most`` bytes. What is larger by itself is streamed."""
         about = self.contents
-        if self.file.is_local or not about.schema or about.spans is None:
-            is_fetched = not self.file.is_local and about.row_groups is None and self.size <= most
+        if not self.file.store.has_latency or not about.schema or about.spans is None:
+            is_fetched = self.file.store.has_latency and about.row_groups is None and self.size <= most
             yield _Visit(
                 self.row_groups, Fetch(self.file, about.stamp, ((0, self.size),)) if is_fetched else None
             )
@@ -381,7 +382,7 @@ def select(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
 
 def reading_ahead(pieces: Sequence[Piece], columns: Sequence[str] | None, room: int) -> list[Piece]:
     """Return pieces that, when these columns are read in this order, fetch up to ``room`` bytes ahead from a store."""
-    if all(piece.file.is_local for piece in pieces):
+    if not any(piece.file.store.has_latency for piece in pieces):
         return list(pieces)
     pieces = pieces[0].file.each(Piece.opened, pieces)
     visits = [list(piece.plan_visits(columns, room // _FETCHES_AHEAD)) for piece in pieces]

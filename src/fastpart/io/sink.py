@@ -14,13 +14,12 @@ from fastpart._kernels.threads import work_and_fetch
 from fastpart._sizes import format_size
 from fastpart.io.batches import as_table, cut, gather, recast, weigh
 from fastpart.io.budget import ROW_GROUP_BYTES
+from fastpart.io.commit.single_file import whole_file
 from fastpart.io.footers import true_of
 from fastpart.io.formats import COMPRESSIONS, format_from_name, suffix_of
 from fastpart.io.options import EXTENSIONS, FORMATS
 from fastpart.io.parquet_out import ParquetFiles, ParquetStyle
-from fastpart.io.paths import Location
-from fastpart.io.single import whole_file
-from fastpart.io.stores import MOST_OBJECT_BYTES
+from fastpart.io.storage.location import Location
 from fastpart.io.text_out import text_writer
 from fastpart.keys.types import decoded_form, map_type
 
@@ -61,8 +60,9 @@ class Sink:
 
     def fitting(self, target: Location) -> Self:
         """Keep files to what the target's store can copy."""
-        cap = min(self.max_file_bytes or MOST_OBJECT_BYTES, MOST_OBJECT_BYTES)
-        return replace(self, max_file_bytes=cap) if target.is_on_store else self
+        if (limit := target.store.max_file_bytes) is None:
+            return self
+        return replace(self, max_file_bytes=min(self.max_file_bytes or limit, limit))
 
     @property
     def extension(self) -> str:
@@ -222,7 +222,7 @@ def write_file(
     def create(number: int) -> pa.NativeFile:
         if number:
             raise ValueError(
-                f"{file} would pass {format_size(MOST_OBJECT_BYTES)}, the most for one file on a store"
+                f"{file} would pass {format_size(file.store.max_file_bytes or 0)}, the most for one file on a store"
             )
         return stack.enter_context(whole_file(file))
 

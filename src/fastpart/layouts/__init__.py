@@ -1,8 +1,8 @@
 """What a table's files mean. Each system's module subclasses `Layout`, and is listed here by its schemes."""
 
 from fastpart._checks import is_a
-from fastpart.io.listing import Snapshot
 from fastpart.io.manifest import Manifest
+from fastpart.io.snapshots import Snapshot
 from fastpart.layouts.base import Layout
 from fastpart.layouts.hive import HiveLayout
 from fastpart.layouts.spark import SparkLayout

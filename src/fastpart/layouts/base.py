@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from fastpart._checks import check_choice, check_count
 from fastpart.io.footers import GEO, PANDAS, true_of
-from fastpart.io.paths import folder_values, is_partition_folder
+from fastpart.io.partition_paths import folder_values, is_partition_folder
 from fastpart.io.text_types import find_respelled, folder_type
 from fastpart.keys import Types, cast_key, parse_type
 from fastpart.keys.columns import types_in_order

@@ -12,7 +12,7 @@ from fastpart import _compute as pc
 from fastpart._kernels.memory import pooled
 from fastpart._kernels.sort import run_heads
 from fastpart.io.batches import Batches
-from fastpart.io.paths import Location
+from fastpart.io.storage.location import Location
 from fastpart.keys import order_keys
 from fastpart.keys.buffers import from_numbers
 from fastpart.keys.order import plain_integers

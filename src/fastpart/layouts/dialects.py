@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from fastpart.io.paths import NULL_FOLDER, folder_values
+from fastpart.io.partition_paths import NULL_FOLDER, folder_values
 from fastpart.keys import spark_type_name
 from fastpart.keys.types import child_fields
 

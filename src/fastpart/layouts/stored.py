@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from fastpart.io.doubts import check_keys
 from fastpart.io.files import Files, open_snapshots, unopened_files
-from fastpart.io.listing import Snapshot
 from fastpart.io.options import ReadOptions
-from fastpart.io.paths import folder_values
+from fastpart.io.partition_paths import folder_values
 from fastpart.io.pieces import Piece
+from fastpart.io.snapshots import Snapshot
 from fastpart.keys import Types
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import Names, SortBy, as_names, find_column, has_column

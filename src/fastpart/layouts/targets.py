@@ -5,12 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
-from fastpart.io.fetch import FileChangedError
-from fastpart.io.journal import Journal
+from fastpart.errors import FileChangedError
+from fastpart.io.commit.journal import MANIFEST, Journal
 from fastpart.io.listing import Listing, tables_above, walk
 from fastpart.io.logs import refuse_logs_above, refuse_logs_below
-from fastpart.io.manifest import MANIFEST, Manifest
-from fastpart.io.paths import Location, is_hidden, is_partition_folder
+from fastpart.io.manifest import Manifest
+from fastpart.io.partition_paths import is_hidden, is_partition_folder
+from fastpart.io.storage.location import Location
 from fastpart.layouts import Layout, layout_in
 
 
@@ -52,8 +53,12 @@ class Target:
     def folder(self) -> Location:
         return self.table / self.prefix.rstrip("/") if self.prefix else self.table
 
-    def current_layout(self) -> Layout | None:
-        return layout_in(Manifest.read(self.table))
+    def read_manifest(self) -> Manifest | None:
+        """Return the table's manifest as it is now. A folder that had none must not have become part of a table since."""
+        may_be_partition = self.layout is None and (tables_above(self.named) or tables_above(self.table))
+        if may_be_partition and (now := Target.find(self.named)).table != self.table:
+            raise ValueError(f"{now.table} has become a bucketed table since the write began; run it again")
+        return Manifest.read(self.table)
 
     def listing(self) -> Listing:
         """List the folder, by paths under the table."""
@@ -62,11 +67,12 @@ class Target:
         refuse_logs_below(self.table, found.hidden)
         return found
 
-    def refuse_any_files(self) -> None:
+    def refuse_any_files(self) -> Listing:
         listing = self.listing()
         others = (self.table / name for name in listing.hidden if ".fastpart-" not in name)
         if listing.data or any(each.is_file() or each.names() for each in others):
             raise FileExistsError(f"{self.named} already holds files; choose another folder or another mode")
+        return listing
 
     def check_still_has(self, names: Iterable[str], listing: Listing) -> None:
         if gone := set(names).difference(listing.data):
@@ -112,7 +118,7 @@ class Target:
         return listing
 
 
-def with_checksums(names: list[str], listing: Listing) -> list[str]:
+def with_checksums(names: list[str], listing: Listing) -> set[str]:
     """Add the files in which Hadoop keeps these files' checksums."""
     checksums = ("{}{}.{}.crc".format(*name.rpartition("/")) for name in names)
-    return names + [name for name in checksums if name in listing.hidden]
+    return listing.hidden.intersection(checksums).union(names)

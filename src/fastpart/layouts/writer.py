@@ -2,7 +2,7 @@
 
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -14,15 +14,16 @@ import pyarrow as pa
 
 from fastpart._kernels.threads import run_each
 from fastpart.io.batches import Batches, cast_batches, describe
-from fastpart.io.commit import Change
+from fastpart.io.commit.journal import MANIFEST
+from fastpart.io.commit.protocol import Change
+from fastpart.io.commit.staging import Stage, StagedFile
 from fastpart.io.files import open_files
 from fastpart.io.formats import DATASET_FILE, format_from_name
 from fastpart.io.listing import Listing
-from fastpart.io.manifest import MANIFEST
 from fastpart.io.options import ReadOptions
-from fastpart.io.paths import NULL_FOLDER, folder_name, is_hidden
+from fastpart.io.partition_paths import NULL_FOLDER, folder_name, is_hidden
 from fastpart.io.sink import Sink
-from fastpart.io.staging import Stage, StagedFile
+from fastpart.io.storage.store import Stamp
 from fastpart.io.text_types import empty_as_null, find_respelled
 from fastpart.keys import cast_key, logical_type, order_keys
 from fastpart.keys.casts import change_form, decode
@@ -30,7 +31,7 @@ from fastpart.keys.errors import AnyColumn
 from fastpart.keys.nested import align_fields
 from fastpart.keys.order import ascending_rows, is_not_negative_zero
 from fastpart.keys.types import is_view, plain_type
-from fastpart.layouts import Layout
+from fastpart.layouts import Layout, layout_in
 from fastpart.layouts.targets import Target, with_checksums
 
 
@@ -114,16 +115,13 @@ class PlainWriter(Writer):
         refusal = FileExistsError(
             f"{target.table} is a bucketed table, which only write_buckets may add files to"
         )
-        if target.layout:
+        if target.layout or target.read_manifest():
             raise refusal
         if self.mode == "error":
-            target.refuse_any_files()
-            return Change()
+            return Change(hidden=target.refuse_any_files().hidden)
         listing = target.own_files(self.mode, lambda name: bool(DATASET_FILE.fullmatch(name)))
-        if MANIFEST in listing.hidden:
-            raise refusal
         if self.mode == "overwrite":
-            return Change(with_checksums(list(listing.data), listing))
+            return Change(with_checksums(list(listing.data), listing), hidden=listing.hidden)
         examples = {name.partition(".")[2]: name for name in listing.data}.values()
         if odd := [name for name in examples if format_from_name(name) != format]:
             raise ValueError(f"cannot append {format} files to {target.named}, which holds {odd[0]!r}")
@@ -133,7 +131,7 @@ class PlainWriter(Writer):
                 raise ValueError(
                     f"cannot append {describe(self.schema)} to {target.named}, which holds {describe(stored)}"
                 )
-        return Change()
+        return Change(hidden=listing.hidden)
 
 
 def read_stored_schema(target: Target, format: str, listing: Listing | None = None) -> pa.Schema | None:
@@ -151,7 +149,7 @@ class BucketWriter(Writer):
     fills_buckets: bool  # Whether empty ones get a file too.
     new_columns: tuple[str, ...] = ()  # Those that the manifest may lack.
     verified: frozenset[str] = frozenset()  # The files that may be there without a manifest.
-    consumed: frozenset[str] | None = None  # The table's own files, if the rows come from them.
+    consumed: Mapping[str, Stamp] | None = None  # The table's own files, if the rows come from them.
 
     def store(self, batches: Iterable[pa.RecordBatch]) -> Batches:
         """Cast rows to what is hashed and written."""
@@ -208,43 +206,42 @@ class BucketWriter(Writer):
 
     def decide(self, files: Sequence[WrittenFile]) -> Change:
         target, mode = self.target, self.mode
-        if mode == "error":
-            target.refuse_any_files()
-        old = target.current_layout() if mode != "error" or target.prefix else None
+        listing = target.refuse_any_files() if mode == "error" else Listing()
+        found = target.read_manifest()
+        old = layout_in(found)
         if old is None and target.prefix:
             raise ValueError(f"{target.table} has lost its {MANIFEST} since the write began")
-        if (
-            old is None
-            and mode != "error"
-            and (odd := target.listing().data.keys() - self.verified - (self.consumed or set()))
-        ):
-            raise target.not_a_table(mode, odd)
+        if old is None and mode != "error":
+            listing = target.listing()
+            if odd := listing.data.keys() - self.verified - set(self.consumed or ()):
+                raise target.not_a_table(mode, odd)
         new = self.table_layout(old)
         is_unchanged = old and not old.differences(new) and old.guessed_types == new.guessed_types
-        manifest = None if is_unchanged else new.manifest
+        change = Change(
+            old_manifest=found.data if found else None,
+            new_manifest=None if is_unchanged else new.manifest,
+            hidden=listing.hidden,
+        )
         if mode in ("error", "append"):
-            return Change((), manifest, old is not None)
+            return change
         listing = target.own_files(mode, (old or new).owns, target.list_other_spellings(new))
-        names = list(listing.data)
         if mode == "overwrite_partitions":
-            homes = {file.name[: file.name.rfind("/") + 1] for file in files if file.num_rows}
-            new.check_guessed_spellings(names, homes)
-            chosen, partition_of = set(map(new.partition_of, homes)), cache(new.partition_of)
-            names = [name for name in names if partition_of(name[: name.rfind("/") + 1]) in chosen]
-        elif self.consumed is not None:
-            target.check_still_has(self.consumed, listing)
-            others = [name for name in names if name not in self.consumed] if manifest else []
-            if others := [
-                name
-                for name in others
-                if target.table.filesystem.get_file_info((target.table / name).path).size
-            ]:
-                raise FileExistsError(
-                    f"cannot replace {target.named}: {min(others)!r} was not read, and would be left under the old layout. "
-                    "If another writer has just added it, run this again"
-                )
-            names = sorted(self.consumed)
-        return Change(with_checksums(names, listing), manifest, old is not None)
+            names = _list_files_in_same_partitions(new, files, listing)
+        elif self.consumed is None:
+            names = list(listing.data)
+        else:
+            target.check_still_has(names := list(self.consumed), listing)
+            if change.new_manifest:
+                self._refuse_unread_files(listing.data.keys() - names)
+        remove = with_checksums(names, listing)
+        return replace(change, remove=remove, read=self.consumed or {}, hidden=listing.hidden)
+
+    def _refuse_unread_files(self, names: Collection[str]) -> None:
+        if filled := [name for name, stamp in self.target.table.stamp_files(names).items() if stamp.size]:
+            raise FileExistsError(
+                f"cannot replace {self.target.named}: {min(filled)!r} was not read, and would be left under the old layout. "
+                "If another writer has just added it, run this again"
+            )
 
     def table_layout(self, old: Layout | None) -> Layout:
         """Return what a table's layout is after the write, or refuse one that these rows cannot join."""
@@ -349,6 +346,15 @@ class BucketWriter(Writer):
                     f"Spark would not read {text!r} of column {column.name!r} back from a folder {name!r}"
                 )
             yield name
+
+
+def _list_files_in_same_partitions(
+    layout: Layout, files: Sequence[WrittenFile], listing: Listing
+) -> list[str]:
+    folders = {file.name[: file.name.rfind("/") + 1] for file in files if file.num_rows}
+    layout.check_guessed_spellings(listing.data, folders)
+    chosen, partition_of = set(map(layout.partition_of, folders)), cache(layout.partition_of)
+    return [name for name in listing.data if partition_of(name[: name.rfind("/") + 1]) in chosen]
 
 
 def store_column(column: pa.Array, kind: pa.DataType, name: str) -> pa.Array:

@@ -14,18 +14,19 @@ from fastpart._sizes import format_count
 from fastpart.grouping import Plan, coalesce
 from fastpart.io.batches import describe
 from fastpart.io.budget import Budget, SpillDir
-from fastpart.io.files import Files, open_snapshots, take_snapshots
+from fastpart.io.files import Files, locate_all, open_snapshots, take_snapshots
 from fastpart.io.formats import format_from_name
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
 from fastpart.io.parquet_out import ParquetStyle
-from fastpart.io.paths import PathLike, locate
 from fastpart.io.progress import Progress
 from fastpart.io.sink import Sink
+from fastpart.io.snapshots import retry_after_commits
 from fastpart.io.sources import load_source
+from fastpart.io.storage.location import PathLike, locate
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy
 from fastpart.layouts import is_iceberg
-from fastpart.layouts.stored import table_in
+from fastpart.layouts.stored import StoredTable, table_in
 from fastpart.layouts.targets import Target
 from fastpart.layouts.writer import PlainWriter, read_stored_schema
 from fastpart.lineage import actions, building
@@ -128,17 +129,17 @@ class Dataset:
                     "an Iceberg table gives its own partitions and types; read it with no options"
                 )
             return dataset_of(bucketed(stored_table(path)[1]))
-        snapshots = take_snapshots(path, filesystem)
-        if (
-            num_partitions is None
-            and hosts is None
-            and sizes is None
-            and (table := table_in(snapshots, reading, types))
-        ):
-            return dataset_of(bucketed(table))
-        files = open_snapshots(
-            snapshots, reading, types=types
-        ).with_null_for_empty()  # Any column may become a key.
+        places = locate_all(path, filesystem)
+
+        def open_source() -> StoredTable | Files:
+            snapshots = take_snapshots(places)
+            may_be_table = num_partitions is None and hosts is None and sizes is None
+            table = table_in(snapshots, reading, types) if may_be_table else None
+            return table or open_snapshots(snapshots, reading, types=types)
+
+        if isinstance(source := retry_after_commits(open_source), StoredTable):
+            return dataset_of(bucketed(source))
+        files = source.with_null_for_empty()  # Any column may become a key.
         scan = FileScan.of(files, num_partitions, hosts is not None or sizes is not None)
         label = f"read({format_count(len(files.files), f'{files.format} file')})"
         return dataset_of(scanned(label, files, scan, hosts, sizes))

@@ -6,9 +6,9 @@ from functools import partial
 
 import pyarrow as pa
 
-from fastpart.io.commit import Commit
+from fastpart.io.commit.protocol import Commit
+from fastpart.io.commit.staging import Stage
 from fastpart.io.files import refuse_blank_sources
-from fastpart.io.staging import Stage
 from fastpart.layouts.writer import BucketWriter, Writer, WrittenFile
 from fastpart.lineage.jobs import Job
 from fastpart.lineage.plan import Node
@@ -19,9 +19,11 @@ def write_plan(
 ) -> list[WrittenFile]:
     """Write ``node``; or, if its source must first be staged, the plan that ``replanned`` then gives."""
     files: list[WrittenFile] = []
-    with Commit(writer.target.table, partial(writer.decide, files), job.budget.in_transit) as commit:
+    with Commit(
+        writer.target.table, writer.target.named, partial(writer.decide, files), job.budget.in_transit
+    ) as commit:
         stage = commit.stage
-        folder = stage.folder.path if stage.folder.is_local and job.client is None else None
+        folder = stage.folder.os_path if job.client is None else None
         job = replace(job, budget=job.budget.spilling_in(folder).beside_sinks)
         node = replanned(stage) if replanned else node
         written = job.run(

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastpart._checks import require
-from fastpart.io.paths import PathLike, locate
-from fastpart.io.single import whole_file
+from fastpart.io.commit.single_file import whole_file
+from fastpart.io.storage.location import PathLike, locate
 
 _MAX_BARS = 1000
 _LABELLED_KEYS = 5

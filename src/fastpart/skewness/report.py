@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastpart._sizes import format_size
-from fastpart.io.paths import PathLike
+from fastpart.io.storage.location import PathLike
 
 Cause = Literal["hot key", "too few keys", "collisions"]
 

@@ -27,8 +27,7 @@ from pyiceberg.table.update import AddSnapshotUpdate
 from pyiceberg.transforms import VoidTransform
 from pyiceberg.types import NestedField
 
-from fastpart.io.commit import CommitUnknownError
-from fastpart.io.fetch import FileChangedError
+from fastpart.errors import CommitUnknownError, FileChangedError
 
 _MAX_ATTEMPTS = 12
 _WRITE_ID = "fastpart.write-id"

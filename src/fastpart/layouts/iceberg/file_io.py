@@ -6,15 +6,17 @@ import pyarrow as pa
 from pyarrow import fs
 from pyiceberg.io.pyarrow import PyArrowFileIO
 
-from fastpart.io.paths import Location
+from fastpart.io.storage.location import Location, open_store
 
 
 def locate_file(io: Any, uri: str) -> Location:
     if type(io) is not PyArrowFileIO:
-        return Location(fs.PyFileSystem(_ThroughFileIO(io)), uri)
+        return Location(open_store(fs.PyFileSystem(_ThroughFileIO(io))), uri)
     # Its own filesystem is used directly, so that reads need no GIL.
     scheme, host, path = io.parse_location(uri, io.properties)
-    return Location(io.fs_by_scheme(scheme, host), path, "" if scheme == "file" else f"{scheme}://")
+    return Location(
+        open_store(io.fs_by_scheme(scheme, host)), path, "" if scheme == "file" else f"{scheme}://"
+    )
 
 
 class _ThroughFileIO(fs.FileSystemHandler):

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyarrow import fs
 from pyiceberg.io import pyarrow as iceberg_arrow
 from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
 from pyiceberg.schema import sanitize_column_names
@@ -22,8 +21,8 @@ from fastpart.io.batches import Batches, cast_batches
 from fastpart.io.budget import Budget
 from fastpart.io.carrying import marked
 from fastpart.io.parquet_out import ParquetStyle
-from fastpart.io.paths import Location
 from fastpart.io.sink import Sink, borrowed
+from fastpart.io.storage.location import locate
 from fastpart.keys import order_keys
 from fastpart.keys.buffers import from_numbers
 from fastpart.keys.names import SortColumn, match_names
@@ -252,6 +251,6 @@ def _sync(path: str, home: str) -> None:
     scheme, _, own = iceberg_arrow.PyArrowFileIO.parse_location(path)
     if scheme == "file":
         top = len(iceberg_arrow.PyArrowFileIO.parse_location(home)[2].rstrip("/"))
-        file = Location(fs.LocalFileSystem(), own)
+        file = locate(own)
         for place in (file, *(folder for folder in file.parents if len(folder.path) >= top)):
             place.sync()

@@ -109,7 +109,7 @@ class Pieces:
     def batches(self, *, budget: Budget, meter: Meter | None) -> Batches:
         pieces, wanted = self.pieces, self.wanted
         columns = self.columns and [*self.columns, *self.merge_columns]
-        if not all(piece.file.is_local or piece.ahead for piece in pieces):
+        if any(piece.file.store.has_latency and not piece.ahead for piece in pieces):
             (pieces,), wanted = _fetching([pieces], columns, wanted, budget.in_transit), ()
         if not pieces:
             return iter(())
@@ -183,7 +183,7 @@ class FileScan:
 
     @property
     def is_remote(self) -> bool:
-        return not all(piece.file.is_local for group in self.groups for piece in group)
+        return any(piece.file.store.has_latency for group in self.groups for piece in group)
 
     @cached_property
     def merge_columns(self) -> list[str]:

@@ -17,11 +17,11 @@ import pytest
 from pyarrow import fs
 
 import fastpart as fp
-from fastpart.io import locks, staging
-from fastpart.io.paths import locate
-from fastpart.io.single import whole_file
+from fastpart.io.commit import locks, staging
+from fastpart.io.commit.single_file import whole_file
+from fastpart.io.storage.location import locate
 from tests.io.faulty import rows, write
-from tests.io.stores import memory_store
+from tests.io.stores import memory_store, s3_client
 
 
 @pytest.fixture(autouse=True)
@@ -182,27 +182,28 @@ def test_a_refused_writer_harms_no_other(s3):
     assert ids(path, filesystem=s3.filesystem) == [4, 5, 6, 7]
 
 
-def test_a_holder_that_goes_silent_loses_the_lock_and_commits_nothing(s3, monkeypatch):
-    path, paused = s3.new_folder(), []
+def test_a_holder_whose_marker_expires_loses_the_lock_and_commits_nothing(s3, monkeypatch):
+    path, rival_has_done = s3.new_folder(), threading.Event()
     write(rows(0, 4), path, "error", s3.filesystem)
-    monkeypatch.setattr(locks, "SILENCE_SECONDS", 2.0)
-    keep, appended = locks._Marker._keep, threading.Event()
+    monkeypatch.setattr(locks, "EXPIRY_SECONDS", 2.0)
+    monkeypatch.setattr(locks, "RENEW_SECONDS", 0.3)
+    rival = threading.Thread(
+        target=lambda: (write(rows(20, 22), path, "append", s3.filesystem), rival_has_done.set())
+    )
 
-    def pause_the_commit_point(request, carry_out):
-        if request.headers.get("x-amz-copy-source", "").endswith("committed") and not paused:
-            paused.append(write)
-            monkeypatch.setattr(locks._Marker, "_keep", keep)  # The rival must not go silent too.
-            write(rows(20, 22), path, "append", s3.filesystem)
-            appended.set()
+    def stall_from_the_commit_point(request, carry_out):
+        if "stalled" in request.headers.get("Authorization", ""):
+            if request.headers.get("x-amz-copy-source", "").endswith("committed") and not rival.ident:
+                rival.start()
+            if rival.ident:
+                rival_has_done.wait(30)
         return carry_out()
 
-    monkeypatch.setattr(locks, "RENEW_SECONDS", 0.3)
-    monkeypatch.setattr(locks._Marker, "_keep", lambda *_: None)
-    s3.gate = pause_the_commit_point
-    with pytest.raises(OSError):
-        write(rows(10, 14), path, "overwrite", s3.filesystem)
-    # The paused request may time out before the rival has done.
-    assert appended.wait(30) and ids(path, filesystem=s3.filesystem) == [0, 1, 2, 3, 20, 21]
+    s3.gate = stall_from_the_commit_point
+    with pytest.raises(OSError) as caught:
+        write(rows(10, 14), path, "overwrite", s3_client(s3.port, "stalled"))
+    assert not isinstance(caught.value, fp.CommitUnknownError)  # Its old files prove that it has failed.
+    assert rival_has_done.is_set() and ids(path, filesystem=s3.filesystem) == [0, 1, 2, 3, 20, 21]
 
 
 def test_a_silent_store_gives_a_distinct_error(s3):
@@ -318,7 +319,7 @@ def test_staged_files_are_swept_only_when_their_writer_is_gone_or_long_silent():
     for path in Path("t").glob(".*bb/**/"), Path("t").glob(".*bb/x"):
         os.utime(next(path), (long_ago := time.time() - staging.ABANDONED_SECONDS - 9, long_ago))
     script = (
-        "import os, fastpart as fp; from fastpart.io.single import whole_file\n"
+        "import os, fastpart as fp; from fastpart.io.commit.single_file import whole_file\n"
         "with whole_file('f'):\n"
         "    fp.write_buckets({'id': [1]}, 'u', 'id', 1, progress=lambda *_: os.kill(os.getpid(), 9))"
     )

@@ -4,15 +4,19 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 
 import pyarrow as pa
 from pyarrow import fs
 
 from fastpart._kernels.threads import start
-from fastpart.io.commit import CommitUnknownError, warn
-from fastpart.io.locks import new_writer
-from fastpart.io.paths import Location, PathLike, locate, sync_handle
-from fastpart.io.staging import abandoned, prefix_beside
+from fastpart.errors import CommitUnknownError
+from fastpart.io.commit.protocol import warn
+from fastpart.io.commit.staging import list_abandoned, prefix_beside
+from fastpart.io.commit.stamps import read_stamp
+from fastpart.io.commit.writers import new_writer
+from fastpart.io.storage.local import sync_descriptor
+from fastpart.io.storage.location import Location, PathLike, locate
 
 _SYNC_SECONDS = 0.2
 
@@ -21,33 +25,29 @@ _SYNC_SECONDS = 0.2
 def whole_file(path: PathLike | Location) -> Iterator[pa.NativeFile]:
     """Yield a stream whose bytes replace the file only if the block ends well."""
     target = locate(path)
-    before = target.filesystem.get_file_info(target.path)
+    _, before = target.together(partial(target.store.check_exists, target.path), target.info)
     if before.type == fs.FileType.Directory:
         raise IsADirectoryError(f"{target} is a folder; name a file")
-    if target.is_local and before.type == fs.FileType.Unknown:
+    if target.os_path and before.type == fs.FileType.Unknown:
         with open(target.path, "wb") as device:  # A pipe or /dev/null must not be replaced.
             yield pa.PythonFile(device, "w")
         return
     target = target.real()
-    if target.is_local and not target.parent.is_folder():
+    if target.os_path and not target.parent.is_folder():
         raise FileNotFoundError(f"cannot write {target}: there is no folder {target.parent}")
     with suppress(OSError):
-        for left in abandoned(target.parent, target.parent.names(), prefix_beside(target)):
+        for left in list_abandoned(target.parent, target.parent.names(), prefix_beside(target)):
             left.delete()
     with new_writer() as writer:
         staged = target.parent / (prefix_beside(target) + writer)
         try:
             with staged.create() as stream:
-                if target.is_local and before.is_file:
+                if target.os_path and before.is_file:
                     _copy_access(target.path, staged.path)
-                with _syncing(stream) if target.is_local else nullcontext():
+                with _syncing(stream) if target.os_path else nullcontext():
                     yield stream
             staged.sync()
-            try:
-                staged.place_at(target)
-            except BaseException as error:
-                if not _has_changed(target, before, error):
-                    raise
+            _replace(target, staged)
         except BaseException:
             with suppress(OSError):
                 staged.delete()
@@ -66,7 +66,7 @@ def _syncing(stream: pa.NativeFile) -> Iterator[None]:
 
     def keep_up() -> None:
         while not has_ended.wait(_SYNC_SECONDS):
-            sync_handle(handle)
+            sync_descriptor(handle)
 
     with ExitStack() as stack:
         stack.callback(os.close, handle)
@@ -84,11 +84,26 @@ def _copy_access(old: str, new: str) -> None:
         os.setxattr(new, "system.posix_acl_access", os.getxattr(old, "system.posix_acl_access"))
 
 
-def _has_changed(target: Location, before: fs.FileInfo, error: BaseException) -> bool:
+def _replace(target: Location, staged: Location) -> None:
+    """Return or raise only on proof about this very file: a rival may have replaced the target too."""
+    ours, before = target.together(partial(read_stamp, staged), partial(read_stamp, target))
     try:
-        after = target.filesystem.get_file_info(target.path)
-    except OSError as silence:
-        raise CommitUnknownError(
-            f"the store went silent as {target} was put in place ({error!r}); when it answers, the file's time tells whether it is new"
-        ) from silence
-    return (after.size, after.mtime_ns) != (before.size, before.mtime_ns)
+        staged.place_at(target)
+    except BaseException as error:
+        unknown = CommitUnknownError(
+            f"it is unknown whether {target} was replaced ({error!r}); it is whole either way, and its time tells which"
+        )
+        try:
+            staged.delete()  # A request that is still on its way then finds no source.
+        except OSError:
+            if target.store.has_latency:
+                raise unknown from error
+        try:
+            after = read_stamp(target)
+        except OSError as later_error:
+            raise unknown from later_error
+        if after == ours:  # A rename keeps a file's time, and a copy of a small file its ETag.
+            return
+        if after == before:
+            raise
+        raise unknown from error

@@ -1,7 +1,6 @@
 """A writer's own hidden folder, and the sweeping of those that were left behind."""
 
 import os
-import shutil
 import threading
 import time
 from collections import deque
@@ -9,17 +8,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
 from fastpart._kernels.threads import WAITING_THREADS, start
-from fastpart.io.locks import is_gone
-from fastpart.io.paths import Location, sync_handle
+from fastpart.io.commit.writers import is_gone
+from fastpart.io.storage.local import sync_descriptor
+from fastpart.io.storage.location import Location
 
-STAGED = ".fastpart-staged-"
+STAGED = ".fastpart-staged-"  # The writer's id follows.
 ABANDONED_SECONDS = 24 * 3600
-_BUFFERED_BYTES = 8 << 20
+_UPLOAD_BUFFER_BYTES = 8 << 20
 _LOCAL_BUFFER_BYTES = 128 << 10  # Or else each page, and each header, is a system call.
 
 
@@ -27,12 +27,18 @@ def prefix_beside(target: Location) -> str:
     return f".{target.name[:50]}{STAGED}"  # Cut to leave room within a name's 255 bytes.
 
 
-def abandoned(folder: Location, names: list[str], prefix: str) -> list[Location]:
-    """Return what writers staged in a folder that are provably gone, or have been silent for a day."""
+def list_abandoned_stages(table: Location, names: list[str]) -> list[Location]:
+    """Return the staging folders among a table's ``names``, and those beside it, whose writers will not come back."""
+    beside = list_abandoned(table.parent, table.parent.names(), prefix_beside(table)) if table.os_path else []
+    return list_abandoned(table, names, STAGED) + beside
 
-    def is_silent(staged: Location) -> bool:
+
+def list_abandoned(folder: Location, names: list[str], prefix: str) -> list[Location]:
+    """Return what writers staged in a folder that are provably gone, or have changed nothing for a day."""
+
+    def is_idle(staged: Location) -> bool:
         with suppress(OSError):
-            found = [staged.filesystem.get_file_info(staged.path)]
+            found = [staged.info()]
             found += [] if found[0].is_file else staged.entries().values()
             times = [info.mtime_ns for info in found if info.mtime_ns]
             return bool(times) and time.time() - max(times) / 1e9 > ABANDONED_SECONDS
@@ -41,15 +47,15 @@ def abandoned(folder: Location, names: list[str], prefix: str) -> list[Location]
     staged = [
         folder / name for name in names if name.startswith(prefix) and name.removeprefix(prefix).isalnum()
     ]
-    return [each for each in staged if is_gone(each.name.removeprefix(prefix)) or is_silent(each)]
+    return [each for each in staged if is_gone(each.name.removeprefix(prefix)) or is_idle(each)]
 
 
-def discard(staged: Location) -> None:
-    with suppress(FileNotFoundError):
-        if staged.is_local:
-            (os.unlink if os.path.islink(staged.path) or staged.is_file() else shutil.rmtree)(staged.path)
-        else:
-            staged.filesystem.delete_dir(staged.path)
+def sweep(staged: Location) -> None:
+    with suppress(OSError):
+        if staged.os_path and not is_gone(staged.name.rpartition("-")[2]):
+            # Its writer may wake, and must not make a table of what is left halfway through the deletion.
+            staged.place_at(staged := staged.at(f"{staged.path}x"))
+        staged.delete_tree()
 
 
 @dataclass(frozen=True)
@@ -67,24 +73,67 @@ class Stage:
     A pickled one, on a worker, finishes its files at the end of each `task`.
     """
 
-    def __init__(self, folder: Location, room: int, is_remote: bool = False) -> None:
-        self.folder, self._room, self._is_remote = folder, room, is_remote
+    def __init__(self, folder: Location, buffer_bytes: int, is_remote: bool = False) -> None:
+        self.folder, self._buffer_bytes, self._is_remote = folder, buffer_bytes, is_remote
         self._under_way: deque[tuple[Callable[[], None], int]] = deque()
         self._lock = threading.Lock()
+        self._new_parents: list[Location] = []
+        self._finish_discarding: Callable[[], None] = lambda: None
+        self._is_discarded = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stage, (self.folder, self._room, True)
+        return Stage, (self.folder, self._buffer_bytes, True)
+
+    @classmethod
+    def for_table(cls, table: Location, writer: str, buffer_bytes: int) -> Self:
+        """It lies in the table; or beside a local one that is yet to be made, so that a failure leaves no folder."""
+        if table.os_path and not os.path.lexists(table.path):
+            return cls(table.parent / (prefix_beside(table) + writer), buffer_bytes)
+        return cls(table / (STAGED + writer), buffer_bytes)
+
+    def is_beside(self, table: Location) -> bool:
+        return self.folder.parent.path != table.path
+
+    def open(self) -> None:
+        """Make the folder, or learn early that this is not allowed."""
+        folder = self.folder
+        if folder.os_path:
+            self._new_parents = [each for each in folder.parents if not os.path.lexists(each.path)]
+        folder.make_folder()
+        if folder.name.startswith(STAGED):  # So that a teammate can clear it away.
+            folder.inherit_access(folder.parent)
+        if not folder.store.has_folders:
+            self.put("probe", b"")
+
+    def sync_parents(self) -> None:
+        """See that a table which was staged beside its place can be reached after a power cut."""
+        self.folder.store.sync([each.parent.path for each in (self.folder, *self._new_parents)])
+
+    def start_discarding(self) -> None:
+        """Delete the folder in the background, where that takes requests."""
+        if self.folder.store.has_latency:
+            self._finish_discarding, self._is_discarded = start(self.folder.delete_tree, 1), True
+
+    def discard(self, *, keeps_parents: bool) -> None:
+        with suppress(OSError):
+            self.wait()
+        self._finish_discarding()
+        if not self._is_discarded:
+            self.folder.delete_tree()
+        for folder in () if keeps_parents else self._new_parents:
+            with suppress(OSError):
+                folder.delete_empty_folder()
 
     @contextmanager
     def task(self) -> Iterator["Stage"]:
         if not self._is_remote:
             yield self
             return
-        if self.folder.is_local and not self.folder.is_folder():
+        if self.folder.os_path and not self.folder.is_folder():
             raise FileNotFoundError(
                 f"a worker cannot see {self.folder.parent}; every worker must reach the output folder"
             )
-        own = Stage(self.folder, self._room)
+        own = Stage(self.folder, self._buffer_bytes)
         try:
             yield own
         finally:
@@ -97,14 +146,14 @@ class Stage:
     @contextmanager
     def create(self, name: str) -> Iterator[pa.NativeFile]:
         file = self.folder / name
-        if file.is_local:
+        if file.os_path:
             with file.create() as raw, pa.BufferedOutputStream(raw, _LOCAL_BUFFER_BYTES) as stream:
                 yield stream
                 stream.flush()
                 handle = os.dup(raw.fileno())
             self._finish(partial(_sync_and_close, handle), 0)
         else:
-            upload = _Upload(file, min(_BUFFERED_BYTES, self._room // 4))
+            upload = _Upload(file, min(_UPLOAD_BUFFER_BYTES, self._buffer_bytes // 4))
             yield pa.PythonFile(upload, "w")
             self._finish(upload.send, upload.held)
 
@@ -112,6 +161,14 @@ class Stage:
         with self.create(name) as stream:
             stream.write(data)
         return self.folder / name
+
+    def put_for(self, table: Location, name: str, data: bytes) -> Location:
+        """Stage a journal or a manifest, which the table's other writers must be able to read."""
+        self.folder.make_folder()  # Whoever took the lock from this writer has deleted it.
+        self._is_discarded = False
+        staged = self.put(name, data)
+        staged.inherit_access(table)
+        return staged
 
     def wait(self) -> None:
         """Return when every file so far is whole in the folder, or raise the first failure when none is under way."""
@@ -130,14 +187,14 @@ class Stage:
             self._under_way.append((start(work, len(self._under_way)), size))
             while (
                 len(self._under_way) > WAITING_THREADS + 2
-                or sum(size for _, size in self._under_way) > self._room
+                or sum(size for _, size in self._under_way) > self._buffer_bytes
             ):
                 self._under_way.popleft()[0]()
 
 
 def _sync_and_close(handle: int) -> None:
     try:
-        sync_handle(handle)
+        sync_descriptor(handle)
     finally:
         os.close(handle)
 

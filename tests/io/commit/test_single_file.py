@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fastpart.io import single
+from fastpart.io.commit import single_file
 
 
 def test_a_sync_that_fails_while_the_file_grows_fails_the_write(tmp_path, monkeypatch):
@@ -16,9 +16,9 @@ def test_a_sync_that_fails_while_the_file_grows_fails_the_write(tmp_path, monkey
         has_failed.set()
         raise OSError(errno.EIO, "the disk failed")  # The system tells of it only once.
 
-    monkeypatch.setattr(single, "sync_handle", fail)
+    monkeypatch.setattr(single_file, "sync_descriptor", fail)
     (file := Path(tmp_path, "f")).write_text("old")
-    with pytest.raises(OSError, match="the disk failed"), single.whole_file(file) as stream:
+    with pytest.raises(OSError, match="the disk failed"), single_file.whole_file(file) as stream:
         stream.write(b"new")
         assert has_failed.wait(60)
     assert list(tmp_path.iterdir()) == [file] and file.read_text() == "old"

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import fastpart as fp
-from fastpart.io.paths import locate
+from fastpart.io.storage.location import locate
 from tests.io.faulty import KILLED, RAISED, RETURNED, UNKNOWN, faulty_writer, rows, write
 
 OLD, NEW, RIVALS, LAST = [0, 1, 2, 3], [10, 11, 12, 13], [20, 21], [30]

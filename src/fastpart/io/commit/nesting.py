@@ -1,0 +1,128 @@
+"""Finds the commits of other folders that reach into a folder: from above it, from inside it, and through links.
+
+A writer puts its own journal in place and then looks for these, so of two commits that overlap, one sees the other.
+"""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+from fastpart.io.commit.journal import JOURNAL, Journal, list_folders_of
+from fastpart.io.partition_paths import is_hidden
+from fastpart.io.storage.location import Location
+
+# Nothing leads from a link's target back to the link. So a commit leaves its table's path there, in a file of this name.
+LINK_NOTE = ".fastpart-commit-table"
+_MAX_PATH_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class OpenCommit:
+    """A commit that is under way or was cut short."""
+
+    table: Location
+    journal: Journal
+
+    @cached_property
+    def real_folders(self) -> dict[str, str]:
+        """The real path of each folder that it changes, by its path under the table."""
+        folders = {name.rpartition("/")[0] for name in (*self.journal.add, *self.journal.remove)}
+        return {name: (self.table / name if name else self.table).real().path for name in folders}
+
+    def real_path(self, name: str) -> str:
+        folder, _, own = name.rpartition("/")
+        return f"{self.real_folders[folder]}/{own}"
+
+    def reaches(self, folder: Location) -> bool:
+        """Tell whether it changes anything under a folder, or makes that part of another table."""
+        if self.journal.new_manifest is not None:
+            return True
+        start = f"{folder.real().path}/"
+        return any(f"{path}/".startswith(start) for path in self.real_folders.values())
+
+
+def find_commits_above(folders: list[Location], skipped: Location | None = None) -> list[OpenCommit]:
+    """Return the commits of the folders around these, by the paths given and by their real ones, that reach into them."""
+    starts = {start.path: start for folder in folders for start in (folder, folder.real())}.values()
+    tables = [parent for start in starts for parent in _list_visible_parents(start)]
+    for place in [*tables, *starts]:
+        with suppress(OSError):
+            tables += filter(None, [_follow_link_note(place)])
+    found = folders[0].each(_read_commit_if_allowed, _list_distinct(tables, skipped))
+    return [commit for commit in found if commit and any(map(commit.reaches, folders))]
+
+
+def find_commits_below(
+    folder: Location, hidden_names: Iterable[str], skipped: Location | None = None
+) -> list[OpenCommit]:
+    """Return the commits that these hidden paths under a folder tell of, the folder's own included."""
+    files = [folder / name for name in hidden_names if is_commit_file(name)]
+    tables = (file.parent if file.name == JOURNAL else _follow_link_note(file.parent) for file in files)
+    return list(filter(None, folder.each(_read_commit, _list_distinct(filter(None, tables), skipped))))
+
+
+def list_commit_files(table: Location, journal: Journal) -> list[str]:
+    """Look for journals and link notes in the folders that a commit changes, where that costs no requests."""
+    folders = [] if table.store.has_latency else list_folders_of([*journal.add, *journal.remove])
+    return list(
+        table.stamp_files([f"{folder}/{name}" for folder in folders for name in (JOURNAL, LINK_NOTE)])
+    )
+
+
+def is_commit_file(name: str) -> bool:
+    return name.rpartition("/")[2] in (JOURNAL, LINK_NOTE)
+
+
+def list_linked_folders(table: Location, journal: Journal) -> list[Location]:
+    """Return the symbolic links among the folders that a commit changes."""
+    folders = (table / name for name in list_folders_of([*journal.add, *journal.remove]))
+    return [folder for folder in folders if folder.os_path and os.path.islink(folder.path)]
+
+
+def leave_link_note(table: Location, linked: Location) -> None:
+    """Call this with the journal in place. It leaves the note of another table's open commit as it is."""
+    note = linked / LINK_NOTE
+    if (other := _follow_link_note(linked)) and other != table and (other / JOURNAL).is_file():
+        return
+    note.delete()
+    with suppress(FileExistsError), open(note.path, "xb") as file:
+        file.write(os.fsencode(table.path))
+        os.fchmod(file.fileno(), 0o644)
+    linked.sync([LINK_NOTE])
+
+
+def remove_link_note(table: Location, linked: Location) -> None:
+    if _follow_link_note(linked) == table:
+        (linked / LINK_NOTE).delete()
+
+
+def _list_distinct(tables: Iterable[Location], skipped: Location | None) -> list[Location]:
+    real = {place.path: place for place in map(Location.real, tables)}
+    return [place for path, place in real.items() if skipped is None or path != skipped.path]
+
+
+def _list_visible_parents(folder: Location) -> list[Location]:
+    """No commit reaches into a hidden folder."""
+    parents = []
+    for parent in folder.parents:
+        if is_hidden(folder.name):
+            break
+        parents.append(folder := parent)
+    return parents
+
+
+def _follow_link_note(folder: Location) -> Location | None:
+    path = (folder / LINK_NOTE).read_bytes(_MAX_PATH_BYTES) if folder.os_path else None
+    return folder.at(os.fsdecode(path)) if path else None
+
+
+def _read_commit(table: Location) -> OpenCommit | None:
+    return OpenCommit(table, journal) if (journal := Journal.read(table)) else None
+
+
+def _read_commit_if_allowed(table: Location) -> OpenCommit | None:
+    with suppress(OSError):  # The caller need not be allowed to see above its own folder.
+        return _read_commit(table)
+    return None

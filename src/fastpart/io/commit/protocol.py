@@ -1,0 +1,295 @@
+"""The one commit: staged files join a table, and old ones leave it, all together or not at all.
+
+`Commit.commit` and `Commit._commit_under` are the protocol, step by step. docs/commits.md gives its rules.
+"""
+
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import TracebackType
+from typing import Self
+
+from fastpart.errors import CommitWarning, RecoveryError
+from fastpart.io.commit import nesting, recovery
+from fastpart.io.commit.journal import JOURNAL, Journal
+from fastpart.io.commit.locks import Lock, Wait
+from fastpart.io.commit.movers import FileMover, choose_mover
+from fastpart.io.commit.outcome import has_committed
+from fastpart.io.commit.staging import Stage, StagedFile, list_abandoned_stages, sweep
+from fastpart.io.commit.stamps import check_unchanged
+from fastpart.io.commit.writers import new_writer
+from fastpart.io.listing import walk
+from fastpart.io.storage.location import Location
+from fastpart.io.storage.store import Stamp
+
+_REFUSALS = (FileExistsError, NotADirectoryError, ValueError)
+
+logger = logging.getLogger(__name__)
+
+
+def warn(message: str) -> None:
+    try:
+        warnings.warn(message, CommitWarning, stacklevel=2)
+    except CommitWarning:  # A filter has made it an error, but a call that raises must not have committed.
+        print(f"CommitWarning: {message}", file=sys.stderr)
+
+
+@dataclass(frozen=True)
+class Change:
+    """What a writer decides, with the table before it. All paths are under the table's folder.
+
+    Attributes:
+        remove: The files that leave the table.
+        read: The stamps of those among them whose rows were read. The others go as they are at the commit.
+        old_manifest, new_manifest: The manifest that was found, and the one that takes its place; or None.
+        hidden: The hidden paths that the writer saw, if it listed the table. They show the commits of inner folders.
+    """
+
+    remove: Set[str] = frozenset()
+    read: Mapping[str, Stamp] = field(default_factory=dict)
+    old_manifest: bytes | None = None
+    new_manifest: bytes | None = None
+    hidden: Collection[str] = field(default=(), compare=False)
+
+
+class Commit:
+    """A ``with`` block in which files are made on `stage`, and which ends with `commit`.
+
+    ``folder`` is what the caller named: the table, or a partition folder of it. ``decide()`` refuses the table or says
+    what changes. It runs at the start, and again under the lock.
+
+    An error leaves the block only if the commit has not happened, or is a `CommitUnknownError`. After the commit point,
+    it becomes a `CommitWarning`, and the journal stays for the next writer.
+    """
+
+    def __init__(
+        self, table: Location, folder: Location, decide: Callable[[], Change], buffer_bytes: int
+    ) -> None:
+        self._table, self._folder, self._decide, self._buffer_bytes = table, folder, decide, buffer_bytes
+        self._cleanup = ExitStack()
+        self._has_committed = False
+
+    def __enter__(self) -> Self:
+        with ExitStack() as cleanup:
+            self._writer = cleanup.enter_context(new_writer())
+            self.stage = Stage.for_table(self._table, self._writer, self._buffer_bytes)
+            self._prepare(cleanup)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> bool:
+        try:
+            self._cleanup.close()
+        except BaseException as later_error:
+            if not self._has_committed and not isinstance(later_error, OSError):
+                raise
+            error = error or later_error
+        if self._has_committed and isinstance(error, RecoveryError):
+            warn(str(error))
+        elif self._has_committed and error is not None:
+            warn(
+                f"the write to {self._table} has committed, but could not clean up ({error!r}). The next write will; "
+                "until then, other programs may see old files beside the new"
+            )
+        return self._has_committed
+
+    def commit(self, files: Sequence[StagedFile]) -> None:
+        mover = choose_mover(self.stage, self._table, files)
+        mover.prepare()
+        if mover.can_create_table and self._create_table(mover):
+            return
+        wait = Wait(self._table)
+        while True:
+            with self._lock(self._table) as lock:
+                rivals = self._commit_under(lock, mover, files)
+            if self._has_committed:
+                return
+            for folder in rivals:  # Our own lock is free meanwhile, or two writers could wait for each other.
+                self._wait_and_recover(folder)
+            wait.pause(lambda: "a writer of a folder inside it or around it", longest_pause=1)
+
+    def _commit_under(self, lock: Lock, mover: FileMover, files: Sequence[StagedFile]) -> list[Location]:
+        """Commit; or step back, and return the folders whose own commits must end first."""
+        table, stage = self._table, self.stage
+
+        # 1. Clear away an earlier writer's commit, and decide on ours.
+        recovery.recover(table, lock, stage)
+        try:
+            change = self._decide()
+        except _REFUSALS:
+            if rivals := self._search_for_rivals():
+                return rivals
+            raise
+        journal = self._plan_journal(change, files, mover.list_new_folders())
+
+        # 2. Stage both states of the journal. Whoever takes the lock from us deletes them, so we cannot commit late.
+        pending = stage.put_for(table, recovery.STAGED_PENDING, journal.to_bytes())
+        committed = stage.put_for(
+            table, recovery.STAGED_COMMITTED, replace(journal, committed=True).to_bytes()
+        )
+        stage.wait()
+        stage.folder.sync()
+        lock.confirm()
+
+        may_have_committed = False
+        try:
+            # 3. Announce the commit. From now on, readers leave out the new files.
+            pending.place_at(table / JOURNAL)
+            table.sync()
+
+            # 4. The writer of an inner or an outer folder has another lock. Step back if one is at work, or just was.
+            if (others := self._announce_to_other_folders(journal, change)) is not None:
+                recovery.stop_writer(stage.folder)
+                recovery.remove_journal(table, journal, lock, stage)
+                return others
+
+            # 5. Move the new files in, and see that the old ones are still those that were read.
+            mover.move_in(journal.folders)
+            check_unchanged(table, journal.remove)
+            lock.check_not_expired()
+
+            # 6. The commit point. From now on, readers leave out the old files.
+            may_have_committed = True
+            committed.place_at(table / JOURNAL)
+            pending.delete()
+            lock.confirm()
+            self._has_committed = True
+        except BaseException as error:
+            self._has_committed = may_have_committed and has_committed(table, journal, lock, error)
+            if not self._has_committed:
+                with suppress(OSError):  # The journal then stays, for the next writer.
+                    self._undo(journal, lock)
+                raise
+            recovery.recover(table, lock, stage)
+            return []
+
+        # 7. Put the manifest in place, and delete the old files and the journal.
+        self._complete(replace(journal, committed=True), lock)
+        return []
+
+    def _plan_journal(self, change: Change, files: Sequence[StagedFile], new_folders: list[str]) -> Journal:
+        unread = sorted(change.remove - change.read.keys())
+        return Journal(
+            staged=self.stage.folder.name,
+            beside=self.stage.is_beside(self._table),
+            add={file.name: Stamp(file.size) for file in files},
+            remove={**change.read, **self._table.stamp_files(unread)},
+            folders=new_folders,
+            old_manifest=change.old_manifest,
+            new_manifest=change.new_manifest,
+        )
+
+    def _announce_to_other_folders(self, journal: Journal, change: Change) -> list[Location] | None:
+        """Return None if the commit can go on; otherwise the folders to wait for, if any."""
+        table = self._table
+        linked = nesting.list_linked_folders(table, journal)
+        for folder in linked:
+            nesting.leave_link_note(table, folder)
+        hidden = nesting.list_commit_files(table, journal)
+        if rivals := self._find_rivals_above(*linked) + self._find_rivals_below(table, hidden):
+            return rivals
+        again = self._decide()
+        rivals = self._find_rivals_below(table, again.hidden)
+        return rivals if rivals or again != change else None
+
+    def _complete(self, journal: Journal, lock: Lock) -> None:
+        table, stage = self._table, self.stage
+        try:
+            if journal.remove:
+                recovery.check_files(table, journal)
+            recovery.complete(table, journal, lock, stage)
+        except (
+            KeyboardInterrupt
+        ):  # It is too late to stop, and other programs should not see both sets of files.
+            recovery.recover(table, lock, stage)
+        except OSError:
+            if not lock.regain():
+                raise
+            recovery.recover(table, lock, stage)  # Another writer may have done the rest meanwhile.
+        else:
+            stage.start_discarding()
+            recovery.remove_journal(table, journal, lock, stage)
+
+    def _undo(self, journal: Journal, lock: Lock) -> None:
+        self.stage.folder.delete_tree()  # A copy that is still on its way then finds no source.
+        recovery.undo(self._table, journal)
+        if (found := Journal.read(self._table)) and found.staged == journal.staged:
+            recovery.remove_journal(self._table, journal, lock, self.stage)
+
+    def _create_table(self, mover: FileMover) -> bool:
+        """Make a new table appear in one step, with no lock and no journal. Return False if its folder is there by now."""
+        try:
+            manifest = self._decide().new_manifest
+        except _REFUSALS:
+            if mover.can_create_table:
+                raise
+            return False
+        self._has_committed = mover.create_table(manifest)
+        if self._has_committed:
+            self.stage.sync_parents()
+        return self._has_committed
+
+    def _prepare(self, cleanup: ExitStack) -> None:
+        """Make the staging folder, unless the table is refused, and clear away what earlier writers left."""
+        table = self._table
+
+        def try_decide() -> Change | None:
+            with suppress(*_REFUSALS):
+                return self._decide()
+            return None
+
+        info, names, change = table.together(
+            partial(table.store.folder_info, table.path), table.names, try_decide
+        )
+        if not names:
+            table.store.check_exists(table.path)
+        if info.is_file:
+            raise FileExistsError(f"{table} is a file; name a folder")
+        # They are found before the journal is looked for, so that none is swept whose commit is yet to be recovered.
+        abandoned = list_abandoned_stages(table, names)
+        rivals = self._find_rivals_below(table, change.hidden) if change else self._search_for_rivals()
+        needs_lock = (
+            JOURNAL in names or bool(names and abandoned) or (not change and (table / JOURNAL).is_file())
+        )
+        if not (change or rivals or needs_lock):
+            self._decide()  # It raises, unless another writer's commit was under way.
+        cleanup.callback(lambda: self.stage.discard(keeps_parents=self._has_committed))
+        self.stage.open()
+        for folder in rivals:
+            self._wait_and_recover(folder)
+        if needs_lock:
+            with self._lock(table) as lock:
+                recovery.recover(table, lock, self.stage)
+                self._decide()
+        elif rivals:
+            self._decide()
+        for folder in abandoned:
+            sweep(folder)
+
+    def _lock(self, folder: Location) -> Lock:
+        return Lock(folder, self._writer, partial(recovery.take_over_from, folder))
+
+    def _wait_and_recover(self, folder: Location) -> None:
+        logger.debug("a commit of %s reaches into %s", folder, self._folder)
+        with self._lock(folder) as lock:
+            recovery.recover(folder, lock, self.stage)
+
+    def _find_rivals_above(self, *linked: Location) -> list[Location]:
+        commits = nesting.find_commits_above([self._table, self._folder, *linked], skipped=self._table)
+        return [commit.table for commit in commits]
+
+    def _find_rivals_below(self, folder: Location, hidden: Collection[str]) -> list[Location]:
+        return [commit.table for commit in nesting.find_commits_below(folder, hidden, skipped=self._table)]
+
+    def _search_for_rivals(self) -> list[Location]:
+        """A folder may have been refused only for the files of a commit that is under way, or was cut short."""
+        with suppress(OSError):
+            hidden = walk(self._folder, sizes=False).hidden
+            return self._find_rivals_above() + self._find_rivals_below(self._folder, hidden)
+        return []

@@ -1,0 +1,45 @@
+"""Tells whether files are still the ones that were read."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from fastpart.errors import FileChangedError
+from fastpart.io.storage.location import Location
+from fastpart.io.storage.store import Stamp
+
+
+class Differences(NamedTuple):
+    missing: list[str]
+    changed: dict[str, Stamp]  # With the stamps that they have now.
+
+
+def read_stamp(file: Location) -> Stamp | None:
+    """Return a file's stamp as a reader sees it, with its ETag where it has one; or None if it is gone."""
+    if file.os_path:  # It need not be readable.
+        return file.parent.stamp_files([file.name]).get(file.name)
+    with suppress(FileNotFoundError), file.open() as stream:
+        return file.store.stamp_open_file(file.path, stream)
+    return None
+
+
+def compare_files(folder: Location, expected: Mapping[str, Stamp]) -> Differences:
+    """Compare files under a folder with their stamps. A listing shows no ETags, so each of those is a request."""
+    tagged = [name for name, stamp in expected.items() if stamp.etag]
+    found: dict[str, Stamp | None] = dict(folder.stamp_files(expected.keys() - tagged))
+    found.update(zip(tagged, folder.each(lambda name: read_stamp(folder / name), tagged), strict=True))
+    return Differences(
+        [name for name in expected if found.get(name) is None],
+        {
+            name: now
+            for name, stamp in expected.items()
+            if (now := found.get(name)) and not stamp.matches(now)
+        },
+    )
+
+
+def check_unchanged(folder: Location, expected: Mapping[str, Stamp]) -> None:
+    missing, changed = compare_files(folder, expected)
+    if missing or changed:
+        verb, name = ("removed", missing[0]) if missing else ("changed", min(changed))
+        raise FileChangedError(f"another writer has {verb} {folder / name} since it was read; run this again")

@@ -1,0 +1,1 @@
+"""Where files are kept: a local disk, an object store, or any other pyarrow or fsspec filesystem."""

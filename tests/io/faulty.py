@@ -125,3 +125,23 @@ def faulty_writer(path, mode, s3, fault, step):
         process.join()
         if s3:
             s3.gate = None
+
+
+def kill_at(event, code):
+    """Run code in a process that is killed just before the first deletion or rename that matches a pattern."""
+    script = f"""
+import os, re, signal, sys, fastpart as fp
+def hook(name, given):
+    if name in ("os.remove", "os.rename") and re.search({event!r}, " ".join([name, *map(str, given[:2])])):
+        os.kill(os.getpid(), signal.SIGKILL)
+sys.addaudithook(hook)
+{code}"""
+    process = CONTEXT.Process(target=_run_in, args=(os.getcwd(), script))
+    process.start()
+    process.join()
+    assert process.exitcode == KILLED
+
+
+def _run_in(folder, script):
+    os.chdir(folder)
+    exec(script, {})

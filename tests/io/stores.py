@@ -20,7 +20,7 @@ def memory_store():
     return memory
 
 
-def s3_client(port, user="tester"):
+def s3_client(port, user="tester", **settings):
     return fs.S3FileSystem(
         access_key=user,
         secret_key="hunter2",
@@ -28,11 +28,12 @@ def s3_client(port, user="tester"):
         endpoint_override=f"http://127.0.0.1:{port}",
         allow_bucket_creation=True,
         retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=1),
+        **settings,
     )
 
 
 class S3:
-    """moto behind ``gate(request, carry_out)``, which may delay a request, and returns False to fail it."""
+    """moto behind ``gate(request, carry_out)``, which may delay a request, and returns False to deny it or 503 for SlowDown."""
 
     def __init__(self):
         from moto.moto_server.werkzeug_app import create_backend_app
@@ -72,7 +73,10 @@ class S3:
                 answers.append(Response.from_app(self._moto, environ, buffered=True))
             return True
 
-        if not (self.gate(request, carry_out) if self.gate else carry_out()):
+        verdict = self.gate(request, carry_out) if self.gate else carry_out()
+        if verdict == 503:
+            answers.append(Response("<Error><Code>SlowDown</Code></Error>", 503))
+        elif not verdict:
             answers.append(Response("<Error><Code>AccessDenied</Code></Error>", 403))
         return answers[-1](environ, start_response)
 

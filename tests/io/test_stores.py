@@ -1,4 +1,5 @@
 import threading
+import time
 import traceback
 
 import numpy as np
@@ -8,12 +9,14 @@ import pytest
 from click.testing import CliRunner
 from fsspec.implementations.cached import SimpleCacheFileSystem, WholeFileCacheFileSystem
 from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
 
 import fastpart as fp
 from fastpart.cli import cli
+from fastpart.io.commit.single_file import whole_file
 from fastpart.io.storage.objects import ObjectStore
 from tests.io.faulty import rows, write
-from tests.io.stores import azurite, memory_store
+from tests.io.stores import azurite, memory_store, s3_client
 
 
 def live_through(path, filesystem):
@@ -44,6 +47,8 @@ def test_s3fs_with_a_name_that_looks_like_a_pattern(s3):
         endpoint_url=f"http://127.0.0.1:{s3.port}",
         client_kwargs={"region_name": "us-east-1"},
     )
+    with pytest.raises(FileNotFoundError, match="no bucket 'buckit'"):
+        write(rows(0, 4), "buckit/t", "error", filesystem)
     path = s3.new_folder()
     live_through(f"{path}/run[1]", filesystem)
     write(
@@ -56,6 +61,9 @@ def test_s3fs_with_a_name_that_looks_like_a_pattern(s3):
 @pytest.mark.live
 def test_azure(tmp_path):
     with azurite(tmp_path) as filesystem:
+        with pytest.raises(FileNotFoundError, match="no container 'box'"):
+            write(rows(0, 4), "box/t", "error", filesystem)
+        filesystem.create_dir("box")
         done = live_through("box/lake", filesystem)
         assert "LOCATION 'abfss://box@shop.dfs.core.windows.net/lake/t'" in done.ddl("t")[0]
         assert pq.read_table("box/lake/t", filesystem=filesystem).num_rows == 50
@@ -168,3 +176,76 @@ def test_requests_overlap_on_one_core(s3, job, set_threads):
         "verify": lambda: fp.verify_buckets(path, filesystem=s3.filesystem),
     }[job]()
     assert met
+
+
+def test_a_mistyped_bucket_is_not_created(s3):
+    with pytest.raises(FileNotFoundError, match="there is no bucket 'buckit'"):
+        write(rows(0, 4), "buckit/t", "error", s3.filesystem)
+    with (
+        pytest.raises(FileNotFoundError, match="there is no bucket 'buckit'"),
+        whole_file(s3.uri("buckit/a")),
+    ):
+        pass
+    assert s3.filesystem.get_file_info("buckit").type == pa.fs.FileType.NotFound
+
+
+def test_copies_have_the_acl_and_the_metadata_of_uploads(s3):
+    metadata = {"ACL": "public-read", "Content-Type": "application/x-table"}
+    path, filesystem = s3.new_folder(), s3_client(s3.port, default_metadata=metadata)
+    for mode in "error", "overwrite", "append":
+        write(rows(0, 4), path, mode, filesystem)
+    fp.compact(path, filesystem=filesystem)
+    files = [key for name, key in s3.list_objects(path).items() if not name.endswith("/")]
+    assert len(files) == 3
+    assert all(key.acl.public_read and key.metadata["Content-Type"] == "application/x-table" for key in files)
+
+
+def test_a_burst_of_slow_down_is_waited_out(s3):
+    path, ends = s3.new_folder(), []
+
+    def slow_down(request, carry_out):
+        if request.path.endswith(".parquet") and not ends:
+            ends.append(time.monotonic() + 4)
+        return 503 if ends and time.monotonic() < ends[0] else carry_out()
+
+    s3.gate = slow_down
+    write(rows(0, 4), path, "error", s3.filesystem)
+    assert ends and fp.verify_buckets(path, filesystem=s3.filesystem).num_rows == 4
+
+
+@pytest.mark.parametrize("denies_missing_keys", [False, True])
+def test_a_policy_for_the_tables_own_folder_is_enough(s3, denies_missing_keys):
+    path = s3.new_folder()
+    prefix = path.removeprefix("bucket/")
+
+    def policy(request, carry_out):
+        key = request.path.removeprefix("/bucket").lstrip("/")
+        if request.method == "HEAD" and denies_missing_keys and key not in s3.list_objects(path):
+            return False
+        is_allowed = (key or request.args.get("prefix", "")).startswith(
+            f"{prefix}/"
+        ) or "delete" in request.args
+        return is_allowed and carry_out()
+
+    s3.gate = policy
+    for mode in "error", "overwrite", "append":
+        write(rows(0, 4), path, mode, s3.filesystem)
+    fp.compact(path, filesystem=s3.filesystem)
+    assert fp.verify_buckets(path, filesystem=s3.filesystem).num_rows == 8
+
+
+def test_a_copy_counts_only_when_it_has_ended():
+    class Azure(MemoryFileSystem):
+        """adlfs returns when a copy has started. Until it has ended, the target has no bytes."""
+
+        protocol = "abfs"
+
+        def cp_file(self, source, target):
+            self.pipe_file(target, b"")
+            threading.Timer(0.05, super().cp_file, (source, target)).start()
+
+    azure = Azure(skip_instance_cache=True)
+    azure.store, azure.pseudo_dirs, azure.account_name = {}, ["", "/box"], "shop"
+    for start in 0, 4:
+        write(rows(start, start + 4), "/box/t", "overwrite", azure)
+        assert sorted(fp.Dataset.read("/box/t", filesystem=azure).collect()["id"].to_pylist())[0] == start

@@ -206,6 +206,8 @@ def compact(
             commit.commit(
                 [StagedFile(target.prefix + part.name, part.size, part.piece.file.name) for part in parts]
             )
+        else:
+            commit.wait_and_recover([each.table for each in snapshot.open_commits])
     return done
 
 

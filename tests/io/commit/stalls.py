@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from fastpart.io.commit import locks
+from fastpart.io.storage.location import locate
 from tests.io.stores import s3_client
 
 PLACES = ["disk", "disk without locks", "s3"]
@@ -85,6 +86,7 @@ def stalling_on_s3(step, rival, s3):
             stall.before_step()
         return carry_out()
 
+    locate("bucket", s3.filesystem)  # pyarrow makes no new client while another's request is under way.
     s3.gate = gate
     try:
         yield stall, s3_client(s3.port, "stalled")

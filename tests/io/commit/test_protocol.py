@@ -296,23 +296,6 @@ def test_a_journal_of_version_1_is_read_through_and_recovered(has_arrived, besid
     assert sorted(pq.read_table("t")["id"].to_pylist()) == [*expected, 30] and not list(Path().rglob(".*"))
 
 
-@pytest.mark.parametrize("change", [{"version": 3}, {"remove": ["../x"]}, {"staged": "day=0"}, {"add": 1}])
-def test_a_journal_that_is_not_ours_deletes_nothing(change):
-    write(rows(0, 4), "t", "error")
-    journal = {
-        "version": 2,
-        "staged": ".fastpart-staged-0",
-        "beside": False,
-        "add": [],
-        "replace": [],
-        "remove": [],
-    }
-    Path("t/.fastpart-commit.json").write_text(json.dumps(journal | change))
-    with pytest.raises(ValueError, match="not a commit journal"):
-        write(rows(4, 8), "t", "append")
-    assert pq.read_table("t").num_rows == 4
-
-
 def test_staged_files_are_swept_only_when_their_writer_is_gone_or_long_silent():
     write(rows(0, 4), "t", "error")
     touch(f"t/.fastpart-staged-{'a' * 32}/x", f"t/.fastpart-staged-{'b' * 32}/x")

@@ -119,6 +119,10 @@ class Journal:
         }
         if not all(isinstance(names, list) for names in lists.values()) or replaced not in ([], [MANIFEST]):
             raise ValueError("it has been damaged or edited")
+        if version == 1:  # An overwrite then took hidden files too, such as _SUCCESS.
+            lists["remove"] = [
+                name for name in lists["remove"] if _is_data_path(name) or ".." in name.split("/")
+            ]
         add, remove = dict.fromkeys(lists["add"], Stamp()), dict.fromkeys(lists["remove"], Stamp())
         journal = cls(
             members.pop("staged"), members.pop("beside"), add, remove, lists["folders"], version=version
@@ -148,7 +152,7 @@ class Journal:
             raise ValueError("it names no staging folder")
         added = (name for name in self.add if name != MANIFEST or self.version == VERSION)
         for name in (*added, *self.folders, *map(_name_of_data_file, self.remove)):
-            if any(not part or is_hidden(part) or "\0" in part for part in name.split("/")):
+            if not _is_data_path(name):
                 raise ValueError(f"{name!r} is no data file of the table")
 
 
@@ -166,6 +170,10 @@ def list_folders_of(names: Iterable[str]) -> list[str]:
     """Return all the folders above some paths, each before those in it."""
     nearest = {name.rpartition("/")[0] for name in names} - {""}
     return sorted(nearest.union(list_folders_of(nearest))) if nearest else []
+
+
+def _is_data_path(name: str) -> bool:
+    return not any(not part or is_hidden(part) or "\0" in part for part in name.split("/"))
 
 
 def _name_of_data_file(name: str) -> str:

@@ -110,9 +110,17 @@ class Commit:
                 rivals = self._commit_under(lock, mover, files)
             if self._has_committed:
                 return
-            for folder in rivals:  # Our own lock is free meanwhile, or two writers could wait for each other.
-                self._wait_and_recover(folder)
+            self.wait_and_recover(
+                rivals
+            )  # Our own lock is free meanwhile, or two writers could wait for each other.
             wait.pause(lambda: "a writer of a folder inside it or around it", longest_pause=1)
+
+    def wait_and_recover(self, folders: Sequence[Location]) -> None:
+        """Let the commits of other folders end, and clear away those that were cut short."""
+        for folder in folders:
+            logger.debug("a commit of %s reaches into %s", folder, self._folder)
+            with self._lock(folder) as lock:
+                recovery.recover(folder, lock, self.stage)
 
     def _commit_under(self, lock: Lock, mover: FileMover, files: Sequence[StagedFile]) -> list[Location]:
         """Commit; or step back, and return the folders whose own commits must end first."""
@@ -261,8 +269,7 @@ class Commit:
             self._decide()  # It raises, unless another writer's commit was under way.
         cleanup.callback(lambda: self.stage.discard(keeps_parents=self._has_committed))
         self.stage.open()
-        for folder in rivals:
-            self._wait_and_recover(folder)
+        self.wait_and_recover(rivals)
         if needs_lock:
             with self._lock(table) as lock:
                 recovery.recover(table, lock, self.stage)
@@ -274,11 +281,6 @@ class Commit:
 
     def _lock(self, folder: Location) -> Lock:
         return Lock(folder, self._writer, partial(recovery.take_over_from, folder))
-
-    def _wait_and_recover(self, folder: Location) -> None:
-        logger.debug("a commit of %s reaches into %s", folder, self._folder)
-        with self._lock(folder) as lock:
-            recovery.recover(folder, lock, self.stage)
 
     def _find_rivals_above(self, *linked: Location) -> list[Location]:
         commits = nesting.find_commits_above([self._table, self._folder, *linked], skipped=self._table)

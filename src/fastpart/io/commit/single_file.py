@@ -86,7 +86,7 @@ def _copy_access(old: str, new: str) -> None:
 
 def _replace(target: Location, staged: Location) -> None:
     """Return or raise only on proof about this very file: a rival may have replaced the target too."""
-    ours, before = target.together(partial(read_stamp, staged), partial(read_stamp, target))
+    ours, before = target.together(partial(_identify, staged), partial(_identify, target))
     try:
         staged.place_at(target)
     except BaseException as error:
@@ -99,11 +99,16 @@ def _replace(target: Location, staged: Location) -> None:
             if target.store.has_latency:
                 raise unknown from error
         try:
-            after = read_stamp(target)
+            after = _identify(target)
         except OSError as later_error:
             raise unknown from later_error
-        if after == ours:  # A rename keeps a file's time, and a copy of a small file its ETag.
-            return
         if after == before:
             raise
-        raise unknown from error
+        if after != ours:
+            raise unknown from error
+
+
+def _identify(file: Location) -> object:
+    """A rename keeps a file's time and its inode, and a copy of a small file its ETag."""
+    stamp = read_stamp(file)
+    return (stamp, os.stat(file.path).st_ino) if stamp and file.os_path else stamp

@@ -1,0 +1,26 @@
+"""Names and values reach a terminal with no control codes, and a pipe as they are."""
+
+import os
+import subprocess
+import sys
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+TITLE = "\x1b]0;title\x07"
+
+
+@pytest.mark.parametrize(
+    "line", ["bucket e.parquet t --by id -n 1 --mode append", "assign e.parquet --by id -n 1"]
+)
+def test_control_codes_are_escaped_only_on_a_terminal(line, tmp_path):
+    pq.write_table(pa.table({"id": [1], TITLE: [TITLE]}), tmp_path / "e.parquet")
+    command = [sys.executable, "-m", "fastpart", *line.split()]
+    screen, terminal = os.openpty()
+    subprocess.run(command, cwd=tmp_path, stdout=terminal, check=True)
+    shown = os.read(screen, 1 << 16)
+    os.close(screen)
+    os.close(terminal)
+    assert rb"\x1b]0;title\x07" in shown and b"\x1b" not in shown
+    assert TITLE.encode() in subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout

@@ -64,7 +64,9 @@ def try_step(folder, s3, mode, fault, step, with_rival):
         second.join()
         process.join(60)
         status = process.exitcode
-    assert status in ({RETURNED, RAISED, UNKNOWN} if fault == "silence" else {RETURNED, RAISED, KILLED})
+    # In a store's outage, a writer cannot stop a request that may still be on its way.
+    may_not_know = s3 and fault in ("silence", "outage")
+    assert status in {RETURNED, RAISED, UNKNOWN if may_not_know else KILLED}
     assert status == RETURNED or reached.is_set() or rival_committed
     assert rival_committed or not with_rival or mode == "replace"
     verdicts = {RETURNED: [True], RAISED: [False]}.get(status, [True, False])
@@ -81,6 +83,7 @@ def try_step(folder, s3, mode, fault, step, with_rival):
         *BYSTANDERS * (mode != "error"),
     }
     assert s3 or table.parent.names() == [table.name]
+    table.delete_tree()  # moto's listings grow slower with every object in the bucket.
     return reached.is_set()
 
 

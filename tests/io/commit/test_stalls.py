@@ -119,6 +119,7 @@ def try_step(path, s3, mode, rival_calls, step, always_expires):
     assert [name for name in entries if entries[name].is_file and ".parquet" not in name] == [
         "_fastpart.json"
     ], step
+    locate(path, filesystem).delete_tree()  # moto's listings grow slower with every object in the bucket.
     return stall.was_reached
 
 

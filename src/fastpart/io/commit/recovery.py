@@ -134,8 +134,14 @@ def take_over_from(table: Location, writer: str) -> None:
     if not table.store.can_rename and not (table / JOURNAL).is_file():
         for staged in staging_folder / STAGED_PENDING, staging_folder / STAGED_COMMITTED:
             if journal := Journal.read(table, staged):
-                has_begun = journal.committed or table.stamp_files(journal.add)
-                if journal.version == VERSION and has_begun:
+                arrived = len(
+                    table.stamp_files(journal.add)
+                )  # None has, unless the journal was once in place.
+                if (
+                    journal.version == VERSION
+                    and arrived
+                    and (arrived == len(journal.add) or not journal.committed)
+                ):
                     staged.place_at(table / JOURNAL)
                 break
     stop_writer(staging_folder)

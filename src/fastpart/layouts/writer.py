@@ -206,8 +206,10 @@ class BucketWriter(Writer):
 
     def decide(self, files: Sequence[WrittenFile]) -> Change:
         target, mode = self.target, self.mode
-        listing = target.refuse_any_files() if mode == "error" else Listing()
-        found = target.read_manifest()
+        if mode == "error":
+            listing, found = target.table.together(target.refuse_any_files, target.read_manifest)
+        else:
+            listing, found = Listing(), target.read_manifest()
         old = layout_in(found)
         if old is None and target.prefix:
             raise ValueError(f"{target.table} has lost its {MANIFEST} since the write began")

@@ -165,8 +165,8 @@ class Commit:
             # 6. The commit point. From now on, readers leave out the old files.
             may_have_committed = True
             committed.place_at(table / JOURNAL)
-            pending.delete()
-            lock.confirm()
+            table.together(pending.delete, lock.confirm)
+            lock.check_not_expired()
             self._has_committed = True
         except BaseException as error:
             self._has_committed = may_have_committed and has_committed(table, journal, lock, error)
@@ -252,11 +252,12 @@ class Commit:
                 return self._decide()
             return None
 
-        info, names, change = table.together(
-            partial(table.store.folder_info, table.path), table.names, try_decide
+        _, info, names, change = table.together(
+            partial(table.store.check_exists, table.path),
+            partial(table.store.folder_info, table.path),
+            table.names,
+            try_decide,
         )
-        if not names:
-            table.store.check_exists(table.path)
         if info.is_file:
             raise FileExistsError(f"{table} is a file; name a folder")
         # They are found before the journal is looked for, so that none is swept whose commit is yet to be recovered.

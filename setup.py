@@ -18,7 +18,7 @@ SEMANTICS = ["-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing"]
 
 extensions = [
     Extension(
-        f"fastpart.{source.parent.name}.{source.stem}",
+        ".".join(source.relative_to("src").with_suffix("").parts),
         [source.as_posix()],
         include_dirs=[numpy.get_include()],
         define_macros=[
@@ -28,7 +28,7 @@ extensions = [
         extra_compile_args=[*OPTIMIZE, *SEMANTICS, *SANITIZE],
         extra_link_args=SANITIZE,
     )
-    for source in sorted(PACKAGE.glob("*/*.pyx"))
+    for source in sorted(PACKAGE.rglob("*.pyx"))
 ]
 BUILD = "build/checked" if CHECKED else "build/release"
 

@@ -8,8 +8,8 @@ import threading
 import fastpart as fp
 import fastpart._kernels
 
-for module in pkgutil.iter_modules(fastpart._kernels.__path__):
-    importlib.import_module(f"fastpart._kernels.{module.name}")
+for module in pkgutil.walk_packages(fastpart._kernels.__path__, "fastpart._kernels."):
+    importlib.import_module(module.name)
 assert not sys._is_gil_enabled()
 
 rule, done = fp.SqlHashPartitioner(200), threading.Event()

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 import fastpart as fp
 from bench.inputs import int64_keys, string_keys
-from fastpart._kernels.threads import run_each
+from fastpart._runtime.threads import run_each
 
 BATCH_ROWS = 16_384
 WORKLOADS = {  # Partitions, distinct keys, and the shuffle's options.

@@ -14,8 +14,10 @@ PACKAGE = Path(__file__).parent.parent / "src" / "fastpart"
 # Bottom first. Packages on one line may use each other. Root modules such as _checks are below them all.
 LAYERS = [
     ["errors"],
+    ["_runtime"],
     ["_kernels"],
     ["keys"],
+    ["_arrow"],
     ["io"],
     ["partitioners", "hashes"],
     ["shuffle", "grouping"],

@@ -7,19 +7,27 @@ __version__ = "0.1.0"
 
 # A layer loads on first use, so that assigning a key does not pay for Parquet, the shuffle or Dask.
 _LAYERS = {
-    "_kernels.threads": ["get_num_threads", "set_num_threads"],
+    "_runtime.threads": ["get_num_threads", "set_num_threads"],
     "buckets.compaction": ["Compaction", "Merge", "compact"],
     "buckets.table": ["Table", "open_table"],
     "buckets.findings": ["Problem", "Verification"],
     "buckets.verify": ["verify_buckets"],
     "buckets.write": ["BucketedTable", "write_buckets"],
-    "errors": ["CommitUnknownError", "CommitWarning", "RecoveryError"],
+    "errors": [
+        "AmbiguousKeyError",
+        "BrokenTableError",
+        "CommitUnknownError",
+        "CommitWarning",
+        "FastpartError",
+        "FileChangedError",
+        "RecoveryError",
+        "RefusedKeyError",
+        "SchemaMismatchError",
+        "SumOverflowError",
+    ],
     "grouping": ["Plan", "balance", "coalesce", "coalesce_adaptive", "round_robin"],
     "io.options": ["CsvOptions"],
-    "io.text_types": ["AmbiguousKeyError"],
-    "keys": ["RefusedKeyError"],
     "layouts": ["Layout"],
-    "layouts.checks": ["BrokenTableError"],
     "layouts.writer": ["WrittenFile"],
     "lineage.dataset": ["Dataset"],
     "lineage.dependencies": [
@@ -47,7 +55,6 @@ _LAYERS = {
         "SqlHashPartitioner",
     ],
     "shuffle.aggregate.aggregator": ["Aggregator"],
-    "shuffle.aggregate.functions": ["SumOverflowError"],
     "shuffle.serializers": ["Serializer"],
     "shuffle.shuffler": ["Shuffle"],
     "shuffle.spill.store": ["Stats"],
@@ -59,8 +66,8 @@ _HOMES = {name: layer for layer, names in _LAYERS.items() for name in names}
 
 if TYPE_CHECKING:
     from fastpart import hashes as hashes
-    from fastpart._kernels.threads import get_num_threads as get_num_threads
-    from fastpart._kernels.threads import set_num_threads as set_num_threads
+    from fastpart._runtime.threads import get_num_threads as get_num_threads
+    from fastpart._runtime.threads import set_num_threads as set_num_threads
     from fastpart.buckets.compaction import Compaction as Compaction
     from fastpart.buckets.compaction import Merge as Merge
     from fastpart.buckets.compaction import compact as compact
@@ -71,19 +78,23 @@ if TYPE_CHECKING:
     from fastpart.buckets.verify import verify_buckets as verify_buckets
     from fastpart.buckets.write import BucketedTable as BucketedTable
     from fastpart.buckets.write import write_buckets as write_buckets
+    from fastpart.errors import AmbiguousKeyError as AmbiguousKeyError
+    from fastpart.errors import BrokenTableError as BrokenTableError
     from fastpart.errors import CommitUnknownError as CommitUnknownError
     from fastpart.errors import CommitWarning as CommitWarning
+    from fastpart.errors import FastpartError as FastpartError
+    from fastpart.errors import FileChangedError as FileChangedError
     from fastpart.errors import RecoveryError as RecoveryError
+    from fastpart.errors import RefusedKeyError as RefusedKeyError
+    from fastpart.errors import SchemaMismatchError as SchemaMismatchError
+    from fastpart.errors import SumOverflowError as SumOverflowError
     from fastpart.grouping import Plan as Plan
     from fastpart.grouping import balance as balance
     from fastpart.grouping import coalesce as coalesce
     from fastpart.grouping import coalesce_adaptive as coalesce_adaptive
     from fastpart.grouping import round_robin as round_robin
     from fastpart.io.options import CsvOptions as CsvOptions
-    from fastpart.io.text_types import AmbiguousKeyError as AmbiguousKeyError
-    from fastpart.keys import RefusedKeyError as RefusedKeyError
     from fastpart.layouts import Layout as Layout
-    from fastpart.layouts.checks import BrokenTableError as BrokenTableError
     from fastpart.layouts.writer import WrittenFile as WrittenFile
     from fastpart.lineage.dataset import Dataset as Dataset
     from fastpart.lineage.dependencies import Dependency as Dependency
@@ -107,7 +118,6 @@ if TYPE_CHECKING:
     from fastpart.partitioners import RangePartitioner as RangePartitioner
     from fastpart.partitioners import SqlHashPartitioner as SqlHashPartitioner
     from fastpart.shuffle.aggregate.aggregator import Aggregator as Aggregator
-    from fastpart.shuffle.aggregate.functions import SumOverflowError as SumOverflowError
     from fastpart.shuffle.serializers import Serializer as Serializer
     from fastpart.shuffle.shuffler import Shuffle as Shuffle
     from fastpart.shuffle.spill.store import Stats as Stats

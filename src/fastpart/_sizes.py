@@ -1,12 +1,6 @@
-"""Sizes in bytes: as people write them, and as the machine or its container limits them."""
+"""Sizes and counts as people write and read them."""
 
-import os
 import re
-import time
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import lru_cache
-from pathlib import Path
 
 from fastpart._checks import check_count
 
@@ -48,40 +42,6 @@ def format_size(size: float) -> str:
     return f"{size:.1f} {prefix}iB"
 
 
-def default_memory_limit() -> int:
-    """Return half of the machine's memory, or half of the container's if that is less."""
-    return _half_of_memory(int(time.monotonic()))
-
-
-@lru_cache(maxsize=1)
-def _half_of_memory(_second: int) -> int:
-    """Reading the limits costs as much as a small shuffle; yet they can change, so an answer keeps for a second."""
-    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([machine, *_cgroup_limits(Path("/"))]) // 2
-
-
-def _cgroup_limits(root: Path) -> Iterator[int]:
-    """Yield the memory limits of this process's control group and of those above it, in versions 1 and 2."""
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for membership in memberships:
-        _, controllers, group = membership.split(":", 2)
-        if not controllers:
-            mount, files = "sys/fs/cgroup", ["memory.max", "memory.high"]
-        elif "memory" in controllers.split(","):
-            mount, files = "sys/fs/cgroup/memory", ["memory.limit_in_bytes"]
-        else:
-            continue
-        own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):
-            for file in files:
-                # The file is absent outside the container's view, and reads "max" where nothing is set.
-                with suppress(OSError, ValueError):
-                    yield int((root / mount / folder / file).read_text())
-
-
 def format_count(count: int, noun: str) -> str:
     """Return "1 file" or "1,200 files"."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastpart._checks import check_count
-from fastpart._kernels.integers import Modulo
-from fastpart._kernels.rules import Rule
-from fastpart._kernels.spark_sql import SparkHash, SparkXxHash
+from fastpart._kernels.rules.driver import Rule
+from fastpart._kernels.rules.integers import Modulo
+from fastpart._kernels.rules.spark_sql import SparkHash, SparkXxHash
 from fastpart.keys import Types, read_keys
 from fastpart.keys.schemes import INTEGERS, Scheme
 from fastpart.partitioners.spark import SQL, java_rule, portable_rule
@@ -31,7 +31,7 @@ def _xxhash(seed: int) -> tuple[Scheme, Rule]:
     return SQL, SparkXxHash(check_count(seed, "seed", low=-(2**63), high=2**63 - 1))
 
 
-def kernel_of(function: Any) -> Rule | None:
+def get_hash_kernel(function: Any) -> Rule | None:
     """Return the kernel of one of the four hashes, or of a ``functools.partial`` that gives one its options."""
     builders: dict[Any, Any] = {
         spark_hash: _murmur,

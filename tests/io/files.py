@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from fastpart.io import sink
 from fastpart.io.options import ReadOptions
-from fastpart.io.sources import open_source
+from fastpart.io.scan.opening import open_source
 from fastpart.io.storage.location import locate
 
 

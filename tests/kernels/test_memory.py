@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastpart as fp
-from fastpart.keys import RefusedKeyError, order_keys
+from fastpart.errors import RefusedKeyError
+from fastpart.keys import order_keys
 from tests.kernels.cases import TEXT_RULES
 
 SQL = fp.SqlHashPartitioner(200)

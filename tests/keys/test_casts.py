@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastpart as fp
-from fastpart.keys import RefusedKeyError, cast_key, parse_type
+from fastpart.errors import RefusedKeyError
+from fastpart.keys import cast_key, parse_type
 
 SQL = fp.SqlHashPartitioner(2**31 - 1)
 ID = uuid.UUID("123e4567-e89b-12d3-a456-426614174000")

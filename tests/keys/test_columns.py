@@ -12,7 +12,8 @@ import pyarrow as pa
 import pytest
 
 import fastpart as fp
-from fastpart.keys import RefusedKeyError, key_table
+from fastpart.errors import RefusedKeyError
+from fastpart.keys import key_table
 
 SQL = fp.SqlHashPartitioner(2**31 - 1)
 

@@ -11,7 +11,7 @@ import pytest
 from distributed import get_worker
 
 import fastpart as fp
-from fastpart.io.budget import Budget
+from fastpart._runtime.budget import Budget
 from fastpart.lineage.engines import rounds
 from fastpart.lineage.engines.dask import Cluster
 from tests.lineage.clusters import two_workers

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastpart as fp
-from fastpart.io.budget import Budget
+from fastpart._runtime.budget import Budget
 from fastpart.lineage.operators import joins
 
 NAN, OTHER_NAN = np.array([0x7FF8 << 48, (0xFFF8 << 48) + 1], np.uint64).view(np.float64)

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastpart as fp
-from fastpart.io.carrying import carrier
-from fastpart.io.take import take_table
+from fastpart._arrow.take import take_table
+from fastpart.io.formats.parquet.passthrough import carrier
 from fastpart.shuffle.spill.blocks import Block, Blocks
 from tests.shuffle.columns import every_type, word
 

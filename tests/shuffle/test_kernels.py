@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastpart._kernels import combine, scatter, sources
-from fastpart._kernels.sort import argsort, sort_parts
+from fastpart._kernels.aggregate import combine
+from fastpart._kernels.move import scatter, sources
+from fastpart._kernels.order.sort import argsort, sort_parts
 from fastpart.shuffle.routing import Routing
 
 RANDOM = np.random.default_rng(0)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
 import fastpart as fp
-from fastpart.io import take
+from fastpart._arrow import take
 from fastpart.shuffle import frames, routing
 from tests.shuffle.columns import every_type, sql_sorted
 
@@ -81,14 +81,14 @@ def test_dictionaries_whose_union_outgrows_their_indices():
 @pytest.mark.parametrize("sort_by", [None, [("row", "descending")]])
 def test_strings_that_one_array_cannot_hold(monkeypatch, sort_by):
     """With a limit of 500 bytes. bench/test_split.py does it with the real 2 GiB."""
-    join = take.joined
+    join = take.concat_chunks
 
     def join_few(chunks):
         return join(chunks) if len(chunks) == 1 or sum(chunk.nbytes for chunk in chunks) < 500 else None
 
     monkeypatch.setattr(routing, "_MAX_NARROW_OFFSET", 500)
-    monkeypatch.setattr(routing, "joined", join_few)
-    monkeypatch.setattr(take, "joined", join_few)
+    monkeypatch.setattr(routing, "concat_chunks", join_few)
+    monkeypatch.setattr(take, "concat_chunks", join_few)
     table = pa.table({"row": range(300), "text": [f"row {at}" for at in range(300)]})
     part = fp.split(
         pa.Table.from_batches(table.to_batches(40)), fp.HashPartitioner(2), "row", sort_by=sort_by

@@ -1,1 +1,1 @@
-"""Compiled loops over buffers, and the thread pool that hands them row ranges."""
+"""Compiled loops over buffers. They release the GIL, and the layers above check their arguments."""

@@ -11,25 +11,25 @@ from typing import Any
 
 import pyarrow as pa
 
-from fastpart._kernels.threads import run_each
+from fastpart._arrow.metadata import PandasView
+from fastpart._runtime.budget import Budget, SpillDir
+from fastpart._runtime.progress import Progress, ProgressMeter
+from fastpart._runtime.threads import run_each
 from fastpart._sizes import format_count, format_size, parse_size
 from fastpart.buckets.mergeable import group_mergeable, inspect_files
 from fastpart.buckets.merging import Merger, StoredFile, declared_order
 from fastpart.errors import FileChangedError
 from fastpart.grouping import balance
-from fastpart.io.budget import Budget, SpillDir
 from fastpart.io.commit.journal import MANIFEST
 from fastpart.io.commit.protocol import Change, Commit
 from fastpart.io.commit.staging import StagedFile
-from fastpart.io.files import common_format, open_snapshots, unopened_files
-from fastpart.io.footers import PandasView
-from fastpart.io.formats import DATASET_FILE
-from fastpart.io.listing import tables_above
+from fastpart.io.formats.base import DATASET_FILE
+from fastpart.io.formats.parquet.writer import SEARCHED_BYTES, ParquetOptions
 from fastpart.io.options import ReadOptions
-from fastpart.io.parquet_out import SEARCHED_BYTES, ParquetStyle
-from fastpart.io.progress import Meter, Progress
+from fastpart.io.scan.files import common_format, files_with_known_schema, open_snapshots
+from fastpart.io.scan.listing import tables_above
+from fastpart.io.scan.snapshots import Snapshot, take_snapshot
 from fastpart.io.sink import Sink
-from fastpart.io.snapshots import Snapshot, take_snapshot
 from fastpart.io.storage.location import Location, PathLike, locate
 from fastpart.io.storage.store import Stamp
 from fastpart.keys.names import SortBy, SortColumn, parse_sort_by
@@ -179,8 +179,8 @@ def compact(
         )
 
     with Commit(target.table, target.named, decide, budget.in_transit) as commit:
-        stage, meter = commit.stage, Meter(progress, "Merging", sum(file.size for file in files))
-        style = ParquetStyle(
+        stage, meter = commit.stage, ProgressMeter(progress, "Merging", sum(file.size for file in files))
+        style = ParquetOptions(
             small_group_bytes=SEARCHED_BYTES if layout and layout.is_sorted_by_key else None,
             delta_encoding=bool(delta_encoding),
             decimals_as_integers=kind.decimals_as_integers if kind else True,
@@ -235,7 +235,7 @@ def _find_target(snapshot: Snapshot, out: Location | None) -> Target:
     if out is None:
         return Target.find(snapshot.root)
     target = Target.find(out)
-    source = unopened_files(snapshot, pa.schema([]))
+    source = files_with_known_schema(snapshot, pa.schema([]))
     (source if snapshot.is_folder else replace(source, folders=())).check_apart_from(out)
     if target.prefix:
         raise ValueError(f"{out} lies in the bucketed table {target.table}; write elsewhere")

@@ -6,11 +6,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from fastpart.io.base import Source
-from fastpart.io.carrying import is_carried, marked
-from fastpart.io.files import Files, open_files
+from fastpart.io.formats.parquet.passthrough import is_passthrough, mark_passthrough
 from fastpart.io.options import ReadOptions
-from fastpart.io.sources import check_doubts, is_path, open_source
+from fastpart.io.scan.files import Files, open_files
+from fastpart.io.scan.opening import check_inferred_types, is_path, open_source
+from fastpart.io.scan.source import Source
 from fastpart.keys import Types, logical_type
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import find_column, has_column, match_names
@@ -47,7 +47,7 @@ def open_for(
         stated = types
         if reading.infer_types and known.names:  # The table's own columns must not be inferred.
             text = open_files(source, replace(reading, infer_types=False), keys, types)
-            stated = types | settled(list(text.doubts))
+            stated = types | settled(list(text.inferred_types))
         rows = open_files(source, reading, keys, stated)
     else:
         # A timestamp's zone, or the order of a struct's fields, must not be taken for granted.
@@ -58,11 +58,11 @@ def open_for(
         }
         rows = open_source(source, keys, (types | plain) or None, partitioner=rule)
     came = rows.stored_schema if isinstance(rows, Files) else rows.schema
-    doubtful = settled(list(rows.doubts)).items()
+    doubtful = settled(list(rows.inferred_types)).items()
     rows = rows.with_types(
         {name: kind for name, kind in doubtful if may_become(came.field(name).type, kind)} or None
     )
-    check_doubts(rows, rule)
+    check_inferred_types(rows, rule)
     return rows
 
 
@@ -121,5 +121,7 @@ def with_carried(
     }
     rows = rows.carried({own: each.type for own, each in pairs.items()})
     return rows, {
-        pairs[own.name].name: marked(pairs[own.name], own.type) for own in rows.schema if is_carried(own)
+        pairs[own.name].name: mark_passthrough(pairs[own.name], own.type)
+        for own in rows.schema
+        if is_passthrough(own)
     }

@@ -7,21 +7,20 @@ from typing import Any, Self
 import pyarrow as pa
 
 from fastpart.buckets.verify import verify_buckets
-from fastpart.io.base import Source
+from fastpart.errors import BrokenTableError, NonKeyColumn
 from fastpart.io.commit.stamps import read_stamp
-from fastpart.io.files import Files
-from fastpart.io.listing import tables_above
 from fastpart.io.partition_paths import folder_values
-from fastpart.io.snapshots import retry_after_commits, take_snapshot
-from fastpart.io.sources import is_path
+from fastpart.io.scan.files import Files
+from fastpart.io.scan.listing import tables_above
+from fastpart.io.scan.opening import is_path
+from fastpart.io.scan.snapshots import retry_after_commits, take_snapshot
+from fastpart.io.scan.source import Source
 from fastpart.io.storage.location import Location, locate
 from fastpart.io.storage.store import Stamp
 from fastpart.io.text_types import find_respelled
 from fastpart.keys import cast_key, logical_type
-from fastpart.keys.errors import AnyColumn
 from fastpart.keys.names import Names, SortBy, as_names, find_column, has_column
 from fastpart.layouts import Layout, layout_class, layout_of
-from fastpart.layouts.checks import BrokenTableError
 from fastpart.layouts.stored import columns_beyond, described, inspected
 from fastpart.layouts.targets import Target
 
@@ -85,12 +84,12 @@ class Existing:
         layout, names = self.layout, rows.schema.names
         for name, texts in layout.folder_texts_in(self.files, layout.guessed_types).items():
             own = rows.schema.field(find_column(names, name)) if has_column(names, name) else None
-            if own is None or own.name in rows.doubts or own.type == pa.null():
+            if own is None or own.name in rows.inferred_types or own.type == pa.null():
                 continue
             kind = logical_type(own.type)
             if pa.types.is_integer(kind) and not has_column(stated, name) and find_respelled(texts, kind):
                 continue
-            cast_key(texts, kind, AnyColumn(name))
+            cast_key(texts, kind, NonKeyColumn(name))
             guessed = [other for other in layout.guessed_types if other != name]
             layout = replace(
                 layout.restated(None, None, None, None, None, {name: own.type}), guessed_types=guessed

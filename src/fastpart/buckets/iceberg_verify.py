@@ -10,17 +10,17 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastpart import _compute as pc
-from fastpart._kernels.threads import run_each
+from fastpart._arrow.take import to_mask
+from fastpart._runtime.budget import Budget
+from fastpart._runtime.progress import Progress, ProgressMeter
+from fastpart._runtime.threads import run_each
 from fastpart.buckets.findings import Problem, Verification
-from fastpart.io.budget import Budget
-from fastpart.io.progress import Meter, Progress
-from fastpart.io.take import flags_of
 from fastpart.layouts.iceberg.data_file import DataFile
 from fastpart.layouts.iceberg.layout import IcebergLayout
 from fastpart.layouts.iceberg.metrics import MetricsCheck
 from fastpart.layouts.iceberg.reading import data_files
 from fastpart.layouts.iceberg.transforms import DerivedField, SortOrder, SortTerm
-from fastpart.shuffle.ordering import sorted_rows
+from fastpart.shuffle.ordering import argsort_table
 
 
 class _CheckedFile(NamedTuple):
@@ -30,7 +30,7 @@ class _CheckedFile(NamedTuple):
 
 def verify(table: Any, layout: IcebergLayout, budget: Budget, progress: Progress | None) -> Verification:
     metadata, files = table.metadata, data_files(table)
-    schema, meter = metadata.schema(), Meter(progress, "Checking", files.size)
+    schema, meter = metadata.schema(), ProgressMeter(progress, "Checking", files.size)
     partition_fields = {
         number: [DerivedField.of(field, schema) for field in metadata.specs()[number].fields]
         for number in {file.entry.spec_id for file in files.files}
@@ -69,7 +69,7 @@ def _check_file(
     partition_fields: list[DerivedField | None],
     order: list[SortTerm],
     budget: Budget,
-    meter: Meter,
+    meter: ProgressMeter,
 ) -> _CheckedFile:
     """A partition field is None if its column has been dropped. The metrics are about the deleted rows too."""
     entry, whole = file.entry, replace(file, delete_files=()).opened()
@@ -110,18 +110,18 @@ class _OrderCheck:
             return
         own = pa.table({name: term.values(batch) for name, term in self._terms.items()})
         keys = pa.concat_tables([*self._last_row, own])
-        rows = sorted_rows(keys, [term.as_sort_column(name) for name, term in self._terms.items()])
+        rows = argsort_table(keys, [term.as_sort_column(name) for name, term in self._terms.items()])
         self.is_sorted, self._last_row = bool((np.diff(rows) == 1).all()), [keys.slice(len(keys) - 1)]
 
 
 def _equals(values: pa.Array, listed: Any) -> NDArray[np.bool_]:
     """A partition lists a date or a time as its count, and a UUID in any of its forms."""
     if listed is None:
-        return flags_of(values.is_null())
+        return to_mask(values.is_null())
     if listed != listed:
-        return flags_of(pc.is_nan(values))
+        return to_mask(pc.is_nan(values))
     if pa.types.is_temporal(values.type):
         values = values.view(pa.int32() if values.type.bit_width == 32 else pa.int64())
     elif values.type == pa.uuid():
         values, listed = values.storage, listed if isinstance(listed, bytes) else uuid.UUID(str(listed)).bytes
-    return flags_of(pc.equal(values, pa.scalar(listed, values.type)))
+    return to_mask(pc.equal(values, pa.scalar(listed, values.type)))

@@ -6,19 +6,19 @@ from typing import Any
 import pyarrow as pa
 
 from fastpart.buckets.conforming import in_table_terms, may_become, open_for, types_by_name, with_carried
-from fastpart.io.files import refuse_blank_sources
 from fastpart.io.options import ReadOptions
+from fastpart.io.scan.files import refuse_blank_sources
 from fastpart.keys import Types
 from fastpart.keys.types import list_unmatched_fields
 from fastpart.layouts.iceberg.committing import SnapshotCommit
 from fastpart.layouts.iceberg.reading import SnapshotFiles
 from fastpart.layouts.iceberg.writing import PART, IcebergWriter
 from fastpart.layouts.writer import WrittenFile
-from fastpart.lineage.building import partitioned
+from fastpart.lineage.building import plan_shuffle
 from fastpart.lineage.dataset import files_read_by
-from fastpart.lineage.jobs import Job, plan_of
+from fastpart.lineage.jobs import Job, plan_source
 from fastpart.lineage.operators.rows import Transform
-from fastpart.lineage.plan import narrow
+from fastpart.lineage.plan import plan_narrow_step
 from fastpart.partitioners import PartitionIdPassthrough
 
 
@@ -43,15 +43,15 @@ def load(
     )
     writer.carry(carried.values())
     job = replace(job, budget=job.budget.beside_sinks)
-    stored = narrow(
-        plan_of(rows, job.budget),
+    stored = plan_narrow_step(
+        plan_source(rows, job.budget),
         "store",
         Transform(writer.store),
         writer.stored_schema(),
-        doubts={},
+        inferred_types={},
         placement=None,
     )
-    parts = partitioned(stored, PartitionIdPassthrough(writer.num_parts), PART, writer.order, None)
+    parts = plan_shuffle(stored, PartitionIdPassthrough(writer.num_parts), PART, writer.order, None)
     inputs = [*parts.inputs, *files_read_by(source)]
     own_inputs = [
         files

@@ -11,15 +11,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fastpart import _compute as pc
-from fastpart._kernels.threads import run_each
+from fastpart._arrow.metadata import PANDAS, PandasView
+from fastpart._arrow.schemas import merge_schemas
+from fastpart._runtime.threads import run_each
 from fastpart.buckets.merging import StoredFile, style_of
-from fastpart.io.fetch import unchanged
-from fastpart.io.footers import PANDAS, PandasView
-from fastpart.io.formats import members_of, reading
-from fastpart.io.parquet_out import ParquetStyle
-from fastpart.io.schemas import common_schema
-from fastpart.io.sink import Sink, borrowed
-from fastpart.io.snapshots import Snapshot
+from fastpart.io.formats.base import read_first_dictionary, translate_read_errors
+from fastpart.io.formats.parquet.writer import ParquetOptions
+from fastpart.io.scan.snapshots import Snapshot
+from fastpart.io.sink import Sink, wrap_without_closing
+from fastpart.io.storage.fetch import open_unchanged
 from fastpart.keys import logical_type
 from fastpart.keys.names import has_column, match_names
 from fastpart.keys.nested import leaf_arrays
@@ -85,7 +85,9 @@ def _describe_rewritten_leaves(file: StoredFile) -> tuple[str, ...] | None:
     """Write the file's columns with no rows. pyarrow cannot write ENUM, say, nor INT96 beside INT64 timestamps."""
     stream, schema = pa.BufferOutputStream(), file.piece.contents.schema
     try:
-        Sink(parquet=style_of([file], schema, ParquetStyle())).write(lambda _: borrowed(stream), schema, [])
+        Sink(parquet=style_of([file], schema, ParquetOptions())).write(
+            lambda _: wrap_without_closing(stream), schema, []
+        )
     except (ValueError, TypeError, pa.ArrowException):
         return None
     return _describe_leaves(pq.read_metadata(pa.BufferReader(stream.getvalue())))
@@ -96,7 +98,10 @@ def _has_int96_nanoseconds(file: StoredFile) -> bool:
     piece, names = file.piece, sorted(file.piece.contents.meaning.int96)
     if not names or file.settings.spark_schema:
         return False
-    with reading(piece.file, "parquet", piece.csv), unchanged(piece.file, piece.contents.stamp) as stream:
+    with (
+        translate_read_errors(piece.file, "parquet", piece.csv),
+        open_unchanged(piece.file, piece.contents.stamp) as stream,
+    ):
         in_micros, in_nanos = (
             pq.ParquetFile(stream, coerce_int96_timestamp_unit=unit).iter_batches(_PROBE_ROWS, columns=names)
             for unit in ("us", "ns")
@@ -120,7 +125,7 @@ def _read_ordered_categories(file: StoredFile) -> Hashable:
     names = [
         field.name for field in contents.schema if pa.types.is_dictionary(field.type) and field.type.ordered
     ]
-    found = {name: members_of(file.piece.file, contents, name) for name in names}
+    found = {name: read_first_dictionary(file.piece.file, contents, name) for name in names}
     return tuple((name, tuple(members.to_pylist())) for name, members in found.items() if members is not None)
 
 
@@ -180,7 +185,7 @@ def _merge_without_loss(
     if ours.equals(theirs, check_metadata=True):
         return ours
     try:
-        merged = common_schema([(group.files[0].piece.file, ours), (file.piece.file, theirs)])[0]
+        merged = merge_schemas([(group.files[0].piece.file, ours), (file.piece.file, theirs)])[0]
     except ValueError:
         if _are_unrelated(ours, theirs):
             raise

@@ -13,23 +13,23 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fastpart.io.budget import Budget
-from fastpart.io.commit.staging import Stage
-from fastpart.io.fetch import unchanged
-from fastpart.io.footers import ARROW_SCHEMA, SPARK_SCHEMA
-from fastpart.io.formats import inspect_file
+from fastpart._arrow.metadata import ARROW_SCHEMA, SPARK_SCHEMA
+from fastpart._arrow.schemas import merge_schemas
+from fastpart._runtime.budget import Budget
+from fastpart._runtime.progress import ProgressMeter
+from fastpart.io.commit.staging import StagingArea
+from fastpart.io.formats.base import inspect_file
+from fastpart.io.formats.parquet.writer import ParquetOptions
 from fastpart.io.options import CsvOptions
-from fastpart.io.parquet_out import ParquetStyle
-from fastpart.io.pieces import Piece, reading_ahead
-from fastpart.io.progress import Meter
-from fastpart.io.schemas import common_schema
+from fastpart.io.scan.fragments import Fragment, plan_prefetch
 from fastpart.io.sink import Sink
+from fastpart.io.storage.fetch import open_unchanged
 from fastpart.io.storage.location import Location
 from fastpart.io.storage.store import Stamp
 from fastpart.keys.names import SortColumn
-from fastpart.keys.types import holds
+from fastpart.keys.types import contains_type
 from fastpart.layouts.writer import stage_files
-from fastpart.lineage.operators.exchange import in_place, within
+from fastpart.lineage.operators.exchange import bind_single_partition_spec, shuffle_within_partition
 
 _CODECS = {
     "UNCOMPRESSED": "none",
@@ -98,7 +98,7 @@ class StoredFile:
     """
 
     name: str
-    piece: Piece
+    piece: Fragment
     settings: WriterSettings
     origins: tuple["StoredFile", ...] = ()
 
@@ -109,7 +109,7 @@ class StoredFile:
         contents = inspect_file(file, "parquet", csv, keeps_footer=True)
         meaning, schema = replace(contents.meaning, old_dates=frozenset()), contents.meaning.stored_schema
         as_stored = replace(contents, schema=schema, meaning=meaning, footer=None)
-        piece = Piece(file, file.name, "parquet", size, as_stored, schema, csv)
+        piece = Fragment(file, file.name, "parquet", size, as_stored, schema, csv)
         return cls(name, piece, WriterSettings.of(contents.footer)), contents.footer
 
     @property
@@ -135,10 +135,10 @@ def declared_order(files: Sequence[StoredFile], names: list[str]) -> list[SortCo
 def merged_schema(files: Sequence[StoredFile]) -> pa.Schema:
     """A file of no rows has no say, unless all are so."""
     filled = [file for file in files if file.piece.num_rows] or files[:1]
-    return common_schema([(file.piece.file, file.piece.contents.schema) for file in filled])[0]
+    return merge_schemas([(file.piece.file, file.piece.contents.schema) for file in filled])[0]
 
 
-def style_of(files: Sequence[StoredFile], schema: pa.Schema, asked: ParquetStyle) -> ParquetStyle:
+def style_of(files: Sequence[StoredFile], schema: pa.Schema, asked: ParquetOptions) -> ParquetOptions:
     """Add to what is ``asked`` all that the files' writers chose, so that no reader sees another type after the merge."""
     settings = [file.settings for file in files]
     footer = dict(
@@ -192,7 +192,9 @@ def _find_declared_fields(files: Sequence[StoredFile], schema: pa.Schema) -> dic
         name: fields[0].with_nullable(schema.field(name).nullable)
         for name, fields in declared.items()
         if all(field.type == fields[0].type for field in fields)
-        and not holds(schema.field(name).type, pa.types.is_dictionary)  # Its codes may have to be wider now.
+        and not contains_type(
+            schema.field(name).type, pa.types.is_dictionary
+        )  # Its codes may have to be wider now.
     }
 
 
@@ -200,16 +202,16 @@ def _find_declared_fields(files: Sequence[StoredFile], schema: pa.Schema) -> dic
 class Merger:
     """Writes merged files in a staging folder. After a failure the commit discards that, and no input has changed."""
 
-    stage: Stage
+    stage: StagingArea
     name_of: Callable[[str, int, str], str]  # From the first input's name, a number and a codec.
     order: list[SortColumn] | None  # None keeps what the footers declare.
     compression: str | None
-    style: ParquetStyle
+    style: ParquetOptions
     keeps_delta_encoding: (
         bool  # Whether a merged file may have it if one of its inputs does, though `style` does not ask.
     )
     budget: Budget
-    meter: Meter
+    meter: ProgressMeter
 
     def copy(self, file: StoredFile) -> StoredFile:
         piece = file.piece
@@ -218,7 +220,7 @@ class Merger:
                 f"{piece.file} is too large for its store to copy; rewrite it with Dataset.write"
             )
         name = self.stage.new_name()
-        with unchanged(piece.file, piece.contents.stamp) as old, self.stage.create(name) as new:
+        with open_unchanged(piece.file, piece.contents.stamp) as old, self.stage.create(name) as new:
             shutil.copyfileobj(old, new, self.budget.batch)
         self.meter.add(file.size)
         return replace(file, piece=replace(piece, file=self.stage.folder / name))
@@ -258,11 +260,17 @@ class Merger:
         self, files: list[StoredFile], schema: pa.Schema, order: list[SortColumn]
     ) -> Iterator[pa.RecordBatch]:
         own_budget = self.budget.share(self.budget.threads)
-        pieces = reading_ahead(
+        pieces = plan_prefetch(
             [replace(file.piece, schema=schema) for file in files], None, own_budget.in_transit
         )
         batches = chain.from_iterable(
             piece.batches(budget=self.budget, meter=None if file.origins else self.meter)
             for piece, file in zip(pieces, files, strict=True)
         )
-        return within(in_place(schema, sort_by=order), batches, own_budget.beside_sinks) if order else batches
+        return (
+            shuffle_within_partition(
+                bind_single_partition_spec(schema, sort_by=order), batches, own_budget.beside_sinks
+            )
+            if order
+            else batches
+        )

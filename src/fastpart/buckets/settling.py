@@ -7,11 +7,11 @@ import pyarrow as pa
 
 from fastpart.buckets.conforming import in_table_terms, open_for, types_by_name
 from fastpart.buckets.existing import Existing
-from fastpart.io.base import Source
-from fastpart.io.doubts import check_order
-from fastpart.io.files import Files
 from fastpart.io.options import ReadOptions
 from fastpart.io.partition_paths import folder_name, folder_values
+from fastpart.io.scan.files import Files
+from fastpart.io.scan.inferred_types import check_order
+from fastpart.io.scan.source import Source
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy, as_names, find_column, has_column, match_names, parse_sort_by
 from fastpart.keys.types import list_unmatched_fields, with_new_fields
@@ -67,7 +67,7 @@ def settle(source: Any, reading: ReadOptions, target: Target, mode: str, stated:
         if isinstance(rows, Files):  # Their text is cast only once it is known to stay the same.
             texts = [
                 name
-                for name in rows.doubts
+                for name in rows.inferred_types
                 if has_column(guessed, name) and rows.stored_schema.field(name).type == pa.string()
             ]
             rows = rows.with_types(dict.fromkeys(texts, pa.string()) or None)
@@ -146,7 +146,9 @@ def _list_guessed_from_folders(rows: Source) -> list[str]:
         return []
     names = folder_values(rows.files[0].name)
     return [
-        name for name in names if name in rows.doubts and pa.types.is_integer(rows.schema.field(name).type)
+        name
+        for name in names
+        if name in rows.inferred_types and pa.types.is_integer(rows.schema.field(name).type)
     ]
 
 

@@ -1,28 +1,18 @@
 """A bucketed table that is open for reading: look-ups, and a dataset that knows its buckets."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from fastpart import _compute as pc
-from fastpart._kernels.threads import run_each
-from fastpart.io.batches import recast
+from fastpart.buckets.lookup import lookup_rows
 from fastpart.io.commit.journal import MANIFEST
-from fastpart.io.pieces import Piece, carried_schema, select
-from fastpart.io.pruning import Keys, prune_row_groups
-from fastpart.io.snapshots import retry_after_commits, take_snapshot
+from fastpart.io.scan.snapshots import retry_after_commits, take_snapshot
 from fastpart.io.storage.location import Location, locate
 from fastpart.io.storage.uri import without_secrets
-from fastpart.io.take import kept_rows, take_table
-from fastpart.keys import Types, order_keys
-from fastpart.keys.buffers import one_array
-from fastpart.keys.casts import decode
-from fastpart.keys.columns import read_column
-from fastpart.keys.names import Names, SortBy, as_names, resolve_names
-from fastpart.keys.types import plain_type
+from fastpart.keys import Types
+from fastpart.keys.names import Names, SortBy, as_names
 from fastpart.layouts import SPARK, Layout, is_iceberg, layout_class, layout_of
 from fastpart.layouts.stored import StoredTable, described
 from fastpart.partitioners import Partitioner
@@ -30,8 +20,6 @@ from fastpart.partitioners import Partitioner
 if TYPE_CHECKING:
     from fastpart.layouts.iceberg.layout import IcebergLayout
     from fastpart.lineage.dataset import Dataset
-
-_FEW_FILES, _FEW_KEYS = 2, 4
 
 
 @dataclass(frozen=True)
@@ -65,10 +53,10 @@ class Table:
 
     def dataset(self) -> "Dataset":
         """Return one partition a bucket, in the table's order. Steps on the key then need no shuffle."""
-        from fastpart.lineage.dataset import dataset_of
-        from fastpart.lineage.plan import bucketed
+        from fastpart.lineage.dataset import to_dataset
+        from fastpart.lineage.plan import plan_bucket_scan
 
-        return dataset_of(bucketed(self._stored))
+        return to_dataset(plan_bucket_scan(self._stored))
 
     def lookup(self, keys: Any, columns: Names | None = None) -> pa.Table:
         """Return the rows that have any of ``keys``, bucket by bucket. None finds the rows whose key is null.
@@ -81,97 +69,7 @@ class Table:
             RefusedKeyError, TypeError: A key cannot be cast to the table's type without loss.
             BrokenTableError: A row that was read belongs in another bucket.
         """
-        stored, names = self._stored, self.layout.by
-        if not names:
-            raise ValueError("the table has no bucket key to look up; filter its dataset instead")
-        wanted = _typed_keys(
-            keys, pa.schema([(name, plain_type(self.schema.field(name).type)) for name in names])
-        )
-        wanted = _with_both_zeros(wanted)
-        shown = None if columns is None else resolve_names(self.schema.names, columns, as_key=True)
-        read = shown and list(dict.fromkeys(shown + names))
-        schema = select(self.schema, read)
-        others = {each.name: each.type for each in schema if each.name not in names}
-        claim, visits = stored.claim and replace(stored.claim, order=()), []
-        ids = claim.partitioner.assign(wanted, types=claim.types) % len(stored.buckets) if claim else None
-        for bucket in (
-            range(len(stored.buckets) * bool(len(wanted))) if ids is None else sorted(set(ids.tolist()))
-        ):
-            own = wanted if ids is None else take_table(wanted, (ids == bucket).nonzero()[0])
-            bounded, matches = Keys.of(own), _matcher(own)
-            visits += [(piece, bucket, bounded, matches) for piece in stored.buckets[bucket]]
-
-        carried: list[pa.Schema] = []
-
-        def visit(
-            piece: Piece, bucket: int, own: Keys, matches: Callable[[pa.RecordBatch], pa.Array]
-        ) -> list[pa.RecordBatch]:
-            parts = prune_row_groups(piece, [own])
-            # Few rows are kept, so text that repeats is spelled out only for those. The first file tells which does.
-            if parts and len(visits) > _FEW_FILES:
-                if not carried:
-                    carried.append(carried_schema(parts[:1], piece.schema, others, narrows=False))
-                parts = [replace(part, schema=carried[0]) for part in parts]
-            batches = (batch for part in parts for batch in part.batches(read))
-            kept = [
-                rows
-                for batch in (claim.checked(batches, piece.file, bucket) if claim else batches)
-                for rows in kept_rows(batch, matches(batch))
-                if len(rows)
-            ]
-            return recast(pa.Table.from_batches(kept), schema).to_batches() if kept else []
-
-        found = run_each(
-            lambda each: visit(*each), visits, waits=bool(visits) and visits[0][0].file.store.has_latency
-        )
-        rows = pa.Table.from_batches([batch for own in found for batch in own], schema)
-        return rows if shown is None else rows.select(shown)
-
-
-def _typed_keys(keys: Any, schema: pa.Schema) -> pa.Table:
-    if isinstance(keys, str | bytes) or not (
-        hasattr(keys, "__iter__") or hasattr(keys, "__arrow_c_stream__") or hasattr(keys, "column_names")
-    ):
-        keys = [keys]
-    if hasattr(keys, "columns") or isinstance(keys, dict):
-        named = {
-            str(name): name for name in getattr(keys, "column_names", None) or getattr(keys, "columns", keys)
-        }
-        parts = [keys[named[name]] for name in resolve_names(list(named), schema.names)]
-    elif len(schema) == 1:
-        parts = [keys if hasattr(keys, "dtype") or hasattr(keys, "type") else list(keys)]
-    else:
-        rows = list(keys)
-        if odd := [row for row in rows if not isinstance(row, tuple | list) or len(row) != len(schema)]:
-            raise ValueError(f"each key is a tuple of {', '.join(schema.names)}, in a list; got {odd[0]!r}")
-        parts = [[row[at] for row in rows] for at in range(len(schema))]
-    return pa.Table.from_arrays(
-        [read_column(part, each.type, each.name) for part, each in zip(parts, schema, strict=True)],
-        schema.names,
-    )
-
-
-def _with_both_zeros(keys: pa.Table) -> pa.Table:
-    """0.0 and -0.0 are equal keys, but Hive's hash may put them in different buckets."""
-    for at, column in enumerate(keys.schema):
-        if pa.types.is_floating(column.type):
-            zeros = keys.filter(pc.equal(keys.column(at), 0.0))
-            keys = pa.concat_tables([keys, zeros.set_column(at, column, pc.negate(zeros.column(at)))])
-    return keys
-
-
-def _matcher(keys: pa.Table) -> Callable[[pa.RecordBatch], pa.Array]:
-    """Return what tells the rows that have one of these keys, by Spark's equality."""
-    kind, names = keys.schema.types[0], keys.schema.names
-    if len(names) == 1 and (pa.types.is_integer(kind) or kind in (pa.string(), pa.date32())):
-        values = one_array(keys.column(0))
-        if len(values) <= _FEW_KEYS and not values.null_count:
-            return lambda batch: reduce(
-                pc.or_, map(partial(pc.equal, decode(batch.column(names[0]))), values)
-            )
-        return lambda batch: pc.is_in(decode(batch.column(names[0])), values)
-    coded = order_keys(keys, binary=True)
-    return lambda batch: pc.is_in(order_keys(batch.select(names), binary=True), coded)
+        return lookup_rows(self._stored, self.layout.by, keys, columns)
 
 
 def open_table(

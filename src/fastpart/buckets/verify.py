@@ -7,31 +7,31 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fastpart._arrow.batches import Batches, as_table
+from fastpart._arrow.take import take_table
 from fastpart._checks import check_count
-from fastpart._kernels.threads import run_each
+from fastpart._runtime.budget import Budget
+from fastpart._runtime.progress import Progress, ProgressMeter
+from fastpart._runtime.threads import run_each
 from fastpart.buckets.explain import Sample, explain
 from fastpart.buckets.findings import Kind, Problem, Verification
 from fastpart.errors import RecoveryError
-from fastpart.io.batches import Batches, as_table
-from fastpart.io.budget import Budget
 from fastpart.io.commit.journal import MANIFEST, Journal
 from fastpart.io.commit.locks import is_held_by
 from fastpart.io.commit.nesting import OpenCommit
 from fastpart.io.commit.recovery import check_recoverable
-from fastpart.io.files import Files, open_snapshots
 from fastpart.io.options import ReadOptions
 from fastpart.io.partition_paths import folder_values
-from fastpart.io.pieces import reading_ahead
-from fastpart.io.progress import Meter, Progress
-from fastpart.io.snapshots import Snapshot, retry_after_commits, take_snapshot
+from fastpart.io.scan.files import Files, open_snapshots
+from fastpart.io.scan.fragments import plan_prefetch
+from fastpart.io.scan.snapshots import Snapshot, retry_after_commits, take_snapshot
 from fastpart.io.storage.location import Location, locate
-from fastpart.io.take import take_table
 from fastpart.keys import Types, parse_type, spark_type_name
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import Names, as_names, resolve_names
 from fastpart.keys.types import VARCHAR
 from fastpart.layouts import SPARK, Layout, is_iceberg, layout_class, layout_of
-from fastpart.layouts.checks import OrderCheck
+from fastpart.layouts.row_checks import OrderCheck
 from fastpart.partitioners import SCHEMES, Partitioner
 
 _INTERVAL = "interval day to second"
@@ -134,13 +134,13 @@ def _verify_folder(
         own if isinstance(own, str) and VARCHAR.fullmatch(own) else None
         for own in types_in_order(types, keys)
     ]
-    meter = Meter(progress, "Checking", sum(sizes.values()))
+    meter = ProgressMeter(progress, "Checking", sum(sizes.values()))
 
     opened = [file for file in files if file.source]
     pieces = [file.source.files[0] for file in opened if file.source]
     columns = list(dict.fromkeys([*keys, *sorted_on]))
     ahead = dict(
-        zip((file.name for file in opened), reading_ahead(pieces, columns, budget.in_transit), strict=True)
+        zip((file.name for file in opened), plan_prefetch(pieces, columns, budget.in_transit), strict=True)
     )
 
     def check(file: _File) -> None:

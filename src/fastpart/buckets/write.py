@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, Any, Unpack
 import pyarrow as pa
 
 from fastpart._checks import check_choice
+from fastpart._runtime.budget import SpillDir
+from fastpart._runtime.progress import Progress
 from fastpart._sizes import parse_size
 from fastpart.buckets.conforming import with_carried
 from fastpart.buckets.existing import files_within, own_source
 from fastpart.buckets.settling import Stated, settle
 from fastpart.buckets.table import open_table
-from fastpart.io.base import Source, Stream
-from fastpart.io.budget import SpillDir
-from fastpart.io.commit.protocol import warn
-from fastpart.io.commit.staging import Stage
-from fastpart.io.files import open_snapshots
+from fastpart.io.commit.protocol import warn_after_commit
+from fastpart.io.commit.staging import StagingArea
+from fastpart.io.formats.parquet.writer import SEARCHED_BYTES, ParquetOptions
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
-from fastpart.io.parquet_out import SEARCHED_BYTES, ParquetStyle
-from fastpart.io.progress import Progress
+from fastpart.io.scan.files import open_snapshots
+from fastpart.io.scan.snapshots import Snapshot
+from fastpart.io.scan.source import Source, Stream
 from fastpart.io.sink import Sink
-from fastpart.io.snapshots import Snapshot
 from fastpart.io.storage.location import locate
 from fastpart.io.storage.uri import without_secrets
 from fastpart.keys import Types
@@ -30,11 +30,11 @@ from fastpart.keys.names import Names, SortBy, SortColumn
 from fastpart.layouts import Layout, is_iceberg
 from fastpart.layouts.targets import Target
 from fastpart.layouts.writer import BucketWriter, WrittenFile, stage_files
-from fastpart.lineage.building import partitioned
-from fastpart.lineage.jobs import Job, plan_of
+from fastpart.lineage.building import plan_shuffle
+from fastpart.lineage.jobs import Job, plan_source
 from fastpart.lineage.operators.rows import Transform
 from fastpart.lineage.output import write_plan
-from fastpart.lineage.plan import Node, narrow
+from fastpart.lineage.plan import Node, plan_narrow_step
 
 if TYPE_CHECKING:
     from fastpart.layouts.iceberg.layout import IcebergLayout
@@ -182,7 +182,7 @@ def write_buckets(
     rows, schema, layout, old, new_columns, new_fields = settle(source, reading, target, mode, stated)
     rows, carried = with_carried(rows, list(schema), [*layout.by, *layout.sort_by, *layout.partition_by])
     schema = pa.schema([carried.get(each.name, each) for each in schema], schema.metadata)
-    style = ParquetStyle(
+    style = ParquetOptions(
         tuple(map(SortColumn, layout.sort_by)),
         keeps_arrow_types=False,
         small_group_bytes=SEARCHED_BYTES if layout.is_sorted_by_key else None,
@@ -209,10 +209,14 @@ def write_buckets(
     )
 
     def in_buckets(source: Source) -> Node:
-        stored = narrow(
-            plan_of(source, job.budget), "store", Transform(writer.store), writer.stored_schema, doubts={}
+        stored = plan_narrow_step(
+            plan_source(source, job.budget),
+            "store",
+            Transform(writer.store),
+            writer.stored_schema,
+            inferred_types={},
         )
-        return partitioned(
+        return plan_shuffle(
             stored, layout.partitioner, layout.by, [*writer.folder_order, *layout.sort_by], None
         )
 
@@ -239,17 +243,17 @@ def write_buckets(
     )
     written = write_plan(buckets, writer, job, staged)
     if is_new:
-        warn(
+        warn_after_commit(
             f"{table} has a new layout, so register the table again with its new DDL; under the old one, joins lose rows"
         )
     elif new_fields:
-        warn(
+        warn_after_commit(
             f"{table} has the new field {new_fields[0]!r}, which no ALTER TABLE can add; register the table again to see it"
         )
     return done(written)
 
 
-def _spooled(rows: Stream, stage: Stage, job: Job) -> Source:
+def _spooled(rows: Stream, stage: StagingArea, job: Job) -> Source:
     """Save a stream in the staging folder, which is where workers can read it."""
     sink = Sink("arrow", "none", job.budget.row_group, _SPOOLED_BYTES)
     schema = pa.schema(column.with_name(str(at)) for at, column in enumerate(rows.schema))

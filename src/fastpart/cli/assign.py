@@ -47,18 +47,19 @@ def assign(
     """
     import pyarrow as pa
 
-    from fastpart.io.budget import Budget
+    from fastpart._runtime.budget import Budget
+    from fastpart._runtime.progress import ProgressMeter
+    from fastpart.errors import RefusedKeyError
     from fastpart.io.commit.single_file import whole_file
-    from fastpart.io.formats import format_from_name
-    from fastpart.io.parquet_out import ParquetStyle
-    from fastpart.io.progress import Meter
-    from fastpart.io.sink import Sink, borrowed, write_file
+    from fastpart.io.formats.base import format_from_name
+    from fastpart.io.formats.parquet.writer import ParquetOptions
+    from fastpart.io.sink import Sink, wrap_without_closing, write_file
     from fastpart.io.storage.location import locate
     from fastpart.io.text_types import advise_null_value, with_nulls_for
-    from fastpart.keys import RefusedKeyError, cast_key
+    from fastpart.keys import cast_key
     from fastpart.keys.buffers import from_numbers
-    from fastpart.keys.errors import map_numbered
     from fastpart.keys.names import has_column
+    from fastpart.keys.row_numbers import map_numbered
 
     budget = Budget.of(settings["memory_limit"], settings["spill_dir"])
     typed = options.open_keyed(source, by, settings)
@@ -96,12 +97,12 @@ def assign(
 
     with progress_bar(wanted=bool(output) or not sys.stdout.isatty()) as progress, ExitStack() as stack:
         partitioner = options.choose_partitioner(typed, settings, progress)
-        meter = Meter(progress, "Assigning", rows.size)
+        meter = ProgressMeter(progress, "Assigning", rows.size)
         batches = map_numbered(with_ids, rows.batches(budget=budget, meter=meter))
         if save_partitioner:
             stack.enter_context(whole_file(save_partitioner)).write(partitioner.to_json().encode())
         if output:
-            style = ParquetStyle(delta_encoding=bool(settings["delta_encoding"]))
+            style = ParquetOptions(delta_encoding=bool(settings["delta_encoding"]))
             write_file(
                 written[0],
                 schema,
@@ -112,6 +113,6 @@ def assign(
             )
         else:
             Sink.of("csv", settings["compression"]).write(
-                lambda _: borrowed(binary_output()), schema, batches
+                lambda _: wrap_without_closing(binary_output()), schema, batches
             )
             sys.stdout.flush()

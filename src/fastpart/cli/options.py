@@ -13,8 +13,8 @@ from fastpart.cli.terminal import show
 from fastpart.io.options import FORMATS, CsvKeywords, ReadOptions
 
 if TYPE_CHECKING:
-    from fastpart.io.files import Files
-    from fastpart.io.progress import Progress
+    from fastpart._runtime.progress import Progress
+    from fastpart.io.scan.files import Files
     from fastpart.partitioners import Partitioner
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
@@ -178,8 +178,8 @@ def reading_keywords(settings: dict[str, Any]) -> dict[str, Any]:
 
 def open_keyed(path: str, by: Sequence[str], settings: dict[str, Any]) -> "Files":
     """Open SOURCE with its keys, and any other typed columns, cast to the types given. Its options leave ``settings``."""
-    from fastpart.io.doubts import check_keys
-    from fastpart.io.files import open_files
+    from fastpart.io.scan.files import open_files
+    from fastpart.io.scan.inferred_types import check_keys
 
     keys, stated = parse_columns(by)
     types = typed_columns(settings.pop("typed", ()))
@@ -189,7 +189,8 @@ def open_keyed(path: str, by: Sequence[str], settings: dict[str, Any]) -> "Files
     settings["key_types"] = list(map(stated.get, keys))  # As spelled, which may say more than Arrow's.
     check_keys(files, files.keys)
     return replace(
-        files, doubts={name: each for name, each in files.doubts.items() if name not in files.keys}
+        files,
+        inferred_types={name: each for name, each in files.inferred_types.items() if name not in files.keys},
     )
 
 
@@ -216,8 +217,8 @@ def choose_partitioner(
     source: "Files", settings: dict[str, Any], progress: "Progress | None"
 ) -> "Partitioner":
     """Build and announce the partitioner that the options ask for. The range scheme reads the keys to find its bounds."""
-    from fastpart.io.doubts import check_keys
-    from fastpart.io.progress import Meter
+    from fastpart._runtime.progress import ProgressMeter
+    from fastpart.io.scan.inferred_types import check_keys
     from fastpart.partitioners import SCHEMES, RangePartitioner
 
     count, scheme, saved = settings["count"], settings["scheme"], settings["saved"]
@@ -225,7 +226,7 @@ def choose_partitioner(
         partitioner = load_partitioner(saved, count, scheme)
         scheme = type(partitioner).__name__
     elif scheme == "range":
-        keys = source.batches(source.keys, meter=Meter(progress, "Finding bounds", source.size))
+        keys = source.batches(source.keys, meter=ProgressMeter(progress, "Finding bounds", source.size))
         limits = {name: settings[name] for name in ("memory_limit", "spill_dir")}
         partitioner = RangePartitioner.fit(keys, require_count(count), order="sql", **limits)
     else:

@@ -35,7 +35,7 @@ def skew(source: str, by: tuple[str, ...], as_json: bool, plot: str | None, **se
     """
     from fastpart.io.storage.location import locate
     from fastpart.skewness import measure
-    from fastpart.skewness.report import comparison
+    from fastpart.skewness.report import format_comparison
 
     given = settings["count"]
     counts = [None] if given is None else [click.INT.convert(each, None, None) for each in given.split(",")]
@@ -59,6 +59,6 @@ def skew(source: str, by: tuple[str, ...], as_json: bool, plot: str | None, **se
         reports[0].plot(plot)
     block = "█" if "utf" in (sys.stdout.encoding or "").lower() else "#"
     if len(reports) > 1:
-        show(json.dumps([each.to_dict() for each in reports]) if as_json else comparison(reports))
+        show(json.dumps([each.to_dict() for each in reports]) if as_json else format_comparison(reports))
     else:
         show(json.dumps(reports[0].to_dict()) if as_json else reports[0].to_text(block))

@@ -203,7 +203,7 @@ def lookup(
     import csv
 
     from fastpart.buckets.table import open_table
-    from fastpart.io.sink import Sink, borrowed, write_file
+    from fastpart.io.sink import Sink, wrap_without_closing, write_file
     from fastpart.io.storage.location import locate
 
     names, types = options.parse_columns(by)
@@ -215,7 +215,7 @@ def lookup(
     )
     rows = table.lookup(wanted, columns or None)
     if output in (None, "-"):
-        Sink.of("csv", None).write(lambda _: borrowed(binary_output()), rows.schema, [rows])
+        Sink.of("csv", None).write(lambda _: wrap_without_closing(binary_output()), rows.schema, [rows])
         sys.stdout.flush()
     elif not catalog and locate(path).holds(locate(str(output))):
         raise ValueError(f"the output {locate(str(output))} lies in the table; write elsewhere")

@@ -89,7 +89,7 @@ def _message(error: Exception, command: click.Command) -> str:
     """The library spells options as Python does; say them as this command takes them."""
     import shlex
 
-    from fastpart.io.text_types import AmbiguousKeyError
+    from fastpart.errors import AmbiguousKeyError
 
     if isinstance(error, AmbiguousKeyError):
         flag = "--by" if error.is_key else "--type"

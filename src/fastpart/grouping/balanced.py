@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastpart._checks import check_count
-from fastpart._kernels import balance as kernel
-from fastpart._kernels.locations import choose_hosts, sort_by_label, take_parents
-from fastpart._kernels.sort import argsort
+from fastpart._kernels.grouping import balance as kernel
+from fastpart._kernels.grouping.locations import choose_hosts, sort_by_label, take_parents
+from fastpart._kernels.order.sort import argsort
 from fastpart.grouping.inputs import read_share, read_sizes, read_target_size
 from fastpart.grouping.locations import Locations, read_locations
 from fastpart.grouping.plan import Plan, contiguous_plan, on_hosts

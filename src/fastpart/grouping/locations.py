@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastpart import _compute as pc
-from fastpart._kernels.hosts import number_lists, number_texts
-from fastpart._kernels.locations import drop_negative
+from fastpart._kernels.grouping.hosts import number_lists, number_texts
+from fastpart._kernels.grouping.locations import drop_negative
 
 Host = str | int
 

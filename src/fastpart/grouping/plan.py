@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fastpart._kernels.locations import find_local
+from fastpart._kernels.grouping.locations import find_local
 from fastpart.grouping.inputs import read_sizes
 from fastpart.grouping.locations import Host, Locations
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastpart._checks import check_choice, check_count
-from fastpart._kernels.coalesce import deal_rows, merge_small_runs, pick_bins, round_robin_start
+from fastpart._kernels.grouping.coalesce import deal_rows, merge_small_runs, pick_bins, round_robin_start
 from fastpart._sizes import parse_size
 from fastpart.grouping.inputs import MAX_PARENTS, read_share, read_sizes
 from fastpart.grouping.locations import read_locations

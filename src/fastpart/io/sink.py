@@ -9,18 +9,18 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from fastpart._arrow.batches import as_table, cast_rows, estimate_bytes, merge_small_tables, slice_by_bytes
+from fastpart._arrow.metadata import drop_stale_metadata
 from fastpart._checks import check_choice
-from fastpart._kernels.threads import work_and_fetch
+from fastpart._runtime.budget import ROW_GROUP_BYTES
+from fastpart._runtime.threads import work_and_fetch
 from fastpart._sizes import format_size
-from fastpart.io.batches import as_table, cut, gather, recast, weigh
-from fastpart.io.budget import ROW_GROUP_BYTES
 from fastpart.io.commit.single_file import whole_file
-from fastpart.io.footers import true_of
-from fastpart.io.formats import COMPRESSIONS, format_from_name, suffix_of
+from fastpart.io.formats.base import COMPRESSIONS, format_from_name, suffix_of
+from fastpart.io.formats.csv.writer import text_writer
+from fastpart.io.formats.parquet.writer import ParquetFiles, ParquetOptions
 from fastpart.io.options import EXTENSIONS, FORMATS
-from fastpart.io.parquet_out import ParquetFiles, ParquetStyle
 from fastpart.io.storage.location import Location
-from fastpart.io.text_out import text_writer
 from fastpart.keys.types import decoded_form, map_type
 
 Write = Callable[[pa.Table], object]
@@ -47,7 +47,7 @@ class Sink:
     compression: str = "snappy"
     row_group_bytes: int = ROW_GROUP_BYTES
     max_file_bytes: int | None = None
-    parquet: ParquetStyle = ParquetStyle()  # noqa: RUF009
+    parquet: ParquetOptions = ParquetOptions()  # noqa: RUF009
     delimiter: str = ","
 
     @classmethod
@@ -76,7 +76,7 @@ class Sink:
     ) -> list[tuple[int, int]]:
         """Write at least one file, to the stream that ``create(number)`` opens. Return each one's rows and bytes."""
         schema, parquet = self._prepared(schema)
-        parts = _Ahead(recast(batch, schema) for batch in batches if len(batch))
+        parts = _Ahead(cast_rows(batch, schema) for batch in batches if len(batch))
         rest = self._units(parts, parquet)
         held = list(islice(rest, 1)) or [pa.Table.from_batches([], schema)]
         written: list[tuple[int, int]] = []
@@ -93,7 +93,7 @@ class Sink:
                     else self._encoder(stream, schema) as write
                 ):
                     while held:
-                        size = weigh(held[0]) if self.max_file_bytes or not is_all else 0
+                        size = estimate_bytes(held[0]) if self.max_file_bytes or not is_all else 0
                         footer += _FOOTER_BYTES_PER_CHUNK * len(schema)
                         if (
                             rows
@@ -145,20 +145,24 @@ class Sink:
             )
             for each in schema
         ]
-        return true_of(pa.schema(fields, schema.metadata))
+        return drop_stale_metadata(pa.schema(fields, schema.metadata))
 
     def _units(self, parts: "_Ahead", parquet: ParquetFiles | None) -> Iterator[pa.Table]:
         """Yield what is written in one go: for Parquet, row groups."""
         size = min(self.row_group_bytes, (self.max_file_bytes or 1 << 62) // _GROUPS_PER_CAP)
         if not parquet:
-            yield from (as_table(piece) for part in parts for piece, _ in cut(part, size))
+            yield from (as_table(piece) for part in parts for piece, _ in slice_by_bytes(part, size))
             return
         # Most files are one small batch, which need not be weighed.
         is_small = any(
             len(first) <= _ROW_GROUP_ROWS and first.get_total_buffer_size() <= size for first in parts.peek(1)
         )
         is_one = is_small and len(parts.peek(2)) == 1
-        groups = map(as_table, parts) if is_one else gather(parts, size, max_rows=_ROW_GROUP_ROWS, cuts=True)
+        groups = (
+            map(as_table, parts)
+            if is_one
+            else merge_small_tables(parts, size, max_rows=_ROW_GROUP_ROWS, cuts=True)
+        )
         yield from map(parquet.tidied, groups)
 
     @contextmanager
@@ -170,7 +174,9 @@ class Sink:
                 yield stack.enter_context(pa.ipc.new_file(stream, schema, options=ipc)).write_table
             else:
                 if codec:
-                    stream = stack.enter_context(pa.CompressedOutputStream(borrowed(stream), codec))
+                    stream = stack.enter_context(
+                        pa.CompressedOutputStream(wrap_without_closing(stream), codec)
+                    )
                 yield text_writer(stream, schema, self.delimiter if self.format == "csv" else None)
 
 
@@ -195,7 +201,7 @@ class _Ahead:
             yield self._next.pop(0)
 
 
-def borrowed(stream: Any) -> pa.NativeFile:
+def wrap_without_closing(stream: Any) -> pa.NativeFile:
     """Wrap a stream so that it counts what is written, and stays open when the wrapper is closed."""
     return pa.PythonFile(
         SimpleNamespace(write=stream.write, flush=stream.flush, close=lambda: None, closed=False), "w"

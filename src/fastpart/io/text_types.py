@@ -7,6 +7,7 @@ from contextlib import suppress
 import pyarrow as pa
 
 from fastpart import _compute as pc
+from fastpart.errors import AmbiguousKeyError
 from fastpart.keys import cast_key
 from fastpart.keys.types import plain_type
 
@@ -43,29 +44,6 @@ _INFERRED = {
     pa.timestamp("us"): _ISO_TIME,
     pa.timestamp("us", "UTC"): rf"{_ISO_TIME}(Z|[+-]\d\d(:?\d\d)?)",
 }
-
-
-class AmbiguousKeyError(ValueError):
-    """A key, or a column to sort by, could be of several types, so that its type must be given.
-
-    Attributes:
-        column: Its name in the source.
-        choices: The types that it may have.
-    """
-
-    def __init__(self, finding: str, column: str, choices: list[str], is_key: bool = True) -> None:
-        super().__init__(finding, column, choices, is_key)
-        self.finding, self.column, self.choices, self.is_key, self.remedy = (
-            finding,
-            column,
-            choices,
-            is_key,
-            "",
-        )
-
-    def __str__(self) -> str:
-        options = ", ".join(f"types={{{self.column!r}: {choice!r}}}" for choice in self.choices)
-        return f"{self.finding}. Say which type it has in the other system: {options}{self.remedy}"
 
 
 def _matches(text: pa.Array, pattern: str) -> pa.Array:

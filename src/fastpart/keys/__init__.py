@@ -2,13 +2,11 @@
 
 from fastpart.keys.casts import cast_key
 from fastpart.keys.columns import Types, key_table, read_keys
-from fastpart.keys.errors import RefusedKeyError
 from fastpart.keys.order import order_keys
 from fastpart.keys.types import KeyType, logical_type, parse_type, spark_type_name
 
 __all__ = [
     "KeyType",
-    "RefusedKeyError",
     "Types",
     "cast_key",
     "key_table",

@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart import _compute as pc
-from fastpart._kernels.memory import pooled
-from fastpart._kernels.views import spell_out
+from fastpart._kernels.core.memory import pooled
+from fastpart._kernels.keys.views import spell_out
+from fastpart.errors import NonKeyColumn, RefusedKeyError, UnsupportedCastError, describe_column
 from fastpart.keys.buffers import (
     dtype_of,
     from_numbers,
@@ -18,7 +19,6 @@ from fastpart.keys.buffers import (
     structs_of,
     to_numbers,
 )
-from fastpart.keys.errors import AnyColumn, RefusedKeyError, describe_column, map_numbered
 from fastpart.keys.nested import (
     align_fields,
     all_nullable,
@@ -27,12 +27,13 @@ from fastpart.keys.nested import (
     with_children,
     with_exact_fields,
 )
+from fastpart.keys.row_numbers import map_numbered
 from fastpart.keys.text import parse_booleans, parse_timestamps
 from fastpart.keys.types import (
     NANO_TIMESTAMP,
     WIDEST_DECIMAL,
     KeyType,
-    holds,
+    contains_type,
     is_alike,
     is_list,
     is_list_view,
@@ -55,10 +56,6 @@ _SPELLINGS = [
     (pa.types.is_date, "a date is ISO text, as in 2024-03-01"),
     (is_number, "a number must fit its type, with a point as its decimal mark and no thousands separator"),
 ]
-
-
-class _NoSuchCast(TypeError):
-    pass
 
 
 def cast_key(values: Any, key_type: KeyType, name: str | int | None = None) -> Any:
@@ -87,7 +84,7 @@ def cast_exactly(column: Any, target: pa.DataType, name: str) -> Any:
         return pa.chunked_array(map_numbered(lambda chunk: cast_exactly(chunk, target, name), chunks), target)
     if is_view(column.type) and is_alike(column.type, target):
         return change_form(column, target, name)
-    return change_form(cast_key(align_fields(column, target, name), target, AnyColumn(name)), target, name)
+    return change_form(cast_key(align_fields(column, target, name), target, NonKeyColumn(name)), target, name)
 
 
 def change_form(array: Any, target: pa.DataType, name: str) -> Any:
@@ -103,10 +100,10 @@ def change_form(array: Any, target: pa.DataType, name: str) -> Any:
     if isinstance(array, pa.StringViewArray) and (text := _spelled_out(array, target)) is not None:
         return text
     try:
-        if holds(target, is_list_view) or not holds(array.type, is_list_view):
+        if contains_type(target, is_list_view) or not contains_type(array.type, is_list_view):
             with suppress(pa.ArrowNotImplementedError):
                 return array.cast(target)
-        return cast_key(array, array.type, AnyColumn(name)).cast(target)
+        return cast_key(array, array.type, NonKeyColumn(name)).cast(target)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         kind = ValueError if isinstance(error, pa.ArrowInvalid) else TypeError
         raise kind(f"column {name!r} of type {array.type} cannot become {target}: {error}") from None
@@ -136,7 +133,7 @@ def _cast_chunk(chunk: pa.Array, target: pa.DataType, name: str | int | None) ->
         check_intact(chunk, name, full=True)
     try:
         return _convert(chunk, target)
-    except (_NoSuchCast, pa.ArrowNotImplementedError, pa.ArrowTypeError):
+    except (UnsupportedCastError, pa.ArrowNotImplementedError, pa.ArrowTypeError):
         raise TypeError(
             f"{describe_column(name)} has type {type_name(plain_type(chunk.type))}, which cannot be read as "
             f"{type_name(target)}; convert it first"
@@ -213,7 +210,7 @@ def _convert(array: pa.Array, target: pa.DataType) -> pa.Array:
         types.is_integer(source) and types.is_boolean(target)
     ):
         return _there_and_back(array, target)
-    raise _NoSuchCast
+    raise UnsupportedCastError
 
 
 def _convert_lists(lists: pa.Array, target: pa.DataType) -> pa.Array:
@@ -241,7 +238,7 @@ def _to_text(array: pa.Array, source: pa.DataType, target: pa.DataType) -> pa.Ar
     has_one_text = pa.types.is_integer(source) or source in (pa.bool_(), pa.date32())
     if source in (pa.string(), pa.binary()) or (has_one_text and target == pa.string()):
         return array.cast(source if has_one_text else large).cast(large)
-    raise _NoSuchCast
+    raise UnsupportedCastError
 
 
 def _require_match(text: pa.Array, pattern: str) -> None:
@@ -287,7 +284,7 @@ def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
         return parse_booleans(text)
     if target == pa.date32():
         return text.cast(target)
-    raise _NoSuchCast
+    raise UnsupportedCastError
 
 
 def _present(array: pa.Array) -> Any:
@@ -338,4 +335,4 @@ def _convert_time(array: pa.Array, target: pa.DataType) -> pa.Array:
         return _there_and_back(array, target)
     if any(same(source) and same(target) for same in (types.is_timestamp, types.is_time, types.is_duration)):
         return array.cast(target)
-    raise _NoSuchCast
+    raise UnsupportedCastError

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart._checks import is_a
-from fastpart._kernels.columns import Column, from_arrow, from_numpy
-from fastpart._kernels.rules import read_plain
+from fastpart._kernels.keys.columns import Column, from_arrow, from_numpy
+from fastpart._kernels.rules.driver import read_plain
+from fastpart.errors import describe_column
 from fastpart.keys.buffers import from_numbers
 from fastpart.keys.casts import cast_key, check_intact
-from fastpart.keys.errors import describe_column
 from fastpart.keys.export import to_arrow
 from fastpart.keys.gaps import refuse_former_integers
 from fastpart.keys.names import find_column

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fastpart._kernels.columns import KINDS, Column
-from fastpart._kernels.objects import from_objects
+from fastpart._kernels.keys.columns import KINDS, Column
+from fastpart._kernels.keys.objects import from_objects
+from fastpart.errors import describe_column
 from fastpart.keys.buffers import from_numbers, from_parts
-from fastpart.keys.errors import describe_column
 
 # The object reader keeps all of these as int64.
 _OBJECT_TYPES = {

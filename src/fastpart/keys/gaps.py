@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fastpart.errors import RefusedKeyError
 from fastpart.keys.buffers import null_mask, to_numbers
-from fastpart.keys.errors import RefusedKeyError
 from fastpart.keys.types import is_list
 
 _FLOATS_AT_A_TIME = 1 << 14

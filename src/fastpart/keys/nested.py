@@ -8,7 +8,7 @@ import pyarrow as pa
 from fastpart import _compute as pc
 from fastpart.keys.buffers import from_numbers, from_parts, null_mask, to_numbers
 from fastpart.keys.names import match_names
-from fastpart.keys.types import child_fields, decoded_form, holds, is_list, is_same_nesting, map_type
+from fastpart.keys.types import child_fields, contains_type, decoded_form, is_list, is_same_nesting, map_type
 
 # Given a struct's type and the wanted one, it returns for each wanted field its position in the first; or else the
 # value to fill it with, or None for null.
@@ -133,7 +133,7 @@ def all_nullable(kind: pa.DataType) -> pa.DataType:
     def with_nullable_fields(each: pa.DataType) -> pa.DataType:
         return pa.struct([field.with_nullable(True) for field in each]) if pa.types.is_struct(each) else each
 
-    return map_type(kind, with_nullable_fields) if holds(kind, pa.types.is_struct) else kind
+    return map_type(kind, with_nullable_fields) if contains_type(kind, pa.types.is_struct) else kind
 
 
 def with_exact_fields(array: pa.Array, target: pa.DataType, name: str) -> pa.Array:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fastpart._kernels.columns import MAX_NESTING, Column, from_numpy
-from fastpart._kernels.objects import from_objects, group_by_class, unscaled_bytes
+from fastpart._kernels.keys.columns import MAX_NESTING, Column, from_numpy
+from fastpart._kernels.keys.objects import from_objects, group_by_class, unscaled_bytes
+from fastpart.errors import RefusedKeyError, describe_column
 from fastpart.keys.buffers import from_numbers, from_parts, lists_of, structs_of
 from fastpart.keys.casts import cast_key
-from fastpart.keys.errors import RefusedKeyError, describe_column
 from fastpart.keys.export import to_arrow
 from fastpart.keys.names import match_names
 from fastpart.keys.types import NANO_TIMESTAMP, WIDEST_DECIMAL, is_list, type_name

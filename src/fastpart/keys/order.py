@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from fastpart import _compute as pc
 from fastpart._checks import check_choice
-from fastpart._kernels.columns import KINDS, Column
-from fastpart._kernels.order import OrderBytes, OrderCodes
-from fastpart._kernels.rules import Refusal
-from fastpart._kernels.threads import run_ranges
+from fastpart._kernels.keys.columns import KINDS, Column
+from fastpart._kernels.order.encoding import OrderBytes, OrderCodes
+from fastpart._runtime.threads import run_ranges
+from fastpart.errors import KernelRefusalError
 from fastpart.keys.buffers import from_numbers, from_parts, null_mask, one_array, to_numbers
 from fastpart.keys.columns import read_keys
 from fastpart.keys.schemes import INTEGERS, Scheme
@@ -63,11 +63,11 @@ def order_columns(
         if not binary and has_codes(columns):
             try:
                 return scheme.bind(OrderCodes(*options)).apply(columns).view(np.uint64)
-            except Refusal as refusal:
+            except KernelRefusalError as refusal:
                 if refusal.args[0] != "null":
                     raise
         return _encode(columns, scheme, options)
-    except Refusal as refusal:
+    except KernelRefusalError as refusal:
         raise scheme.explain(refusal, columns) from None
 
 
@@ -119,7 +119,9 @@ def ascending_rows(keys: NDArray[np.uint64] | pa.Array) -> NDArray[np.bool_]:
 
 def rank_rows(keys: NDArray[np.uint64] | pa.Array) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
     """Return the stable order of `order_keys`' values, and where in that order each distinct value starts."""
-    from fastpart._kernels.sort import argsort  # Only sampling needs it, so start-up does not pay for it.
+    from fastpart._kernels.order.sort import (
+        argsort,
+    )  # Only sampling needs it, so start-up does not pay for it.
 
     rows = argsort(keys)
     ordered = keys[rows] if isinstance(keys, np.ndarray) else keys.take(from_numbers(rows))

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fastpart._kernels.memory import pooled
-from fastpart._kernels.packing import append_numbers, text_words
-from fastpart._kernels.threads import run_each
+from fastpart._kernels.core.memory import pooled
+from fastpart._kernels.order.packing import append_numbers, text_words
+from fastpart._runtime.threads import run_each
 from fastpart.keys.buffers import null_mask, one_array, to_numbers
 from fastpart.keys.order import COUNTS
 

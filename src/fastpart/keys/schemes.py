@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fastpart._kernels.columns import Column
-from fastpart._kernels.rules import Refusal, Rule
+from fastpart._kernels.keys.columns import Column
+from fastpart._kernels.rules.driver import Rule
+from fastpart.errors import KernelRefusalError, RefusedKeyError, describe_column
 from fastpart.keys.columns import label_of, unequal_lengths
-from fastpart.keys.errors import RefusedKeyError, describe_column
 from fastpart.keys.types import kind_mask, kind_names
 
 SIGNED = "tinyint, smallint, int, bigint"
@@ -54,10 +54,10 @@ class Scheme:
     def apply(self, kernel: Rule, columns: list[Column], out: NDArray[Any] | None = None) -> NDArray[Any]:
         try:
             return kernel.apply(columns, out)
-        except Refusal as refusal:
+        except KernelRefusalError as refusal:
             raise self.explain(refusal, columns) from None
 
-    def explain(self, refusal: Refusal, columns: list[Column]) -> Exception:
+    def explain(self, refusal: KernelRefusalError, columns: list[Column]) -> Exception:
         reason, at, row = refusal.args
         if reason == "shape":
             count = f" {len(columns)} key columns" if len(columns) != 1 else " this struct"

@@ -8,7 +8,7 @@ from typing import TypeAlias, TypeVar
 
 import pyarrow as pa
 
-from fastpart._kernels.columns import KINDS, MAX_NESTING
+from fastpart._kernels.keys.columns import KINDS, MAX_NESTING
 from fastpart.keys.names import match_names
 
 KeyType: TypeAlias = str | pa.DataType
@@ -205,18 +205,18 @@ def map_type(type_: pa.DataType, change: TypeChange) -> pa.DataType:
     return change(type_)
 
 
-def holds(type_: pa.DataType, test: Callable[[pa.DataType], bool]) -> bool:
+def contains_type(type_: pa.DataType, test: Callable[[pa.DataType], bool]) -> bool:
     """Tell whether a type, or any type within it, passes ``test``."""
     if isinstance(type_, pa.BaseExtensionType):
-        return holds(type_.storage_type, test)
+        return contains_type(type_.storage_type, test)
     if isinstance(type_, pa.DictionaryType):
-        return test(type_) or holds(type_.value_type, test)
+        return test(type_) or contains_type(type_.value_type, test)
     if not type_.num_fields:
         return test(type_)
-    return test(type_) or any(holds(type_.field(at).type, test) for at in range(type_.num_fields))
+    return test(type_) or any(contains_type(type_.field(at).type, test) for at in range(type_.num_fields))
 
 
-def by_schema(describe: Callable[[pa.Schema], Result]) -> Callable[[pa.Schema], Result]:
+def cache_by_schema(describe: Callable[[pa.Schema], Result]) -> Callable[[pa.Schema], Result]:
     """Keep a function's last few answers. Comparing schemas is far quicker than hashing one, or than walking it."""
     known: deque[tuple[pa.Schema, Result]] = deque(maxlen=8)
 
@@ -279,7 +279,7 @@ def decoded_form(type_: pa.DataType) -> pa.DataType:
     return _UNVIEWED.get(type_.id, type_)
 
 
-def as_spark_holds(type_: pa.DataType) -> pa.DataType:
+def to_spark_type(type_: pa.DataType) -> pa.DataType:
     """Return what Spark makes of one plain type, whatever lies within it."""
     if pa.types.is_timestamp(type_):
         return pa.timestamp("us", type_.tz and "UTC")
@@ -288,7 +288,7 @@ def as_spark_holds(type_: pa.DataType) -> pa.DataType:
     return _SIGNED[type_] if pa.types.is_unsigned_integer(type_) else type_
 
 
-def widened(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
+def widen_types(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
     """Return the plain type that holds every value of both, if there is one. A struct's fields match by name, and it may gain some."""
     types, kinds = pa.types, [plain_type(one), plain_type(other)]
     if kinds[0] == kinds[1] or pa.null() in kinds:
@@ -297,7 +297,7 @@ def widened(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
         fields = []
         for theirs, ours in pair_child_fields(kinds[1], kinds[0]):
             both = [field for field in (ours, theirs) if field is not None]
-            if (kind := widened(both[0].type, both[-1].type)) is None:
+            if (kind := widen_types(both[0].type, both[-1].type)) is None:
                 return None
             fields.append(both[0].with_type(kind))
         return with_child_fields(kinds[0], fields)
@@ -326,7 +326,7 @@ def logical_type(type_: pa.DataType) -> pa.DataType:
     >>> logical_type(pa.dictionary(pa.int8(), pa.uint32()))
     DataType(int64)
     """
-    return plain_type(type_, as_spark_holds)
+    return plain_type(type_, to_spark_type)
 
 
 def type_name(type_: pa.DataType) -> str:
@@ -387,7 +387,7 @@ def parse_type(key_type: KeyType, *, with_maps: bool = False) -> pa.DataType:
     try:
         parsed = _take_type(tokens, 0)
         _expect(tokens, "")
-        if not with_maps and holds(parsed, pa.types.is_map):
+        if not with_maps and contains_type(parsed, pa.types.is_map):
             raise ValueError(f"the types are {_CHOICES}")
     except ValueError as error:
         raise ValueError(f"{key_type!r} is not a key type: {error}") from None

@@ -2,7 +2,7 @@
 
 from fastpart._checks import is_a
 from fastpart.io.manifest import Manifest
-from fastpart.io.snapshots import Snapshot
+from fastpart.io.scan.snapshots import Snapshot
 from fastpart.layouts.base import Layout
 from fastpart.layouts.hive import HiveLayout
 from fastpart.layouts.spark import SparkLayout

@@ -10,13 +10,13 @@ from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 
+from fastpart._arrow.metadata import GEO, PANDAS, drop_stale_metadata
 from fastpart._checks import check_choice, check_count
-from fastpart.io.footers import GEO, PANDAS, true_of
+from fastpart.errors import NonKeyColumn
 from fastpart.io.partition_paths import folder_values, is_partition_folder
 from fastpart.io.text_types import find_respelled, folder_type
 from fastpart.keys import Types, cast_key, parse_type
 from fastpart.keys.columns import types_in_order
-from fastpart.keys.errors import AnyColumn
 from fastpart.keys.names import Names, SortBy, as_names, find_column, has_column, parse_sort_by, resolve_names
 from fastpart.keys.types import VARCHAR, find_twin_names, plain_type, with_new_fields
 from fastpart.layouts.dialects import DIALECTS, Name, Statement, name_parts
@@ -145,7 +145,7 @@ class Layout(ABC):
         retyped = [name for (name, kind), old in zip(fields, schema.types, strict=True) if kind != old]
         # Without its metadata, pandas would read whole numbers with gaps as floats.
         kept = {key: value for key, value in (schema.metadata or {}).items() if key in (GEO, PANDAS)}
-        return true_of(pa.schema(fields, kept or None), retyped, keeps_index=False)
+        return drop_stale_metadata(pa.schema(fields, kept or None), retyped, keeps_index=False)
 
     @classmethod
     def _stored(cls, kind: pa.DataType, name: str) -> pa.DataType:
@@ -207,7 +207,7 @@ class Layout(ABC):
                 f"{folders} lies in a bucketed table, but is not one of its partition folders ({wanted})"
             )
         for name, value in values.items():
-            cast_key(pa.array([value], pa.string()), self.columns[name], AnyColumn(name))
+            cast_key(pa.array([value], pa.string()), self.columns[name], NonKeyColumn(name))
         columns = {name: kind for name, kind in self.columns.items() if name not in values}
         guessed = [name for name in self.guessed_types if name in columns]
         return replace(

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from fastpart.io.text_types import times_as_text
 from fastpart.keys import spark_type_name
-from fastpart.keys.types import MAX_PRECISION, as_spark_holds
+from fastpart.keys.types import MAX_PRECISION, to_spark_type
 from fastpart.layouts.base import Layout
 from fastpart.layouts.dialects import nested_name
 
@@ -51,7 +51,7 @@ class SparkLayout(Layout):
             if types.is_null(kind)
             else pa.float32()
             if types.is_float16(kind)
-            else as_spark_holds(kind)
+            else to_spark_type(kind)
         )
 
     @staticmethod

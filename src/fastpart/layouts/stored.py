@@ -6,29 +6,30 @@ from typing import Self
 
 import pyarrow as pa
 
-from fastpart.io.doubts import check_keys
-from fastpart.io.files import Files, open_snapshots, unopened_files
+from fastpart.errors import BrokenTableError
 from fastpart.io.options import ReadOptions
 from fastpart.io.partition_paths import folder_values
-from fastpart.io.pieces import Piece
-from fastpart.io.snapshots import Snapshot
+from fastpart.io.scan.files import Files, files_with_known_schema, open_snapshots
+from fastpart.io.scan.fragments import Fragment
+from fastpart.io.scan.inferred_types import check_keys
+from fastpart.io.scan.snapshots import Snapshot
 from fastpart.keys import Types
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import Names, SortBy, as_names, find_column, has_column
 from fastpart.keys.types import VARCHAR, list_unmatched_fields, with_new_fields
 from fastpart.layouts import Layout, layout_of
-from fastpart.layouts.checks import BrokenTableError, Claim
+from fastpart.layouts.row_checks import BucketSpec
 
 
 @dataclass(frozen=True)
 class StoredTable:
     files: Files
-    claim: Claim | None  # None if its files are not all in one layout; each is then a group of its own.
-    buckets: list[list[Piece]]
+    claim: BucketSpec | None  # None if its files are not all in one layout; each is then a group of its own.
+    buckets: list[list[Fragment]]
 
     @classmethod
     def of(cls, layout: Layout, files: Files) -> Self:
-        buckets: list[list[Piece]] = [[] for _ in range(layout.num_buckets)]
+        buckets: list[list[Fragment]] = [[] for _ in range(layout.num_buckets)]
         folders = [name.lower() for name in layout.partition_by]
         for file in files.files:
             bucket = layout.bucket_of(file.file.name)
@@ -44,14 +45,14 @@ class StoredTable:
             buckets[bucket].append(file)
         return cls(
             files,
-            Claim(layout.partitioner, tuple(layout.by), tuple(layout.sort_by), layout.key_types),
+            BucketSpec(layout.partitioner, tuple(layout.by), tuple(layout.sort_by), layout.key_types),
             buckets,
         )
 
     @classmethod
     def listed(cls, layout: Layout, snapshot: Snapshot) -> Self:
         """Go by a manifest, and open no file."""
-        return cls.of(layout, unopened_files(snapshot, layout.schema))
+        return cls.of(layout, files_with_known_schema(snapshot, layout.schema))
 
 
 def table_in(snapshots: list[Snapshot], reading: ReadOptions, types: Types) -> StoredTable | None:
@@ -78,7 +79,7 @@ def inspected(
 ) -> Files:
     """Open every file of a table, to find the columns that other programs have added too."""
     if layout and not any(snapshot.files.values()):
-        return unopened_files(snapshot, layout.schema)
+        return files_with_known_schema(snapshot, layout.schema)
     files = open_snapshots([snapshot], ReadOptions("parquet"), keys, types)
     if layout:
         beyond = {each.name: each for each in _fields_beyond(layout, files.schema)}
@@ -151,7 +152,10 @@ def described(
     if scheme == "hive-v1" and varchars:
         layout = replace(layout, columns=layout.columns | varchars)
         files = replace(
-            files, doubts={name: each for name, each in files.doubts.items() if name not in varchars}
+            files,
+            inferred_types={
+                name: each for name, each in files.inferred_types.items() if name not in varchars
+            },
         )
     check_keys(files, layout.by, None, layout.partitioner)
     if is_whole:

@@ -7,10 +7,10 @@ from typing import Self
 
 from fastpart.errors import FileChangedError
 from fastpart.io.commit.journal import MANIFEST, Journal
-from fastpart.io.listing import Listing, tables_above, walk
-from fastpart.io.logs import refuse_logs_above, refuse_logs_below
 from fastpart.io.manifest import Manifest
 from fastpart.io.partition_paths import is_hidden, is_partition_folder
+from fastpart.io.scan.foreign_tables import refuse_foreign_table_above, refuse_foreign_table_below
+from fastpart.io.scan.listing import Listing, tables_above, walk
 from fastpart.io.storage.location import Location
 from fastpart.layouts import Layout, layout_in
 
@@ -33,7 +33,7 @@ class Target:
 
         def look(at: int) -> Layout | None:
             if at == len(routes):
-                refuse_logs_above(folder)
+                refuse_foreign_table_above(folder)
                 return None
             table = routes[at][1]
             with suppress(
@@ -64,7 +64,7 @@ class Target:
         """List the folder, by paths under the table."""
         found = Listing()
         found.add(self.prefix, walk(self.folder, sizes=False))
-        refuse_logs_below(self.table, found.hidden)
+        refuse_foreign_table_below(self.table, found.hidden)
         return found
 
     def refuse_any_files(self) -> Listing:

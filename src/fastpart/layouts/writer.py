@@ -12,22 +12,22 @@ from operator import itemgetter
 import numpy as np
 import pyarrow as pa
 
-from fastpart._kernels.threads import run_each
-from fastpart.io.batches import Batches, cast_batches, describe
+from fastpart._arrow.batches import Batches, cast_batches, describe_schema
+from fastpart._runtime.threads import run_each
+from fastpart.errors import NonKeyColumn
 from fastpart.io.commit.journal import MANIFEST
 from fastpart.io.commit.protocol import Change
-from fastpart.io.commit.staging import Stage, StagedFile
-from fastpart.io.files import open_files
-from fastpart.io.formats import DATASET_FILE, format_from_name
-from fastpart.io.listing import Listing
+from fastpart.io.commit.staging import StagedFile, StagingArea
+from fastpart.io.formats.base import DATASET_FILE, format_from_name
 from fastpart.io.options import ReadOptions
 from fastpart.io.partition_paths import NULL_FOLDER, folder_name, is_hidden
+from fastpart.io.scan.files import open_files
+from fastpart.io.scan.listing import Listing
 from fastpart.io.sink import Sink
 from fastpart.io.storage.store import Stamp
 from fastpart.io.text_types import empty_as_null, find_respelled
 from fastpart.keys import cast_key, logical_type, order_keys
 from fastpart.keys.casts import change_form, decode
-from fastpart.keys.errors import AnyColumn
 from fastpart.keys.nested import align_fields
 from fastpart.keys.order import ascending_rows, is_not_negative_zero
 from fastpart.keys.types import is_view, plain_type
@@ -50,7 +50,7 @@ class WrittenFile(StagedFile):
 
 
 def stage_files(
-    stage: Stage,
+    stage: StagingArea,
     sink: Sink,
     name_of: Callable[[int], str],
     bucket: int,
@@ -78,11 +78,13 @@ class Writer(ABC):
     job: str = field(default_factory=lambda: str(uuid.uuid4()), kw_only=True)
 
     @abstractmethod
-    def write(self, stage: Stage, partition: int, batches: Iterable[pa.RecordBatch]) -> list[WrittenFile]:
+    def write(
+        self, stage: StagingArea, partition: int, batches: Iterable[pa.RecordBatch]
+    ) -> list[WrittenFile]:
         """Write one partition."""
 
     @abstractmethod
-    def fill(self, stage: Stage, files: list[WrittenFile]) -> list[WrittenFile]:
+    def fill(self, stage: StagingArea, files: list[WrittenFile]) -> list[WrittenFile]:
         """Write the files of no rows that are needed beside these."""
 
     @abstractmethod
@@ -99,7 +101,9 @@ class PlainWriter(Writer):
 
     num_partitions: int
 
-    def write(self, stage: Stage, partition: int, batches: Iterable[pa.RecordBatch]) -> list[WrittenFile]:
+    def write(
+        self, stage: StagingArea, partition: int, batches: Iterable[pa.RecordBatch]
+    ) -> list[WrittenFile]:
         def name(number: int) -> str:
             # Names of one width sort in the order of their rows.
             digits, more = max(len(str(self.num_partitions - 1)), 5), f"x{number:04}" * bool(number)
@@ -107,7 +111,7 @@ class PlainWriter(Writer):
 
         return stage_files(stage, self.sink, name, partition, self.schema, batches)
 
-    def fill(self, stage: Stage, files: list[WrittenFile]) -> list[WrittenFile]:
+    def fill(self, stage: StagingArea, files: list[WrittenFile]) -> list[WrittenFile]:
         return [] if files else self.write(stage, 0, [])  # The folder must still tell its schema.
 
     def decide(self, files: Sequence[WrittenFile]) -> Change:
@@ -129,7 +133,7 @@ class PlainWriter(Writer):
             types = [list(map(logical_type, each.types)) for each in (stored, self.schema) if format != "csv"]
             if stored.names != self.schema.names or types[:1] != types[1:]:
                 raise ValueError(
-                    f"cannot append {describe(self.schema)} to {target.named}, which holds {describe(stored)}"
+                    f"cannot append {describe_schema(self.schema)} to {target.named}, which holds {describe_schema(stored)}"
                 )
         return Change(hidden=listing.hidden)
 
@@ -178,7 +182,9 @@ class BucketWriter(Writer):
         """The columns by which a bucket must be sorted first, so that the rows of each folder come together."""
         return [*self.layout.partition_by, *self._signs_of_zero.values()]
 
-    def write(self, stage: Stage, partition: int, batches: Iterable[pa.RecordBatch]) -> list[WrittenFile]:
+    def write(
+        self, stage: StagingArea, partition: int, batches: Iterable[pa.RecordBatch]
+    ) -> list[WrittenFile]:
         """Write a bucket whose rows are sorted by `folder_order`, then by the sort columns."""
         runs = (run for batch in batches if batch.num_rows for run in self._folder_runs(batch))
         return [
@@ -189,7 +195,7 @@ class BucketWriter(Writer):
             )
         ]
 
-    def fill(self, stage: Stage, files: list[WrittenFile]) -> list[WrittenFile]:
+    def fill(self, stage: StagingArea, files: list[WrittenFile]) -> list[WrittenFile]:
         """A new table of no rows gets a file whether or not empty ones were asked for, to carry its schema."""
         present = {(file.name[: file.name.rfind("/") + 1], file.bucket) for file in files}
         folders = (
@@ -317,7 +323,7 @@ class BucketWriter(Writer):
         return None if positions == list(range(len(self.schema))) else positions
 
     def _write_files(
-        self, stage: Stage, folder: str, bucket: int, batches: Iterable[pa.RecordBatch]
+        self, stage: StagingArea, folder: str, bucket: int, batches: Iterable[pa.RecordBatch]
     ) -> list[WrittenFile]:
         def name(number: int) -> str:
             return folder + self.layout.file_name(self.job, bucket, number, self.sink.compression)
@@ -364,5 +370,5 @@ def store_column(column: pa.Array, kind: pa.DataType, name: str) -> pa.Array:
         return change_form(column, kind, name)
     column = align_fields(column, kind, name)
     with suppress(TypeError):  # cast_key knows every physical form and names a bad value, but not every type.
-        column = cast_key(column, kind, AnyColumn(name))
+        column = cast_key(column, kind, NonKeyColumn(name))
     return change_form(column, kind, name)

@@ -7,9 +7,9 @@ from itertools import pairwise
 
 import pyarrow as pa
 
-from fastpart.io.batches import Batches
-from fastpart.io.progress import Meter
-from fastpart.lineage.engines.together import Whole, run_at_once
+from fastpart._arrow.batches import Batches
+from fastpart._runtime.progress import ProgressMeter
+from fastpart.lineage.engines.small_jobs import Whole, run_at_once
 from fastpart.lineage.jobs import Job, PlanSource
 from fastpart.lineage.operators.scans import FileScan, Slice
 from fastpart.lineage.plan import Node
@@ -35,7 +35,7 @@ def _at_once(node: Node, job: Job) -> Whole | None:
 
 def count(node: Node, job: Job) -> int:
     if job.client is None and isinstance(node.scan, FileScan) and (rows := node.scan.count()) is not None:
-        Meter(job.progress, "Computing", 1).finish()
+        ProgressMeter(job.progress, "Computing", 1).finish()
         return rows
     small = _at_once(node := only(node, (), keeps_order=False), job)
     return len(small.rows) if small else sum(job.run(node, _count))
@@ -57,7 +57,7 @@ def reader(node: Node, job: Job) -> pa.RecordBatchReader:
 
 def _stream(node: Node, job: Job) -> Batches:
     source = PlanSource(schema=node.schema, node=node, budget=job.budget)
-    meter = Meter(job.progress, "Computing", source.size)
+    meter = ProgressMeter(job.progress, "Computing", source.size)
     yield from source.batches(budget=job.budget, meter=meter)
     meter.finish()
 

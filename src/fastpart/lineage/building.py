@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart import _compute as pc
+from fastpart._arrow.batches import describe_schema
+from fastpart._arrow.metadata import shared_metadata
+from fastpart._arrow.schemas import merge_fields
+from fastpart.errors import AmbiguousKeyError
 from fastpart.grouping import Plan
-from fastpart.io.batches import describe
-from fastpart.io.doubts import Doubts, check_keys, check_order, merge_doubts
-from fastpart.io.footers import shared_metadata
-from fastpart.io.pruning import Condition
-from fastpart.io.schemas import merged_field
-from fastpart.io.text_types import AmbiguousKeyError
+from fastpart.io.scan.inferred_types import InferredTypes, check_keys, check_order, merge_inferred_types
+from fastpart.io.scan.pruning import ExpressionFilter
 from fastpart.keys import Types
 from fastpart.keys.names import (
     Names,
@@ -39,7 +39,7 @@ from fastpart.lineage.dependencies import (
     ShuffleDependency,
     SplitDependency,
 )
-from fastpart.lineage.operators.exchange import in_place
+from fastpart.lineage.operators.exchange import bind_single_partition_spec
 from fastpart.lineage.operators.expressions import Filter, WithColumns, columns_in
 from fastpart.lineage.operators.rows import (
     Cast,
@@ -53,12 +53,12 @@ from fastpart.lineage.operators.rows import (
 )
 from fastpart.lineage.operators.scans import FileScan
 from fastpart.lineage.placement import PendingRanges, Placement, settled
-from fastpart.lineage.plan import Node, Only, aligned, child, narrow, order_in
+from fastpart.lineage.plan import Node, Only, aligned, child, order_in, plan_narrow_step
 from fastpart.lineage.pushdown import filtering, only, scanning, skipping
 from fastpart.partitioners import Partitioner, RangePartitioner, SqlHashPartitioner, as_partitioner
 from fastpart.shuffle.aggregate.combiner import Combiner
+from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.routing import count_parts
-from fastpart.shuffle.sides import Sides
 
 _MOST_REREADS = 16  # Each part of a bucket that is split reads all of it. Past this, a shuffle is quicker.
 _WHERE_TYPES_GO = "give that to Dataset.read or Dataset.from_table"
@@ -90,7 +90,7 @@ def in_order_of(parent: Node, stored: pa.Schema) -> Node:
     in_order = (
         selected(parent, [own.field(at).name for at in positions]) if own.names != schema.names else parent
     )
-    return narrow(in_order, "cast", Cast(schema), schema)
+    return plan_narrow_step(in_order, "cast", Cast(schema), schema)
 
 
 def filtered(parent: Node, expression: Any) -> Node:
@@ -98,7 +98,7 @@ def filtered(parent: Node, expression: Any) -> Node:
     if parent.inputs and step.needed is not None:
         parent = skipping(
             parent,
-            Condition(
+            ExpressionFilter(
                 step.expression,
                 pa.schema([(name, plain_type(parent.schema.field(name).type)) for name in step.needed]),
             ),
@@ -114,12 +114,15 @@ def with_columns(parent: Node, columns: dict[str, Any]) -> Node:
     }
     step, kept = WithColumns(columns, parent.schema), set(names).difference(columns)
     copies = {
-        name: old for name, each in columns.items() for old in parent.doubts if each.equals(pc.field(old))
+        name: old
+        for name, each in columns.items()
+        for old in parent.inferred_types
+        if each.equals(pc.field(old))
     }
-    doubts = {
-        name: parent.doubts[old]
+    inferred_types = {
+        name: parent.inferred_types[old]
         for name, old in ({name: name for name in kept} | copies).items()
-        if old in parent.doubts
+        if old in parent.inferred_types
     }
     placed = parent.placement if parent.placement and kept.issuperset(parent.placement.keys) else None
 
@@ -131,13 +134,13 @@ def with_columns(parent: Node, columns: dict[str, Any]) -> Node:
         return with_columns(source, made) if made else source
 
     label = f"with_columns({', '.join(columns)})"
-    return narrow(
+    return plan_narrow_step(
         parent,
         label,
         step,
         step.schema,
         placement=placed,
-        doubts=doubts,
+        inferred_types=inferred_types,
         order=order_in(parent, kept),
         narrowed=narrowed,
     )
@@ -173,15 +176,17 @@ def regrouped(parent: Node, wanted: Placement) -> Node | None:
 
 
 def mapped(parent: Node, label: str, step: MapPartitions, keeps_keys: bool) -> Node:
-    """A column that keeps its name and its type may be the same column, so it keeps its doubts."""
-    same = {field.name for field in step.schema} & parent.doubts.keys()
+    """A column that keeps its name and its type may be the same column, so it keeps its inferred_types."""
+    same = {field.name for field in step.schema} & parent.inferred_types.keys()
     kinds = [
         dict(zip(each.names, map(plain_type, each.types), strict=True))
         for each in (parent.schema, step.schema)
         if same
     ]
-    doubts = {name: parent.doubts[name] for name in same if kinds[0].get(name) == kinds[1][name]}
-    node = narrow(parent, label, step, step.schema, doubts=doubts)
+    inferred_types = {
+        name: parent.inferred_types[name] for name in same if kinds[0].get(name) == kinds[1][name]
+    }
+    node = plan_narrow_step(parent, label, step, step.schema, inferred_types=inferred_types)
     return node if keeps_keys else replace(node, placement=None)
 
 
@@ -220,10 +225,10 @@ def in_range(parent: Node, lo: Any, hi: Any, by: Names | None) -> Node:
             for end, last in zip((lo, hi), outermost, strict=True)
         ]
         parent = pruned(parent, range(min(ends), max(ends) + 1))
-    return narrow(parent, f"filter_by_range({lo!r}, {hi!r})", step)
+    return plan_narrow_step(parent, f"filter_by_range({lo!r}, {hi!r})", step)
 
 
-def partitioned(
+def plan_shuffle(
     parent: Node,
     partitioner: Partitioner | int,
     by: Names,
@@ -240,11 +245,13 @@ def partitioned(
         return placed
     order = parse_sort_by(sort_by, parent.schema.names)
     if order == list(map(SortColumn, placed.order[: len(order)])):
-        return narrow(
+        return plan_narrow_step(
             placed, "in order already", None, order=placed.order
         )  # No later step may spare the scan its merge.
-    sides = in_place(parent.schema, sort_by=sort_by)
-    return narrow(placed, "sort within partitions", Within(sides), doubts=_doubts_after(parent, sides))
+    sides = bind_single_partition_spec(parent.schema, sort_by=sort_by)
+    return plan_narrow_step(
+        placed, "sort within partitions", Within(sides), inferred_types=_doubts_after(parent, sides)
+    )
 
 
 def sorted_by_key(
@@ -290,20 +297,22 @@ def check_step_keys(
 
 def _shuffled(parent: Node, label: str, wanted: Placement, **options: Any) -> Node:
     link = ShuffleDependency(parent, wanted.rule, wanted.keys, types=wanted.types, **options)
-    doubts = _doubts_after(parent, link.trial)
-    return child(label, [link], link.schema, count_of(wanted), placement=wanted, doubts=doubts)
+    inferred_types = _doubts_after(parent, link.trial)
+    return child(
+        label, [link], link.schema, count_of(wanted), placement=wanted, inferred_types=inferred_types
+    )
 
 
-def _doubts_after(parent: Node, sides: Sides) -> Doubts:
-    """Check the columns that a shuffle orders, and return the doubts about its result."""
+def _doubts_after(parent: Node, sides: BoundSpec) -> InferredTypes:
+    """Check the columns that a shuffle orders, and return the inferred_types about its result."""
     with _typed_at_the_source():
         check_order(parent, sides.ordered_inputs)
     if sides.combiner is None:
-        return parent.doubts
+        return parent.inferred_types
     return {
-        name: parent.doubts[column]
+        name: parent.inferred_types[column]
         for name, column in sides.combiner.picked.items()
-        if column in parent.doubts
+        if column in parent.inferred_types
     }
 
 
@@ -333,10 +342,11 @@ def _hashable_as(kind: pa.DataType) -> pa.DataType | None:
 def union(parents: list[Node]) -> Node:
     schema = _union_schema([parent.schema for parent in parents])
     parents = [
-        each if each.schema.equals(schema) else narrow(each, "cast", Cast(schema), schema) for each in parents
+        each if each.schema.equals(schema) else plan_narrow_step(each, "cast", Cast(schema), schema)
+        for each in parents
     ]
     filled = [parent for parent in parents if parent.most_partitions]
-    doubts = merge_doubts(parent.doubts for parent in parents)
+    inferred_types = merge_inferred_types(parent.inferred_types for parent in parents)
     placed = filled[0].placement if filled else None
     if placed and all(placed.agrees_with(parent.placement) for parent in filled):
         return aligned(
@@ -345,7 +355,7 @@ def union(parents: list[Node]) -> Node:
             schema,
             filled[0].count,
             placement=placed,
-            doubts=doubts,
+            inferred_types=inferred_types,
         )
     counts = [parent.num_partitions for parent in parents]
     starts = [0, *accumulate(counts)]
@@ -355,7 +365,9 @@ def union(parents: list[Node]) -> Node:
         hosts = tuple(chain.from_iterable(each.hosts or [()] * each.num_partitions for each in parents))
     if filled and all(parent.sizes is not None for parent in filled):
         sizes = np.concatenate([parent.sizes for parent in filled])
-    return child("union", dependencies, schema, starts[-1], hosts=hosts, sizes=sizes, doubts=doubts)
+    return child(
+        "union", dependencies, schema, starts[-1], hosts=hosts, sizes=sizes, inferred_types=inferred_types
+    )
 
 
 def _union_schema(schemas: list[pa.Schema]) -> pa.Schema:
@@ -366,9 +378,9 @@ def _union_schema(schemas: list[pa.Schema]) -> pa.Schema:
     for other in schemas[1:]:
         if other.names != first.names or not all(map(is_alike_by_name, other.types, first.types)):
             raise ValueError(
-                f"a union needs the same columns and types, got {describe(first)} and {describe(other)}"
+                f"a union needs the same columns and types, got {describe_schema(first)} and {describe_schema(other)}"
             )
-    fields = [reduce(merged_field, column) for column in zip(*schemas, strict=True)]
+    fields = [reduce(merge_fields, column) for column in zip(*schemas, strict=True)]
     return pa.schema(fields, shared_metadata(schemas))
 
 
@@ -391,9 +403,11 @@ def combined(
         # Only the user's own functions can tell in which order they get a key's values.
         parent = only(parent, combiner.input_names, keeps_order=combiner.calls_user_functions)
     if placed and (source := regrouped(parent, wanted)):
-        sides = in_place(source.schema, keys, **options)
+        sides = bind_single_partition_spec(source.schema, keys, **options)
         step = CombineSorted(sides) if source.order[: len(keys)] == keys else Within(sides)
-        return narrow(source, label, step, sides.schema, doubts=_doubts_after(source, sides), order=keys)
+        return plan_narrow_step(
+            source, label, step, sides.schema, inferred_types=_doubts_after(source, sides), order=keys
+        )
     return _shuffled(parent, label, wanted, serializer=serializer, **options)
 
 

@@ -9,19 +9,19 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastpart import _compute as pc
+from fastpart._arrow.batches import describe_schema
 from fastpart._checks import check_choice, check_count
+from fastpart._runtime.budget import Budget, SpillDir
+from fastpart._runtime.progress import Progress
 from fastpart._sizes import format_count
 from fastpart.grouping import Plan, coalesce
-from fastpart.io.batches import describe
-from fastpart.io.budget import Budget, SpillDir
-from fastpart.io.files import Files, locate_all, open_snapshots, take_snapshots
-from fastpart.io.formats import format_from_name
+from fastpart.io.formats.base import format_from_name
+from fastpart.io.formats.parquet.writer import ParquetOptions
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
-from fastpart.io.parquet_out import ParquetStyle
-from fastpart.io.progress import Progress
+from fastpart.io.scan.files import Files, locate_all, open_snapshots, take_snapshots
+from fastpart.io.scan.opening import load_source
+from fastpart.io.scan.snapshots import retry_after_commits
 from fastpart.io.sink import Sink
-from fastpart.io.snapshots import retry_after_commits
-from fastpart.io.sources import load_source
 from fastpart.io.storage.location import PathLike, locate
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy
@@ -38,7 +38,7 @@ from fastpart.lineage.operators.rows import MapPartitions
 from fastpart.lineage.operators.scans import FileScan, TableScan
 from fastpart.lineage.output import write_plan
 from fastpart.lineage.placement import settled
-from fastpart.lineage.plan import Hosts, Node, bucketed, child, scanned
+from fastpart.lineage.plan import Hosts, Node, child, plan_bucket_scan, scanned
 from fastpart.lineage.pushdown import carried, with_footers
 from fastpart.lineage.stages import cut_stages
 from fastpart.partitioners import Partitioner, PartitionIdPassthrough
@@ -85,7 +85,7 @@ class Dataset:
         if num_partitions is None:
             num_partitions = min(max(-(-source.size // _DEFAULT_PARTITION_ROWS), 1), _MOST_DEFAULT_PARTITIONS)
         scan = TableScan(source.table, check_count(num_partitions, "num_partitions", high=MAX_PARTS))
-        return dataset_of(scanned("from_table", source, scan, hosts, sizes))
+        return to_dataset(scanned("from_table", source, scan, hosts, sizes))
 
     @classmethod
     def read(
@@ -128,7 +128,7 @@ class Dataset:
                 raise ValueError(
                     "an Iceberg table gives its own partitions and types; read it with no options"
                 )
-            return dataset_of(bucketed(stored_table(path)[1]))
+            return to_dataset(plan_bucket_scan(stored_table(path)[1]))
         places = locate_all(path, filesystem)
 
         def open_source() -> StoredTable | Files:
@@ -138,11 +138,11 @@ class Dataset:
             return table or open_snapshots(snapshots, reading, types=types)
 
         if isinstance(source := retry_after_commits(open_source), StoredTable):
-            return dataset_of(bucketed(source))
+            return to_dataset(plan_bucket_scan(source))
         files = source.with_null_for_empty()  # Any column may become a key.
         scan = FileScan.of(files, num_partitions, hosts is not None or sizes is not None)
         label = f"read({format_count(len(files.files), f'{files.format} file')})"
-        return dataset_of(scanned(label, files, scan, hosts, sizes))
+        return to_dataset(scanned(label, files, scan, hosts, sizes))
 
     @property
     def schema(self) -> pa.Schema:
@@ -180,19 +180,19 @@ class Dataset:
 
     @cached_property
     def _dependencies(self) -> list[Dependency]:
-        return [each.with_parent(dataset_of(each.parent)) for each in self._node.dependencies]
+        return [each.with_parent(to_dataset(each.parent)) for each in self._node.dependencies]
 
     def filter(self, expr: pc.Expression) -> "Dataset":
         """Keep the rows for which the pyarrow expression ``expr`` is true. Files that can hold none are skipped."""
-        return dataset_of(building.filtered(self._node, expr))
+        return to_dataset(building.filtered(self._node, expr))
 
     def with_columns(self, /, **columns: pc.Expression) -> "Dataset":
         """Add columns, or replace those of the same names. Each is a pyarrow expression of the present ones."""
-        return dataset_of(building.with_columns(self._node, columns)) if columns else self
+        return to_dataset(building.with_columns(self._node, columns)) if columns else self
 
     def select(self, columns: Names) -> "Dataset":
         """Keep ``columns``, in that order. Where no step needs the others, they are not read."""
-        return dataset_of(building.selected(self._node, columns))
+        return to_dataset(building.selected(self._node, columns))
 
     def map_partitions(
         self,
@@ -212,22 +212,22 @@ class Dataset:
         """
         step = MapPartitions(f, self.schema, schema, with_index)
         label = f"map_partitions({getattr(f, '__name__', type(f).__name__)})"
-        return dataset_of(building.mapped(self._node, label, step, preserves_partitioning))
+        return to_dataset(building.mapped(self._node, label, step, preserves_partitioning))
 
     def union(self, *others: "Dataset") -> "Dataset":
         """Put the partitions end to end; if all are placed alike, join those of equal id and keep the partitioner."""
-        return dataset_of(building.union(list(map(_node_of, (self, *others)))))
+        return to_dataset(building.union(list(map(_node_of, (self, *others)))))
 
     def prune(self, keep: Callable[[int], object] | Iterable[int]) -> "Dataset":
         """Keep the partitions whose id passes ``keep``, or is in it. The others are never read."""
-        return dataset_of(building.pruned(self._node, keep))
+        return to_dataset(building.pruned(self._node, keep))
 
     def filter_by_range(self, lo: Any, hi: Any, by: Names | None = None) -> "Dataset":
         """Keep the keys from ``lo`` to ``hi``, both included; None leaves an end open. ``by`` defaults to `keys`.
 
         If a `RangePartitioner` placed those columns, only the partitions that can hold such keys are read.
         """
-        return dataset_of(building.in_range(self._node, lo, hi, by))
+        return to_dataset(building.in_range(self._node, lo, hi, by))
 
     def partition_by(
         self,
@@ -242,7 +242,7 @@ class Dataset:
 
         Nothing moves if an equal partitioner has placed the same columns, of the same types.
         """
-        return dataset_of(building.partitioned(self._node, partitioner, by, sort_by, types, serializer))
+        return to_dataset(building.plan_shuffle(self._node, partitioner, by, sort_by, types, serializer))
 
     def coalesce(self, n: int | Plan, shuffle: bool = False) -> "Dataset":
         """Merge partitions into at most ``n`` as Spark does, by their hosts; or into the groups of a plan.
@@ -252,17 +252,17 @@ class Dataset:
         if isinstance(n, Plan):
             if shuffle:
                 raise ValueError("a plan merges whole partitions, so it does not go with shuffle=True")
-            return dataset_of(building.coalesced(self._node, f"coalesce({len(n)})", n))
+            return to_dataset(building.coalesced(self._node, f"coalesce({len(n)})", n))
         if shuffle:
             return self.repartition(n)
-        return dataset_of(
+        return to_dataset(
             building.coalesced(self._node, f"coalesce({n})", coalesce(self.hosts or self.num_partitions, n))
         )
 
     def repartition(self, n: int, *, serializer: str | Serializer = "arrow") -> "Dataset":
         """Deal the rows round robin into ``n`` partitions, as ``RDD.repartition`` does in Scala."""
         link = ShuffleDependency(self._node, ids := PartitionIdPassthrough(n), None, serializer)
-        return dataset_of(child(f"repartition({n})", [link], self.schema, ids.num_partitions))
+        return to_dataset(child(f"repartition({n})", [link], self.schema, ids.num_partitions))
 
     def sort_by_key(
         self,
@@ -284,7 +284,7 @@ class Dataset:
         n = check_count(
             self._node.most_partitions or 1 if n is None else n, "the number of partitions", high=MAX_PARTS
         )
-        return dataset_of(
+        return to_dataset(
             building.sorted_by_key(self._node, by, n, ascending, serializer, Job.of(engine).sample)
         )
 
@@ -301,7 +301,7 @@ class Dataset:
 
         ``partitioner`` defaults to the one that placed these keys, with no shuffle, or else to a `SqlHashPartitioner`.
         """
-        return dataset_of(
+        return to_dataset(
             building.combined(self._node, by, aggregator, partitioner, map_side_combine, serializer)
         )
 
@@ -324,7 +324,7 @@ class Dataset:
             how: "inner", "left", "right" or "full"; or "semi" or "anti", for the left's rows that have a match or none.
             suffix: Added to the right's names that clash.
         """
-        return dataset_of(joined(self._node, _node_of(other), by, right_by or by, partitioner, how, suffix))
+        return to_dataset(joined(self._node, _node_of(other), by, right_by or by, partitioner, how, suffix))
 
     def stages(self) -> Stages:
         """Return the stages in running order."""
@@ -411,7 +411,7 @@ class Dataset:
             format or format_from_name(target.name) or "parquet",
             compression,
             row_group_bytes=job.budget.row_group,
-            parquet=ParquetStyle(delta_encoding=delta_encoding),
+            parquet=ParquetOptions(delta_encoding=delta_encoding),
         )
         check_choice(mode, "mode", ("error", "append", "overwrite"))
         for source in self._node.inputs:
@@ -426,20 +426,20 @@ class Dataset:
     def __fastpart_source__(self, budget: Budget | None = None) -> PlanSource:
         return PlanSource(
             schema=with_footers(self._node).schema,
-            doubts=self._node.doubts,
+            inferred_types=self._node.inferred_types,
             node=self._node,
             budget=budget or Budget.of(None),
         )
 
     def __repr__(self) -> str:
-        return f"<Dataset {describe(self.schema)} in {self._node.counted('partition')}>"
+        return f"<Dataset {describe_schema(self.schema)} in {self._node.counted('partition')}>"
 
 
 # A node has one Dataset for as long as anyone holds it, so that a dependency's parent is the very one that the caller has.
 _datasets: WeakValueDictionary[Node, Dataset] = WeakValueDictionary()
 
 
-def dataset_of(node: Node) -> Dataset:
+def to_dataset(node: Node) -> Dataset:
     return _datasets.setdefault(node, Dataset(node))
 
 

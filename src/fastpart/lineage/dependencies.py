@@ -11,20 +11,20 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fastpart._arrow.take import RowIndices
 from fastpart._checks import MAX_JAVA_INT, check_count
 from fastpart.grouping import Plan
-from fastpart.io.take import Rows
 from fastpart.keys import Types
 from fastpart.keys.buffers import from_numbers
 from fastpart.keys.names import Names, SortBy, resolve_names
 from fastpart.lineage.placement import PendingRanges, settled
 from fastpart.partitioners import Partitioner, RangePartitioner
+from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.routing import count_parts
-from fastpart.shuffle.sides import Sides
 from fastpart.shuffle.spec import ShuffleSpec
 
 # Starts, sizes and parents: child ``i`` has ``parents[starts[i]:starts[i] + sizes[i]]``. Spans may overlap.
-Spans = tuple[Rows, Rows, Rows]
+Spans = tuple[RowIndices, RowIndices, RowIndices]
 
 
 class Dependency(ABC):
@@ -63,7 +63,7 @@ class Dependency(ABC):
         vars(link)["parent"] = parent
         return link
 
-    def parent_pairs(self, partitions: Rows) -> tuple[Rows, Rows]:
+    def parent_pairs(self, partitions: RowIndices) -> tuple[RowIndices, RowIndices]:
         """Return, for each parent partition that is read, the place of its reader in ``partitions``, and its id."""
         starts, sizes, parents = self._spans(partitions)
         readers = np.repeat(np.arange(len(partitions)), sizes)
@@ -73,7 +73,7 @@ class Dependency(ABC):
     def _num_children(self) -> int: ...
 
     @abstractmethod
-    def _spans(self, partitions: Rows) -> Spans: ...
+    def _spans(self, partitions: RowIndices) -> Spans: ...
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a {type(self).__name__} cannot be changed")
@@ -98,7 +98,7 @@ class OneToOneDependency(NarrowDependency):
     def _num_children(self) -> int:
         return self.parent.num_partitions
 
-    def _spans(self, partitions: Rows) -> Spans:
+    def _spans(self, partitions: RowIndices) -> Spans:
         return np.arange(len(partitions)), np.ones(len(partitions), np.int64), partitions
 
 
@@ -120,7 +120,7 @@ class RangeDependency(NarrowDependency):
     def _num_children(self) -> int:
         return MAX_JAVA_INT
 
-    def _spans(self, partitions: Rows) -> Spans:
+    def _spans(self, partitions: RowIndices) -> Spans:
         inside = (partitions >= self.out_start) & (partitions < self.out_start + self.length)
         sizes = inside.astype(np.int64)
         return sizes.cumsum() - sizes, sizes, partitions[inside] + (self.in_start - self.out_start)
@@ -135,7 +135,7 @@ class PruneDependency(NarrowDependency):
     ``keep`` is a function of the partition id, which is called now, or the ids themselves.
     """
 
-    kept: Rows
+    kept: RowIndices
 
     def __init__(self, parent: Any, keep: Callable[[int], object] | Iterable[int]) -> None:
         super().__init__(parent)
@@ -150,7 +150,7 @@ class PruneDependency(NarrowDependency):
     def _num_children(self) -> int:
         return len(self.kept)
 
-    def _spans(self, partitions: Rows) -> Spans:
+    def _spans(self, partitions: RowIndices) -> Spans:
         return np.arange(len(partitions)), np.ones(len(partitions), np.int64), self.kept[partitions]
 
     def _details(self) -> str:
@@ -182,7 +182,7 @@ class CoalesceDependency(NarrowDependency):
     def _num_children(self) -> int:
         return len(self.plan)
 
-    def _spans(self, partitions: Rows) -> Spans:
+    def _spans(self, partitions: RowIndices) -> Spans:
         starts, sizes, members = self._all
         return starts[partitions], sizes[partitions], members
 
@@ -193,15 +193,15 @@ class CoalesceDependency(NarrowDependency):
 class SplitDependency(NarrowDependency):
     """Partition ``i`` reads the parent's partition ``sources[i]``, as some others do too."""
 
-    sources: Rows
+    sources: RowIndices
 
-    def __init__(self, parent: Any, sources: Rows) -> None:
+    def __init__(self, parent: Any, sources: RowIndices) -> None:
         super().__init__(parent, sources=sources)
 
     def _num_children(self) -> int:
         return len(self.sources)
 
-    def _spans(self, partitions: Rows) -> Spans:
+    def _spans(self, partitions: RowIndices) -> Spans:
         return np.arange(len(partitions)), np.ones(len(partitions), np.int64), self.sources[partitions]
 
     def _details(self) -> str:
@@ -220,7 +220,7 @@ class ShuffleDependency(Dependency):
     aggregator: Any
     map_side_combine: bool
     rule: Partitioner | PendingRanges
-    trial: Sides  # The settings bound to the parent's schema, with a stand-in for ranges that are yet to be sampled.
+    trial: BoundSpec  # The settings bound to the parent's schema, with a stand-in for ranges that are yet to be sampled.
 
     def __init__(
         self,
@@ -247,7 +247,9 @@ class ShuffleDependency(Dependency):
         rule: Any = RangePartitioner([], order="sql") if is_pending else partitioner
         spec = ShuffleSpec(rule, keys, sort_by=sort_by, types=types, **shown)
         vars(self).update(
-            by=spec.by, trial=Sides(spec, parent.schema), rule=partitioner if is_pending else spec.partitioner
+            by=spec.by,
+            trial=BoundSpec(spec, parent.schema),
+            rule=partitioner if is_pending else spec.partitioner,
         )
         if keys:  # Refuses a type that the partitioner cannot take.
             spec.partitioner.assign(pa.Table.from_batches([], parent.schema).select(keys), types=types)
@@ -262,15 +264,15 @@ class ShuffleDependency(Dependency):
         return self.trial.schema
 
     @property
-    def sides(self) -> Sides:
+    def sides(self) -> BoundSpec:
         if self.rule is self.trial.spec.partitioner:
             return self.trial
-        return Sides(replace(self.trial.spec, partitioner=self.partitioner), self.parent.schema)
+        return BoundSpec(replace(self.trial.spec, partitioner=self.partitioner), self.parent.schema)
 
     def _num_children(self) -> int:
         return count_parts(self.partitioner)
 
-    def _spans(self, partitions: Rows) -> Spans:
+    def _spans(self, partitions: RowIndices) -> Spans:
         count = self.parent.num_partitions
         return np.zeros(len(partitions), np.int64), np.full(len(partitions), count), np.arange(count)
 
@@ -278,7 +280,7 @@ class ShuffleDependency(Dependency):
         return f": {self.rule!r} by {', '.join(self.by)}" if self.by else ": round robin"
 
 
-def read_ids(partitions: Iterable[int], count: int) -> Rows:
+def read_ids(partitions: Iterable[int], count: int) -> RowIndices:
     """Return partition ids as a new array, or raise unless each is in ``0..count - 1``."""
     ids = np.asarray(partitions if hasattr(partitions, "__array__") else list(partitions))
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):

@@ -8,12 +8,12 @@ from typing import Any, Self, TypedDict
 
 import numpy as np
 
+from fastpart._arrow.batches import Batches, slice_by_bytes
 from fastpart._checks import is_a
-from fastpart.io.base import InMemory, Source
-from fastpart.io.batches import Batches, cut
-from fastpart.io.budget import DEFAULT, Budget, SpillDir
-from fastpart.io.files import Files
-from fastpart.io.progress import Meter, Progress
+from fastpart._runtime.budget import DEFAULT_BUDGET, Budget, SpillDir
+from fastpart._runtime.progress import Progress, ProgressMeter
+from fastpart.io.scan.files import Files
+from fastpart.io.scan.source import InMemory, Source
 from fastpart.lineage.dependencies import ShuffleDependency
 from fastpart.lineage.engines.base import Engine, Task
 from fastpart.lineage.engines.threads import Threads
@@ -21,7 +21,7 @@ from fastpart.lineage.operators.rows import Cast
 from fastpart.lineage.operators.sampling import find_ranges
 from fastpart.lineage.operators.scans import FileScan, StreamScan, TableScan
 from fastpart.lineage.placement import PendingRanges
-from fastpart.lineage.plan import Node, narrow, scanned
+from fastpart.lineage.plan import Node, plan_narrow_step, scanned
 from fastpart.lineage.stages import Stage, cut_stages, last_readers
 
 _TASK_ROWS = 1 << 20
@@ -63,7 +63,7 @@ class Job:
         with closing(self._start(stages)) as engine:
             _prepare(engine, stages)
             partitions = engine.filled(stages[-1]) if skips_empty else np.arange(node.num_partitions)
-            meter = Meter(self.progress, step, len(partitions))
+            meter = ProgressMeter(self.progress, step, len(partitions))
             results = engine.run(stages[-1], task, partitions, meter)
         meter.finish()
         return results
@@ -93,20 +93,20 @@ class PlanSource(Source):
     def size(self) -> int:
         return self.node.most_partitions
 
-    def batches(self, *, budget: Budget = DEFAULT, meter: Meter | None = None) -> Batches:
-        stages = cut_stages(plan_of(self, self.budget))
+    def batches(self, *, budget: Budget = DEFAULT_BUDGET, meter: ProgressMeter | None = None) -> Batches:
+        stages = cut_stages(plan_source(self, self.budget))
         with closing(Threads(stages, self.budget)) as engine:
             _prepare(engine, stages)
             with closing(engine.stream(stages[-1], meter)) as batches:  # type: ignore[type-var]
-                yield from (part for batch in batches for part, _ in cut(batch, budget.batch))
+                yield from (part for batch in batches for part, _ in slice_by_bytes(batch, budget.batch))
 
 
-def plan_of(source: Source, budget: Budget) -> Node:
+def plan_source(source: Source, budget: Budget) -> Node:
     """Return a plan that reads any source, in as many tasks as suit the threads."""
     if isinstance(source, PlanSource):
         node, schema = source.node, source.schema
-        node = node if schema.equals(node.schema) else narrow(node, "cast", Cast(schema), schema)
-        return replace(node, doubts=source.doubts)
+        node = node if schema.equals(node.schema) else plan_narrow_step(node, "cast", Cast(schema), schema)
+        return replace(node, inferred_types=source.inferred_types)
     if isinstance(source, Files):
         return scanned("read", source, FileScan.for_threads(source, budget.threads))
     if isinstance(source, InMemory):

@@ -6,11 +6,11 @@ from typing import Any
 import pyarrow as pa
 
 from fastpart._checks import check_choice
-from fastpart.io.doubts import merge_doubts
+from fastpart.io.scan.inferred_types import merge_inferred_types
 from fastpart.keys.types import plain_type
 from fastpart.lineage.building import check_step_keys, chosen, count_of, keys_of, regrouped, usable
 from fastpart.lineage.dependencies import Dependency, OneToOneDependency, ShuffleDependency
-from fastpart.lineage.operators.exchange import in_place
+from fastpart.lineage.operators.exchange import bind_single_partition_spec
 from fastpart.lineage.operators.joins import (
     FILTERS,
     JOINS,
@@ -22,7 +22,7 @@ from fastpart.lineage.operators.joins import (
 )
 from fastpart.lineage.operators.rows import Cast
 from fastpart.lineage.placement import Placement, reusable
-from fastpart.lineage.plan import Node, Only, aligned, narrow, order_in
+from fastpart.lineage.plan import Node, Only, aligned, order_in, plan_narrow_step
 from fastpart.lineage.pushdown import only
 from fastpart.partitioners import Partitioner
 
@@ -53,13 +53,16 @@ def joined(left: Node, right: Node, by: Any, right_by: Any, partitioner: Any, ho
         else:
             dependencies.append(OneToOneDependency(placed))
             if placed.order[: len(keys)] != keys:
-                sorting = in_place(parent.schema, keys, key_ordering="ascending")
+                sorting = bind_single_partition_spec(parent.schema, keys, key_ordering="ascending")
         sides.append(Side(parent.schema, keys, is_outer, sorting))
     renamed = {} if how in FILTERS else right_names(sides[0], sides[1], suffix)
     schema = joined_schema(sides[0], sides[1], renamed)
     given = renamed | dict(zip(names[1], names[0], strict=True))  # A key's values come from either side.
-    doubts = merge_doubts(
-        [left.doubts, {given[name]: each for name, each in right.doubts.items() if name in given}]
+    inferred_types = merge_inferred_types(
+        [
+            left.inferred_types,
+            {given[name]: each for name, each in right.inferred_types.items() if name in given},
+        ]
     )
 
     def narrowed(needed: set[str], only: Only) -> Node | None:
@@ -80,7 +83,7 @@ def joined(left: Node, right: Node, by: Any, right_by: Any, partitioner: Any, ho
         count_of(wanted),
         step=Join(sides[0], sides[1], schema, how),
         placement=replace(wanted, keys=names[0]),
-        doubts=doubts,
+        inferred_types=inferred_types,
         order=() if sides[1].is_outer else names[0],
         narrowed=narrowed,
     )
@@ -113,6 +116,6 @@ def _with_key_types(node: Node, keys: tuple[str, ...], kinds: list[pa.DataType])
         for old, new in zip(node.schema, schema, strict=True)
         if plain_type(old.type) == plain_type(new.type)
     ]
-    return narrow(
+    return plan_narrow_step(
         node, f"cast keys to {', '.join(map(str, kinds))}", Cast(schema), schema, order=order_in(node, same)
     )

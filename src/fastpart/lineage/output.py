@@ -7,15 +7,15 @@ from functools import partial
 import pyarrow as pa
 
 from fastpart.io.commit.protocol import Commit
-from fastpart.io.commit.staging import Stage
-from fastpart.io.files import refuse_blank_sources
+from fastpart.io.commit.staging import StagingArea
+from fastpart.io.scan.files import refuse_blank_sources
 from fastpart.layouts.writer import BucketWriter, Writer, WrittenFile
 from fastpart.lineage.jobs import Job
 from fastpart.lineage.plan import Node
 
 
 def write_plan(
-    node: Node, writer: Writer, job: Job, replanned: Callable[[Stage], Node] | None = None
+    node: Node, writer: Writer, job: Job, replanned: Callable[[StagingArea], Node] | None = None
 ) -> list[WrittenFile]:
     """Write ``node``; or, if its source must first be staged, the plan that ``replanned`` then gives."""
     files: list[WrittenFile] = []
@@ -37,6 +37,8 @@ def write_plan(
     return files
 
 
-def _write(writer: Writer, stage: Stage, partition: int, batches: pa.RecordBatchReader) -> list[WrittenFile]:
+def _write(
+    writer: Writer, stage: StagingArea, partition: int, batches: pa.RecordBatchReader
+) -> list[WrittenFile]:
     with stage.task() as own:
         return writer.write(own, partition, batches)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from fastpart.keys import parse_type
 from fastpart.keys.columns import types_in_order
-from fastpart.keys.types import holds, plain_type
+from fastpart.keys.types import contains_type, plain_type
 from fastpart.partitioners import Partitioner, RangePartitioner, SqlHashPartitioner
 
 
@@ -103,7 +103,7 @@ class Placement:
     def keeps_equal_keys_together(self) -> bool:
         """Spark SQL holds -0.0 equal to 0.0, and all NaNs equal; rules that go by the bits part them."""
         pairs = zip(self.stored, self.hashed, strict=True)
-        floats = [(own, kind) for own, kind in pairs if holds(own, pa.types.is_floating)]
+        floats = [(own, kind) for own, kind in pairs if contains_type(own, pa.types.is_floating)]
         if not floats:
             return True
         return all(own == kind for own, kind in floats) and (

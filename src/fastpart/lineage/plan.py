@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from fastpart._sizes import format_count
 from fastpart.grouping.inputs import read_sizes
 from fastpart.grouping.locations import Host, read_locations
-from fastpart.io.base import Source
-from fastpart.io.doubts import Doubts
-from fastpart.io.files import Files
+from fastpart.io.scan.files import Files
+from fastpart.io.scan.inferred_types import InferredTypes
+from fastpart.io.scan.source import Source
 from fastpart.layouts.stored import StoredTable
 from fastpart.lineage.dependencies import Dependency, OneToOneDependency, ShuffleDependency
 from fastpart.lineage.operators.rows import Step
@@ -33,7 +33,7 @@ class Node:
     step: Step | None = None  # None passes on the parents' rows, end to end.
     scan: Scan | None = None  # In place of parents.
     placement: Placement | None = None
-    doubts: Doubts = field(default_factory=dict)
+    inferred_types: InferredTypes = field(default_factory=dict)
     inputs: tuple[Files, ...] = ()  # All the files that it reads, however far up.
     hosts: Hosts | None = None
     sizes: NDArray[Any] | None = None
@@ -70,7 +70,7 @@ def order_in(node: Node, names: Collection[str]) -> tuple[str, ...]:
     return tuple(takewhile(lambda name: name in names, node.order))
 
 
-def bucketed(table: StoredTable) -> Node:
+def plan_bucket_scan(table: StoredTable) -> Node:
     """Return a scan of one partition a bucket, which knows their keys and their order."""
     scan = FileScan(table.buckets, claim=table.claim)
     if (claim := table.claim) is None:
@@ -90,7 +90,9 @@ def scanned(label: str, source: Source, scan: Scan, hosts: Any = None, sizes: An
         "hosts": _read_hosts(hosts, count),
         "sizes": scan.sizes if sizes is None else sizes,
     }
-    return Node(source.schema, label, count, scan=scan, doubts=source.doubts, inputs=inputs, **known)
+    return Node(
+        source.schema, label, count, scan=scan, inferred_types=source.inferred_types, inputs=inputs, **known
+    )
 
 
 def child(
@@ -100,16 +102,19 @@ def child(
     count: int | PendingRanges,
     **known: Any,
 ) -> Node:
-    """Return a node whose columns, unless ``doubts`` says otherwise, are its first parent's of the same name."""
+    """Return a node whose columns, unless ``inferred_types`` says otherwise, are its first parent's of the same name."""
     inputs = {id(files): files for each in dependencies for files in each.parent.inputs}
-    doubts = dependencies[0].parent.doubts
+    inferred_types = dependencies[0].parent.inferred_types
     known.setdefault(
-        "doubts", {name: doubts[name] for name in schema.names if name in doubts} if doubts else {}
+        "inferred_types",
+        {name: inferred_types[name] for name in schema.names if name in inferred_types}
+        if inferred_types
+        else {},
     )
     return Node(schema, label, count, tuple(dependencies), inputs=tuple(inputs.values()), **known)
 
 
-def narrow(
+def plan_narrow_step(
     parent: Node, label: str, step: Step | None, schema: pa.Schema | None = None, **known: Any
 ) -> Node:
     """Return a step on each partition. It stays placed for as long as it has the key columns."""

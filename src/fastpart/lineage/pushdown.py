@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from fastpart.io.footers import GEO, PANDAS, shared_metadata
-from fastpart.io.pieces import carried_schema, select
-from fastpart.io.pruning import Condition
+from fastpart._arrow.metadata import GEO, PANDAS, shared_metadata
+from fastpart.io.scan.fragments import choose_passthrough_schema, select_fields
+from fastpart.io.scan.pruning import ExpressionFilter
 from fastpart.lineage.operators.expressions import Filter
 from fastpart.lineage.operators.rows import Select
 from fastpart.lineage.operators.scans import FileScan
-from fastpart.lineage.plan import Node, Only, narrow, order_in
+from fastpart.lineage.plan import Node, Only, order_in, plan_narrow_step
 
 _MOST_STEPS = 32  # Each new step looks this far up, so a deep plan still takes linear time.
 
@@ -55,7 +55,7 @@ def scanning(node: Node, names: list[str], keeps_order: bool = True) -> Node:
     )
 
 
-def skipping(node: Node, condition: Condition, steps: int = _MOST_STEPS) -> Node:
+def skipping(node: Node, condition: ExpressionFilter, steps: int = _MOST_STEPS) -> Node:
     """Return a node that may lack rows for which the condition is not true."""
     if isinstance(node.scan, FileScan):
         return replace(node, scan=node.scan.skipping(condition))
@@ -77,13 +77,15 @@ def filtering(parent: Node, label: str, step: Filter | Select) -> Node:
                 only(parent, wanted), label, Select([name for name in step.columns if name in wanted])
             )
 
-        return narrow(parent, label, step, schema, order=order_in(parent, step.columns), narrowed=fewer)
+        return plan_narrow_step(
+            parent, label, step, schema, order=order_in(parent, step.columns), narrowed=fewer
+        )
 
     def narrowed(wanted: set[str], only: Only) -> Node | None:
         source = parent if step.needed is None else only(parent, wanted.union(step.needed))
         return None if source is parent else filtering(source, label, step)
 
-    return narrow(parent, label, step, order=parent.order, narrowed=narrowed)
+    return plan_narrow_step(parent, label, step, order=parent.order, narrowed=narrowed)
 
 
 def carried(node: Node) -> Node:
@@ -94,13 +96,15 @@ def carried(node: Node) -> Node:
         or not (pieces := [piece for group in scan.groups for piece in group])
     ):
         return node
-    whole = carried_schema(pieces, pieces[0].schema, {each.name: each.type for each in node.schema})
+    whole = choose_passthrough_schema(
+        pieces, pieces[0].schema, {each.name: each.type for each in node.schema}
+    )
     if whole is pieces[0].schema:
         return node
     groups = [[replace(piece, schema=whole) for piece in group] for group in scan.groups]
     return replace(
         node,
-        schema=pa.schema(select(whole, scan.columns), node.schema.metadata),
+        schema=pa.schema(select_fields(whole, scan.columns), node.schema.metadata),
         scan=replace(scan, groups=groups),
     )
 

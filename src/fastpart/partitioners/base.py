@@ -7,8 +7,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastpart._checks import check_count
-from fastpart._kernels.columns import Column
-from fastpart._kernels.rules import Rule
+from fastpart._kernels.keys.columns import Column
+from fastpart._kernels.rules.driver import Rule
 from fastpart.keys import Types, key_table, read_keys
 from fastpart.keys.buffers import structs_of
 from fastpart.keys.schemes import Scheme

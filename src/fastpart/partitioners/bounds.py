@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fastpart.keys import RefusedKeyError, Types, cast_key, key_table, parse_type
+from fastpart.errors import RefusedKeyError, describe_column
+from fastpart.keys import Types, cast_key, key_table, parse_type
 from fastpart.keys.buffers import dtype_of, from_numbers, structs_of
-from fastpart.keys.errors import describe_column
 from fastpart.keys.objects import Name, objects_to_arrow
 from fastpart.keys.types import (
     MAX_PRECISION,
-    as_spark_holds,
     is_list,
     is_number,
     map_type,
     plain_type,
+    to_spark_type,
     type_name,
 )
 
@@ -29,7 +29,7 @@ def bounds_type(type_: pa.DataType) -> pa.DataType:
             return pa.decimal128(MAX_PRECISION, plain.scale)
         if pa.types.is_duration(plain):
             return pa.duration("us")
-        return plain if plain == pa.uint64() else as_spark_holds(plain)
+        return plain if plain == pa.uint64() else to_spark_type(plain)
 
     return plain_type(type_, change)
 

@@ -1,6 +1,5 @@
 """Samples and counts the keys that ranges are fitted to. Every way of doing so gives the same counts."""
 
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -10,20 +9,22 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fastpart._kernels.combine import group_rows
-from fastpart._kernels.sampling import ascends, count_ids, jitter, tally_ascending
-from fastpart._kernels.spark_sql import SparkXxHash
-from fastpart._kernels.threads import run_ranges
-from fastpart.io.batches import gather
-from fastpart.io.budget import Budget
-from fastpart.io.sources import is_streamed, key_columns_of, key_tables
-from fastpart.keys import RefusedKeyError, Types, read_keys
+from fastpart._arrow.batches import merge_small_tables
+from fastpart._kernels.aggregate.combine import group_rows
+from fastpart._kernels.rules.sampling import ascends, count_ids, jitter, tally_ascending
+from fastpart._kernels.rules.spark_sql import SparkXxHash
+from fastpart._runtime.budget import Budget
+from fastpart._runtime.spill_files import Extent, SpillFile, SpillFolder
+from fastpart._runtime.threads import run_ranges
+from fastpart.errors import RefusedKeyError
+from fastpart.io.scan.opening import is_streamed, iter_key_tables, read_key_columns
+from fastpart.keys import Types, read_keys
 from fastpart.keys.buffers import from_numbers, to_numbers
 from fastpart.keys.casts import check_intact
-from fastpart.keys.errors import map_numbered
 from fastpart.keys.names import Names
 from fastpart.keys.order import has_codes, order_columns, plain_integers, rank_rows
 from fastpart.keys.packing import packed_keys
+from fastpart.keys.row_numbers import map_numbered
 from fastpart.keys.schemes import Scheme
 from fastpart.partitioners.base import Partitioner
 from fastpart.partitioners.bounds import bounds_type
@@ -128,28 +129,32 @@ def census_of(
 ) -> Iterator[Census]:
     """A long stream goes through a temporary file that has no name."""
     if by is None and not is_streamed(keys):
-        table = key_columns_of(keys, types)
+        table = read_key_columns(keys, types)
         numbers = _as_numbers(table, order) if 0 < len(table) * _CODED_ROW_BYTES <= budget.held else None
         if numbers is None:
             yield Census(partial(_slices, table), len(table), order, ranges_of)
         else:
             yield _NumberCensus(table, numbers, order, ranges_of)
         return
-    held = min(_PIECE_BYTES, budget.held)
-    ends, num_rows = [], 0
-    with tempfile.SpooledTemporaryFile(
-        held, dir=None if budget.spill_dir is None else str(budget.spill_dir)
-    ) as spool:
-        tables = map_numbered(as_bounds_types, key_tables(keys, by, types))
-        for piece in gather(tables, held // 4, join=concat_keys):
-            with pa.ipc.new_stream(spool, piece.schema) as writer:
-                writer.write_table(piece)
-            ends.append(spool.tell())
-            num_rows += len(piece)
+    max_held_bytes = min(_PIECE_BYTES, budget.held)
+    held: list[pa.Table] = []
+    held_bytes = num_rows = 0
+    spilled: list[tuple[SpillFile, Extent]] = []
+    with SpillFolder(budget.spill_dir) as folder:
+        file = None
+        tables = map_numbered(as_bounds_types, iter_key_tables(keys, by, types))
+        for table in merge_small_tables(tables, max_held_bytes // 4, join=concat_keys):
+            num_rows += len(table)
+            held_bytes += table.get_total_buffer_size()
+            if held_bytes <= max_held_bytes:
+                held.append(table)
+            else:
+                file = file or folder.create_file()
+                spilled.append((file, file.write_table(table)))
 
         def replay() -> Iterator[pa.Table]:
-            spool.seek(0)
-            return (pa.ipc.open_stream(spool.read(end - spool.tell())).read_all() for end in ends)
+            yield from held
+            yield from (file.read_table(extent) for file, extent in spilled)
 
         yield Census(replay, num_rows, order, ranges_of)
 

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from fastpart._checks import check_count, require
 from fastpart._jit import UserFunction, compile_errors
-from fastpart._kernels.rules import check_output
-from fastpart._kernels.threads import run_ranges
-from fastpart.keys import RefusedKeyError, Types, key_table, read_keys
+from fastpart._kernels.rules.driver import check_output
+from fastpart._runtime.threads import run_ranges
+from fastpart.errors import RefusedKeyError, describe_column
+from fastpart.keys import Types, key_table, read_keys
 from fastpart.keys.buffers import null_mask, to_numbers
 from fastpart.keys.casts import check_intact, decode
-from fastpart.keys.errors import describe_column
 from fastpart.keys.types import plain_type, type_name
 from fastpart.partitioners.base import Partitioner
 

@@ -12,9 +12,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastpart._checks import check_count
-from fastpart._kernels.balance import cut_runs, least_limit
-from fastpart._kernels.sampling import running_totals
-from fastpart.io.budget import Budget
+from fastpart._kernels.grouping.balance import cut_runs, least_limit
+from fastpart._kernels.rules.sampling import running_totals
+from fastpart._runtime.budget import Budget
 from fastpart.keys import Types
 from fastpart.keys.names import Names
 from fastpart.partitioners.base import Partitioner

@@ -1,7 +1,7 @@
 """Flink's keyBy."""
 
 from fastpart._checks import check_choice, check_count
-from fastpart._kernels.flink import FlinkSubtask
+from fastpart._kernels.rules.flink import FlinkSubtask
 from fastpart.keys.schemes import SIGNED, UNPLACED_ADVICE, Scheme
 from fastpart.partitioners.base import Partitioner
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastpart._checks import check_choice, check_count
-from fastpart._kernels.hive import HiveBucket
+from fastpart._kernels.rules.hive import HiveBucket
 from fastpart.keys import Types
 from fastpart.keys.schemes import SIGNED, Scheme
 from fastpart.keys.types import VARCHAR

@@ -1,7 +1,7 @@
 """Iceberg's bucket transform."""
 
 from fastpart._checks import check_choice, check_count
-from fastpart._kernels.iceberg import IcebergBucket
+from fastpart._kernels.rules.iceberg import IcebergBucket
 from fastpart.keys.schemes import SIGNED, UNPLACED_ADVICE, Scheme
 from fastpart.partitioners.base import Partitioner
 

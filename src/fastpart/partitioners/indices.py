@@ -4,7 +4,7 @@ import math
 from typing import Self
 
 from fastpart._checks import MAX_JAVA_INT, check_count
-from fastpart._kernels.integers import Grid, Passthrough
+from fastpart._kernels.rules.integers import Grid, Passthrough
 from fastpart.keys.schemes import INTEGERS, Scheme
 from fastpart.partitioners.base import Partitioner
 

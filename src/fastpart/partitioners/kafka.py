@@ -1,7 +1,7 @@
 """Where a Kafka producer sends a keyed record."""
 
 from fastpart._checks import check_choice, check_count
-from fastpart._kernels.kafka import KafkaHash
+from fastpart._kernels.rules.kafka import KafkaHash
 from fastpart.keys.schemes import UNPLACED_ADVICE, Scheme
 from fastpart.partitioners.base import Partitioner
 

@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fastpart.keys import RefusedKeyError, cast_key, read_keys
+from fastpart.errors import RefusedKeyError
+from fastpart.keys import cast_key, read_keys
 from fastpart.keys.buffers import from_numbers
 from fastpart.keys.casts import check_intact
 from fastpart.keys.order import order_columns, rank_rows

@@ -9,9 +9,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastpart._checks import check_choice, check_count
-from fastpart._kernels.columns import KINDS, Column
-from fastpart._kernels.ranges import EncodedRanges, NumberRanges
-from fastpart._kernels.rules import Rule
+from fastpart._kernels.keys.columns import KINDS, Column
+from fastpart._kernels.rules.driver import Rule
+from fastpart._kernels.rules.ranges import EncodedRanges, NumberRanges
 from fastpart.keys import Types, cast_key, read_keys
 from fastpart.keys.columns import from_checked_arrow, label_of
 from fastpart.keys.export import to_arrow
@@ -160,7 +160,7 @@ class RangePartitioner(Partitioner):
         >>> fp.RangePartitioner.fit(np.arange(1, 101), 4).bounds.to_pylist()
         [25, 50, 75]
         """
-        from fastpart.io.budget import Budget
+        from fastpart._runtime.budget import Budget
         from fastpart.partitioners.fitting import fit_bounds
 
         check_choice(order, "order", ORDERS)

@@ -3,10 +3,10 @@
 import re
 
 from fastpart._checks import check_choice, check_count
-from fastpart._kernels.java import JavaHash
-from fastpart._kernels.portable import PortableHash
-from fastpart._kernels.rules import Rule
-from fastpart._kernels.spark_sql import SparkHash
+from fastpart._kernels.rules.driver import Rule
+from fastpart._kernels.rules.java import JavaHash
+from fastpart._kernels.rules.portable import PortableHash
+from fastpart._kernels.rules.spark_sql import SparkHash
 from fastpart.keys.schemes import INTEGERS, SIGNED, SPARK_SQL, Scheme
 from fastpart.partitioners.base import Partitioner
 

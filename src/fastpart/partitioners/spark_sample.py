@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart._checks import check_count
-from fastpart._kernels.sampling import choose_bounds, resample, reservoir
+from fastpart._kernels.rules.sampling import choose_bounds, resample, reservoir
 from fastpart.keys import Types, key_table
 from fastpart.partitioners.key_tables import concat_keys, rank_table, take_rows
 

@@ -3,10 +3,10 @@
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int32_t, uint8_t, uint32_t, uint64_t
 
-from fastpart._kernels.arrays cimport Array, Fault, Kind, Layout
-from fastpart._kernels.bindings cimport Binding, find, learn, let_go
-from fastpart._kernels.bits cimport read32, read64
-from fastpart._kernels.rules cimport Rule, place_chunks
+from fastpart._kernels.keys.arrays cimport Array, Fault, Kind, Layout
+from fastpart._kernels.rules.bindings cimport Binding, find, learn, let_go
+from fastpart._kernels.core.bits cimport read32, read64
+from fastpart._kernels.rules.driver cimport Rule, place_chunks
 
 
 cdef extern from *:

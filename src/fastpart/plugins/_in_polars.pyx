@@ -5,12 +5,12 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset, strcmp, strlen
 
-from fastpart._kernels.arrays cimport Array, Fault
-from fastpart._kernels.bindings cimport Binding, find, learn, let_go
-from fastpart._kernels.bits cimport read64
-from fastpart._kernels.columns cimport count_nodes, describe_buffers
-from fastpart._kernels.interface cimport ArrowArray, ArrowSchema
-from fastpart._kernels.rules cimport Rule, place_chunks
+from fastpart._kernels.keys.arrays cimport Array, Fault
+from fastpart._kernels.rules.bindings cimport Binding, find, learn, let_go
+from fastpart._kernels.core.bits cimport read64
+from fastpart._kernels.keys.columns cimport count_nodes, describe_buffers
+from fastpart._kernels.core.arrow_c_data cimport ArrowArray, ArrowSchema
+from fastpart._kernels.rules.driver cimport Rule, place_chunks
 
 
 cdef extern from *:

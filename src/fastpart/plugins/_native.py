@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart._checks import require
-from fastpart._kernels.columns import Column
-from fastpart._kernels.rules import Rule
-from fastpart.hashes import kernel_of
-from fastpart.keys import RefusedKeyError, Types, read_keys
+from fastpart._kernels.keys.columns import Column
+from fastpart._kernels.rules.driver import Rule
+from fastpart.errors import RefusedKeyError, describe_column
+from fastpart.hashes import get_hash_kernel
+from fastpart.keys import Types, read_keys
 from fastpart.keys.columns import types_in_order
-from fastpart.keys.errors import describe_column
-from fastpart.keys.types import holds, plain_kind
+from fastpart.keys.types import contains_type, plain_kind
 from fastpart.partitioners import CustomPartitioner, Partitioner
 
 # By DuckDB's type id: the type's name there, and the Arrow type that has its bytes.
@@ -60,7 +60,7 @@ _numbering = threading.Lock()
 def can_run(rule: object) -> bool:
     if isinstance(rule, Partitioner):
         return type(rule).__module__.startswith("fastpart.") and not isinstance(rule, CustomPartitioner)
-    return kernel_of(rule) is not None
+    return get_hash_kernel(rule) is not None
 
 
 def number_of(task: Task) -> int:
@@ -75,7 +75,7 @@ def _task(spec: bytes) -> Task:
     if len(spec) != _NUMBER_BYTES + 1:
         return pickle.loads(spec)["task"]
     number = int.from_bytes(spec[:_NUMBER_BYTES], "little")
-    kernel = number < len(_numbered) and kernel_of(_numbered[number].rule)
+    kernel = number < len(_numbered) and get_hash_kernel(_numbered[number].rule)
     if kernel is False or bool(kernel and kernel.gives_int64) != bool(spec[-1]):
         raise ValueError("call this function by the name that fastpart's register gave it")
     return _numbered[number]
@@ -116,7 +116,7 @@ def bind(spec: bytes, fields: list[pa.Field]) -> tuple[Rule | None, list[Column]
         return None, [], False
     if isinstance(rule, Partitioner):
         return rule.kernel_for(columns, types), columns, rule.unplaced is not None
-    return kernel_of(rule), columns, False
+    return get_hash_kernel(rule), columns, False
 
 
 def place(spec: bytes, fields: list[pa.Field], columns: list[Any], room: memoryview) -> bool:
@@ -132,7 +132,7 @@ def place(spec: bytes, fields: list[pa.Field], columns: list[Any], room: memoryv
 
 
 def _repeated(literal: Any, rows: int) -> Any:
-    from fastpart.io.take import take_chunks
+    from fastpart._arrow.take import take_chunks
 
     if isinstance(literal, list):
         return literal * rows if len(literal) == 1 else literal
@@ -148,7 +148,7 @@ def _assign(task: Task, fields: list[pa.Field], columns: list[Any], out: Any) ->
     for each, column in zip(fields, columns, strict=True):
         is_read = isinstance(column, list)
         if b"ARROW:extension:name" in (each.metadata or {}) or (
-            not is_read and holds(each.type, _ADDRESS.equals)
+            not is_read and contains_type(each.type, _ADDRESS.equals)
         ):
             raise TypeError(
                 f"{describe_column(each.name)} has a type that no other system has; convert it first"

@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart._checks import require
-from fastpart.io.doubts import may_be_a_guess
-from fastpart.keys import RefusedKeyError, Types, key_table
-from fastpart.keys.errors import describe_column
+from fastpart.errors import RefusedKeyError, describe_column
+from fastpart.io.scan.inferred_types import may_be_a_guess
+from fastpart.keys import Types, key_table
 from fastpart.partitioners import Partitioner, as_partitioner
 from fastpart.plugins._ids import allow_unplaced, ids_as_series
 from fastpart.shuffle.frames import as_frame

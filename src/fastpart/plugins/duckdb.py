@@ -24,9 +24,9 @@ import pyarrow as pa
 
 from fastpart import __version__
 from fastpart._checks import require
+from fastpart.errors import describe_column
 from fastpart.keys import Types, cast_key, parse_type
 from fastpart.keys.buffers import from_numbers
-from fastpart.keys.errors import describe_column
 from fastpart.partitioners import Partitioner
 from fastpart.plugins import _in_duckdb
 from fastpart.plugins._ids import allow_unplaced, arrow_ids

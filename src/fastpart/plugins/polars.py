@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import fastpart as fp
 from fastpart._checks import require
-from fastpart.keys import RefusedKeyError, Types
-from fastpart.keys.errors import describe_column
+from fastpart.errors import RefusedKeyError, describe_column
+from fastpart.keys import Types
 from fastpart.partitioners import Partitioner
 from fastpart.plugins import _in_polars
 from fastpart.plugins._ids import allow_unplaced, arrow_ids

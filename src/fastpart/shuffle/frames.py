@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fastpart._arrow.take import concat_chunks
 from fastpart._checks import is_a
-from fastpart.io.take import joined
 from fastpart.keys.names import find_column
 from fastpart.shuffle.routing import Routing
 
@@ -69,7 +69,7 @@ class _Arrow(Frame):
         elif routing.num_rows and self.data.num_columns:
             columns = routing.move_table(pa.Table.from_batches([self.data])).columns
             moved = pa.RecordBatch.from_arrays(
-                [joined(each.chunks) for each in columns], schema=self.data.schema
+                [concat_chunks(each.chunks) for each in columns], schema=self.data.schema
             )
         else:
             moved = self.data

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from fastpart.io.batches import as_table
-from fastpart.io.take import take_table
+from fastpart._arrow.batches import as_table
+from fastpart._arrow.take import take_table
 from fastpart.keys.names import SortColumn
-from fastpart.shuffle.ordering import sorted_rows
+from fastpart.shuffle.ordering import argsort_table
 
 FAN_IN = 16  # The most that should be open at once.
 
@@ -33,7 +33,7 @@ def merge_streams(
             yield from (table for rest in rests.values() for table in rest)
             return
         pool, ends = pa.concat_tables(held.values()), np.cumsum(list(map(len, held.values())))
-        rows = sorted_rows(pool, columns)
+        rows = argsort_table(pool, columns)
         if rests:  # A row is final if it comes no later than the last that is held of each unfinished stream.
             is_last = np.zeros(len(rows), bool)
             is_last[[end - 1 for at, end in zip(held, ends, strict=True) if at in rests]] = True

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fastpart._kernels.sort import sort_parts
-from fastpart.io.take import Rows
+from fastpart._arrow.take import RowIndices
+from fastpart._kernels.order.sort import sort_parts
 from fastpart.keys import order_keys
 from fastpart.keys.buffers import one_array
 from fastpart.keys.names import SortColumn
@@ -59,13 +59,13 @@ def table_keys(table: pa.Table, columns: Sequence[SortColumn]) -> list[SortKey]:
     return sort_keys(columns, lambda names: [table.select(names)])
 
 
-def sort_rows(keys: Sequence[SortKey], rows: Rows, bounds: Any) -> None:
+def sort_rows(keys: Sequence[SortKey], rows: RowIndices, bounds: Any) -> None:
     """Reorder ``rows`` between each two bounds. The sort is stable, so the least significant key goes first."""
     for key in reversed(keys):
         sort_parts(key.values, rows, bounds, key.descending)
 
 
-def sorted_rows(table: pa.Table, columns: Sequence[SortColumn]) -> Rows:
+def argsort_table(table: pa.Table, columns: Sequence[SortColumn]) -> RowIndices:
     rows = np.arange(table.num_rows)
     sort_rows(table_keys(table, columns), rows, [0, len(rows)])
     return rows

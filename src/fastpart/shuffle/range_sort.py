@@ -3,17 +3,17 @@
 import numpy as np
 import pyarrow as pa
 
-from fastpart._kernels.sampling import ascends
-from fastpart.io.take import Rows
+from fastpart._arrow.take import RowIndices
+from fastpart._kernels.rules.sampling import ascends
 from fastpart.keys.order import plain_integers
 from fastpart.keys.packing import packed_keys
 from fastpart.partitioners import RangePartitioner
+from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.ordering import SortKey
 from fastpart.shuffle.routing import Routing
-from fastpart.shuffle.sides import Sides
 
 
-def sorted_into_ranges(sides: Sides, table: pa.Table) -> tuple[pa.Table, Rows] | None:
+def sorted_into_ranges(sides: BoundSpec, table: pa.Table) -> tuple[pa.Table, RowIndices] | None:
     """Return what the shuffle would, and the partitions' bounds; or None if it is no such sort, or has nothing to gain."""
     spec, ranges = sides.spec, sides.spec.partitioner
     is_sort = spec.key_ordering and not (spec.sort_by or sides.combiner) and spec.types is None

@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fastpart._kernels import sources
-from fastpart._kernels.memory import pooled
-from fastpart._kernels.scatter import Scatterer
-from fastpart._kernels.threads import row_ranges, run_each
-from fastpart.io.take import Rows, joined, take_array, take_chunks, take_table
+from fastpart._arrow.take import RowIndices, concat_chunks, take_array, take_chunks, take_table
+from fastpart._kernels.core.memory import pooled
+from fastpart._kernels.move import sources
+from fastpart._kernels.move.scatter import Scatterer
+from fastpart._runtime.threads import row_ranges, run_each
 from fastpart.keys.buffers import from_parts, to_numbers
-from fastpart.keys.types import by_schema, is_view
+from fastpart.keys.types import cache_by_schema, is_view
 from fastpart.shuffle.ordering import SortKey, sort_rows
 
 Ids = NDArray[np.int32]
@@ -51,12 +51,12 @@ def _block_rows(num_parts: int) -> int:
     return max(min(max(32 * num_parts, 1 << 12), 1 << 17), 4 * num_parts)
 
 
-@by_schema
+@cache_by_schema
 def _plain_columns(schema: pa.Schema) -> list[int]:
     return [at for at, kind in enumerate(schema.types) if pa.types.is_primitive(kind)]
 
 
-def _spans(counts: Rows) -> Rows:
+def _spans(counts: RowIndices) -> RowIndices:
     """Turn counts by task and part into places: task ``t`` fills ``places[t]`` to ``places[t + 1]``."""
     places = np.zeros((len(counts) + 1, counts.shape[1]), np.int64)
     np.add.accumulate(counts, axis=0, out=places[1:])
@@ -88,10 +88,10 @@ class Routing:
                 wrong = scatterer.lowest if scatterer.lowest < -1 else scatterer.highest
                 raise ValueError(f"partition id {wrong} is outside 0..{num_parts - 1}")
         self._places = _spans(counts)
-        self.bounds: Rows = np.concatenate((self._places[0], self._places[-1, -1:]))
-        self._sorted: Rows | None = None
-        self._sort_tasks: list[Rows] = []
-        self._order: Rows | None = None
+        self.bounds: RowIndices = np.concatenate((self._places[0], self._places[-1, -1:]))
+        self._sorted: RowIndices | None = None
+        self._sort_tasks: list[RowIndices] = []
+        self._order: RowIndices | None = None
 
     def sort(self, keys: Sequence[SortKey]) -> None:
         """Order the rows of each part by keys that are in the input's order. Call it before moving columns."""
@@ -103,7 +103,7 @@ class Routing:
         run_each(lambda bounds: sort_rows(moved, rows, bounds), self._sort_tasks)
         self._sorted = rows
 
-    def whole_parts(self) -> list[Rows]:
+    def whole_parts(self) -> list[RowIndices]:
         """Cut `bounds` into tasks of about equal size, that suit the threads and the cache."""
         starts = [start for start, _ in row_ranges(self.num_rows, MIN_TASK_ROWS // 2)]
         if self.num_rows > len(starts) * _CACHED_ROWS:
@@ -112,7 +112,7 @@ class Routing:
         return [self.bounds[first : last + 1] for first, last in pairwise(cuts)]
 
     @property
-    def order(self) -> Rows:
+    def order(self) -> RowIndices:
         """The input row that comes to each place."""
         if self._order is None:
             self._order = self._finish_numpy(self._scatter(sources.row_numbers(self.num_rows)).view(np.int64))
@@ -157,7 +157,7 @@ class Routing:
         whole = self._scatter_arrow(chunks, column.type, narrows)
         if whole is not None:
             moved = [whole] if self._sorted is None else self._take(whole, self._sorted)
-        elif (whole := joined(chunks)) is not None:
+        elif (whole := concat_chunks(chunks)) is not None:
             moved = self._take(whole, self.order)
         else:
             moved = take_chunks(chunks, self.order)
@@ -166,7 +166,7 @@ class Routing:
     def _run(self, work: Callable[[int, Scatterer], None]) -> None:
         run_each(lambda task: work(*task), enumerate(self._scatterers))
 
-    def _take(self, array: pa.Array, rows: Rows) -> list[pa.Array]:
+    def _take(self, array: pa.Array, rows: RowIndices) -> list[pa.Array]:
         tasks = self._sort_tasks or self.whole_parts()
         return run_each(lambda bounds: take_array(array, rows[bounds[0] : bounds[-1]]), tasks)
 
@@ -239,7 +239,7 @@ class Routing:
         # Equality calls -0.0 and 0.0 the same, so only joining can tell dictionaries of floats apart.
         exact = len(chunks) == 1 or dictionary.type.id in OFFSET_WIDTHS
         if not exact or not all(chunk.dictionary.equals(dictionary) for chunk in chunks[1:]):
-            whole = joined(chunks)
+            whole = concat_chunks(chunks)
             return None if whole is None else self._scatter_dictionary([whole], kind, narrows)
         indices = self._scatter_arrow([chunk.indices for chunk in chunks], kind.index_type, narrows)
         return pa.DictionaryArray.from_arrays(indices, dictionary, ordered=kind.ordered, safe=False)
@@ -254,7 +254,7 @@ class Routing:
         # A null list that has items would keep them, and Parquet's writer refuses that.
         if (
             any(chunk.null_count or chunk.values.null_count for chunk in chunks)
-            or (whole := joined(chunks)) is None
+            or (whole := concat_chunks(chunks)) is None
         ):
             return None
         items, offsets, shift = whole.values, to_numbers(whole.offsets), stored.byte_width.bit_length() - 1
@@ -288,7 +288,9 @@ class Routing:
         return [pa.py_buffer(offsets), pa.py_buffer(text)]
 
 
-def routed(table: pa.Table, ids: Any, num_parts: int, narrowed: Container[int] = ()) -> tuple[pa.Table, Rows]:
+def route_rows(
+    table: pa.Table, ids: Any, num_parts: int, narrowed: Container[int] = ()
+) -> tuple[pa.Table, RowIndices]:
     """Return a copy of the rows in the order of their parts, and the parts' bounds."""
     routing = Routing(ids, num_parts)
     return routing.move_table(table, narrowed), routing.bounds

@@ -5,8 +5,8 @@ from typing import Any, Protocol, runtime_checkable
 
 import pyarrow as pa
 
+from fastpart._arrow.batches import trim_buffers
 from fastpart._checks import check_choice
-from fastpart.io.batches import trimmed
 
 CODECS = {"arrow": None, "lz4": "lz4", "zstd": "zstd"}
 
@@ -29,7 +29,7 @@ class ArrowSerializer:
     compression: str | None = None
 
     def dumps(self, batch: pa.RecordBatch) -> pa.Buffer:
-        batch = trimmed(batch).replace_schema_metadata()
+        batch = trim_buffers(batch).replace_schema_metadata()
         sink = pa.BufferOutputStream()
         options = pa.ipc.IpcWriteOptions(compression=self.compression, use_threads=False)
         with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
@@ -58,7 +58,7 @@ def as_serializer(serializer: str | Serializer) -> Serializer:
     return serializer
 
 
-def realigned(data: Any) -> pa.Buffer:
+def align_buffer(data: Any) -> pa.Buffer:
     """Return received bytes at an address that Arrow's functions accept, which takes a copy if they are not there."""
     buffer = pa.py_buffer(data)
     if buffer.address % 16 == 0:

@@ -10,30 +10,30 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from fastpart._checks import check_count
-from fastpart._kernels.threads import run_each, work_and_fetch
-from fastpart.io.base import InMemory
-from fastpart.io.batches import (
+from fastpart._arrow.batches import (
     as_table,
-    conformed,
-    copied,
-    cut,
-    drain,
-    gather,
-    sharing_columns,
-    weigh,
+    conform_to_schema,
+    copy_table,
+    drain_into_table,
+    estimate_bytes,
+    list_buffer_sharing_columns,
+    merge_small_tables,
+    slice_by_bytes,
 )
-from fastpart.io.budget import Budget, SpillDir
-from fastpart.io.doubts import check_keys, check_order
-from fastpart.io.sources import each_source, is_sequence
-from fastpart.io.take import Rows
+from fastpart._arrow.take import RowIndices
+from fastpart._checks import check_count
+from fastpart._runtime.budget import Budget, SpillDir
+from fastpart._runtime.threads import run_each, work_and_fetch
+from fastpart.io.scan.inferred_types import check_keys, check_order
+from fastpart.io.scan.opening import is_sequence, iter_sources
+from fastpart.io.scan.source import InMemory
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy, resolve_names
 from fastpart.partitioners import Partitioner
 from fastpart.shuffle.aggregate.combiner import Aggregations
+from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.routing import Ids, checked_ids, count_parts
 from fastpart.shuffle.serializers import Serializer
-from fastpart.shuffle.sides import Sides
 from fastpart.shuffle.spec import ShuffleSpec
 from fastpart.shuffle.spill.blocks import Block
 from fastpart.shuffle.spill.disk import CLOSED, Disk
@@ -97,13 +97,13 @@ class Shuffle:
         )
         self._start(
             spec,
-            None if schema is None else Sides(spec, pa.schema(schema)),
+            None if schema is None else BoundSpec(spec, pa.schema(schema)),
             Budget.of(memory_limit, spill_dir),
         )
 
     @classmethod
     def of(
-        cls, sides: Sides, budget: Budget, *, read_by_threads: bool = False, is_trusting: bool = False
+        cls, sides: BoundSpec, budget: Budget, *, read_by_threads: bool = False, is_trusting: bool = False
     ) -> Self:
         """Open a shuffle whose settings have been checked. If threads read each partition once, they finish it too.
 
@@ -119,7 +119,7 @@ class Shuffle:
         )
         return shuffle
 
-    def _start(self, spec: ShuffleSpec, sides: Sides | None, budget: Budget) -> None:
+    def _start(self, spec: ShuffleSpec, sides: BoundSpec | None, budget: Budget) -> None:
         self._spec, self._sides = spec, sides
         self.serializer, self.memory_limit = spec.serializer, budget.limit
         self._num_parts = count_parts(spec.partitioner)
@@ -151,7 +151,7 @@ class Shuffle:
         return self._store.stats
 
     @property
-    def sizes(self) -> Rows:
+    def sizes(self) -> RowIndices:
         """How many rows were shuffled to each partition, before it was aggregated. Asking ends the writing."""
         return self.finish()._store.sizes.copy()
 
@@ -192,7 +192,7 @@ class Shuffle:
         """Return the block that `write` would store for a table, and each of its rows' partition. Nothing is kept."""
         if not (tables := list(self._tables(data, False))):
             raise ValueError("map_side needs a table")
-        table = drain(tables)
+        table = drain_into_table(tables)
         return self._bind(table.schema).map(table, self._checked(ids, table))
 
     def write_block(self, block: pa.Table | pa.RecordBatch, ids: Any, *, source: int = 0) -> Self:
@@ -200,7 +200,7 @@ class Shuffle:
         with self._writing(source):
             if self._sides is None:
                 raise ValueError("write_block needs the schema of the input; pass it to Shuffle as schema=")
-            table = conformed(as_table(block), self._sides.block_schema)
+            table = conform_to_schema(as_table(block), self._sides.block_schema)
             self._add(
                 table,
                 checked_ids(ids, table.num_rows, self._num_parts, self._has_unplaced),
@@ -277,12 +277,12 @@ class Shuffle:
     def _checked(self, ids: Any, table: pa.Table) -> Ids | None:
         return None if ids is None else checked_ids(ids, table.num_rows, self._num_parts, self._has_unplaced)
 
-    def _bind(self, schema: pa.Schema) -> Sides:
+    def _bind(self, schema: pa.Schema) -> BoundSpec:
         if self._sides is None:
             with self._lock:
                 self._check_open()
                 if self._sides is None:
-                    sides = Sides(self._spec, schema)
+                    sides = BoundSpec(self._spec, schema)
                     if (budget := self._budget.for_columns(len(sides.block_schema))) is not self._budget:
                         self._share_out(budget)
                     self._sides = sides
@@ -290,17 +290,17 @@ class Shuffle:
 
     def _tables(self, data: Any, is_one: bool) -> Iterator[pa.Table]:
         spec = self._spec
-        for source in each_source(data, spec.by):
+        for source in iter_sources(data, spec.by):
             if is_one and (is_sequence(data) or not isinstance(source, InMemory)):
                 raise TypeError("an array of ids goes with one table or batch, not with a stream")
             sides = self._bind(source.schema)
-            if source.doubts:
+            if source.inferred_types:
                 check_order(source, sides.ordered_inputs)
-            if source.doubts and spec.by:
+            if source.inferred_types and spec.by:
                 check_keys(source, resolve_names(source.schema.names, spec.by), spec.types, spec.partitioner)
             for table in source.tables():
                 self._check_open()
-                yield conformed(table, sides.input_schema)
+                yield conform_to_schema(table, sides.input_schema)
 
     def _gathered(self, tables: Iterable[pa.Table]) -> Iterator[tuple[pa.Table, bool]]:
         """Join small tables, as copies, since a stream may fill the same memory again. Say which are such copies."""
@@ -308,16 +308,16 @@ class Shuffle:
             self._budget.block if self._spec.map_side_combine else min(self._budget.block, _PLAIN_BLOCK_BYTES)
         )
         if self._is_trusting and self._routes_blocks:
-            yield from zip(gather(tables, self._budget.block), repeat(False))
+            yield from zip(merge_small_tables(tables, self._budget.block), repeat(False))
             return
         kept = 0  # The rows of copies that are yet to be passed on.
 
         def keep(part: pa.Table) -> pa.Table:
             nonlocal kept
             kept += len(part)
-            return copied(part, self._dictionaries)
+            return copy_table(part, self._dictionaries)
 
-        for table in gather(tables, most, keep=keep):
+        for table in merge_small_tables(tables, most, keep=keep):
             owned, kept = kept > 0 and all(each.num_chunks <= _FEW_CHUNKS for each in table.columns[:1]), 0
             yield table, owned
 
@@ -334,32 +334,32 @@ class Shuffle:
         combining = map_side is not None and self._spec.map_side_combine
         row_bytes = self._bind(table.schema).map_row_bytes if combining else 0
         # Combined blocks should be large, but not so large that one thread gets all the work.
-        share = (weigh(table) + table.num_rows * row_bytes) * 5 // (4 * self._budget.threads)
+        share = (estimate_bytes(table) + table.num_rows * row_bytes) * 5 // (4 * self._budget.threads)
         routes = (
             self._routes_blocks
             and not self._store.has_spilled
-            and weigh(table) >= _SLICE_BYTES * self._num_parts
+            and estimate_bytes(table) >= _SLICE_BYTES * self._num_parts
         )
         limit = self._budget.block
         limit = limit if routes or owned else min(limit, max(share, _PLAIN_BLOCK_BYTES))
         # Routing is itself a copy, but for the text and the dictionaries that rows point to.
-        is_moved_out = routes and (self._is_trusting or not sharing_columns(table.schema))
+        is_moved_out = routes and (self._is_trusting or not list_buffer_sharing_columns(table.schema))
 
         def slices() -> Iterator[slice]:
             start = 0
-            for piece, _ in cut(table, limit, row_bytes):
+            for piece, _ in slice_by_bytes(table, limit, row_bytes):
                 yield slice(start, start := start + piece.num_rows)
 
         def prepare(rows: slice) -> Block | Unrouted:
             block = table[rows]
             own_ids: Any = None if ids is None else ids[rows]
             if not (owned or combining or is_moved_out):
-                block = copied(block, self._dictionaries)
+                block = copy_table(block, self._dictionaries)
             if map_side is not None:
                 block, own_ids = map_side(block, own_ids, rows_before + rows.start)
             if routes:
                 return Block.of(block, own_ids, self._num_parts)
-            return Unrouted(copied(block, self._dictionaries) if combining else block, own_ids)
+            return Unrouted(copy_table(block, self._dictionaries) if combining else block, own_ids)
 
         pending = slices()
         while wave := list(islice(pending, self._budget.threads)):

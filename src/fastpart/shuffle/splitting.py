@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastpart.io.take import Rows
+from fastpart._arrow.take import RowIndices
 from fastpart.keys.names import SortBy, parse_sort_by
 from fastpart.partitioners import Partitioner, as_partitioner
 from fastpart.shuffle.frames import Slicer, as_frame
@@ -17,11 +17,11 @@ from fastpart.shuffle.routing import Routing, count_parts
 class Parts(Sequence[Any]):
     """The result of `split`. Each part is a view of one moved copy of the rows, made when it is asked for."""
 
-    def __init__(self, slicer: Slicer, bounds: Rows) -> None:
+    def __init__(self, slicer: Slicer, bounds: RowIndices) -> None:
         self._slicer, self._bounds = slicer, bounds
 
     @property
-    def sizes(self) -> Rows:
+    def sizes(self) -> RowIndices:
         """The number of rows in each part."""
         return np.diff(self._bounds)
 

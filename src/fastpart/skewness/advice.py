@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastpart._kernels import sampling
-from fastpart.io.take import flags_of
+from fastpart._arrow.take import to_mask
+from fastpart._kernels.rules import sampling
 from fastpart.partitioners import (
     GridPartitioner,
     Partitioner,
@@ -123,7 +123,7 @@ def advise(
 
 def _without_nulls(frequent: FrequentKeys, ids: NDArray[np.int32], sizes: Sizes) -> Advice | None:
     """A key with a null in it joins nothing, so its rows need no salt: they can stay out of the shuffle."""
-    has_null = np.logical_or.reduce([flags_of(column.is_null()) for column in frequent.keys.columns])
+    has_null = np.logical_or.reduce([to_mask(column.is_null()) for column in frequent.keys.columns])
     rest = sizes - count_ids(ids, len(sizes), frequent.counts * has_null)
     return Advice(rest, without_nulls=True) if rest.max() <= _WORTH_IT * sizes.max() else None
 

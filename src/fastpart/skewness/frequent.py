@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fastpart._kernels.combine import group_rows
-from fastpart._kernels.sampling import count_ids
+from fastpart._arrow.batches import estimate_bytes
+from fastpart._kernels.aggregate.combine import group_rows
+from fastpart._kernels.rules.sampling import count_ids
 from fastpart.hashes import spark_xxhash64
-from fastpart.io.batches import weigh
 from fastpart.keys import logical_type, order_keys
 from fastpart.shuffle.routing import Routing
 
@@ -87,7 +87,7 @@ class FrequentKeys:
         counts[:known], credits[:known] = self.counts, self._credits
         counts[groups[known:]] += tally.counts
         credits[groups[known:]] += tally.counts - tally.cutoff
-        weight = max(weigh(each) // max(len(each), 1) for each in (self.keys, tally.keys))
+        weight = max(estimate_bytes(each) // max(len(each), 1) for each in (self.keys, tally.keys))
         cutoff = _cutoff(credits, min(CAPACITY, _KEY_BYTES // max(weight, 1) + 1))
         self.is_exact &= not cutoff and not tally.cutoff
         kept = np.flatnonzero(credits > cutoff)

@@ -10,17 +10,18 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastpart import _compute as pc
-from fastpart._kernels.threads import get_num_threads, run_each, work_and_fetch
-from fastpart.io.batches import gather, recast
-from fastpart.io.budget import Budget, SpillDir
+from fastpart._arrow.batches import cast_rows, merge_small_tables
+from fastpart._runtime.budget import Budget, SpillDir
+from fastpart._runtime.progress import Progress, ProgressMeter
+from fastpart._runtime.threads import get_num_threads, run_each, work_and_fetch
+from fastpart.errors import RefusedKeyError
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
-from fastpart.io.progress import Meter, Progress
-from fastpart.io.sources import is_path, key_tables, open_source
-from fastpart.keys import RefusedKeyError, Types
+from fastpart.io.scan.opening import is_path, iter_key_tables, open_source
+from fastpart.keys import Types
 from fastpart.keys.buffers import from_numbers, one_array, to_numbers
 from fastpart.keys.casts import cast_exactly
-from fastpart.keys.errors import map_numbered
 from fastpart.keys.names import Names, as_names
+from fastpart.keys.row_numbers import map_numbered
 from fastpart.keys.types import plain_type
 from fastpart.partitioners import Partitioner, as_partitioner
 from fastpart.skewness import advice
@@ -78,7 +79,7 @@ def skew(
     if hasattr(source, "__fastpart_source__"):
         source = source.__fastpart_source__(budget)
     if by is None:
-        rows = open_source(key_tables(source, None, types))
+        rows = open_source(iter_key_tables(source, None, types))
         rows = rows.with_keys(rows.schema.names)
     elif not as_names(by):
         raise ValueError("by must name at least one key column")
@@ -88,7 +89,7 @@ def skew(
     key_schema = pa.schema((key, plain_type(rows.schema.field(key).type)) for key in rows.keys)
     for rule in rules:
         rule.assign(pa.Table.from_batches([], key_schema))
-    census, meter = _Census(rules, key_schema), Meter(progress, "Counting", rows.size)
+    census, meter = _Census(rules, key_schema), ProgressMeter(progress, "Counting", rows.size)
     census.take(rows.batches(budget=replace(budget, threads=1), meter=meter))
     meter.finish()
     reports = [census.report(at) for at in range(len(rules))]
@@ -105,12 +106,14 @@ def _steps(batches: Iterable[pa.RecordBatch], keys: pa.Schema) -> Iterator[_Step
     """Keep only the keys, in their plain form, and the size of each row, gathered into sizeable steps."""
 
     def measured(batch: pa.RecordBatch) -> pa.RecordBatch:
-        return recast(batch.select(keys.names), keys, cast_exactly).append_column(
+        return cast_rows(batch.select(keys.names), keys, cast_exactly).append_column(
             "", from_numbers(_row_bytes(batch))
         )
 
     rows_before = 0
-    for table in gather(map_numbered(measured, filter(len, batches)), _STEP_BYTES, max_rows=_STEP_ROWS):
+    for table in merge_small_tables(
+        map_numbered(measured, filter(len, batches)), _STEP_BYTES, max_rows=_STEP_ROWS
+    ):
         yield _Step(
             rows_before, table.remove_column(len(keys)), to_numbers(one_array(table.column(len(keys))))
         )

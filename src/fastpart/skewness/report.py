@@ -218,7 +218,7 @@ class SkewReport:
         ]
 
 
-def comparison(reports: list[SkewReport]) -> str:
+def format_comparison(reports: list[SkewReport]) -> str:
     """Return a line for each of several reports on the same rows."""
     rows = [
         [

@@ -377,6 +377,6 @@ def test_a_file_is_replaced_only_when_whole_and_keeps_its_link_and_mode(tmp_path
 
 
 def test_a_worker_that_cannot_see_the_output_folder_says_so():
-    stage = pickle.loads(pickle.dumps(staging.Stage(locate("elsewhere/.staged"), 1 << 20)))
+    stage = pickle.loads(pickle.dumps(staging.StagingArea(locate("elsewhere/.staged"), 1 << 20)))
     with pytest.raises(FileNotFoundError, match="every worker must reach"), stage.task():
         pass

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import fastpart as fp
-from fastpart.io import snapshots
+from fastpart.io.scan import snapshots
 from fastpart.io.storage.location import locate
 from tests.io.commit.stalls import stalling_on_disk, stalling_on_s3
 from tests.io.stores import s3_client

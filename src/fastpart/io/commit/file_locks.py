@@ -6,6 +6,8 @@ import os
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from fastpart.errors import NoFileLocksError
+
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
 _MOUNTS = Path("/proc/self/mountinfo")
 # Only one machine can use such a disk. On any other mount, a lock may succeed and yet exclude only this machine.
@@ -22,10 +24,6 @@ _PRIVATE_DISKS = {
     "xfs",
     "zfs",
 }
-
-
-class NoFileLocksError(Exception):
-    """The filesystem has no locks that work."""
 
 
 def try_lock_file(path: str, holder: str, release: ExitStack) -> bool:

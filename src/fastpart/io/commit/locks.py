@@ -11,7 +11,8 @@ from contextlib import ExitStack, suppress
 from types import TracebackType
 from typing import Self
 
-from fastpart.io.commit.file_locks import NoFileLocksError, is_locked, is_on_private_disk, try_lock_file
+from fastpart.errors import NoFileLocksError
+from fastpart.io.commit.file_locks import is_locked, is_on_private_disk, try_lock_file
 from fastpart.io.commit.writers import describe_process, is_gone
 from fastpart.io.storage.location import Location
 

@@ -7,10 +7,10 @@ import stat
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from fastpart._kernels.threads import run_together
+from fastpart._runtime.threads import run_together
 from fastpart.errors import CommitUnknownError
 from fastpart.io.commit.journal import MANIFEST, list_folders_of
-from fastpart.io.commit.staging import STAGED, Stage, StagedFile
+from fastpart.io.commit.staging import STAGED, StagedFile, StagingArea
 from fastpart.io.storage.local import inherit_access
 from fastpart.io.storage.location import Location
 
@@ -20,7 +20,7 @@ _ARRANGED = "table"  # The folder of a local stage in which the files lie as the
 class FileMover:
     """Moves or copies each file by itself. After a failure, some may be in the table, for the commit to undo."""
 
-    def __init__(self, stage: Stage, table: Location, files: Sequence[StagedFile]) -> None:
+    def __init__(self, stage: StagingArea, table: Location, files: Sequence[StagedFile]) -> None:
         self._stage, self._table, self._files = stage, table, files
         self._names = [file.name for file in files]
 
@@ -151,12 +151,12 @@ class FolderMover(FileMover):
         return groups
 
 
-def choose_mover(stage: Stage, table: Location, files: Sequence[StagedFile]) -> FileMover:
+def choose_mover(stage: StagingArea, table: Location, files: Sequence[StagedFile]) -> FileMover:
     return (FolderMover if table.store.has_os_paths else FileMover)(stage, table, files)
 
 
 def _copy_into_place(source: Location, target: Location) -> None:
-    hidden = target.parent / f"{STAGED}{Stage.new_name()}"
+    hidden = target.parent / f"{STAGED}{StagingArea.new_name()}"
     names: Iterable[str] = source.entries(recursive=True) if source.is_folder() else ()
     try:
         for old, new in [(source, hidden), *((source / name, hidden / name) for name in names)]:

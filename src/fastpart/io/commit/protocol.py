@@ -19,10 +19,10 @@ from fastpart.io.commit.journal import JOURNAL, Journal
 from fastpart.io.commit.locks import Lock, Wait
 from fastpart.io.commit.movers import FileMover, choose_mover
 from fastpart.io.commit.outcome import has_committed
-from fastpart.io.commit.staging import Stage, StagedFile, list_abandoned_stages, sweep
+from fastpart.io.commit.staging import StagedFile, StagingArea, list_abandoned_stages, sweep
 from fastpart.io.commit.stamps import check_unchanged
 from fastpart.io.commit.writers import new_writer
-from fastpart.io.listing import walk
+from fastpart.io.scan.listing import walk
 from fastpart.io.storage.location import Location
 from fastpart.io.storage.store import Stamp
 
@@ -31,7 +31,7 @@ _REFUSALS = (FileExistsError, NotADirectoryError, ValueError)
 logger = logging.getLogger(__name__)
 
 
-def warn(message: str) -> None:
+def warn_after_commit(message: str) -> None:
     try:
         warnings.warn(message, CommitWarning, stacklevel=2)
     except CommitWarning:  # A filter has made it an error, but a call that raises must not have committed.
@@ -76,7 +76,7 @@ class Commit:
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
             self._writer = cleanup.enter_context(new_writer())
-            self.stage = Stage.for_table(self._table, self._writer, self._buffer_bytes)
+            self.stage = StagingArea.for_table(self._table, self._writer, self._buffer_bytes)
             self._prepare(cleanup)
             self._cleanup = cleanup.pop_all()
         return self
@@ -91,9 +91,9 @@ class Commit:
                 raise
             error = error or later_error
         if self._has_committed and isinstance(error, RecoveryError):
-            warn(str(error))
+            warn_after_commit(str(error))
         elif self._has_committed and error is not None:
-            warn(
+            warn_after_commit(
                 f"the write to {self._table} has committed, but could not clean up ({error!r}). The next write will; "
                 "until then, other programs may see old files beside the new"
             )

@@ -8,7 +8,7 @@ from fastpart.errors import RecoveryError
 from fastpart.io.commit.journal import JOURNAL, MANIFEST, VERSION, Journal, list_folders_of
 from fastpart.io.commit.locks import Lock
 from fastpart.io.commit.nesting import list_linked_folders, remove_link_note
-from fastpart.io.commit.staging import STAGED, Stage
+from fastpart.io.commit.staging import STAGED, StagingArea
 from fastpart.io.commit.stamps import compare_files
 from fastpart.io.storage.location import Location
 from fastpart.io.storage.store import Stamp
@@ -20,7 +20,7 @@ _MAX_MANIFEST_BYTES = 16 << 20
 logger = logging.getLogger(__name__)
 
 
-def recover(table: Location, lock: Lock, stage: Stage) -> None:
+def recover(table: Location, lock: Lock, stage: StagingArea) -> None:
     """Clear away the commit of a writer that no longer holds the lock, if there is one."""
     if (journal := Journal.read(table)) is None:
         return None
@@ -80,7 +80,7 @@ def describe_damage(table: Location, journal: Journal, problem: str) -> Recovery
     )
 
 
-def complete(table: Location, journal: Journal, lock: Lock, stage: Stage) -> None:
+def complete(table: Location, journal: Journal, lock: Lock, stage: StagingArea) -> None:
     table.sync()  # The commit must outlast a power cut before any old file goes.
     if journal.new_manifest is not None:
         staged = stage.put_for(table, STAGED_MANIFEST, journal.new_manifest)
@@ -107,7 +107,7 @@ def undo(table: Location, journal: Journal) -> None:
             (table / name).delete_empty_folder()
 
 
-def remove_journal(table: Location, journal: Journal, lock: Lock, stage: Stage) -> None:
+def remove_journal(table: Location, journal: Journal, lock: Lock, stage: StagingArea) -> None:
     """A store cannot make a deletion depend on the lock. So the lock is confirmed before it, and again after it."""
     if not lock.regain():
         for linked in list_linked_folders(table, journal):

@@ -9,9 +9,9 @@ from functools import partial
 import pyarrow as pa
 from pyarrow import fs
 
-from fastpart._kernels.threads import start
+from fastpart._runtime.threads import start_in_background
 from fastpart.errors import CommitUnknownError
-from fastpart.io.commit.protocol import warn
+from fastpart.io.commit.protocol import warn_after_commit
 from fastpart.io.commit.staging import list_abandoned, prefix_beside
 from fastpart.io.commit.stamps import read_stamp
 from fastpart.io.commit.writers import new_writer
@@ -56,7 +56,7 @@ def whole_file(path: PathLike | Location) -> Iterator[pa.NativeFile]:
             target.parent.sync()
             staged.delete()
         except (OSError, KeyboardInterrupt) as error:
-            warn(f"{target} has been written, but the write could not clean up ({error!r})")
+            warn_after_commit(f"{target} has been written, but the write could not clean up ({error!r})")
 
 
 @contextmanager
@@ -70,7 +70,7 @@ def _syncing(stream: pa.NativeFile) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.callback(os.close, handle)
-        stack.callback(start(keep_up, 1))
+        stack.callback(start_in_background(keep_up, 1))
         stack.callback(has_ended.set)
         yield
 

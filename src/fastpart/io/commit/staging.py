@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from fastpart._kernels.threads import WAITING_THREADS, start
+from fastpart._runtime.threads import IO_THREADS, start_in_background
 from fastpart.io.commit.writers import is_gone
 from fastpart.io.storage.local import sync_descriptor
 from fastpart.io.storage.location import Location
@@ -67,7 +67,7 @@ class StagedFile:
     staged: str = field(repr=False, compare=False)
 
 
-class Stage:
+class StagingArea:
     """Makes files in a staging folder. They are synced or uploaded while the next are made.
 
     A pickled one, on a worker, finishes its files at the end of each `task`.
@@ -82,7 +82,7 @@ class Stage:
         self._is_discarded = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stage, (self.folder, self._buffer_bytes, True)
+        return StagingArea, (self.folder, self._buffer_bytes, True)
 
     @classmethod
     def for_table(cls, table: Location, writer: str, buffer_bytes: int) -> Self:
@@ -112,7 +112,10 @@ class Stage:
     def start_discarding(self) -> None:
         """Delete the folder in the background, where that takes requests."""
         if self.folder.store.has_latency:
-            self._finish_discarding, self._is_discarded = start(self.folder.delete_tree, 1), True
+            self._finish_discarding, self._is_discarded = (
+                start_in_background(self.folder.delete_tree, 1),
+                True,
+            )
 
     def discard(self, *, keeps_parents: bool) -> None:
         with suppress(OSError):
@@ -125,7 +128,7 @@ class Stage:
                 folder.delete_empty_folder()
 
     @contextmanager
-    def task(self) -> Iterator["Stage"]:
+    def task(self) -> Iterator["StagingArea"]:
         if not self._is_remote:
             yield self
             return
@@ -133,7 +136,7 @@ class Stage:
             raise FileNotFoundError(
                 f"a worker cannot see {self.folder.parent}; every worker must reach the output folder"
             )
-        own = Stage(self.folder, self._buffer_bytes)
+        own = StagingArea(self.folder, self._buffer_bytes)
         try:
             yield own
         finally:
@@ -184,9 +187,9 @@ class Stage:
 
     def _finish(self, work: Callable[[], None], size: int) -> None:
         with self._lock:
-            self._under_way.append((start(work, len(self._under_way)), size))
+            self._under_way.append((start_in_background(work, len(self._under_way)), size))
             while (
-                len(self._under_way) > WAITING_THREADS + 2
+                len(self._under_way) > IO_THREADS + 2
                 or sum(size for _, size in self._under_way) > self._buffer_bytes
             ):
                 self._under_way.popleft()[0]()

@@ -7,7 +7,7 @@ from typing import Any
 from pyarrow import fs
 
 from fastpart._checks import is_a
-from fastpart._kernels.threads import run_each
+from fastpart._runtime.threads import run_each
 
 
 def unwrap_filesystem(filesystem: Any, path: str) -> tuple[fs.FileSystem, str]:

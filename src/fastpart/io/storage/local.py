@@ -11,7 +11,7 @@ from typing import Any
 
 from pyarrow import NativeFile, OSFile, fs
 
-from fastpart._kernels.threads import run_each
+from fastpart._runtime.threads import run_each
 from fastpart.io.storage.store import Stamp, Store
 
 _CANNOT_SYNC = (

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pyarrow import NativeFile, fs
 
-from fastpart._kernels.threads import run_each
+from fastpart._runtime.threads import run_each
 
 _READ_ATTEMPTS = 3
 

@@ -27,15 +27,11 @@ from pyiceberg.table.update import AddSnapshotUpdate
 from pyiceberg.transforms import VoidTransform
 from pyiceberg.types import NestedField
 
-from fastpart.errors import CommitUnknownError, FileChangedError
+from fastpart.errors import CatalogRequestError, CommitUnknownError, FileChangedError
 
 _MAX_ATTEMPTS = 12
 _WRITE_ID = "fastpart.write-id"
 _DENIALS = (BadRequestError, ForbiddenError, NoSuchTableError, UnauthorizedError)
-
-
-class _RequestFailedError(Exception):
-    """Carries the catalog's error past PyIceberg's handlers."""
 
 
 class _Catalog:
@@ -53,7 +49,7 @@ class _Catalog:
         try:
             return self._catalog.commit_table(table, requirements, updates)
         except Exception as error:
-            raise _RequestFailedError from error
+            raise CatalogRequestError from error
 
 
 class SnapshotCommit:
@@ -125,7 +121,7 @@ class SnapshotCommit:
         self.may_have_landed = True
         try:
             return transaction.commit_transaction()
-        except _RequestFailedError as failure:
+        except CatalogRequestError as failure:
             error = failure.__cause__ or failure
         except BaseException as interruption:
             error = interruption

@@ -11,15 +11,15 @@ from pyiceberg.manifest import FileFormat
 from pyiceberg.transforms import IdentityTransform
 
 from fastpart import _compute as pc
-from fastpart.io.batches import Batches
-from fastpart.io.budget import DEFAULT, Budget
-from fastpart.io.parquet import open_parquet
-from fastpart.io.pieces import Piece, select
-from fastpart.io.progress import Meter
-from fastpart.io.take import Rows, kept_rows
+from fastpart._arrow.batches import Batches
+from fastpart._arrow.take import RowIndices, filter_rows
+from fastpart._runtime.budget import DEFAULT_BUDGET, Budget
+from fastpart._runtime.progress import ProgressMeter
+from fastpart.io.formats.parquet.reader import open_parquet
+from fastpart.io.scan.fragments import Fragment, select_fields
 from fastpart.keys.buffers import from_numbers, to_numbers
 from fastpart.keys.nested import align_fields
-from fastpart.keys.types import child_fields, holds
+from fastpart.keys.types import child_fields, contains_type
 from fastpart.layouts.iceberg.file_io import locate_file
 from fastpart.layouts.iceberg.layout import FIELD_ID, arrow_schema, field_id_of
 
@@ -79,12 +79,12 @@ def _list_mapped_names(fields: Iterable[Any]) -> Iterator[tuple[int, list[str]]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataFile(Piece):
+class DataFile(Fragment):
     entry: Any = field(repr=False)  # What its manifest says of it.
     delete_files: tuple[Any, ...] = field(repr=False)
     table: TableColumns = field(repr=False)
 
-    def under(self, schema: pa.Schema) -> Piece:
+    def under(self, schema: pa.Schema) -> Fragment:
         if not self.table.names_by_id and not any(
             FIELD_ID in (each.metadata or {}) for each in self.contents.schema
         ):
@@ -94,7 +94,7 @@ class DataFile(Piece):
         return self
 
     def own_columns(self, columns: Sequence[str] | None) -> dict[str, int]:
-        wanted = select(self.table.with_ids, columns)
+        wanted = select_fields(self.table.with_ids, columns)
         positions = self.table.match_fields(self.contents.schema, wanted)
         return {name: at for name, at in zip(wanted.names, positions, strict=True) if at is not None}
 
@@ -107,14 +107,20 @@ class DataFile(Piece):
         if not self.is_open or not self._constants:
             return {}
         stored = self.own_columns(schema.names)
-        lacking = [each for each in select(self.table.with_ids, schema.names) if each.name not in stored]
+        lacking = [
+            each for each in select_fields(self.table.with_ids, schema.names) if each.name not in stored
+        ]
         return {each.name: value for each in lacking if (value := self._constant_of(each)) is not None}
 
     def count_rows(self) -> int | None:
         return (super().count_rows() or 0) - len(self.read_deleted_rows())
 
     def batches(
-        self, columns: Sequence[str] | None = None, *, budget: Budget = DEFAULT, meter: Meter | None = None
+        self,
+        columns: Sequence[str] | None = None,
+        *,
+        budget: Budget = DEFAULT_BUDGET,
+        meter: ProgressMeter | None = None,
     ) -> Batches:
         batches = super().batches(columns, budget=budget, meter=meter)
         if not self.is_open or not self.delete_files:  # One that is not open comes here again once it is.
@@ -125,9 +131,9 @@ class DataFile(Piece):
             is_kept = np.ones(len(batch), np.bool_)
             is_kept[deleted[slice(*deleted.searchsorted([start, start + len(batch)]))] - start] = False
             start += len(batch)
-            yield from filter(len, kept_rows(batch, from_numbers(is_kept)))
+            yield from filter(len, filter_rows(batch, from_numbers(is_kept)))
 
-    def read_deleted_rows(self) -> Rows:
+    def read_deleted_rows(self) -> RowIndices:
         """Return the positions that its delete files list, in order and each once."""
         found = [
             part
@@ -179,7 +185,9 @@ class DataFile(Piece):
 
     def _cast(self, column: pa.Array, wanted: pa.Field) -> pa.Array:
         """A file that was added from elsewhere may hold nanoseconds, where the table means microseconds."""
-        if holds(column.type, _is_in_nanoseconds) and not holds(wanted.type, _is_in_nanoseconds):
+        if contains_type(column.type, _is_in_nanoseconds) and not contains_type(
+            wanted.type, _is_in_nanoseconds
+        ):
             return column.cast(options=pc.CastOptions(wanted.type, allow_time_truncate=True))
         return super()._cast(column, wanted)
 

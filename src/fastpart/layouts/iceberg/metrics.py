@@ -15,7 +15,7 @@ from pyiceberg.types import DecimalType, DoubleType, FloatType, StringType
 from pyiceberg.utils.truncate import truncate_upper_bound_binary_string, truncate_upper_bound_text_string
 
 from fastpart import _compute as pc
-from fastpart.io.statistics import comparable_type
+from fastpart.io.formats.parquet.statistics import comparable_type
 from fastpart.keys.nested import child_arrays
 from fastpart.keys.types import child_fields
 from fastpart.layouts.iceberg.layout import field_id_of

@@ -5,11 +5,11 @@ from typing import Any
 
 from pyiceberg.manifest import FileFormat
 
-from fastpart.io.files import Files
-from fastpart.io.formats import UNOPENED
+from fastpart.errors import BrokenTableError
+from fastpart.io.formats.base import UNOPENED
 from fastpart.io.options import CsvOptions
-from fastpart.io.pieces import Piece
-from fastpart.layouts.checks import BrokenTableError, Claim
+from fastpart.io.scan.files import Files
+from fastpart.io.scan.fragments import Fragment
 from fastpart.layouts.iceberg.data_file import DataFile, TableColumns
 from fastpart.layouts.iceberg.file_io import locate_file
 from fastpart.layouts.iceberg.layout import (
@@ -18,6 +18,7 @@ from fastpart.layouts.iceberg.layout import (
     bucket_field,
     list_columns_in_sparks_order,
 )
+from fastpart.layouts.row_checks import BucketSpec
 from fastpart.layouts.stored import StoredTable
 from fastpart.partitioners import IcebergPartitioner
 
@@ -84,7 +85,7 @@ def stored_table(table: Any) -> tuple[IcebergLayout, StoredTable]:
     entries = [file.entry for file in files.files]
     if not bucket or any(entry.spec_id not in places for entry in entries):
         return layout, StoredTable(files, None, [[file] for file in files.files])
-    buckets: list[list[Piece]] = [[] for _ in range(layout.num_buckets + 1)]
+    buckets: list[list[Fragment]] = [[] for _ in range(layout.num_buckets + 1)]
     for file, entry in zip(files.files, entries, strict=True):
         if (
             number := entry.partition[places[entry.spec_id]]
@@ -92,7 +93,7 @@ def stored_table(table: Any) -> tuple[IcebergLayout, StoredTable]:
             raise BrokenTableError(f"{file.file} is listed under bucket {number} of {layout.num_buckets}")
         buckets[-1 if number is None else number].append(file)
     is_sorted = all(entry.sort_order_id == metadata.default_sort_order_id for entry in entries)
-    claim = Claim(
+    claim = BucketSpec(
         IcebergPartitioner(layout.num_buckets, unplaced=-1),
         tuple(layout.by),
         tuple(list_columns_in_sparks_order(metadata)) if is_sorted else (),

@@ -16,12 +16,12 @@ from pyiceberg.schema import sanitize_column_names
 from pyiceberg.table.locations import load_location_provider
 from pyiceberg.typedef import Record
 
+from fastpart._arrow.batches import Batches, cast_batches
+from fastpart._runtime.budget import Budget
 from fastpart.hashes import spark_hash
-from fastpart.io.batches import Batches, cast_batches
-from fastpart.io.budget import Budget
-from fastpart.io.carrying import marked
-from fastpart.io.parquet_out import ParquetStyle
-from fastpart.io.sink import Sink, borrowed
+from fastpart.io.formats.parquet.passthrough import mark_passthrough
+from fastpart.io.formats.parquet.writer import ParquetOptions
+from fastpart.io.sink import Sink, wrap_without_closing
 from fastpart.io.storage.location import locate
 from fastpart.keys import order_keys
 from fastpart.keys.buffers import from_numbers
@@ -75,7 +75,7 @@ class IcebergWriter:
         self._metrics = MetricsPlan(schema, file_schema, metadata.properties)
         names_in_files = dict(zip(self._schema.names, self._written.names, strict=True))
         is_searched = bool(self.layout.by) and self.layout.sort_by[:1] == self.layout.by
-        style = ParquetStyle(
+        style = ParquetOptions(
             tuple(SortColumn(names_in_files[name]) for name in list_columns_in_sparks_order(metadata)),
             keeps_arrow_types=False,
             small_group_bytes=_SEARCHED_BYTES if is_searched else None,
@@ -133,7 +133,7 @@ class IcebergWriter:
         """Take these columns in their carried form."""
         for each in fields:
             at = self._schema.names.index(each.name)
-            self._written = self._written.set(at, marked(self._written.field(at), each.type))
+            self._written = self._written.set(at, mark_passthrough(self._written.field(at), each.type))
             self._schema = self._schema.set(at, self._schema.field(at).with_type(each.type))
 
     def store(self, batches: Iterable[pa.RecordBatch]) -> Batches:
@@ -192,7 +192,7 @@ class IcebergWriter:
             paths.append(self._locations.new_data_location(f"{part:05}-{uuid.uuid4()}.parquet", key))
             self._created.append(paths[-1])
             with self._io.new_output(paths[-1]).create() as stream:
-                yield stream if isinstance(stream, pa.NativeFile) else borrowed(stream)
+                yield stream if isinstance(stream, pa.NativeFile) else wrap_without_closing(stream)
 
         def with_field_ids(batch: pa.RecordBatch) -> pa.RecordBatch:
             columns = zip(batch.columns, self._written, self._schema.names, strict=False)

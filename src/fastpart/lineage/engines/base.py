@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from fastpart.io.progress import Meter
-from fastpart.io.take import Rows
+from fastpart._arrow.take import RowIndices
+from fastpart._runtime.progress import ProgressMeter
 from fastpart.lineage.dependencies import ShuffleDependency
 from fastpart.lineage.operators.joins import Join
 from fastpart.lineage.operators.rows import Within
@@ -21,10 +21,12 @@ class Engine(Protocol):
     def shuffle(self, stage: Stage, dependency: ShuffleDependency) -> None:
         """Make a stage's rows available to the stages that read ``dependency``."""
 
-    def run(self, stage: Stage, task: Task, partitions: Rows, meter: Meter | None = None) -> list[Any]:
+    def run(
+        self, stage: Stage, task: Task, partitions: RowIndices, meter: ProgressMeter | None = None
+    ) -> list[Any]:
         """Return what ``task`` makes of each of these partitions of a stage, and count each on ``meter``."""
 
-    def filled(self, stage: Stage) -> Rows:
+    def filled(self, stage: Stage) -> RowIndices:
         """Return the partitions of a stage that may have rows."""
 
     def release(self, dependency: ShuffleDependency) -> None:

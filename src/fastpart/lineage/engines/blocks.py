@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fastpart.io.batches import Batches, gather
+from fastpart._arrow.batches import Batches, merge_small_tables
 from fastpart.lineage.operators.exchange import map_side
+from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.routing import Ids, Routing
-from fastpart.shuffle.serializers import realigned
-from fastpart.shuffle.sides import Sides
+from fastpart.shuffle.serializers import align_buffer
 
 # Fixed, so that a rerun on another worker combines the same rows, and rounds its float sums alike.
 _DEAL_BYTES = 64 << 20
@@ -25,7 +25,7 @@ class SerializedBlock:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.batches = [
-            (data if isinstance(data, bytes) else realigned(data), ids) for data, ids in state["batches"]
+            (data if isinstance(data, bytes) else align_buffer(data), ids) for data, ids in state["batches"]
         ]
 
     def __sizeof__(self) -> int:  # Dask places and spills by this.
@@ -37,7 +37,7 @@ class SerializedBlock:
 class Route(NamedTuple):
     """Deals rows of partitions ``first`` to ``stop`` into blocks of ``width`` partitions."""
 
-    sides: Sides
+    sides: BoundSpec
     width: int
     first: int
     stop: int
@@ -59,18 +59,20 @@ class Route(NamedTuple):
         return blocks
 
 
-def load_blocks(sides: Sides, blocks: Iterable[SerializedBlock]) -> Batches:
+def load_blocks(sides: BoundSpec, blocks: Iterable[SerializedBlock]) -> Batches:
     return (
         sides.spec.serializer.loads(data, sides.block_schema) for each in blocks for data, _ in each.batches
     )
 
 
-def deal_blocks(sides: Sides, route: tuple[int, int, int], *blocks: SerializedBlock) -> list[SerializedBlock]:
+def deal_blocks(
+    sides: BoundSpec, route: tuple[int, int, int], *blocks: SerializedBlock
+) -> list[SerializedBlock]:
     ids = np.concatenate([np.zeros(0, np.int32), *(ids for each in blocks for _, ids in each.batches)])
 
     def tables() -> Iterator[tuple[pa.Table, Ids]]:
         start = 0
-        for table in gather(load_blocks(sides, blocks), _DEAL_BYTES):
+        for table in merge_small_tables(load_blocks(sides, blocks), _DEAL_BYTES):
             yield table, ids[start : (start := start + table.num_rows)]
 
     return Route(sides, *route).deal(tables())

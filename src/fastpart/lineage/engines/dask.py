@@ -14,9 +14,9 @@ from dask.task_spec import DataNode, TaskRef
 from dask.task_spec import Task as DaskTask
 from distributed import as_completed
 
-from fastpart.io.budget import Budget
-from fastpart.io.progress import Meter
-from fastpart.io.take import Rows
+from fastpart._arrow.take import RowIndices
+from fastpart._runtime.budget import Budget
+from fastpart._runtime.progress import ProgressMeter
 from fastpart.lineage.dependencies import ShuffleDependency
 from fastpart.lineage.engines import dask_worker
 from fastpart.lineage.engines.base import Task, sorts_per_task
@@ -83,7 +83,9 @@ class Cluster:
                 ]
         self._blocks[dependency] = [[row[at] for row in grid] for at in range(sides.num_parts)]
 
-    def run(self, stage: Stage, task: Task, partitions: Rows, meter: Meter | None = None) -> list[Any]:
+    def run(
+        self, stage: Stage, task: Task, partitions: RowIndices, meter: ProgressMeter | None = None
+    ) -> list[Any]:
         keys = self._add_stage(stage, dask_worker.OnReader(task, stage.node.schema), partitions.tolist())
         # After a sample the same shuffles are read again, so their blocks must stay.
         blocks = [key for each in self._blocks.values() for part in each for key in part]
@@ -102,7 +104,7 @@ class Cluster:
                     meter.add(1)
         return results
 
-    def filled(self, stage: Stage) -> Rows:
+    def filled(self, stage: Stage) -> RowIndices:
         return np.arange(stage.num_tasks)
 
     def release(self, dependency: ShuffleDependency) -> None:

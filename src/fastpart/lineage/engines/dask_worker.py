@@ -11,13 +11,14 @@ from typing import Any
 import pyarrow as pa
 from distributed import get_worker
 
-from fastpart.io.batches import Batches
-from fastpart.io.budget import Budget
+from fastpart._arrow.batches import Batches
+from fastpart._runtime.budget import Budget
+from fastpart.errors import TaskCancelledError
 from fastpart.lineage.engines.base import Task
 from fastpart.lineage.engines.blocks import SerializedBlock, load_blocks
-from fastpart.lineage.engines.program import Context, Program, Stopped
+from fastpart.lineage.engines.program import Context, Program
 from fastpart.lineage.operators.exchange import reduce_side
-from fastpart.shuffle.sides import Sides
+from fastpart.shuffle.bound_spec import BoundSpec
 
 Work = Callable[[int, Batches], Any]
 
@@ -40,7 +41,7 @@ class StageWork:
 
     job: str
     program: Program
-    shuffles: dict[int, Sides]  # By input.
+    shuffles: dict[int, BoundSpec]  # By input.
     work: Work
     budget: Budget  # For a whole worker.
     sorts: int  # The most that one task has under way.
@@ -61,7 +62,7 @@ def run_task(
 
     with _running(stage.job) as stop, stage.program.task(partition, Context(read, budget, stop)) as batches:
         if stop.is_set():
-            raise Stopped
+            raise TaskCancelledError
         return stage.work(partition, batches)
 
 

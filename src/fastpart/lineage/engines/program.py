@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fastpart.io.batches import Batches
-from fastpart.io.budget import Budget
-from fastpart.io.take import Rows
+from fastpart._arrow.batches import Batches
+from fastpart._arrow.take import RowIndices
+from fastpart._runtime.budget import Budget
+from fastpart.errors import TaskCancelledError
 from fastpart.lineage.dependencies import (
     OneToOneDependency,
     PruneDependency,
@@ -29,10 +30,6 @@ from fastpart.lineage.stages import Stage
 _OPERATIONS_PER_STACK = 40
 
 
-class Stopped(Exception):
-    """Ends a task because another has failed."""
-
-
 class Context(NamedTuple):
     """What an engine gives a task."""
 
@@ -44,9 +41,9 @@ class Context(NamedTuple):
 class _Gather(NamedTuple):
     """Partition ``p`` is, end to end, ``partitions[i]`` of ``operations[i]`` for ``i`` from ``starts[p]`` to the next."""
 
-    starts: Rows
-    operations: Rows
-    partitions: Rows
+    starts: RowIndices
+    operations: RowIndices
+    partitions: RowIndices
 
 
 class _Operation(NamedTuple):
@@ -101,7 +98,7 @@ class Program:
         batches: Batches = iter(())
         try:
             if context.stop.is_set():
-                raise Stopped
+                raise TaskCancelledError
             if operation.step is not None:
                 batches = operation.step(partition, inputs, context.budget)
             elif inputs or operation.gather is not None:
@@ -110,7 +107,7 @@ class Program:
                 batches = context.read(at, partition)
             for batch in batches:
                 if context.stop.is_set():
-                    raise Stopped
+                    raise TaskCancelledError
                 if batch.num_rows:
                     yield batch
         except Exception as error:

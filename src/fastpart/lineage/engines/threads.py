@@ -10,22 +10,23 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fastpart._kernels.threads import run_each
-from fastpart.io.batches import Batches, weigh
-from fastpart.io.budget import Budget
-from fastpart.io.progress import Meter, Progress
-from fastpart.io.take import Rows
+from fastpart._arrow.batches import Batches, estimate_bytes
+from fastpart._arrow.take import RowIndices
+from fastpart._runtime.budget import Budget
+from fastpart._runtime.progress import Progress, ProgressMeter
+from fastpart._runtime.threads import run_each
+from fastpart.errors import TaskCancelledError
 from fastpart.lineage.dependencies import ShuffleDependency
 from fastpart.lineage.engines.base import Task, sorts_per_task
-from fastpart.lineage.engines.program import Context, Program, Stopped, compile_stage, mark
+from fastpart.lineage.engines.program import Context, Program, compile_stage, mark
 from fastpart.lineage.operators.exchange import map_side, reduce_side
 from fastpart.lineage.operators.rows import Cast, MapPartitions, Select, Transform
 from fastpart.lineage.operators.scans import FileScan, StreamScan
 from fastpart.lineage.plan import Node
 from fastpart.lineage.stages import Stage, last_readers
 from fastpart.partitioners import PartitionIdPassthrough
+from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.shuffler import Shuffle
-from fastpart.shuffle.sides import Sides
 from fastpart.shuffle.spec import ShuffleSpec
 
 _MOST_BLOCK_BYTES = 16 << 20
@@ -45,10 +46,12 @@ class Threads:
             held -= endings[stage.id]
         self._budget = budget.share(most)
         self._shuffles: dict[
-            ShuffleDependency, tuple[Shuffle, Sides | None]
+            ShuffleDependency, tuple[Shuffle, BoundSpec | None]
         ] = {}  # With what is left to reduce.
         scans = [node.scan for stage in stages for node in stage.members if node.scan is not None]
-        self._reading = progress and Meter(progress, "Reading", sum(int(scan.sizes.sum()) for scan in scans))
+        self._reading = progress and ProgressMeter(
+            progress, "Reading", sum(int(scan.sizes.sum()) for scan in scans)
+        )
 
     def shuffle(self, stage: Stage, dependency: ShuffleDependency) -> None:
         sides = stored = dependency.sides
@@ -56,7 +59,7 @@ class Threads:
         reduces_later = sides.combiner is not None and sides.combiner.calls_user_functions
         if reduces_later:
             spec = ShuffleSpec(PartitionIdPassthrough(sides.num_parts), serializer=sides.spec.serializer)
-            stored = Sides(spec, sides.block_schema)
+            stored = BoundSpec(spec, sides.block_schema)
         is_ours = not any(
             isinstance(each.step, MapPartitions) or isinstance(each.scan, StreamScan)
             for each in stage.members
@@ -80,7 +83,9 @@ class Threads:
             mark(error, f"the shuffle after stage {stage.id}")
             raise
 
-    def run(self, stage: Stage, task: Task, partitions: Rows, meter: Meter | None = None) -> list[Any]:
+    def run(
+        self, stage: Stage, task: Task, partitions: RowIndices, meter: ProgressMeter | None = None
+    ) -> list[Any]:
         def run_one(partition: int, batches: Batches) -> Any:
             result = task(partition, pa.RecordBatchReader.from_batches(stage.node.schema, batches))
             if meter:
@@ -92,7 +97,7 @@ class Threads:
             self._reading.finish()
         return results
 
-    def stream(self, stage: Stage, meter: Meter | None) -> Batches:
+    def stream(self, stage: Stage, meter: ProgressMeter | None) -> Batches:
         """Yield a stage's rows in order. Each thread reads a partition, and keeps about a batch of it ahead."""
         program, context = self._compile(stage, range(stage.num_tasks), False)
 
@@ -102,10 +107,10 @@ class Threads:
 
         def read_ahead(reader: tuple[Any, list[pa.RecordBatch]]) -> None:
             batches, ready = reader
-            room = context.budget.batch - sum(map(weigh, ready))
+            room = context.budget.batch - sum(map(estimate_bytes, ready))
             while room > 0 and (batch := next(batches, None)) is not None:
                 ready.append(batch)
-                room -= weigh(batch) + 1
+                room -= estimate_bytes(batch) + 1
 
         waiting = iter(range(stage.num_tasks))
         readers: deque[tuple[Any, list[pa.RecordBatch]]] = deque()
@@ -126,7 +131,7 @@ class Threads:
             for batches, _ in readers:
                 batches.close()
 
-    def filled(self, stage: Stage) -> Rows:
+    def filled(self, stage: Stage) -> RowIndices:
         links = stage.node.dependencies
         if stage.node.step is None and len(links) == 1 and isinstance(links[0], ShuffleDependency):
             return self._shuffles[links[0]][0].sizes.nonzero()[0]
@@ -180,7 +185,7 @@ class Threads:
             return run_each(run_one, partitions)
         except Exception:
             # Those after the first only follow from it.
-            first = next((each for each in failures if not isinstance(each, Stopped)), None)
+            first = next((each for each in failures if not isinstance(each, TaskCancelledError)), None)
             if first is None:
                 raise
         finally:

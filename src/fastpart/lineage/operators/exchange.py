@@ -7,26 +7,26 @@ from typing import Any
 
 import pyarrow as pa
 
+from fastpart._arrow.batches import Batches, merge_small_tables
+from fastpart._runtime.budget import Budget
 from fastpart.grouping import round_robin
-from fastpart.io.batches import Batches, gather
-from fastpart.io.budget import Budget
-from fastpart.keys.errors import map_numbered
 from fastpart.keys.names import Names, SortColumn
+from fastpart.keys.row_numbers import map_numbered
 from fastpart.partitioners import PartitionIdPassthrough
+from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.merging import FAN_IN, merge_streams
 from fastpart.shuffle.routing import Ids
 from fastpart.shuffle.shuffler import Shuffle
-from fastpart.shuffle.sides import Sides
 from fastpart.shuffle.spec import ShuffleSpec
 
 _UNMOVED = PartitionIdPassthrough(1)
 
 
 def map_side(
-    sides: Sides, partition: int, batches: Batches, block_bytes: int
+    sides: BoundSpec, partition: int, batches: Batches, block_bytes: int
 ) -> Iterator[tuple[pa.Table, Ids]]:
     """Yield one of the parent's partitions as blocks, with the partition of each of their rows."""
-    tables, done = gather(batches, block_bytes), 0
+    tables, done = merge_small_tables(batches, block_bytes), 0
     if sides.keys:
         yield from map_numbered(lambda table: sides.map(table, None), tables)
         return
@@ -35,7 +35,7 @@ def map_side(
         done += table.num_rows
 
 
-def reduce_side(sides: Sides, blocks: Iterable[pa.RecordBatch], budget: Budget) -> Batches:
+def reduce_side(sides: BoundSpec, blocks: Iterable[pa.RecordBatch], budget: Budget) -> Batches:
     """Yield one finished partition, given its blocks in the order of their sources."""
     if not sides.order:
         yield from blocks
@@ -46,12 +46,12 @@ def reduce_side(sides: Sides, blocks: Iterable[pa.RecordBatch], budget: Budget) 
         yield from shuffle.read(0)
 
 
-def in_place(schema: pa.Schema, by: Names | None = None, **options: Any) -> Sides:
-    """Return settings for `within`, under which no row changes its partition."""
-    return Sides(ShuffleSpec(_UNMOVED, by, **options), schema)
+def bind_single_partition_spec(schema: pa.Schema, by: Names | None = None, **options: Any) -> BoundSpec:
+    """Return settings for `shuffle_within_partition`, under which no row changes its partition."""
+    return BoundSpec(ShuffleSpec(_UNMOVED, by, **options), schema)
 
 
-def within(sides: Sides, batches: Batches, budget: Budget) -> Batches:
+def shuffle_within_partition(sides: BoundSpec, batches: Batches, budget: Budget) -> Batches:
     """Sort or aggregate a stream as one partition."""
     with Shuffle.of(sides, budget) as shuffle:
         yield from shuffle.write(batches, ids=0).read(0)
@@ -63,7 +63,9 @@ def merged(schema: pa.Schema, order: Sequence[str], streams: Sequence[Batches], 
         if not order or len(streams) == 1:
             yield from chain.from_iterable(streams)
         elif len(streams) > FAN_IN:
-            yield from within(in_place(schema, sort_by=list(order)), chain.from_iterable(streams), budget)
+            yield from shuffle_within_partition(
+                bind_single_partition_spec(schema, sort_by=list(order)), chain.from_iterable(streams), budget
+            )
         else:
             for table in merge_streams(streams, list(map(SortColumn, order))):
                 yield from table.to_batches()

@@ -6,10 +6,10 @@ from functools import cached_property
 import pyarrow as pa
 
 from fastpart import _compute as pc
-from fastpart.io.batches import Batches, as_table
-from fastpart.io.budget import Budget
-from fastpart.io.expressions import ExpressionTree, evaluate, without_large_nulls
-from fastpart.io.take import kept_rows
+from fastpart._arrow.batches import Batches, as_table
+from fastpart._arrow.expressions import ExpressionTree, evaluate, without_large_nulls
+from fastpart._arrow.take import filter_rows
+from fastpart._runtime.budget import Budget
 from fastpart.keys.buffers import one_array
 
 
@@ -53,7 +53,7 @@ class Filter:
 
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
         for batch in inputs[0]:
-            yield from kept_rows(batch, one_array(self.mask(as_table(batch))))
+            yield from filter_rows(batch, one_array(self.mask(as_table(batch))))
 
 
 class WithColumns:

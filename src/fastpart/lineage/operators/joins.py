@@ -8,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart import _compute as pc
-from fastpart._kernels.sort import match_sorted
-from fastpart.io.batches import Batches, cut, drain, weigh
-from fastpart.io.budget import Budget
-from fastpart.io.take import Rows, flags_of, take_table
+from fastpart._arrow.batches import Batches, drain_into_table, estimate_bytes, slice_by_bytes
+from fastpart._arrow.take import RowIndices, take_table, to_mask
+from fastpart._kernels.order.sort import match_sorted
+from fastpart._runtime.budget import Budget
 from fastpart.keys import order_keys
 from fastpart.keys.order import plain_integers, rank_rows
-from fastpart.keys.types import map_type, plain_type, widened
-from fastpart.lineage.operators.exchange import close_all, within
-from fastpart.shuffle.sides import Sides
+from fastpart.keys.types import map_type, plain_type, widen_types
+from fastpart.lineage.operators.exchange import close_all, shuffle_within_partition
+from fastpart.shuffle.bound_spec import BoundSpec
 
 # Whether the left and the right keep their rows that match nothing.
 JOINS = {
@@ -35,7 +35,7 @@ def common_key_type(left: pa.Field, right: pa.Field) -> pa.DataType:
     """Return the type in which both key columns are compared."""
     if left.type == right.type and not isinstance(left.type, pa.DictionaryType | pa.RunEndEncodedType):
         return left.type
-    kind = widened(left.type, right.type)
+    kind = widen_types(left.type, right.type)
     # Structs are compared field by field, in order.
     if (
         kind is None
@@ -60,7 +60,7 @@ class Side:
     schema: pa.Schema
     keys: tuple[str, ...]
     is_outer: bool
-    sorting: Sides | None  # None if its shuffle sorts it.
+    sorting: BoundSpec | None  # None if its shuffle sorts it.
 
 
 def right_names(left: Side, right: Side, suffix: str) -> dict[str, str]:
@@ -90,7 +90,9 @@ class _Window:
     def __init__(self, side: Side, batches: Batches, budget: Budget) -> None:
         self._side, self._step = side, budget.window_step
         tables = (pa.Table.from_batches([batch], side.schema) for batch in batches)
-        self._slices = (each for table in tables for each, _ in cut(table, budget.window, _ROW_BYTES))
+        self._slices = (
+            each for table in tables for each, _ in slice_by_bytes(table, budget.window, _ROW_BYTES)
+        )
         self.rows = pa.Table.from_batches([], side.schema)
         self.is_last = False
 
@@ -105,15 +107,15 @@ class _Window:
                 table = take_table(table, np.flatnonzero(~nulls))
             tables.append(table)
             wanted -= _weight(table)
-        self.rows = drain(tables if len(self.rows) or len(tables) == 1 else tables[1:])
+        self.rows = drain_into_table(tables if len(self.rows) or len(tables) == 1 else tables[1:])
 
 
 def _weight(table: pa.Table) -> int:
-    return weigh(table) + _ROW_BYTES * table.num_rows
+    return estimate_bytes(table) + _ROW_BYTES * table.num_rows
 
 
 def _null_keys(table: pa.Table, keys: Sequence[str]) -> Any:
-    masks = [flags_of(pc.is_null(table[key])) for key in keys if table[key].null_count]
+    masks = [to_mask(pc.is_null(table[key])) for key in keys if table[key].null_count]
     return np.logical_or.reduce(masks) if masks else None
 
 
@@ -128,7 +130,7 @@ class Join:
 
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
         streams = [
-            within(side.sorting, batches, budget) if side.sorting else batches
+            shuffle_within_partition(side.sorting, batches, budget) if side.sorting else batches
             for side, batches in zip((self.left, self.right), inputs, strict=True)
         ]
         try:
@@ -227,7 +229,7 @@ class Join:
         return pa.Table.from_arrays(left.columns + right.columns, schema=self.schema).to_batches()
 
 
-def _expanded(counts: Rows, most: int) -> Iterator[tuple[Rows, Rows]]:
+def _expanded(counts: RowIndices, most: int) -> Iterator[tuple[RowIndices, RowIndices]]:
     """Yield each pair ``(i, j)`` with ``j < counts[i]``, ``most`` at a time."""
     ends = counts.cumsum()
     starts = ends - counts
@@ -239,7 +241,7 @@ def _expanded(counts: Rows, most: int) -> Iterator[tuple[Rows, Rows]]:
         yield units, np.arange(start, stop) - starts[units]
 
 
-def _take_or_null(table: pa.Table, rows: Rows) -> pa.Table:
+def _take_or_null(table: pa.Table, rows: RowIndices) -> pa.Table:
     """Return the given rows, with nulls for row -1."""
     is_null, stop = rows < 0, int(rows.max()) + 1
     start = int(rows.min(initial=stop, where=~is_null))

@@ -10,18 +10,18 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart import _compute as pc
-from fastpart.io.base import Source
-from fastpart.io.batches import Batches, cast_batches, describe, gather, recast
-from fastpart.io.budget import BATCH_BYTES, Budget
-from fastpart.io.sources import each_source
-from fastpart.io.take import flags_of, kept_rows, take_table
+from fastpart._arrow.batches import Batches, cast_batches, cast_rows, describe_schema, merge_small_tables
+from fastpart._arrow.take import filter_rows, take_table, to_mask
+from fastpart._runtime.budget import BATCH_BYTES, Budget
+from fastpart.io.scan.opening import iter_sources
+from fastpart.io.scan.source import Source
 from fastpart.keys import key_table, order_keys
 from fastpart.keys.buffers import from_numbers, one_array
 from fastpart.keys.casts import cast_exactly
 from fastpart.keys.types import is_alike_by_name, plain_type
-from fastpart.lineage.operators.exchange import merged, within
+from fastpart.lineage.operators.exchange import merged, shuffle_within_partition
 from fastpart.partitioners import Partitioner, RangePartitioner
-from fastpart.shuffle.sides import Sides
+from fastpart.shuffle.bound_spec import BoundSpec
 
 
 class Step(Protocol):
@@ -65,7 +65,7 @@ class RangeFilter:
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
         for batch in inputs[0]:
             keep = self._within(self._key_columns(pa.Table.from_batches([batch])))
-            yield from [batch] if keep.true_count == len(keep) else kept_rows(batch, keep)
+            yield from [batch] if keep.true_count == len(keep) else filter_rows(batch, keep)
 
     def _within(self, keys: pa.Table) -> pa.BooleanArray:
         if self._integer_ends and not keys[0].null_count:
@@ -76,7 +76,7 @@ class RangeFilter:
         keep = np.ones(len(keys), np.bool_) if self._lo is None else self._lo.assign(keys) > 0
         if self._lo_bytes is not None and len(low := np.flatnonzero(~keep)):
             low_bytes = order_keys(take_table(keys, low), order=self._order, binary=True)
-            keep[low] = flags_of(pc.equal(low_bytes, self._lo_bytes))
+            keep[low] = to_mask(pc.equal(low_bytes, self._lo_bytes))
         if self._hi is not None:
             keep &= self._hi.assign(keys) == 0
         return from_numbers(keep)
@@ -118,22 +118,22 @@ class Transform:
 class Within:
     """Sorts or aggregates each partition by itself, and spills if it must."""
 
-    sides: Sides
+    sides: BoundSpec
 
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
-        return within(self.sides, inputs[0], budget)
+        return shuffle_within_partition(self.sides, inputs[0], budget)
 
 
 @dataclass(frozen=True)
 class CombineSorted:
     """Aggregates each partition as it streams by, given that it comes in the order of its keys."""
 
-    sides: Sides
+    sides: BoundSpec
 
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
         combiner = self.sides.combiner
         assert combiner is not None
-        tables = map(combiner.made_alike, gather(inputs[0], min(budget.batch, BATCH_BYTES)))
+        tables = map(combiner.made_alike, merge_small_tables(inputs[0], min(budget.batch, BATCH_BYTES)))
         for states in combiner.combine_sorted(tables, merging=False):
             yield from combiner.finish(states).to_batches()
 
@@ -160,7 +160,7 @@ class KeepOwn:
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
         own = partition if partition < self.partitioner.num_partitions else -1
         for batch in inputs[0]:
-            yield from kept_rows(
+            yield from filter_rows(
                 batch, from_numbers(self.partitioner.assign(batch.select(self.keys), types=self.types) == own)
             )
 
@@ -182,7 +182,7 @@ class MapPartitions:
 
     def _apply(self, partition: int, batches: Iterable[pa.RecordBatch]) -> Iterator[Source]:
         reader = pa.RecordBatchReader.from_batches(self._source, batches)
-        return each_source(self._function(partition, reader) if self._with_index else self._function(reader))
+        return iter_sources(self._function(partition, reader) if self._with_index else self._function(reader))
 
     def _try_on_no_rows(self) -> pa.Schema:
         """Where the trial shows nothing, go by the input. `_conformed` refuses rows that belie the guess."""
@@ -205,7 +205,7 @@ class MapPartitions:
         pairs = zip(batch.schema.types, self.schema.types, strict=False)
         alike = all(got == pa.null() or is_alike_by_name(got, wanted) for got, wanted in pairs)
         if batch.schema.names == self.schema.names and (alike or self._is_declared):
-            return recast(batch, self.schema)
+            return cast_rows(batch, self.schema)
         # pandas holds decimals as objects, from whose values pyarrow guesses a precision.
         pairs = zip(batch.schema.types, self.schema.types, strict=False)
         if batch.schema.names == self.schema.names and all(
@@ -213,12 +213,12 @@ class MapPartitions:
             for got, wanted in pairs
         ):
             try:
-                return recast(batch, self.schema, cast_exactly)
+                return cast_rows(batch, self.schema, cast_exactly)
             except ValueError as error:
                 raise ValueError(f"{error}; give map_partitions its schema=") from None
         advice = "" if self._is_declared else ", as it seemed to on no rows; give map_partitions its schema="
         raise TypeError(
-            f"the function returned {describe(batch.schema)}, not {describe(self.schema)}{advice}"
+            f"the function returned {describe_schema(batch.schema)}, not {describe_schema(self.schema)}{advice}"
         )
 
 

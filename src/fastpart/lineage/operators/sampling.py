@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fastpart._kernels.sampling import low_draws
-from fastpart.io.batches import copied, sharing_columns
-from fastpart.io.take import Rows, take_table
+from fastpart._arrow.batches import copy_table, list_buffer_sharing_columns
+from fastpart._arrow.take import RowIndices, take_table
+from fastpart._kernels.rules.sampling import low_draws
 from fastpart.partitioners import RangePartitioner
 
 _SAMPLES_PER_RANGE = 100
@@ -44,14 +44,14 @@ class Sampler:
         return min((self.quota << 32) // max(seen, 1), 2**32 - 1)
 
 
-def _picked(table: pa.Table, rows: Rows) -> pa.Table:
+def _picked(table: pa.Table, rows: RowIndices) -> pa.Table:
     """Return rows that keep no others alive."""
     taken = take_table(table, rows)
-    return copied(taken) if sharing_columns(table.schema) or not len(rows) else taken
+    return copy_table(taken) if list_buffer_sharing_columns(table.schema) or not len(rows) else taken
 
 
 def find_ranges(
-    run: Callable[[Sampler, Rows], list[Sample]], num_sources: int, n: int, ascending: bool
+    run: Callable[[Sampler, RowIndices], list[Sample]], num_sources: int, n: int, ascending: bool
 ) -> RangePartitioner:
     """Return up to ``n`` even ranges. ``run`` samples some of the partitions."""
     wanted = min(max(_SAMPLES_PER_RANGE * n, _LEAST_SAMPLES), _MOST_SAMPLES)

@@ -11,21 +11,21 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fastpart._arrow.batches import Batches
+from fastpart._arrow.take import take_array
 from fastpart._checks import check_count
-from fastpart._kernels.threads import run_each
+from fastpart._runtime.budget import Budget
+from fastpart._runtime.progress import ProgressMeter
+from fastpart._runtime.threads import run_each
 from fastpart.grouping import balance
-from fastpart.io.base import Source
-from fastpart.io.batches import Batches
-from fastpart.io.budget import Budget
-from fastpart.io.files import Files
-from fastpart.io.pieces import Piece, reading_ahead, select
-from fastpart.io.progress import Meter
-from fastpart.io.pruning import Condition, Wanted, prune_row_groups
-from fastpart.io.take import take_array
-from fastpart.layouts.checks import Claim
+from fastpart.io.scan.files import Files
+from fastpart.io.scan.fragments import Fragment, plan_prefetch, select_fields
+from fastpart.io.scan.pruning import ExpressionFilter, RowFilter, prune_row_groups
+from fastpart.io.scan.source import Source
+from fastpart.layouts.row_checks import BucketSpec
 from fastpart.lineage.operators.exchange import close_all, merged
 from fastpart.shuffle.merging import FAN_IN
-from fastpart.shuffle.serializers import ArrowSerializer, realigned
+from fastpart.shuffle.serializers import ArrowSerializer, align_buffer
 
 _BATCH_ROWS = 1 << 20
 # A large Parquet file is cut by its size alone, so that the partitions are the same on every machine.
@@ -37,7 +37,7 @@ _MOST_KEYS = 1 << 16  # That a filter's values may make together.
 class Input(Protocol):
     """One partition of a scan. It pickles without the others, and adds its size to ``meter``."""
 
-    def batches(self, *, budget: Budget, meter: Meter | None) -> Batches: ...
+    def batches(self, *, budget: Budget, meter: ProgressMeter | None) -> Batches: ...
 
 
 class Scan(Protocol):
@@ -54,7 +54,7 @@ class Slice:
     rows: pa.Table
     size: int = 0
 
-    def batches(self, *, budget: Budget, meter: Meter | None) -> Batches:
+    def batches(self, *, budget: Budget, meter: ProgressMeter | None) -> Batches:
         yield from self.rows.to_batches(_BATCH_ROWS)
         if meter:
             meter.add(self.size)
@@ -71,7 +71,7 @@ class Slice:
 
 
 def _load_slice(schema: pa.Schema, data: list[Any]) -> Slice:
-    batches = [ArrowSerializer().loads(realigned(each), schema) for each in data]
+    batches = [ArrowSerializer().loads(align_buffer(each), schema) for each in data]
     return Slice(pa.Table.from_batches(batches, schema))
 
 
@@ -99,14 +99,14 @@ class StreamScan:
 
 @dataclass(frozen=True)
 class Pieces:
-    pieces: Sequence[Piece]
+    pieces: Sequence[Fragment]
     columns: list[str] | None
-    wanted: tuple[Wanted, ...] = ()
-    claim: Claim | None = None
+    wanted: tuple[RowFilter, ...] = ()
+    claim: BucketSpec | None = None
     bucket: int = 0
     merge_columns: Sequence[str] = ()  # Read besides ``columns``, only to merge sorted files in their order.
 
-    def batches(self, *, budget: Budget, meter: Meter | None) -> Batches:
+    def batches(self, *, budget: Budget, meter: ProgressMeter | None) -> Batches:
         pieces, wanted = self.pieces, self.wanted
         columns = self.columns and [*self.columns, *self.merge_columns]
         if any(piece.file.store.has_latency and not piece.ahead for piece in pieces):
@@ -117,7 +117,7 @@ class Pieces:
         claim = self.claim and self.claim.within(columns or pieces[0].schema.names)
         each = budget.for_streams(min(len(files), FAN_IN)) if claim and claim.order else budget
 
-        def rows(file: list[Piece]) -> Batches:
+        def rows(file: list[Fragment]) -> Batches:
             parts = (part for piece in file for part in prune_row_groups(piece, wanted))
             batches = (batch for part in parts for batch in part.batches(columns, budget=each, meter=meter))
             return claim.checked(batches, file[0].file, self.bucket) if claim else batches
@@ -125,7 +125,7 @@ class Pieces:
         if len(files) == 1:
             batches = rows(files[0])
         else:
-            schema = select(pieces[0].schema, columns)
+            schema = select_fields(pieces[0].schema, columns)
             batches = merged(schema, claim.order if claim else (), list(map(rows, files)), budget.sorting)
         return _select_from(batches, self.columns) if self.merge_columns else batches
 
@@ -139,22 +139,22 @@ def _select_from(batches: Batches, columns: list[str] | None) -> Batches:
 
 
 def _fetching(
-    groups: list[Sequence[Piece]], columns: list[str] | None, wanted: tuple[Wanted, ...], room: int
-) -> list[list[Piece]]:
+    groups: list[Sequence[Fragment]], columns: list[str] | None, wanted: tuple[RowFilter, ...], room: int
+) -> list[list[Fragment]]:
     """Open a store's files all at once, and plan to fetch what is wanted of them ahead of its turn."""
     pieces = [piece for group in groups for piece in group]
     found = iter(run_each(lambda piece: prune_row_groups(piece, wanted), pieces, waits=True))
     kept = [[part for parts in islice(found, len(group)) for part in parts] for group in groups]
-    ready = iter(reading_ahead([part for own in kept for part in own], columns, room))
+    ready = iter(plan_prefetch([part for own in kept for part in own], columns, room))
     return [list(islice(ready, len(own))) for own in kept]
 
 
 @dataclass(frozen=True)
 class FileScan:
-    groups: list[list[Piece]]
+    groups: list[list[Fragment]]
     columns: list[str] | None = None
-    wanted: tuple[Wanted, ...] = ()  # Row groups that can hold no such rows are skipped.
-    claim: Claim | None = None  # If each group is a bucket.
+    wanted: tuple[RowFilter, ...] = ()  # Row groups that can hold no such rows are skipped.
+    claim: BucketSpec | None = None  # If each group is a bucket.
     keeps_order: bool = True  # Whether a bucket's rows must come in the table's order, whatever the columns.
 
     @classmethod
@@ -201,7 +201,7 @@ class FileScan:
         groups = dict(zip(order, fetching, strict=True))
         return replace(self, groups=[groups.get(at, []) for at in range(len(self.groups))], wanted=())
 
-    def skipping(self, condition: Condition) -> Self:
+    def skipping(self, condition: ExpressionFilter) -> Self:
         """Return a scan without the buckets and folders in which a condition cannot be true."""
         groups = self.groups
         values: list[Any] = [condition.values_of(key) for key in self.claim.keys] if self.claim else []

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fastpart._arrow.take import RowIndices, concat_chunks, take_array, take_table
 from fastpart._checks import check_choice
-from fastpart._kernels.combine import group_rows, group_runs
-from fastpart._kernels.sort import sort_parts
-from fastpart.io.take import Rows, joined, take_array, take_table
+from fastpart._kernels.aggregate.combine import group_rows, group_runs
+from fastpart._kernels.order.sort import sort_parts
 from fastpart.keys.buffers import from_numbers, null_mask, to_numbers
 from fastpart.keys.casts import change_form
 from fastpart.keys.names import find_column
 from fastpart.keys.order import plain_integers
-from fastpart.keys.types import decoded_form, holds, plain_type
+from fastpart.keys.types import contains_type, decoded_form, plain_type
 from fastpart.shuffle.aggregate.aggregator import Aggregator, user_function
 from fastpart.shuffle.aggregate.functions import NAMES, Function, Groups, named_function
 from fastpart.shuffle.ordering import comparable
@@ -66,7 +66,7 @@ class Combiner:
         """Return the columns that matter, with one NaN and one zero in the keys, so that a group has one home."""
         table = table.select(self.input_names)
         for at, field in enumerate(table.schema):
-            if at < len(self.keys) and holds(field.type, pa.types.is_floating):
+            if at < len(self.keys) and contains_type(field.type, pa.types.is_floating):
                 chunks = [_alike(chunk) for chunk in table.column(at).chunks]
                 table = table.set_column(at, field, pa.chunked_array(chunks, field.type))
         return table
@@ -74,7 +74,7 @@ class Combiner:
     def with_whole_keys(self, table: pa.Table) -> pa.Table:
         """Join the chunks of the key columns of what `made_alike` gave, or else each later step would."""
         for at, column in enumerate(table.columns[: len(self.keys)]):
-            if column.num_chunks > 1 and (whole := joined(column.chunks)) is not None:
+            if column.num_chunks > 1 and (whole := concat_chunks(column.chunks)) is not None:
                 table = table.set_column(at, table.field(at), whole)
         return table
 
@@ -87,7 +87,7 @@ class Combiner:
         codes: Any = None,
         expected: float = 0,
         descending: bool | None = None,
-    ) -> tuple[pa.Table, Rows]:
+    ) -> tuple[pa.Table, RowIndices]:
         """Return a row of states for each key in each part, and where the keys first appear.
 
         They come in that order, or sorted if ``descending`` is stated. ``codes`` may give the keys, if `comparable`,
@@ -214,7 +214,7 @@ def _alike(array: pa.Array) -> pa.Array:
         values = to_numbers(array, f"f{kind.byte_width}")
         with np.errstate(invalid="ignore"):
             return from_numbers(np.where(np.isnan(values), np.nan, values + 0), null_mask(array))
-    if not holds(kind, pa.types.is_floating):
+    if not contains_type(kind, pa.types.is_floating):
         return array
     if pa.types.is_dictionary(kind):
         return pa.DictionaryArray.from_arrays(array.indices, _alike(array.dictionary), ordered=kind.ordered)

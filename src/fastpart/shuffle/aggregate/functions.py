@@ -13,10 +13,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastpart import _compute as pc
-from fastpart._kernels.combine import SUM_BYTES, round_sums, sum_floats, sum_integers
-from fastpart._kernels.sampling import count_ids
-from fastpart._kernels.sort import argsort
-from fastpart.io.take import take_chunks
+from fastpart._arrow.take import take_chunks
+from fastpart._kernels.aggregate.combine import SUM_BYTES, round_sums, sum_floats, sum_integers
+from fastpart._kernels.order.sort import argsort
+from fastpart._kernels.rules.sampling import count_ids
+from fastpart.errors import SumOverflowError
 from fastpart.keys import order_keys
 from fastpart.keys.buffers import from_numbers, from_parts, null_mask, one_array, to_numbers
 
@@ -24,10 +25,6 @@ Deferred = Callable[[], Any]
 
 _MAX_DIGITS, _LONG_DIGITS = 38, 20
 _COUNT_DIGITS = 18  # No key has more rows than this many digits can count.
-
-
-class SumOverflowError(OverflowError, ValueError):
-    """A sum or a mean does not fit its type."""
 
 
 class Groups:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fastpart._kernels.gather import FORMS, Joiner
-from fastpart.io.batches import as_table, trimmed, weigh, with_own_text
-from fastpart.io.carrying import is_carried
-from fastpart.io.take import Rows, take_table
-from fastpart.keys.types import holds
-from fastpart.shuffle.routing import OFFSET_WIDTHS, Ids, routed
+from fastpart._arrow.batches import as_table, compact_views, estimate_bytes, trim_buffers
+from fastpart._arrow.take import RowIndices, take_table
+from fastpart._kernels.move.gather import FORMS, Joiner
+from fastpart.io.formats.parquet.passthrough import is_passthrough
+from fastpart.keys.types import contains_type
+from fastpart.shuffle.routing import OFFSET_WIDTHS, Ids, route_rows
 
 _ITEMS, _BITS, _TEXT, _LIST, _STRUCT, _CODES = FORMS
 _LIST_WIDTHS = {pa.ListType: 4, pa.MapType: 4, pa.LargeListType: 8}
@@ -23,15 +23,15 @@ class Block(NamedTuple):
     """Rows, and where each part's begin. Numbers may be held in fewer bytes than their type has."""
 
     table: pa.Table
-    bounds: Rows
+    bounds: RowIndices
     schema: pa.Schema  # The true one.
     weight: int  # Under that schema.
 
     @classmethod
     def of(cls, table: pa.Table, ids: Ids, num_parts: int) -> "Block":
         narrowed = {at for at, each in enumerate(table.schema) if _may_narrow(each)}
-        moved, bounds = routed(table, ids, num_parts, narrowed)
-        return cls(with_own_text(moved), bounds, table.schema, weigh(table))
+        moved, bounds = route_rows(table, ids, num_parts, narrowed)
+        return cls(compact_views(moved), bounds, table.schema, estimate_bytes(table))
 
     def restored(self) -> pa.Table:
         if self.table.schema.types == self.schema.types:
@@ -44,7 +44,7 @@ class _Plan(NamedTuple):
 
     schema: pa.Schema
     own_schema: pa.Schema
-    own: Rows  # Among the kernel's columns.
+    own: RowIndices  # Among the kernel's columns.
     others: list[int]
     coded: list[int]  # Among the others. Joining slices would merge their whole dictionaries.
     order: list[int]  # Of the kernel's columns, followed by the others.
@@ -64,7 +64,7 @@ class Blocks:
                 start += len(batch)
         self._bounds = np.stack(bounds, 1)
         layouts = {
-            at: nodes for at, each in enumerate(schema) if (nodes := _nodes(each.type, is_carried(each)))
+            at: nodes for at, each in enumerate(schema) if (nodes := _nodes(each.type, is_passthrough(each)))
         }
         self._places = {at: place for place, at in enumerate(layouts)}
         self._joiner = Joiner(
@@ -74,7 +74,9 @@ class Blocks:
         )
         self._plans: dict[tuple[str, ...] | None, _Plan] = {}
 
-    def rows(self, part: int, names: tuple[str, ...] | None = None, order: Rows | None = None) -> pa.Table:
+    def rows(
+        self, part: int, names: tuple[str, ...] | None = None, order: RowIndices | None = None
+    ) -> pa.Table:
         """Return a part's rows, or only some columns of them; as they came, or in the ``order`` that lists them."""
         plan = self._plans.get(names) or self._plans.setdefault(names, self._plan(names))
         starts, stops = self._bounds[part : part + 2]
@@ -88,7 +90,7 @@ class Blocks:
         if not plan.others:
             return table
         slices = [
-            trimmed(batch.select(plan.others)[start:stop], plan.coded)
+            trim_buffers(batch.select(plan.others)[start:stop], plan.coded)
             for batch, start, stop in zip(self._batches, starts.tolist(), stops.tolist(), strict=True)
             if stop > start
         ]
@@ -108,13 +110,17 @@ class Blocks:
             pa.schema(map(whole.field, own), whole.metadata),
             np.array([self._places[at] for at in own], np.int64),
             others,
-            [place for place, at in enumerate(others) if holds(whole.field(at).type, pa.types.is_dictionary)],
+            [
+                place
+                for place, at in enumerate(others)
+                if contains_type(whole.field(at).type, pa.types.is_dictionary)
+            ],
             [found[at] for at in wanted],
         )
 
 
 def _may_narrow(field: pa.Field) -> bool:
-    nodes = _nodes(field.type, is_carried(field))
+    nodes = _nodes(field.type, is_passthrough(field))
     return nodes is not None and nodes[0][0] in (_ITEMS, _CODES) and not pa.types.is_floating(field.type)
 
 

@@ -1,89 +1,46 @@
-"""Spill files. They have no names, so even a killed process leaves no rows behind."""
+"""A shuffle's batches in spill files, in the form that its serializer gives them."""
 
-import os
-import shutil
-import tempfile
-import threading
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO, Any, NamedTuple
-
-import numpy as np
 import pyarrow as pa
 
-from fastpart.io.batches import cut
-from fastpart.io.budget import SpillDir
+from fastpart._arrow.batches import slice_by_bytes
+from fastpart._runtime.budget import SpillDir
+from fastpart._runtime.spill_files import Extent, SpillFolder
 from fastpart.shuffle.serializers import ArrowSerializer, Serializer
 
 CLOSED = "the shuffle is closed"
 
 
-class Extent(NamedTuple):
-    start: int
-    size: int
-
-
 class Disk:
-    """A private folder, made on first use, and the files that are open in it."""
+    """A shuffle's spill folder, and how batches are written there."""
 
     def __init__(self, parent: SpillDir, serializer: Serializer, segment_bytes: int) -> None:
         self.serializer, self.segment_bytes = serializer, segment_bytes
-        self._parent = None if parent is None else os.path.abspath(parent)
-        self._folder: str | None = None
-        self._files: weakref.WeakSet[SpillFile] = weakref.WeakSet()
-        self._closed = False
-        self._lock = threading.Lock()
+        self.folder = SpillFolder(parent)
 
-    def new_file(self, schema: pa.Schema) -> "SpillFile":
-        with self._lock, self.naming_errors():
-            if self._closed:
-                raise ValueError(CLOSED)
-            if self._folder is None:
-                self._folder = tempfile.mkdtemp(prefix="fastpart-spill-", dir=self._parent)
-                self._remove = weakref.finalize(self, _remove_folder, self._folder, os.getpid())
-            file = SpillFile(self, tempfile.TemporaryFile(buffering=0, dir=self._folder), schema)  # noqa: SIM115
-            self._files.add(file)
-            return file
+    def new_file(self, schema: pa.Schema) -> "BatchFile":
+        return BatchFile(self, schema)
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            for file in list(self._files):
-                file.close()
-            if self._folder is not None:
-                self._remove()
-
-    @contextmanager
-    def naming_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            place = self._parent or tempfile.gettempdir()
-            advice = "choose another spill_dir= or raise memory_limit="
-            raise OSError(error.errno, f"cannot spill to {place}: {error.strerror}; {advice}") from error
+        self.folder.close()
 
 
-def _remove_folder(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child that exits must not take its parent's folder along.
-        shutil.rmtree(folder, ignore_errors=True)
+class BatchFile:
+    """Batches of one schema in a spill file, appended and read from any thread."""
 
+    def __init__(self, disk: Disk, schema: pa.Schema) -> None:
+        self._disk, self._schema = disk, schema
+        self._file = disk.folder.create_file()
+        self.write, self.read, self.close = self._file.write, self._file.read, self._file.close
 
-class SpillFile:
-    """Batches of one schema, appended and read from any thread."""
-
-    def __init__(self, disk: Disk, file: IO[bytes], schema: pa.Schema) -> None:
-        self.size = 0
-        self._disk, self._file, self._schema = disk, file, schema
-        self._close = weakref.finalize(self, file.close)
-        # Also held while reading, so that the descriptor cannot be closed and reused meanwhile.
-        self._lock = threading.Lock()
+    @property
+    def size(self) -> int:
+        return self._file.size
 
     def segments(self, table: pa.Table) -> list[tuple[pa.RecordBatch, int]]:
         """Cut a table into the batches to write, each with its weight."""
         return [
             (batch, weight * batch.num_rows // piece.num_rows)
-            for piece, weight in cut(table, self._disk.segment_bytes)
+            for piece, weight in slice_by_bytes(table, self._disk.segment_bytes)
             for batch in piece.to_batches()
             if batch.num_rows
         ]
@@ -102,33 +59,3 @@ class SpillFile:
                 f"back {table.num_rows} rows of {', '.join(map(str, table.schema.types))}"
             )
         return pa.Table.from_arrays(table.columns, schema=self._schema)
-
-    def write(self, data: Any) -> Extent:
-        rest = memoryview(data).cast("B")
-        with self._lock, self._disk.naming_errors():
-            extent = Extent(self.size, len(rest))
-            while rest:
-                written = os.pwrite(self._descriptor(), rest, self.size)
-                self.size += written
-                rest = rest[written:]
-        return extent
-
-    def read(self, extent: Extent) -> pa.Buffer:
-        buffer = pa.allocate_buffer(extent.size)
-        rest = np.frombuffer(buffer, np.uint8)
-        with self._lock:
-            while len(rest):
-                count = os.preadv(self._descriptor(), [rest.data], extent.start + extent.size - len(rest))
-                if not count:
-                    raise OSError("a spill file has been cut short")
-                rest = rest[count:]
-        return buffer
-
-    def close(self) -> None:
-        with self._lock:
-            self._close()
-
-    def _descriptor(self) -> int:
-        if self._file.closed:
-            raise ValueError(CLOSED)
-        return self._file.fileno()

@@ -6,18 +6,19 @@ from itertools import chain, starmap
 
 import pyarrow as pa
 
-from fastpart.io.take import take_table
+from fastpart._arrow.take import take_table
+from fastpart._runtime.spill_files import Extent
 from fastpart.keys.names import SortColumn
 from fastpart.shuffle.merging import FAN_IN, merge_streams
-from fastpart.shuffle.ordering import sorted_rows
-from fastpart.shuffle.spill.disk import Disk, Extent, SpillFile
+from fastpart.shuffle.ordering import argsort_table
+from fastpart.shuffle.spill.disk import BatchFile, Disk
 
 _Run = list[tuple[Extent, int]]  # Its segments, with their numbers of rows.
 
 
 def sort_stream(tables: Iterable[pa.Table], columns: Sequence[SortColumn], disk: Disk) -> Iterator[pa.Table]:
     """Yield the rows in order, holding about one of ``tables`` at a time; ties keep their order."""
-    ordered = (take_table(table, sorted_rows(table, columns)) for table in tables)
+    ordered = (take_table(table, argsort_table(table, columns)) for table in tables)
     pending = [table for table in (next(ordered, None), next(ordered, None)) if table is not None]
     if len(pending) < 2:
         yield from pending
@@ -37,11 +38,11 @@ def sort_stream(tables: Iterable[pa.Table], columns: Sequence[SortColumn], disk:
         yield from _merge(file, runs, columns)
 
 
-def _write(file: SpillFile, tables: Iterable[pa.Table]) -> _Run:
+def _write(file: BatchFile, tables: Iterable[pa.Table]) -> _Run:
     return [
         (file.write_batch(batch), batch.num_rows) for table in tables for batch, _ in file.segments(table)
     ]
 
 
-def _merge(file: SpillFile, runs: list[_Run], columns: Sequence[SortColumn]) -> Iterator[pa.Table]:
+def _merge(file: BatchFile, runs: list[_Run], columns: Sequence[SortColumn]) -> Iterator[pa.Table]:
     return merge_streams([starmap(file.read_batch, run) for run in runs], columns)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from fastpart.io.budget import Budget
-from fastpart.io.take import Rows
-from fastpart.shuffle.ordering import sorted_rows
-from fastpart.shuffle.sides import Sides
+from fastpart._arrow.take import RowIndices
+from fastpart._runtime.budget import Budget
+from fastpart.shuffle.bound_spec import BoundSpec
+from fastpart.shuffle.ordering import argsort_table
 from fastpart.shuffle.spill.blocks import Block, Blocks
 from fastpart.shuffle.spill.disk import Disk
 from fastpart.shuffle.spill.runs import RunReader
@@ -19,7 +19,7 @@ from fastpart.shuffle.spill.runs import RunReader
 class HeldPartitions:
     """Partitions that lie side by side in one table."""
 
-    def __init__(self, table: pa.Table, bounds: Rows) -> None:
+    def __init__(self, table: pa.Table, bounds: RowIndices) -> None:
         self._table, self._bounds = table, bounds
 
     def get(self, part: int) -> pa.Table:
@@ -30,14 +30,14 @@ class HeldPartitions:
 class RoutedPartitions:
     """Each partition is a slice of every block. Its reader joins and sorts them, in its own thread and cache."""
 
-    def __init__(self, blocks: list[Block], sides: Sides) -> None:
+    def __init__(self, blocks: list[Block], sides: BoundSpec) -> None:
         self._blocks, self._order = Blocks(blocks), sides.order
         self._names = tuple(dict.fromkeys(column.name for column in sides.order))
 
     def get(self, part: int) -> pa.Table:
         if not self._order:
             return self._blocks.rows(part)
-        order = sorted_rows(self._blocks.rows(part, self._names), self._order)
+        order = argsort_table(self._blocks.rows(part, self._names), self._order)
         return self._blocks.rows(part, order=None if (order[1:] > order[:-1]).all() else order)
 
 
@@ -50,7 +50,7 @@ class _LoadedGroup:
 class SpilledPartitions:
     """Loads and finishes a group of partitions at a time, and keeps the latest for each reader."""
 
-    def __init__(self, reader: RunReader, sides: Sides, disk: Disk, budget: Budget) -> None:
+    def __init__(self, reader: RunReader, sides: BoundSpec, disk: Disk, budget: Budget) -> None:
         self._reader, self._sides, self._disk = reader, sides, disk
         self._group_bytes, self._readers = budget.group, budget.threads
         self._groups: OrderedDict[range, _LoadedGroup] = OrderedDict()

@@ -13,12 +13,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fastpart._kernels.threads import run_each
-from fastpart.io.batches import copied, drain
-from fastpart.io.take import Rows
+from fastpart._arrow.batches import copy_table, drain_into_table
+from fastpart._arrow.take import RowIndices
+from fastpart._runtime.spill_files import Extent
+from fastpart._runtime.threads import run_each
 from fastpart.shuffle.routing import Routing
 from fastpart.shuffle.serializers import ArrowSerializer
-from fastpart.shuffle.spill.disk import Disk, Extent
+from fastpart.shuffle.spill.disk import Disk
 
 # A reader can keep the current segments of this many runs in memory.
 MAX_RUNS = 64
@@ -40,8 +41,8 @@ Weights = NDArray[np.number]
 
 
 class Slices(NamedTuple):
-    labels: Rows
-    sizes: Rows
+    labels: RowIndices
+    sizes: RowIndices
 
 
 class Runs:
@@ -61,7 +62,7 @@ class Runs:
         shares = np.diff(np.interp(np.cumsum(slices.sizes), rows, weights), prepend=0)
         np.add.at(self._weights, slices.labels >> SOURCE_BITS, shares)
 
-    def reader(self, group_bytes: int, working_bytes: Rows) -> "RunReader":
+    def reader(self, group_bytes: int, working_bytes: RowIndices) -> "RunReader":
         """Return a reader of all rows. ``working_bytes`` is what each partition needs beyond its own weight."""
         runs, weights = self, self._weights + working_bytes
         while True:
@@ -143,7 +144,7 @@ class RunReader:
         slices = Slices(distinct, np.diff(routing.bounds))
         firsts = np.searchsorted(distinct >> SOURCE_BITS, np.arange(group.start, group.stop + 1))
         routing.bounds = routing.bounds[firsts]
-        return drain(tables), routing, slices
+        return drain_into_table(tables), routing, slices
 
     def stream(self, part: int) -> Iterator[tuple[pa.Table, int]]:
         """Yield one partition's rows in order, a slice at a time, each with its label."""
@@ -178,7 +179,7 @@ class RunReader:
             for segment in range(first, self._firsts[start:stop].searchsorted(group.stop)):
                 yield run, start + segment
 
-    def _slices(self, segment: int, group: range) -> tuple[Rows, Rows]:
+    def _slices(self, segment: int, group: range) -> tuple[RowIndices, RowIndices]:
         """Return the labels of a segment's slices that are in the group, and their bounds in its rows."""
         first, last, rows, *_, start, size = self._segments[segment].item()
         if first == last:
@@ -203,4 +204,4 @@ class RunReader:
 def _part_of(table: pa.Table, start: int, stop: int) -> pa.Table:
     """Return a slice, or a copy if the slice would keep mostly other rows alive."""
     rows = table.slice(start, stop - start)
-    return rows if 2 * rows.num_rows > table.num_rows else copied(rows)
+    return rows if 2 * rows.num_rows > table.num_rows else copy_table(rows)

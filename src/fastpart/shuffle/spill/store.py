@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fastpart._kernels.threads import run_each
-from fastpart.io.batches import drain, overhead, weigh
-from fastpart.io.budget import Budget
-from fastpart.io.take import Rows
+from fastpart._arrow.batches import drain_into_table, estimate_bytes, estimate_overhead_bytes
+from fastpart._arrow.take import RowIndices
+from fastpart._runtime.budget import Budget
+from fastpart._runtime.threads import run_each
 from fastpart.shuffle.routing import Ids, Routing
 from fastpart.shuffle.spill.blocks import Block
 from fastpart.shuffle.spill.disk import Disk
@@ -45,7 +45,7 @@ class Store:
         self._holding = threading.Lock()
         # Runs must reach the file in the order in which their blocks were taken.
         self._spilling = threading.Lock()
-        self._sizes: Rows | None = None
+        self._sizes: RowIndices | None = None
         self._counts = dict.fromkeys(Stats._fields, 0)
         self._sealed = False
 
@@ -54,7 +54,7 @@ class Store:
         return Stats(**self._counts)
 
     @property
-    def sizes(self) -> Rows:
+    def sizes(self) -> RowIndices:
         """The rows in each part, of those that have been routed."""
         if self._sizes is None:
             self._sizes = np.zeros(self._num_parts, np.int64)
@@ -67,12 +67,12 @@ class Store:
     def add(self, block: Block | Unrouted, source: int, rows_in: int) -> None:
         table = block.table
         # A spill gives narrowed numbers their width back, so they count in full.
-        weight = block.weight if isinstance(block, Block) else weigh(table)
+        weight = block.weight if isinstance(block, Block) else estimate_bytes(table)
         with self._holding:
             if self._sealed:
                 raise ValueError("the shuffle has been finished or closed, and takes no more rows")
             self._held.append((source, block))
-            self._held_bytes += weight + overhead(table) + _ROUTING_BYTES * len(table)
+            self._held_bytes += weight + estimate_overhead_bytes(table) + _ROUTING_BYTES * len(table)
             self._count(rows_in=rows_in, rows_shuffled=len(table), bytes_shuffled=weight)
         if self._held_bytes > self._budget.held:
             with self._spilling:  # Writers wait here while the disk is behind.
@@ -138,7 +138,7 @@ class Store:
             ids.append(block.ids)
         routing = Routing(np.concatenate(ids), self._num_parts)
         self._sizes = self.sizes + np.diff(routing.bounds)
-        return drain(tables), routing, sources
+        return drain_into_table(tables), routing, sources
 
     def _spill(self) -> None:
         table, routing, sources = self._take()

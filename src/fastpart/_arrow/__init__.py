@@ -1,0 +1,1 @@
+"""Operations on Arrow data that pyarrow lacks, or does not offer for every type."""

@@ -1,0 +1,1 @@
+"""Groups rows by key, and sums them exactly."""

@@ -1,0 +1,1 @@
+"""Groups parent partitions, for coalesce and balance."""

@@ -1,4 +1,0 @@
-from fastpart._kernels.rules import Rule
-
-class HiveBucket(Rule):
-    def __init__(self, count: int, version: int) -> None: ...

@@ -1,4 +1,0 @@
-from fastpart._kernels.rules import Rule
-
-class IcebergBucket(Rule):
-    def __init__(self, count: int, allows_nulls: bool) -> None: ...

@@ -1,4 +1,0 @@
-from fastpart._kernels.rules import Rule
-
-class KafkaHash(Rule):
-    def __init__(self, count: int, algorithm: str, allows_nulls: bool) -> None: ...

@@ -1,0 +1,1 @@
+"""Describes key columns to the kernels, and loads their rows from any physical layout."""

@@ -1,0 +1,9 @@
+from typing import Any
+
+from fastpart._kernels.keys.columns import Column
+
+def from_objects(items: Any, nulls: tuple[object, ...] = (), nan_is_null: bool = False) -> Column | None: ...
+def group_by_class(
+    items: Any, nulls: tuple[object, ...], nan_is_null: bool
+) -> list[tuple[list[int], list[Any]]]: ...
+def unscaled_bytes(decimals: list[Any], precision: int, scale: int, width: int) -> bytearray: ...

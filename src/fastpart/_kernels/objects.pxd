@@ -1,6 +1,0 @@
-from libc.stdint cimport int64_t
-
-from fastpart._kernels.arrays cimport Array
-
-
-cdef int read_one(object value, Array *array, int64_t *number) except -1

@@ -1,4 +1,0 @@
-from fastpart._kernels.rules import Rule
-
-class PortableHash(Rule):
-    def __init__(self, count: int, is_sip24: bool) -> None: ...

@@ -1,0 +1,1 @@
+"""One kernel for each partitioning rule, and the driver that runs them over key columns."""

@@ -1,7 +1,0 @@
-from fastpart._kernels.rules import Rule
-
-class SparkHash(Rule):
-    def __init__(self, count: int, seed: int) -> None: ...
-
-class SparkXxHash(Rule):
-    def __init__(self, seed: int) -> None: ...

@@ -1,0 +1,219 @@
+"""The thread pools: one to compute, and one to wait for disks and stores. Kernels release the GIL."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from fastpart._checks import check_count
+from fastpart._runtime.limits import count_usable_cpus
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+MAX_THREADS = 1024
+IO_THREADS = 32  # Requests under way at once, whatever the number of cores.
+# A few ranges for each thread, so that one that is held up does not hold up the call.
+_RANGES_PER_THREAD = 4
+
+_chosen_threads: int | None = None
+_running = threading.local()
+
+
+def get_num_threads() -> int:
+    """Return how many threads one call may use.
+
+    That is what `set_num_threads` chose, else ``FASTPART_NUM_THREADS``, else the CPUs open to this process, within a
+    container's quota and a Dask worker's threads.
+    """
+    if _chosen_threads is not None:
+        return _chosen_threads
+    if text := os.environ.get("FASTPART_NUM_THREADS", "").strip():
+        if not text.isdecimal():
+            raise ValueError(f"FASTPART_NUM_THREADS must be a positive integer, got {text!r}")
+        return check_count(int(text), "FASTPART_NUM_THREADS", high=MAX_THREADS)
+    return count_usable_cpus()
+
+
+def spare_threads() -> int:
+    """Return how many threads a step may count on: its own alone, while tasks are waiting for the others."""
+    batch = getattr(_running, "batch", None)
+    if batch is not None and batch.is_crowded:
+        return 1
+    return max(get_num_threads() - getattr(_running, "left_aside", 0), 1)
+
+
+def set_num_threads(count: int | None) -> None:
+    """Set how many threads one call may use; None restores the default. Results never depend on it."""
+    global _chosen_threads
+    _chosen_threads = None if count is None else check_count(count, "the number of threads", high=MAX_THREADS)
+
+
+class _Pool:
+    """Daemon threads that help whoever asks.
+
+    concurrent.futures would add logging to start-up, and it refuses work once Python starts to exit.
+    """
+
+    def __init__(self) -> None:
+        self.renew()
+
+    def renew(self) -> None:
+        self._requests: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._growing = threading.Lock()
+        self._size = 0
+
+    def lend(self, work: Callable[[], None], helpers: int, grow_to: int = 0) -> None:
+        # Where no thread can start, the caller does all the work itself.
+        with self._growing, suppress(RuntimeError):
+            while self._size < max(helpers, grow_to):
+                threading.Thread(target=self._serve, name=f"fastpart-{self._size}", daemon=True).start()
+                self._size += 1
+        for _ in range(min(helpers, self._size)):
+            self._requests.put(work)
+
+    def _serve(self) -> None:
+        while True:
+            self._requests.get()()
+
+
+_pool, _waiting_pool = _Pool(), _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.renew)
+    os.register_at_fork(after_in_child=_waiting_pool.renew)
+
+
+class _Batch:
+    """Items that the caller and its helpers take in order until none is left or one fails."""
+
+    def __init__(self, work: Callable[[Any], Any], items: list[Any], waits: bool = True) -> None:
+        self._waits = waits
+        self.results: list[Any] = [None] * len(items)
+        self.errors: dict[int, BaseException] = {}
+        self._pending = [(at, work, item) for at, item in enumerate(items)][::-1]
+        self._helping = 0
+        self._changed = threading.Condition()
+
+    @property
+    def is_crowded(self) -> bool:
+        return not self._waits and len(self._pending) > 1
+
+    def drain(self) -> None:
+        outer, _running.batch = getattr(_running, "batch", None), self
+        try:
+            while not self.errors:
+                try:
+                    at, work, item = self._pending.pop()
+                except IndexError:
+                    return
+                try:
+                    self.results[at] = work(item)
+                except BaseException as error:
+                    self.errors[at] = error
+        finally:
+            _running.batch = outer
+
+    def help(self) -> None:
+        with self._changed:
+            self._helping += 1
+        self.drain()
+        with self._changed:
+            self._helping -= 1
+            self._changed.notify()
+
+    def _wait(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._helping)
+
+    def finish(self) -> list[Any]:
+        """Wait for the items under way, then let go of all data: a late helper may still hold this batch."""
+        self._pending.clear()
+        try:
+            self._wait()
+        except (
+            KeyboardInterrupt
+        ):  # Callers clean up next, so nothing may still run. A second Ctrl-C gives up.
+            self._wait()
+            raise
+        results, errors, self.results, self.errors = self.results, self.errors, [], {}
+        if errors:
+            # Ctrl-C outranks the failures that it may have caused.
+            raise errors[min(errors, key=lambda at: (isinstance(errors[at], Exception), at))]
+        return results
+
+
+def run_each(work: Callable[[Item], Result], items: Iterable[Item], *, waits: bool = False) -> list[Result]:
+    """Return ``[work(item) for item in items]``, computed on the pool.
+
+    The caller works too and waits only for items under way, so nested calls cannot deadlock. After a failure
+    no new item starts, and the earliest item's error is raised once the running ones have ended. Work that
+    mostly ``waits`` runs on the other pool.
+    """
+    items = list(items)
+    helpers = min(IO_THREADS if waits else spare_threads(), len(items)) - 1 if len(items) > 1 else 0
+    if not helpers:
+        return [work(item) for item in items]
+    batch = _Batch(work, items, waits)
+    try:
+        (_waiting_pool if waits else _pool).lend(batch.help, helpers)
+        batch.drain()
+    finally:
+        results = batch.finish()
+    return results
+
+
+def run_together(*steps: Callable[[], Any], waits: bool = True) -> list[Any]:
+    return run_each(lambda step: step(), steps, waits=waits)
+
+
+def start_in_background(work: Callable[[], Result], under_way: int) -> Callable[[], Result]:
+    """Begin work that mostly waits, beside so many others. Return what to call, once, for its result."""
+    batch = _Batch(lambda step: step(), [work])
+    _waiting_pool.lend(batch.help, 1, min(under_way + 1, IO_THREADS))
+
+    def result() -> Result:
+        try:
+            batch.drain()
+        finally:
+            (value,) = batch.finish()
+        return value
+
+    return result
+
+
+def row_ranges(num_rows: int, min_rows: int) -> list[tuple[int, int]]:
+    """Cut ``0..num_rows`` into ``(start, stop)`` ranges of at least ``min_rows``, to suit the threads."""
+    if num_rows < 2 * min_rows or (threads := spare_threads()) == 1:
+        return [(0, num_rows)]
+    count = min(num_rows // min_rows // threads, _RANGES_PER_THREAD) * threads or num_rows // min_rows
+    return [(num_rows * at // count, num_rows * (at + 1) // count) for at in range(count)]
+
+
+def run_ranges(work: Callable[[int, int], Result], num_rows: int, min_rows: int) -> list[Result]:
+    """Call ``work(start, stop)`` on the pool for each of `row_ranges`."""
+    if num_rows < 2 * min_rows:
+        return [work(0, num_rows)]
+    return run_each(lambda rows: work(*rows), row_ranges(num_rows, min_rows))
+
+
+def work_and_fetch(
+    work: Callable[[Item], object], held: list[Item], rest: Iterator[Item], *, is_serial: bool = False
+) -> None:
+    """Take the one item out of ``held`` and work on it, while the next of ``rest``, if any, takes its place.
+
+    No variable keeps an item alive after its turn. Work that ``is_serial`` sets the pace, so fetching leaves it a core.
+    """
+    given = [held.pop()]
+
+    def fetch() -> None:
+        before = getattr(_running, "left_aside", 0)
+        _running.left_aside = before + is_serial
+        try:
+            held.extend(islice(rest, 1))
+        finally:
+            _running.left_aside = before
+
+    run_together(lambda: work(given.pop()), fetch, waits=False)

@@ -1,0 +1,1 @@
+"""Turns paths, tables and streams into sources of rows. `opening` is the place to start."""

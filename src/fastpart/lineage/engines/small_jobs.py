@@ -21,7 +21,6 @@ from fastpart.lineage.plan import Node
 from fastpart.lineage.stages import parents_first
 from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.ordering import argsort_table
-from fastpart.shuffle.range_sort import sorted_into_ranges
 from fastpart.shuffle.routing import Routing, route_rows
 from fastpart.shuffle.spec import ShuffleSpec
 
@@ -114,8 +113,6 @@ def _reduced(sides: BoundSpec, rows: pa.Table, bounds: RowIndices | None) -> Who
     count = sides.num_parts if bounds is None else len(bounds) - 1
     if not len(rows):
         return Whole(pa.Table.from_batches([], sides.schema), np.zeros(count + 1, np.int64))
-    if bounds is None and (done := sorted_into_ranges(sides, rows)):
-        return Whole(*done)
     block, ids = sides.map(
         rows, None if bounds is None else np.arange(count, dtype=np.int32).repeat(np.diff(bounds))
     )

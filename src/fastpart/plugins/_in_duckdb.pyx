@@ -26,7 +26,7 @@ cdef extern from *:
     """
     int PyBUF_WRITE
 
-# Places in DuckDB's table of functions.
+# Indices into DuckDB's table of functions.
 cdef enum:
     CONNECT = 3
     DISCONNECT = 6
@@ -164,7 +164,7 @@ cdef void place(void *info, void *chunk, void *out, bint is_wide) noexcept nogil
     binding = binding if binding != NULL else bind(&call)
     if binding != NULL and binding.rule != NULL and place_natively(binding, &call, ids):
         has_unplaced = binding.has_unplaced
-    else:  # Python also puts a refused key into words.
+    else:  # Python also writes the message for a refused key.
         has_unplaced = place_in_python(info, &call, ids)
     let_go(binding)
     if has_unplaced > 0:
@@ -202,7 +202,7 @@ cdef Binding *bind(const Call *call) noexcept with gil:
         from fastpart.plugins import _native
 
         return learn(spec, types, _native.bind(spec, _native.duckdb_fields(types)))
-    except Exception:  # `place_in_python` meets it too, and tells of it.
+    except Exception:  # `place_in_python` raises the same error, and reports it.
         return NULL
 
 

@@ -192,7 +192,7 @@ cdef Binding *bind(
         from fastpart.plugins import _native
 
         return learn(spec[:spec_size], types[:size], _native.bind(spec[:spec_size], fields_of(inputs, count)))
-    except Exception:  # `place_in_python` meets it too, and tells of it.
+    except Exception:  # `place_in_python` raises the same error, and reports it.
         return NULL
 
 
@@ -257,7 +257,7 @@ cdef void place(Series *inputs, size_t count, const uint8_t *spec, size_t spec_s
             binding = binding if binding != NULL else bind(inputs, count, spec, spec_size, types, size)
         if binding != NULL and binding.rule != NULL and place_natively(binding, inputs, count, ids, length):
             has_unplaced = binding.has_unplaced
-        else:  # Python also puts a refused key into words.
+        else:  # Python also writes the message for a refused key.
             has_unplaced = place_in_python(inputs, count, spec, spec_size, ids, length)
         let_go(binding)
     if has_unplaced < 0:

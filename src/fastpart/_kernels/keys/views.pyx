@@ -1,4 +1,4 @@
-"""Spells out string views, in half the time that pyarrow's cast takes."""
+"""Converts Arrow string views to offsets and data, in half the time that pyarrow's cast takes."""
 
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t
@@ -48,7 +48,7 @@ def spell_out(column, offset[::1] offsets):
     with nogil:
         for row in range(rows):
             view, target, size = &views[16 * row], &out[offsets[row]], offsets[row + 1] - offsets[row]
-            is_long = -<int64_t>(size > INLINE)  # Masks, since a branch would often be missed.
+            is_long = -<int64_t>(size > INLINE)  # Use masks, because a branch here would often be mispredicted.
             number, begin = read32(view + 8) & is_long, read32(view + 12)
             is_sound &= number < buffers
             number = min(number, buffers - 1)

@@ -1,4 +1,7 @@
-"""The rules that hosts have asked for lately, in a table that their threads read without the GIL."""
+"""A cache of the kernels that Polars and DuckDB have used lately, which their threads read without the GIL.
+
+A binding is a kernel that has been checked against the types of some key columns.
+"""
 
 from cpython.pythread cimport (
     WAIT_LOCK,
@@ -20,12 +23,12 @@ cdef enum:
 
 cdef Binding table[SLOTS]
 cdef int64_t clock = 0
-# Its holder never waits for the GIL.
+# A thread that holds this lock never waits for the GIL, so the two cannot deadlock.
 cdef PyThread_type_lock lock = PyThread_allocate_lock()
 
 
 cdef Binding *find(const uint8_t *spec, size_t spec_size, const char *types, size_t types_size) noexcept nogil:
-    """Return the binding, which stays as it is until `let_go`, or NULL."""
+    """Return the cached binding, or NULL. It is not evicted until the caller passes it to `let_go`."""
     global clock
     cdef Binding *found = NULL
     cdef int slot
@@ -45,7 +48,7 @@ cdef Binding *find(const uint8_t *spec, size_t spec_size, const char *types, siz
 
 
 cdef Binding *learn(bytes spec, bytes types, tuple bound) except? NULL:
-    """Put what `plugins._native.bind` gave in place of the binding longest unused, and do as `find`."""
+    """Cache the result of `plugins._native.bind`, evicting the least recently used binding. Return it as `find` does."""
     global clock
     rule, columns, has_unplaced = bound
     cdef bytes key = types + spec

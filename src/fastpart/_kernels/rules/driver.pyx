@@ -20,8 +20,8 @@ from fastpart.errors import KernelRefusalError
 cnp.import_array()
 
 cdef enum:
-    MIN_ROWS_PER_THREAD = 25_000  # Below this, waking a thread costs more than it saves ...
-    MIN_NUMBERS_PER_THREAD = 100_000  # ... and one column of numbers is that much quicker.
+    MIN_ROWS_PER_THREAD = 25_000  # Below this, waking a thread costs more than it saves.
+    MIN_NUMBERS_PER_THREAD = 100_000  # The same limit for one column of numbers, which is quicker to place.
     MIN_ROWS_WITHOUT_GIL = 2000  # Getting the GIL back can take milliseconds in a busy process.
     MAX_QUICK_FIELDS = 8
 
@@ -159,7 +159,7 @@ cdef Fault walk(
 
 
 cdef Fault place_chunks(Rule rule, const Array **columns, int num_fields, char *out, int64_t length) noexcept nogil:
-    """Place columns of chunks, whose types have passed `Rule.check`, on a host's thread."""
+    """Place columns of chunks, whose types have passed `Rule.check`, on a thread of Polars or DuckDB."""
     cdef Context context = Context(1, NULL, 0)
     cdef Array *fields = <Array *>calloc(num_fields, sizeof(Array) + sizeof(Cursor))
     cdef int64_t done = 0

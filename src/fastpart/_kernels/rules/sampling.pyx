@@ -78,7 +78,7 @@ def count_ids(const int32_t[::1] ids, Py_ssize_t num_partitions):
 
 
 def jitter(int64_t[::1] hashes, int64_t first_row, int64_t stride):
-    """Turn the hash of each stretch of ``stride`` rows, from ``first_row`` on, into a row within it."""
+    """Turn the hash of each stratum of ``stride`` rows, from ``first_row`` on, into a row within that stratum."""
     cdef int64_t at, rest
     if stride < 1:
         raise ValueError("the stride must be positive")
@@ -127,7 +127,7 @@ def ascends(const int64_t[::1] values):
 
 
 def tally_ascending(const int64_t[::1] values, const int64_t[::1] rows):
-    """Both ascend. For each distinct value at ``rows``, return where its run ends, and how many of them it has."""
+    """For each distinct value at ``rows``, return where its run ends and its count in ``rows``. Both inputs ascend."""
     ends_array, counts_array = pooled(2 * rows.shape[0], np.int64).reshape(2, -1)
     cdef int64_t[::1] ends = ends_array, counts = counts_array
     cdef int64_t at, row, end = 0, found = 0

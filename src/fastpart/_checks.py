@@ -22,14 +22,13 @@ def check_count(value: Any, name: str, *, low: int = 1, high: int = MAX_JAVA_INT
 
 def check_choice(value: object, name: str, choices: Collection[object]) -> None:
     """Raise unless ``value`` is one of ``choices``, and of the same type: True is not 1."""
-    if not any(
-        isinstance(value, type(choice)) and type(value) is not bool and value == choice for choice in choices
-    ):
+    is_choice = any(isinstance(value, type(choice)) and value == choice for choice in choices)
+    if isinstance(value, bool) or not is_choice:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
 def is_a(value: object, module: str, class_name: str) -> bool:
-    """Test for a class of an optional library without importing it: whoever holds such a value already has."""
+    """Test for a class of an optional library without importing it. If it is not loaded, no value has that class."""
     library = sys.modules.get(module)
     return library is not None and isinstance(value, getattr(library, class_name, ()))
 

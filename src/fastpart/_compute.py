@@ -1,4 +1,4 @@
-"""``pyarrow.compute``, imported at its first use: that takes a tenth of a command's start, and some never need it."""
+"""``pyarrow.compute``, imported on first use. The import is a tenth of a command's start-up, and some never need it."""
 
 from typing import Any
 

@@ -7,7 +7,8 @@ from fastpart._checks import check_count
 MAX_SIZE = 2**63 - 1
 _PREFIXES = "kmgtp"
 _SIZE = re.compile(
-    rf"(\d{{1,19}})(?:\.(\d{{1,19}}))? ?(?:([{_PREFIXES}])(?:i?b|i)?|b)?", re.ASCII | re.IGNORECASE
+    rf"(?P<whole>\d{{1,19}})(?:\.(?P<fraction>\d{{1,19}}))? ?(?:(?P<prefix>[{_PREFIXES}])(?:i?b|i)?|b)?",
+    re.ASCII | re.IGNORECASE,
 )
 
 
@@ -19,7 +20,7 @@ def parse_size(size: int | str, name: str = "size", *, low: int = 1) -> int:
     """
     if isinstance(size, str):
         match = _SIZE.fullmatch(size.strip())
-        if not match or (match[2] and not match[3]):
+        if not match or (match["fraction"] and not match["prefix"]):
             raise ValueError(f"{name} must be a number of bytes or a size such as '512MB', got {size[:40]!r}")
         whole, fraction, prefix = match.groups("")
         unit = 1024 ** (_PREFIXES.index(prefix.lower()) + 1) if prefix else 1

@@ -12,7 +12,7 @@ from fastpart._kernels.rules.integers import Modulo
 from fastpart._kernels.rules.spark_sql import SparkHash, SparkXxHash
 from fastpart.keys import Types, read_keys
 from fastpart.keys.schemes import INTEGERS, Scheme
-from fastpart.partitioners.spark import SQL, java_rule, portable_rule
+from fastpart.partitioners.spark import SQL, build_java_rule, build_portable_rule
 
 __all__ = ["java_hash_code", "non_negative_mod", "portable_hash", "spark_hash", "spark_xxhash64"]
 
@@ -23,35 +23,31 @@ def _apply(scheme: Scheme, kernel: Rule, columns: tuple[Any, ...], types: Types,
     return scheme.apply(scheme.bind(kernel), read_keys(columns, types), out)
 
 
-def _murmur(seed: int) -> tuple[Scheme, Rule]:
+def _build_murmur3_rule(seed: int) -> tuple[Scheme, Rule]:
     return SQL, SparkHash(0, check_count(seed, "seed", low=-(2**31)))
 
 
-def _xxhash(seed: int) -> tuple[Scheme, Rule]:
+def _build_xxhash64_rule(seed: int) -> tuple[Scheme, Rule]:
     return SQL, SparkXxHash(check_count(seed, "seed", low=-(2**63), high=2**63 - 1))
 
 
 def get_hash_kernel(function: Any) -> Rule | None:
     """Return the kernel of one of the four hashes, or of a ``functools.partial`` that gives one its options."""
     builders: dict[Any, Any] = {
-        spark_hash: _murmur,
-        spark_xxhash64: _xxhash,
-        java_hash_code: partial(java_rule, 0),
-        portable_hash: partial(portable_rule, 0),
+        spark_hash: _build_murmur3_rule,
+        spark_xxhash64: _build_xxhash64_rule,
+        java_hash_code: partial(build_java_rule, 0),
+        portable_hash: partial(build_portable_rule, 0),
     }
-    own, given = (
-        (function.func, function.keywords)
-        if isinstance(function, partial) and not function.args
-        else (function, {})
-    )
-    if not any(own is each for each in builders) or given.keys() & {"types", "out"}:
+    given: dict[str, Any] = {}
+    if isinstance(function, partial) and not function.args:
+        function, given = function.func, function.keywords
+    is_known = any(function is known for known in builders)  # By identity, since it may be unhashable.
+    if not is_known or "types" in given or "out" in given:
         return None
-    options = {
-        name: value
-        for name, value in {**(own.__kwdefaults__ or {}), **given}.items()
-        if name not in ("types", "out")
-    }
-    scheme, kernel = builders[own](**options)
+    options = {**function.__kwdefaults__, **given}
+    del options["types"], options["out"]
+    scheme, kernel = builders[function](**options)
     return scheme.bind(kernel)
 
 
@@ -63,7 +59,7 @@ def spark_hash(
     >>> fp.hashes.spark_hash(["Spark", None]).tolist()
     [228093765, 42]
     """
-    return _apply(*_murmur(seed), columns, types, out)
+    return _apply(*_build_murmur3_rule(seed), columns, types, out)
 
 
 def spark_xxhash64(
@@ -74,7 +70,7 @@ def spark_xxhash64(
     >>> fp.hashes.spark_xxhash64(["Spark"]).tolist()
     [-4294468057691064905]
     """
-    return _apply(*_xxhash(seed), columns, types, out)
+    return _apply(*_build_xxhash64_rule(seed), columns, types, out)
 
 
 def java_hash_code(
@@ -89,7 +85,7 @@ def java_hash_code(
     >>> fp.hashes.java_hash_code(["spark"]).tolist()
     [109638365]
     """
-    return _apply(*java_rule(0, scala, time_api), columns, types, out)
+    return _apply(*build_java_rule(0, scala, time_api), columns, types, out)
 
 
 def portable_hash(
@@ -100,7 +96,7 @@ def portable_hash(
     >>> fp.hashes.portable_hash([1], [2]).tolist()
     [3430029580082870073]
     """
-    return _apply(*portable_rule(0, python), columns, types, out)
+    return _apply(*build_portable_rule(0, python), columns, types, out)
 
 
 def non_negative_mod(values: Any, n: int, *, out: NDArray[np.int32] | None = None) -> NDArray[np.int32]:

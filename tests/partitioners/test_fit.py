@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import fastpart as fp
-from fastpart.partitioners import census
+from fastpart.partitioners import key_counts
 
 ROWS = 600_000
 RANDOM = np.random.default_rng(0)
@@ -59,8 +59,8 @@ def test_the_form_of_the_keys_changes_nothing(shape, set_threads, monkeypatch):
     table = pa.table({"k": SHAPES[shape]})[:200_000]
     expected = fp.RangePartitioner.fit(table, 20)
     set_threads(1)
-    monkeypatch.setattr(census, "_PIECE_BYTES", 1 << 20)
-    monkeypatch.setattr(census, "_PIECE_ROWS", 9999)
+    monkeypatch.setattr(key_counts, "_MAX_HELD_BYTES", 1 << 20)
+    monkeypatch.setattr(key_counts, "_BATCH_ROWS", 9999)
     forms = [
         table.to_reader(7001),
         table.to_batches(50_000),

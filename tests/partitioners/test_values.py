@@ -89,7 +89,7 @@ def test_released_json_still_opens():
         ("[]", "no format_version"),
         ("[" * 10**5, "(recursion|overflow)"),
         ('{"format_version": 3}', "later release"),
-        ('{"format_version": 1, "class": "os.system"}', "no Partitioner"),
+        ('{"format_version": 1, "class": "os.system"}', "not a Partitioner"),
         ('{"format_version": 1, "class": "CustomPartitioner", "n": 1, "func": "print"}', "no JSON form"),
         ('{"format_version": 1, "class": "HashPartitioner", "n": 0}', "between 1 and"),
         ('{"format_version": 1, "class": "HashPartitioner", "n": 1, "salt": 1}', "salt"),

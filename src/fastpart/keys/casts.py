@@ -46,9 +46,10 @@ from fastpart.keys.types import (
 
 _UUID_TEXT = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
 _DECIMAL_TEXT = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?$"
-_VALUE_SHOWN = 80
-_MANY_VIEWS = 2048
-_SPELLINGS = [
+_MAX_SHOWN_CHARACTERS = 80  # How much of a refused value an error message shows.
+_MIN_VIEWS_FOR_KERNEL = 2048  # For fewer string views, pyarrow's cast is as quick as our kernel.
+# What an error adds when text cannot be parsed as such a type.
+_FORMAT_HINTS = [
     (
         pa.types.is_timestamp,
         "a timestamp is ISO text with a UTC offset or a time zone, and a timestamp_ntz one without",
@@ -70,25 +71,31 @@ def cast_key(values: Any, key_type: KeyType, name: str | int | None = None) -> A
     if values.type == target:
         return values
     is_chunked = isinstance(values, pa.ChunkedArray)
-    chunks = (values.chunks or [pa.nulls(0, values.type)]) if is_chunked else [values]
+    chunks = _list_chunks(values) if is_chunked else [values]
     cast = list(map_numbered(lambda chunk: _cast_chunk(chunk, target, name), chunks))
     with suppress(pa.ArrowInvalid):  # Over 2 GiB of strings keep their large offsets.
         cast = [chunk if chunk.type == target else chunk.cast(target) for chunk in cast]
     return pa.chunked_array(cast) if is_chunked else cast[0]
 
 
+def _list_chunks(column: pa.ChunkedArray) -> list[pa.Array]:
+    """Return at least one chunk, so that the type of an empty column is checked too."""
+    return column.chunks or [pa.nulls(0, column.type)]
+
+
 def cast_exactly(column: Any, target: pa.DataType, name: str) -> Any:
-    """Cast a column without loss or not at all, and to the very form of ``target``. Struct fields match by name."""
+    """Cast a column to exactly ``target``, or raise if a value would change. Struct fields match by name."""
     if isinstance(column, pa.ChunkedArray):
-        chunks = column.chunks or [pa.nulls(0, column.type)]
+        chunks = _list_chunks(column)
         return pa.chunked_array(map_numbered(lambda chunk: cast_exactly(chunk, target, name), chunks), target)
     if is_view(column.type) and is_alike(column.type, target):
         return change_form(column, target, name)
-    return change_form(cast_key(align_fields(column, target, name), target, NonKeyColumn(name)), target, name)
+    aligned = align_fields(column, target, name)
+    return change_form(cast_key(aligned, target, NonKeyColumn(name)), target, name)
 
 
 def change_form(array: Any, target: pa.DataType, name: str) -> Any:
-    """Cast as pyarrow does, also from the forms that it cannot cast, or (list views) casts to wrong lists.
+    """Cast as pyarrow does, but also from the forms that it cannot cast, and from list views, which it gets wrong.
 
     Struct fields match by name, in any letter case.
     """
@@ -97,20 +104,23 @@ def change_form(array: Any, target: pa.DataType, name: str) -> Any:
     if has_required_fields(target):
         return with_exact_fields(change_form(array, all_nullable(target), name), target, name)
     array = align_fields(array, target, name)
-    if isinstance(array, pa.StringViewArray) and (text := _spelled_out(array, target)) is not None:
-        return text
+    if isinstance(array, pa.StringViewArray):
+        text = _convert_views(array, target)
+        if text is not None:
+            return text
     try:
         if contains_type(target, is_list_view) or not contains_type(array.type, is_list_view):
             with suppress(pa.ArrowNotImplementedError):
                 return array.cast(target)
         return cast_key(array, array.type, NonKeyColumn(name)).cast(target)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
-        kind = ValueError if isinstance(error, pa.ArrowInvalid) else TypeError
-        raise kind(f"column {name!r} of type {array.type} cannot become {target}: {error}") from None
+        error_class = ValueError if isinstance(error, pa.ArrowInvalid) else TypeError
+        raise error_class(f"column {name!r} of type {array.type} cannot become {target}: {error}") from None
 
 
-def _spelled_out(views: pa.Array, target: pa.DataType) -> pa.Array | None:
-    if target not in (pa.string(), pa.large_string()) or len(views) < _MANY_VIEWS:
+def _convert_views(views: pa.Array, target: pa.DataType) -> pa.Array | None:
+    """Convert string views to plain strings with our kernel, or return None to leave them to pyarrow."""
+    if target not in (pa.string(), pa.large_string()) or len(views) < _MIN_VIEWS_FOR_KERNEL:
         return None
     offsets = pooled(len(views) + 1, np.int32 if target == pa.string() else np.int64)
     text = spell_out(views, offsets)
@@ -140,25 +150,36 @@ def _cast_chunk(chunk: pa.Array, target: pa.DataType, name: str | int | None) ->
         ) from None
     except pa.ArrowInvalid:
         pass
-    row, count = 0, len(chunk)
-    while count > 1:
-        try:
-            _convert(chunk.slice(row, count // 2), target)
-            row, count = row + count // 2, count - count // 2
-        except pa.ArrowInvalid:
-            count //= 2
-    problem = f"{_show(chunk, row)} cannot be read as {type_name(target)} without loss"
+    row = _find_first_lossy_row(chunk, target)
+    problem = f"{_format_value(chunk, row)} cannot be read as {type_name(target)} without loss"
     if plain_type(chunk.type) == pa.string():
-        problem += next((f" ({spelling})" for is_type, spelling in _SPELLINGS if is_type(target)), "")
+        for is_type, hint in _FORMAT_HINTS:
+            if is_type(target):
+                problem += f" ({hint})"
     raise RefusedKeyError(name, row, problem)
 
 
-def _show(chunk: pa.Array, row: int) -> str:
+def _find_first_lossy_row(chunk: pa.Array, target: pa.DataType) -> int:
+    """Bisect a chunk whose cast has failed, since pyarrow does not say at which row."""
+    row, count = 0, len(chunk)
+    while count > 1:
+        half = count // 2
+        try:
+            _convert(chunk.slice(row, half), target)
+        except pa.ArrowInvalid:
+            count = half
+        else:
+            row, count = row + half, count - half
+    return row
+
+
+def _format_value(chunk: pa.Array, row: int) -> str:
     try:
         value = chunk[row].as_py()
     except (ValueError, OverflowError):
         return "the value"
-    return (repr(value) if isinstance(value, str | bytes) else str(value))[:_VALUE_SHOWN]
+    text = repr(value) if isinstance(value, str | bytes) else str(value)
+    return text[:_MAX_SHOWN_CHARACTERS]
 
 
 def _require(condition: Any) -> None:
@@ -184,7 +205,8 @@ def _convert(array: pa.Array, target: pa.DataType) -> pa.Array:
     """Cast, or raise ArrowInvalid. Strings and lists come out with large offsets."""
     array = decode(array)
     source, types = plain_type(array.type), pa.types
-    if array.null_count == len(array) > 0 or types.is_null(source):
+    is_all_null = len(array) > 0 and array.null_count == len(array)
+    if is_all_null or types.is_null(source):
         return pa.nulls(len(array), target)
     if is_list(source) and is_list(target):
         return _convert_lists(array, target)
@@ -192,14 +214,14 @@ def _convert(array: pa.Array, target: pa.DataType) -> pa.Array:
         keys, items = map(_convert, child_arrays(array), (target.key_type, target.item_type))
         return with_children(array, pa.map_(keys.type, items.type), [keys, items])
     if types.is_struct(source) and types.is_struct(target) and len(source) == len(target):
-        fields = [_convert(field, to.type) for field, to in zip(array.flatten(), target, strict=True)]
+        fields = [_convert(child, field.type) for child, field in zip(array.flatten(), target, strict=True)]
         return structs_of(target.names, len(array), null_mask(array), fields)
     if source == target:
         return array if source in (pa.string(), pa.binary()) else array.cast(target)
     if target in (pa.string(), pa.binary()):
         return _to_text(array, source, target)
     if source == pa.string():
-        return _parse(array, target)
+        return _parse_text(array, target)
     if source == pa.binary() and target == pa.uuid():
         return pa.ExtensionArray.from_storage(target, array.cast(pa.binary(16)))
     if is_number(source) and is_number(target):
@@ -209,7 +231,7 @@ def _convert(array: pa.Array, target: pa.DataType) -> pa.Array:
     if (types.is_boolean(source) and types.is_integer(target)) or (
         types.is_integer(source) and types.is_boolean(target)
     ):
-        return _there_and_back(array, target)
+        return _cast_with_round_trip_check(array, target)
     raise UnsupportedCastError
 
 
@@ -219,7 +241,7 @@ def _convert_lists(lists: pa.Array, target: pa.DataType) -> pa.Array:
     return lists_of(lengths if mask is None else np.where(mask, 0, lengths), mask, elements)
 
 
-def _there_and_back(array: pa.Array, target: pa.DataType) -> pa.Array:
+def _cast_with_round_trip_check(array: pa.Array, target: pa.DataType) -> pa.Array:
     cast = array.cast(target)
     _require(cast.cast(array.type).equals(array))
     return cast
@@ -228,24 +250,29 @@ def _there_and_back(array: pa.Array, target: pa.DataType) -> pa.Array:
 def _to_text(array: pa.Array, source: pa.DataType, target: pa.DataType) -> pa.Array:
     large = pa.large_string() if target == pa.string() else pa.large_binary()
     if source == pa.uuid() and target == pa.string():
-        data = array.storage.buffers()[1][16 * array.offset : 16 * (array.offset + len(array))]
-        digits = np.frombuffer(data.to_pybytes().hex().encode(), np.uint8).reshape(-1, 32)
-        text = np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1).reshape(-1).view("V36")
-        return from_numbers(text, null_mask(array), pa.binary(36)).cast(pa.large_binary()).cast(large)
+        return _format_uuids(array).cast(large)
     if source == pa.uuid():
         return array.storage.cast(large)
-    # Systems print floats, decimals and times each in their own way, so those have no one text.
-    has_one_text = pa.types.is_integer(source) or source in (pa.bool_(), pa.date32())
-    if source in (pa.string(), pa.binary()) or (has_one_text and target == pa.string()):
-        return array.cast(source if has_one_text else large).cast(large)
+    # Systems print floats, decimals and times each in their own way, so those are refused.
+    has_standard_text = pa.types.is_integer(source) or source in (pa.bool_(), pa.date32())
+    if source in (pa.string(), pa.binary()) or (has_standard_text and target == pa.string()):
+        return array.cast(source if has_standard_text else large).cast(large)
     raise UnsupportedCastError
+
+
+def _format_uuids(uuids: pa.Array) -> pa.Array:
+    """Return each UUID's 32 hexadecimal digits and 4 dashes, as large binary."""
+    data = uuids.storage.buffers()[1][16 * uuids.offset : 16 * (uuids.offset + len(uuids))]
+    digits = np.frombuffer(data.to_pybytes().hex().encode(), np.uint8).reshape(-1, 32)
+    text = np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1).reshape(-1).view("V36")
+    return from_numbers(text, null_mask(uuids), pa.binary(36)).cast(pa.large_binary())
 
 
 def _require_match(text: pa.Array, pattern: str) -> None:
     _require(pc.all(pc.match_substring_regex(text, pattern), min_count=0).as_py())
 
 
-def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
+def _parse_text(text: pa.Array, target: pa.DataType) -> pa.Array:
     if pa.types.is_integer(target) and pc.all(pc.ascii_is_decimal(pc.ascii_ltrim(text, "-"))).as_py():
         return text.cast(target)
     text = pc.ascii_trim_whitespace(text)
@@ -253,22 +280,9 @@ def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
         _require_match(text, r"^[-+]?[0-9]+(\.0*)?$")  # pyarrow alone would take hexadecimal.
         return pc.replace_substring_regex(text, r"^\+|\.0*$", "").cast(target)
     if pa.types.is_decimal(target):
-        # pyarrow lets digits past the widest decimal overflow unseen.
-        _require_match(text, _DECIMAL_TEXT)
-        _require(
-            np.all(np.abs(_present(text.cast(pa.float64()))) < 10.0 ** (target.precision - target.scale + 1))
-        )
-        _require(np.all(_present(pc.binary_length(pc.ascii_ltrim(text, "+-0"))) <= WIDEST_DECIMAL))
-        return text.cast(pa.decimal256(WIDEST_DECIMAL, target.scale)).cast(target)
+        return _parse_decimals(text, target)
     if target == pa.uuid():
-        _require_match(text, _UUID_TEXT)
-        digits = pc.replace_substring(text.drop_null(), "-", "").buffers()[2].to_pybytes()
-        mask, data = null_mask(text), np.zeros(len(text), "V16")
-        present = slice(None) if mask is None else ~mask
-        data[present] = np.frombuffer(
-            bytes.fromhex(digits[: 32 * (len(text) - text.null_count)].decode()), "V16"
-        )
-        return pa.ExtensionArray.from_storage(target, from_numbers(data, mask, pa.binary(16)))
+        return _parse_uuids(text)
     if target == NANO_TIMESTAMP:
         return _convert_time(parse_timestamps(text, pa.timestamp("ns")), target)
     if pa.types.is_time(target):
@@ -287,14 +301,34 @@ def _parse(text: pa.Array, target: pa.DataType) -> pa.Array:
     raise UnsupportedCastError
 
 
-def _present(array: pa.Array) -> Any:
+def _parse_decimals(text: pa.Array, target: pa.DataType) -> pa.Array:
+    _require_match(text, _DECIMAL_TEXT)
+    # pyarrow overflows silently past its widest decimal, so check the magnitudes and lengths first.
+    magnitudes = np.abs(_get_valid_numbers(text.cast(pa.float64())))
+    _require(np.all(magnitudes < 10.0 ** (target.precision - target.scale + 1)))
+    lengths = _get_valid_numbers(pc.binary_length(pc.ascii_ltrim(text, "+-0")))
+    _require(np.all(lengths <= WIDEST_DECIMAL))
+    return text.cast(pa.decimal256(WIDEST_DECIMAL, target.scale)).cast(target)
+
+
+def _parse_uuids(text: pa.Array) -> pa.Array:
+    _require_match(text, _UUID_TEXT)
+    _, _, digit_buffer = pc.replace_substring(text.drop_null(), "-", "").buffers()
+    digits = digit_buffer.to_pybytes()[: 32 * (len(text) - text.null_count)]
+    mask, data = null_mask(text), np.zeros(len(text), "V16")
+    valid_rows = slice(None) if mask is None else ~mask
+    data[valid_rows] = np.frombuffer(bytes.fromhex(digits.decode()), "V16")
+    return pa.ExtensionArray.from_storage(pa.uuid(), from_numbers(data, mask, pa.binary(16)))
+
+
+def _get_valid_numbers(array: pa.Array) -> Any:
     return to_numbers(array.drop_null())
 
 
 def _convert_number(array: pa.Array, target: pa.DataType) -> pa.Array:
     source, types = array.type, pa.types
     if types.is_floating(source) and types.is_decimal(target):  # By its shortest digits, as Spark does.
-        return _parse(array.cast(pa.large_string()), target)
+        return _parse_text(array.cast(pa.large_string()), target)
     if types.is_decimal(source) and types.is_floating(target):
         cast = array.cast(pa.large_string()).cast(target)
         _require(_convert_number(cast, source).equals(array))
@@ -308,31 +342,33 @@ def _convert_number(array: pa.Array, target: pa.DataType) -> pa.Array:
     before, mask = to_numbers(array), null_mask(array)
     with np.errstate(invalid="ignore", over="ignore"):
         after = before.astype(dtype_of(target))
-        kept = (after.astype(before.dtype) == before) | (np.isnan(before) & np.isnan(after))
+        is_unchanged = (after.astype(before.dtype) == before) | (np.isnan(before) & np.isnan(after))
         for integers, floats in ((before, after), (after, before)):
             if integers.dtype.kind in "iu":
                 limits = np.iinfo(integers.dtype)
-                kept &= (floats >= np.float64(limits.min)) & (floats < np.float64(limits.max + 1))
-    _require(np.all(kept if mask is None else kept | mask))
+                is_unchanged &= (floats >= np.float64(limits.min)) & (floats < np.float64(limits.max + 1))
+    _require(np.all(is_unchanged if mask is None else is_unchanged | mask))
     return from_numbers(after, mask)
 
 
 def _convert_time(array: pa.Array, target: pa.DataType) -> pa.Array:
     source, types = array.type, pa.types
     if types.is_date(source):
-        array, source = _there_and_back(array, pa.date32()), pa.date32()
+        array, source = _cast_with_round_trip_check(array, pa.date32()), pa.date32()
     if types.is_integer(target):  # The raw count, which is what Spark reads of a duration in Parquet.
         return array.view(pa.int32() if source.bit_width == 32 else pa.int64()).cast(target)
     if types.is_timestamp(source) and target == NANO_TIMESTAMP:
-        is_finer = source.unit == "ns"
-        ticks = to_numbers(array if is_finer else array.cast(pa.timestamp("us", source.tz)), np.int64)
-        micros, nanos = np.divmod(ticks, 1000 if is_finer else 1)
+        if source.unit == "ns":
+            micros, nanos = np.divmod(to_numbers(array, np.int64), 1000)
+        else:
+            micros = to_numbers(array.cast(pa.timestamp("us", source.tz)), np.int64)
+            nanos = np.zeros_like(micros)
         fields = [from_numbers(micros), from_numbers(nanos.astype(np.int32))]
         return structs_of(target.names, len(array), null_mask(array), fields)
     # Which instant a date is depends on a time zone, so only wall-clock times become dates and back.
-    is_day = types.is_date(source) or types.is_date(target)
-    if is_day and any(types.is_timestamp(side) and side.tz is None for side in (source, target)):
-        return _there_and_back(array, target)
-    if any(same(source) and same(target) for same in (types.is_timestamp, types.is_time, types.is_duration)):
+    has_date = types.is_date(source) or types.is_date(target)
+    if has_date and any(types.is_timestamp(type_) and type_.tz is None for type_ in (source, target)):
+        return _cast_with_round_trip_check(array, target)
+    if any(test(source) and test(target) for test in (types.is_timestamp, types.is_time, types.is_duration)):
         return array.cast(target)
     raise UnsupportedCastError

@@ -22,7 +22,9 @@ from fastpart.keys.types import KeyType, parse_type, plain_kind
 
 Types: TypeAlias = KeyType | Sequence[KeyType | None] | Mapping[str, KeyType | None] | None
 
-_LONG_CATEGORICAL = 50_000
+_MIN_CATEGORICAL_ROWS = (
+    50_000  # From this length on, a Polars categorical is read by its codes, and not exported.
+)
 
 
 def read_keys(sources: tuple[Any, ...], types: Types = None) -> list[Column]:
@@ -34,14 +36,18 @@ def read_keys(sources: tuple[Any, ...], types: Types = None) -> list[Column]:
         plain = read_plain(sources)
         if plain is not None and plain[0].retype(plain_kind(types)):
             return plain
-    named = [pair for source in sources for pair in _unpack(source)]
+    named_sources = [pair for source in sources for pair in _unpack_columns(source)]
     columns = []
-    for at, key_type in enumerate(types_in_order(types, [name for name, _ in named])):
-        name, source = named[at]
-        label = name if name is not None else at if len(named) > 1 else None
-        column = _read(source, key_type, label)
+    for position, key_type in enumerate(types_in_order(types, [name for name, _ in named_sources])):
+        name, source = named_sources[position]
+        label: Name = name
+        if name is None and len(named_sources) > 1:
+            label = position
+        column = _read_source(source, key_type, label)
         if key_type is not None and not column.retype(plain_kind(key_type)):
-            column = from_checked_arrow(cast_key(to_arrow(column, label), _target(key_type), label), label)
+            column = from_checked_arrow(
+                cast_key(to_arrow(column, label), _parse_target_type(key_type), label), label
+            )
         column.name = name
         columns.append(column)
     return columns
@@ -49,53 +55,59 @@ def read_keys(sources: tuple[Any, ...], types: Types = None) -> list[Column]:
 
 def key_table(sources: Sequence[Any], types: Types = None) -> pa.Table:
     """Return key columns of any form as an Arrow table. Those without a name are ``_1``, ``_2`` and so on."""
-    columns, arrays = read_keys(tuple(sources), types), []
-    for at, (column, key_type) in enumerate(
-        zip(columns, types_in_order(types, [column.name for column in columns]), strict=True)
-    ):
-        label = label_of(columns, at)
+    columns = read_keys(tuple(sources), types)
+    key_types = types_in_order(types, [column.name for column in columns])
+    arrays = []
+    for position, (column, key_type) in enumerate(zip(columns, key_types, strict=True)):
+        label = label_of(columns, position)
         if column.length != columns[0].length:
-            raise unequal_lengths(columns, at)
+            raise unequal_lengths(columns, position)
         array = to_arrow(column, label)
-        arrays.append(array if key_type is None else cast_key(array, _target(key_type), label))
-    return pa.Table.from_arrays(arrays, [column.name or f"_{at + 1}" for at, column in enumerate(columns)])
+        arrays.append(array if key_type is None else cast_key(array, _parse_target_type(key_type), label))
+    return pa.Table.from_arrays(
+        arrays, [column.name or f"_{position + 1}" for position, column in enumerate(columns)]
+    )
 
 
 def read_column(source: Any, key_type: KeyType | None, name: str) -> pa.ChunkedArray:
-    """Do as `key_table` for one column, which a refusal calls ``name``. Struct fields that have names match by them."""
-    ((_, values),) = _unpack(source)
-    array = to_arrow(_read(values, key_type, name), name)
+    """Do as `key_table` for one column, which errors call ``name``. Named struct fields match by name."""
+    ((_, values),) = _unpack_columns(source)
+    array = to_arrow(_read_source(values, key_type, name), name)
     column = array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
     if key_type is None:
         return column
-    target = _target(key_type)
+    target = _parse_target_type(key_type)
     if target.num_fields and column.num_chunks:
         column = pa.chunked_array([align_fields(chunk, target, name) for chunk in column.chunks])
     return cast_key(column, target, name)
 
 
-def label_of(columns: list[Column], at: int) -> Name:
-    name = columns[at].name
-    return name if name is not None else at if len(columns) > 1 else None
+def label_of(columns: list[Column], position: int) -> Name:
+    """Return what an error calls a key column: its name, or else its position if there are several."""
+    name = columns[position].name
+    if name is None and len(columns) > 1:
+        return position
+    return name
 
 
-def unequal_lengths(columns: list[Column], at: int) -> ValueError:
+def unequal_lengths(columns: list[Column], position: int) -> ValueError:
     return ValueError(
         f"key columns differ in length: {describe_column(label_of(columns, 0))} has {columns[0].length} rows, "
-        f"and {describe_column(label_of(columns, at))} has {columns[at].length}"
+        f"and {describe_column(label_of(columns, position))} has {columns[position].length}"
     )
 
 
 def from_checked_arrow(values: Any, name: Name) -> Column:
+    """Validate an Arrow array or chunked array, and describe it to the kernels."""
     check_intact(values, name, full=False)
     return from_arrow(values, isinstance(values, pa.ChunkedArray))
 
 
-def _target(key_type: KeyType) -> pa.DataType:
+def _parse_target_type(key_type: KeyType) -> pa.DataType:
     target = parse_type(key_type)
-    return (
-        pa.duration("us") if pa.types.is_duration(target) else target
-    )  # Whoever says duration means an interval.
+    if pa.types.is_duration(target):  # A duration of any unit means Spark's day-time interval.
+        return pa.duration("us")
+    return target
 
 
 def types_in_order(
@@ -105,23 +117,34 @@ def types_in_order(
 
     A lone type or a list goes with ``keys``, which by default are all the columns.
     """
-    each: list[KeyType | None] = [None] * len(names)
+    column_types: list[KeyType | None] = [None] * len(names)
     if types is None:
-        return each
-    if not isinstance(types, Mapping):
-        listed, count = list(types) if isinstance(types, list | tuple) else [types], len(keys or names)
-        if len(listed) != count:
-            raise ValueError(f"types= needs one type for each of the {count} key columns, got {len(listed)}")
-        each, types = (each, dict(zip(keys, listed, strict=True))) if keys else (listed, {})
-    for wanted, key_type in types.items():
-        each[find_column([name or "" for name in names], wanted)] = key_type
-    for key_type in each:
+        return column_types
+    types_by_name: Mapping[str, KeyType | None] = {}
+    if isinstance(types, Mapping):
+        types_by_name = types
+    else:
+        listed = list(types) if isinstance(types, list | tuple) else [types]
+        num_keys = len(keys or names)
+        if len(listed) != num_keys:
+            raise ValueError(
+                f"types= needs one type for each of the {num_keys} key columns, got {len(listed)}"
+            )
+        if keys:
+            types_by_name = dict(zip(keys, listed, strict=True))
+        else:
+            column_types = listed
+    for wanted, key_type in types_by_name.items():
+        column_types[find_column([name or "" for name in names], wanted)] = key_type
+    for key_type in column_types:
         if not isinstance(key_type, str | None):
-            parse_type(key_type)  # Its error is clearer than the cache's about an unhashable.
-    return each
+            parse_type(
+                key_type
+            )  # Raise its clear error now, before a cache complains of an unhashable value.
+    return column_types
 
 
-def _unpack(source: Any) -> list[tuple[str | None, Any]]:
+def _unpack_columns(source: Any) -> list[tuple[str | None, Any]]:
     """Return the named columns that one argument stands for, with other libraries' Arrow data as pyarrow's."""
     if isinstance(source, (pa.Array, pa.ChunkedArray, list)):
         return [(None, source)]
@@ -135,15 +158,15 @@ def _unpack(source: Any) -> list[tuple[str | None, Any]]:
     if is_a(source, "polars", "Series"):
         return [(source.name or None, _from_polars(source))]
     if is_a(source, "polars", "DataFrame"):
-        return [pair for series in source.get_columns() for pair in _unpack(series)]
+        return [pair for series in source.get_columns() for pair in _unpack_columns(series)]
     if is_a(source, "pandas", "DataFrame"):
         return [(str(name), series) for name, series in source.items()]
     if is_a(source, "pandas", "MultiIndex"):
-        return _unpack(source.to_frame(index=False, allow_duplicates=True))
+        return _unpack_columns(source.to_frame(index=False, allow_duplicates=True))
     if is_a(source, "pandas", "Index") or is_a(source, "pandas.api.extensions", "ExtensionArray"):
-        return _unpack(sys.modules["pandas"].Series(source, copy=False))
+        return _unpack_columns(sys.modules["pandas"].Series(source, copy=False))
     if hasattr(source, "__arrow_c_array__") or hasattr(source, "__arrow_c_stream__"):
-        return _unpack_foreign(source)
+        return _unpack_arrow_export(source)
     if isinstance(source, tuple | range):
         return [(None, list(source))]
     raise TypeError(
@@ -156,7 +179,7 @@ def _from_polars(series: Any) -> Any:
     polars, dtype = sys.modules["polars"], series.dtype
     if isinstance(dtype, polars.Object):  # It would export its objects' addresses.
         return series.to_list()
-    if hasattr(getattr(dtype, "categories", None), "to_series") and len(series) >= _LONG_CATEGORICAL:
+    if hasattr(getattr(dtype, "categories", None), "to_series") and len(series) >= _MIN_CATEGORICAL_ROWS:
         # Its own export renumbers every row, which takes several times as long as placing them.
         entries = _import_stream(dtype.categories.to_series()).combine_chunks()
         chunks = _import_stream(series.to_physical()).chunks
@@ -170,11 +193,11 @@ def _import_stream(source: Any) -> pa.ChunkedArray:
     try:
         return pa.chunked_array(source)
     except pa.ArrowInvalid as error:
-        found = getattr(source, "dtype", type(source).__name__)
-        raise ValueError(f"cannot read this {found} as a key column: {error}") from None
+        description = getattr(source, "dtype", type(source).__name__)
+        raise ValueError(f"cannot read this {description} as a key column: {error}") from None
 
 
-def _unpack_foreign(source: Any) -> list[tuple[str | None, Any]]:
+def _unpack_arrow_export(source: Any) -> list[tuple[str | None, Any]]:
     values = _import_stream(source) if hasattr(source, "__arrow_c_stream__") else pa.array(source)
     if not pa.types.is_struct(values.type) or values.null_count:
         return [(None, values)]
@@ -183,7 +206,7 @@ def _unpack_foreign(source: Any) -> list[tuple[str | None, Any]]:
     return list(zip(values.type.names, values.flatten(), strict=True)) or [(None, values)]
 
 
-def _read(source: Any, key_type: KeyType | None, name: Name, nan_is_null: bool = False) -> Column:
+def _read_source(source: Any, key_type: KeyType | None, name: Name, nan_is_null: bool = False) -> Column:
     if isinstance(source, pa.Array | pa.ChunkedArray):
         return from_checked_arrow(source, name)
     if isinstance(source, list):
@@ -197,9 +220,9 @@ def _read(source: Any, key_type: KeyType | None, name: Name, nan_is_null: bool =
     if is_a(source, "numpy.ma", "MaskedArray") and np.ma.getmask(source) is not np.ma.nomask:
         mask = np.ma.getmaskarray(source)
     if values.dtype == object:
-        return _read_objects(
-            values if mask is None else np.where(mask, np.array(None), values), key_type, name, nan_is_null
-        )
+        if mask is not None:
+            values = np.where(mask, np.array(None), values)
+        return _read_objects(values, key_type, name, nan_is_null)
     if values.dtype.kind == "M" and np.datetime_data(values.dtype)[0] in ("Y", "M", "W"):
         values = values.astype("M8[D]")
     return from_numpy(values, mask, nan_is_null)
@@ -208,14 +231,14 @@ def _read(source: Any, key_type: KeyType | None, name: Name, nan_is_null: bool =
 def _read_objects(items: Any, key_type: KeyType | None, name: Name, nan_is_null: bool) -> Column:
     if (column := read_plain_objects(items, nan_is_null)) is not None:
         return column
-    target = None if key_type is None else _target(key_type)
+    target = None if key_type is None else _parse_target_type(key_type)
     return from_checked_arrow(objects_to_arrow(items, target, name, nan_is_null), name)
 
 
 def _read_pandas(series: Any, key_type: KeyType | None, name: Name) -> Column:
     pandas, dtype = sys.modules["pandas"], series.dtype
     if isinstance(dtype, np.dtype) or getattr(dtype, "storage", None) == "python":
-        column = _read(np.asarray(series.values), key_type, name, nan_is_null=True)
+        column = _read_source(np.asarray(series.values), key_type, name, nan_is_null=True)
         if key_type is None:
             refuse_former_integers(column.values, name)
         return column
@@ -227,10 +250,11 @@ def _read_pandas(series: Any, key_type: KeyType | None, name: Name) -> Column:
         return _read_pandas(series.sparse.to_dense(), key_type, name)
     if isinstance(dtype, pandas.CategoricalDtype):
         codes, entries = array.codes, key_table([array.categories]).column(0).combine_chunks()
-        gaps = codes < 0 if codes.min(initial=0) < 0 else None
-        if gaps is not None and key_type is None and dtype.categories.dtype.kind == "f":
+        has_nulls = codes.min(initial=0) < 0  # pandas gives a null the code -1.
+        mask = codes < 0 if has_nulls else None
+        if has_nulls and key_type is None and dtype.categories.dtype.kind == "f":
             refuse_former_integers(np.asarray(array), name)
-        indices = from_numbers(codes, gaps)
+        indices = from_numbers(codes, mask)
         return from_checked_arrow(pa.DictionaryArray.from_arrays(indices, entries, safe=False), name)
     try:
         return from_checked_arrow(pa.array(array, from_pandas=True), name)

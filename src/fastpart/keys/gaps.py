@@ -10,12 +10,12 @@ from fastpart.errors import RefusedKeyError
 from fastpart.keys.buffers import null_mask, to_numbers
 from fastpart.keys.types import is_list
 
-_FLOATS_AT_A_TIME = 1 << 14
+_BATCH_ROWS = 1 << 14  # Most real floats show a fraction in the first batch, which ends the search.
 
 
 def refuse_former_integers(values: Any, name: str | int | None) -> None:
-    """Raise for a pandas column, or the lists or tuples in one, of whole floats with gaps."""
-    if (row := _first_gap(values)) is not None:
+    """Raise for a pandas column, or the lists or tuples in one, if its floats are all whole and some are missing."""
+    if (row := _find_first_missing(values)) is not None:
         raise RefusedKeyError(
             name,
             row,
@@ -24,26 +24,28 @@ def refuse_former_integers(values: Any, name: str | int | None) -> None:
         )
 
 
-def _first_gap(values: Any) -> int | None:
+def _find_first_missing(values: Any) -> int | None:
+    """Return the first row that has a missing value among whole floats, or None."""
     if isinstance(values, np.ndarray):
-        return _first_gap_in_floats(values) if values.dtype.kind == "f" and len(values) else None
+        return _find_first_nan(values) if values.dtype.kind == "f" and len(values) else None
     if not isinstance(values, pa.Array):
         return None
     if pa.types.is_struct(values.type):
-        return min((row for row in map(_first_gap, values.flatten()) if row is not None), default=None)
-    if is_list(values.type) and (element := _first_gap(values.flatten())) is not None:
+        rows = [_find_first_missing(field) for field in values.flatten()]
+        return min((row for row in rows if row is not None), default=None)
+    if is_list(values.type) and (element := _find_first_missing(values.flatten())) is not None:
         return int(np.searchsorted(to_numbers(values.offsets), element, side="right")) - 1
     if pa.types.is_floating(values.type) and (mask := null_mask(values)) is not None:
-        return _first_gap_in_floats(np.where(mask, np.nan, to_numbers(values)))
+        return _find_first_nan(np.where(mask, np.nan, to_numbers(values)))
     return None
 
 
-def _first_gap_in_floats(values: NDArray[Any]) -> int | None:
-    for start in range(0, len(values), _FLOATS_AT_A_TIME):
-        some = values[start : start + _FLOATS_AT_A_TIME]
-        if (np.floor(some) < some).any() or np.isinf(some).any():
+def _find_first_nan(values: NDArray[Any]) -> int | None:
+    for start in range(0, len(values), _BATCH_ROWS):
+        batch = values[start : start + _BATCH_ROWS]
+        if (np.floor(batch) < batch).any() or np.isinf(batch).any():
             return None
-        if start == 0 and not np.isnan(values.min()):
+        if start == 0 and not np.isnan(values.min()):  # The minimum is NaN if any value is.
             return None
-    gaps = np.isnan(values)
-    return None if gaps.all() else int(gaps.argmax())
+    is_missing = np.isnan(values)
+    return None if is_missing.all() else int(is_missing.argmax())

@@ -10,7 +10,7 @@ Names = str | Iterable[str]
 SortBy = str | Iterable[Any]
 
 DIRECTIONS = ("ascending", "descending")
-_NAMES_SHOWN = 30
+_MAX_SHOWN_NAMES = 30  # How many column names an error message lists.
 
 
 def find_column(names: Sequence[str], wanted: str) -> int:
@@ -23,21 +23,28 @@ def find_column(names: Sequence[str], wanted: str) -> int:
     """
     if not isinstance(wanted, str):
         raise TypeError(f"a column name must be a string, got {wanted!r}")
-    matches = [at for at, name in enumerate(names) if name == wanted] or [
-        at for at, name in enumerate(names) if name.strip().lower() == wanted.strip().lower()
-    ]
+    matches = [index for index, name in enumerate(names) if name == wanted]
+    if not matches:
+        matches = [index for index, name in enumerate(names) if _fold_name(name) == _fold_name(wanted)]
     if len(matches) > 1:
         raise ValueError(
-            f"column {wanted!r} is ambiguous: it matches {', '.join(repr(names[at]) for at in matches)}"
+            f"column {wanted!r} is ambiguous: it matches {', '.join(repr(names[index]) for index in matches)}"
         )
     if not matches:
-        shown = ", ".join(map(repr, names[:_NAMES_SHOWN])) + (", ..." if len(names) > _NAMES_SHOWN else "")
+        shown = ", ".join(map(repr, names[:_MAX_SHOWN_NAMES]))
+        if len(names) > _MAX_SHOWN_NAMES:
+            shown += ", ..."
         raise ValueError(f"there is no column {wanted!r}; the columns are {shown or 'none'}")
     return matches[0]
 
 
 def has_column(names: Sequence[str], wanted: str) -> bool:
-    return wanted in names or any(name.strip().lower() == wanted.strip().lower() for name in names)
+    """Tell whether any name matches, as in `find_column`."""
+    return wanted in names or _fold_name(wanted) in map(_fold_name, names)
+
+
+def _fold_name(name: str) -> str:
+    return name.strip().lower()
 
 
 def match_names(own: Sequence[str], wanted: Sequence[str]) -> list[int | None]:
@@ -48,29 +55,31 @@ def match_names(own: Sequence[str], wanted: Sequence[str]) -> list[int | None]:
     """
     if own == wanted:
         return list(range(len(own)))
-    exact, wanted_exactly = {name: at for at, name in enumerate(own)}, set(wanted)
-    positions = list(map(exact.get, wanted))
-    by_folded_name = defaultdict(list)
-    for at, name in enumerate(wanted):
-        if positions[at] is None:
-            by_folded_name[name.strip().lower()].append(at)
-    for at, name in enumerate(own):
-        if name not in wanted_exactly and (places := by_folded_name.get(name.strip().lower())):
-            if len(places) > 1 or positions[places[0]] is not None:
-                raise ValueError(f"{name!r} is ambiguous: several names differ from it only in letter case")
-            positions[places[0]] = at
+    own_positions = {name: position for position, name in enumerate(own)}
+    positions = [own_positions.get(name) for name in wanted]
+    # Exact matches are settled. Match what is left on both sides without regard to letter case.
+    unmatched = defaultdict(list)
+    for index, name in enumerate(wanted):
+        if positions[index] is None:
+            unmatched[_fold_name(name)].append(index)
+    wanted_names = set(wanted)
+    for position, name in enumerate(own):
+        if name in wanted_names or _fold_name(name) not in unmatched:
+            continue
+        index, *others = unmatched[_fold_name(name)]
+        if others or positions[index] is not None:
+            raise ValueError(f"{name!r} is ambiguous: several names differ from it only in letter case")
+        positions[index] = position
     return positions
 
 
 def as_names(names: Names | None) -> list[str]:
     """Read an option that takes one name, several or none."""
-    return (
-        []
-        if names is None
-        else [names]
-        if isinstance(names, str) or not isinstance(names, Iterable)
-        else list(names)
-    )
+    if names is None:
+        return []
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        return [names]
+    return list(names)
 
 
 def resolve_names(names: Sequence[str], wanted: Names | None, *, as_key: bool = False) -> list[str]:
@@ -84,22 +93,31 @@ def resolve_names(names: Sequence[str], wanted: Names | None, *, as_key: bool = 
 
 
 class SortColumn(NamedTuple):
+    """One column of a sort order."""
+
     name: Any
     descending: bool = False
-    flips_nulls: bool = False  # Whether nulls go to the other end than in Spark, where they are the least.
+    flips_nulls: bool = False  # If true, nulls are the greatest values. In Spark they are the least.
 
 
 def parse_sort_by(sort_by: SortBy | None, names: Sequence[str] | None = None) -> list[SortColumn]:
-    """Read a name, or a list of names and ``(name, direction)`` pairs; in the spelling of ``names``, if given."""
+    """Read a name, or a list of names and ``(name, direction)`` pairs. If ``names`` is given, use its spelling."""
     is_pair = isinstance(sort_by, tuple) and len(sort_by) == 2 and sort_by[1] in DIRECTIONS
     items: list[Any] = [sort_by] if is_pair or isinstance(sort_by, SortColumn) else as_names(sort_by)
     columns = []
     for item in items:
-        if not isinstance(item, SortColumn):
-            name, direction = (
-                item if isinstance(item, tuple | list) and len(item) == 2 else (item, "ascending")
-            )
-            check_choice(direction, f"the direction of sort column {name!r}", DIRECTIONS)
-            item = SortColumn(name, direction == "descending")
-        columns.append(item if names is None else item._replace(name=names[find_column(names, item.name)]))
+        column = _parse_sort_column(item)
+        if names is not None:
+            column = column._replace(name=names[find_column(names, column.name)])
+        columns.append(column)
     return columns
+
+
+def _parse_sort_column(item: Any) -> SortColumn:
+    if isinstance(item, SortColumn):
+        return item
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        return SortColumn(item)
+    name, direction = item
+    check_choice(direction, f"the direction of sort column {name!r}", DIRECTIONS)
+    return SortColumn(name, descending=direction == "descending")

@@ -10,15 +10,15 @@ from fastpart.keys.buffers import from_numbers, from_parts, null_mask, to_number
 from fastpart.keys.names import match_names
 from fastpart.keys.types import child_fields, contains_type, decoded_form, is_list, is_same_nesting, map_type
 
-# Given a struct's type and the wanted one, it returns for each wanted field its position in the first; or else the
-# value to fill it with, or None for null.
+# Takes a struct's type and the wanted type. For each wanted field, it returns the field's position in the struct,
+# or a value to fill the field with, or None to fill it with nulls.
 MatchFields = Callable[[pa.StructType, pa.StructType], Sequence[int | pa.Scalar | None]]
 
 
 def match_fields_by_name(own: pa.StructType, wanted: pa.StructType) -> list[int | None]:
     """Match fields in any letter case, and refuse to drop one."""
     positions = match_names(own.names, wanted.names)
-    if unmatched := [name for at, name in enumerate(own.names) if at not in positions]:
+    if unmatched := [name for position, name in enumerate(own.names) if position not in positions]:
         raise TypeError(
             f"its field {unmatched[0]!r} is none of {wanted.names}, and struct fields match by name"
         )
@@ -51,7 +51,7 @@ def _has_same_field_names(own: pa.DataType, target: pa.DataType) -> bool:
     if pa.types.is_struct(own) and own.names != target.names:
         return False
     pairs = zip(child_fields(own), child_fields(target), strict=True)
-    return all(_has_same_field_names(ours.type, theirs.type) for ours, theirs in pairs)
+    return all(_has_same_field_names(field.type, target_field.type) for field, target_field in pairs)
 
 
 def _align(array: pa.Array, target: pa.DataType, match: MatchFields) -> pa.Array:
@@ -62,22 +62,21 @@ def _align(array: pa.Array, target: pa.DataType, match: MatchFields) -> pa.Array
     wanted, children = child_fields(target), child_arrays(array)
     positions = match(array.type, target) if pa.types.is_struct(target) else list(range(len(wanted)))
     aligned = []
-    for field, found in zip(wanted, positions, strict=True):
-        if isinstance(found, int):
-            aligned.append(_align(children[found], field.type, match))
+    for field, source in zip(wanted, positions, strict=True):
+        if isinstance(source, int):
+            aligned.append(_align(children[source], field.type, match))
+        elif source is None:
+            aligned.append(pa.nulls(len(array), all_nullable(field.type)))
         else:
-            aligned.append(
-                pa.nulls(len(array), all_nullable(field.type))
-                if found is None
-                else pa.repeat(found, len(array))
-            )
+            aligned.append(pa.repeat(source, len(array)))
     if pa.types.is_struct(target):
-        kind = pa.struct([(field.name, child.type) for field, child in zip(wanted, aligned, strict=True)])
+        type_ = pa.struct([(field.name, child.type) for field, child in zip(wanted, aligned, strict=True)])
     elif pa.types.is_map(target):
-        kind = pa.map_(aligned[0].type, aligned[1].type)
+        keys, values = aligned
+        type_ = pa.map_(keys.type, values.type)
     else:
-        kind = pa.large_list(aligned[0].type)
-    return with_children(array, kind, aligned)
+        type_ = pa.large_list(aligned[0].type)
+    return with_children(array, type_, aligned)
 
 
 def _decode_nested(array: pa.Array) -> pa.Array:
@@ -87,7 +86,7 @@ def _decode_nested(array: pa.Array) -> pa.Array:
 
 
 def _as_list(array: pa.Array) -> pa.Array:
-    """pyarrow's list functions do not all take maps."""
+    """View a map as a list of entries, because not all of pyarrow's list functions take maps."""
     return array.cast(pa.list_(array.type.field(0))) if pa.types.is_map(array.type) else array
 
 
@@ -99,19 +98,19 @@ def child_arrays(array: pa.Array) -> list[pa.Array]:
     return items.flatten() if pa.types.is_map(array.type) else [items]
 
 
-def with_children(array: pa.Array, kind: pa.DataType, children: list[pa.Array]) -> pa.Array:
-    """Return an array of type ``kind`` with the nulls and lengths of ``array``, and these in place of its `child_arrays`."""
+def with_children(array: pa.Array, type_: pa.DataType, children: list[pa.Array]) -> pa.Array:
+    """Return an array of ``type_`` with the nulls and lengths of ``array``, and new `child_arrays`."""
     mask = null_mask(array)
-    if pa.types.is_struct(kind):
-        return from_parts(kind, len(array), mask, children=children)
-    if pa.types.is_map(kind):
-        children = [from_parts(kind.field(0).type, len(children[0]), None, children=children)]
+    if pa.types.is_struct(type_):
+        return from_parts(type_, len(array), mask, children=children)
+    if pa.types.is_map(type_):
+        children = [from_parts(type_.field(0).type, len(children[0]), None, children=children)]
     lengths = to_numbers(pc.list_value_length(_as_list(array)))
-    offsets = np.zeros(len(array) + 1, np.int64 if pa.types.is_large_list(kind) else np.int32)
+    offsets = np.zeros(len(array) + 1, np.int64 if pa.types.is_large_list(type_) else np.int32)
     np.cumsum(lengths if mask is None else np.where(mask, 0, lengths), out=offsets[1:])
-    if pa.types.is_large_list(kind) or pa.types.is_list(kind) or pa.types.is_map(kind):
-        return from_parts(kind, len(array), mask, offsets, children=children)
-    return from_parts(pa.list_(kind.value_field), len(array), mask, offsets, children=children).cast(kind)
+    if pa.types.is_large_list(type_) or pa.types.is_list(type_) or pa.types.is_map(type_):
+        return from_parts(type_, len(array), mask, offsets, children=children)
+    return from_parts(pa.list_(type_.value_field), len(array), mask, offsets, children=children).cast(type_)
 
 
 def leaf_arrays(array: pa.Array) -> list[pa.Array]:
@@ -124,48 +123,60 @@ def leaf_arrays(array: pa.Array) -> list[pa.Array]:
     return [leaf for child in child_arrays(array) for leaf in leaf_arrays(child)]
 
 
-def has_required_fields(kind: pa.DataType) -> bool:
+def has_required_fields(type_: pa.DataType) -> bool:
     """Tell whether any struct within a type has a field that may not be null."""
-    return bool(kind.num_fields) and kind != all_nullable(kind)
+    return bool(type_.num_fields) and type_ != all_nullable(type_)
 
 
-def all_nullable(kind: pa.DataType) -> pa.DataType:
-    def with_nullable_fields(each: pa.DataType) -> pa.DataType:
-        return pa.struct([field.with_nullable(True) for field in each]) if pa.types.is_struct(each) else each
+def all_nullable(type_: pa.DataType) -> pa.DataType:
+    """Return the type with every struct field, at any depth, made nullable."""
 
-    return map_type(kind, with_nullable_fields) if contains_type(kind, pa.types.is_struct) else kind
+    def with_nullable_fields(inner: pa.DataType) -> pa.DataType:
+        return (
+            pa.struct([field.with_nullable(True) for field in inner]) if pa.types.is_struct(inner) else inner
+        )
+
+    return map_type(type_, with_nullable_fields) if contains_type(type_, pa.types.is_struct) else type_
 
 
 def with_exact_fields(array: pa.Array, target: pa.DataType, name: str) -> pa.Array:
-    """Give a column, whose values have the right types already, the very fields of ``target``.
+    """Give a column, whose values have the right types already, exactly the fields of ``target``.
 
     In a row whose struct is null, a required field may be null too. pyarrow's cast and its Parquet writer both refuse
     that, so those hidden nulls are cleared. Any other null in a required field is an error.
     """
     if not is_same_nesting(array.type, target):
         return array
-    num_hidden, children = array.null_count if pa.types.is_struct(target) else 0, []
+    num_null_structs = array.null_count if pa.types.is_struct(target) else 0
+    children = []
     for field, child in zip(child_fields(target), child_arrays(array), strict=True):
-        if not field.nullable and child.null_count > num_hidden:
+        if not field.nullable and child.null_count > num_null_structs:
             raise ValueError(f"the field {field.name!r} of column {name!r} has nulls, but is required")
         child = with_exact_fields(child, field.type, name)
-        children.append(child if field.nullable or not child.null_count else _without_validity(child))
+        if child.null_count and not field.nullable:
+            child = _drop_validity(child)
+        children.append(child)
     return with_children(array, target, children)
 
 
-def _without_validity(array: pa.Array) -> pa.Array:
-    """Let whatever lies under the nulls count as values."""
-    kind = array.type
-    if isinstance(kind, pa.BaseExtensionType):
-        return pa.ExtensionArray.from_storage(kind, _without_validity(array.storage))
-    if pa.types.is_dictionary(kind):
-        entries = (
-            array.dictionary if len(array.dictionary) else _without_validity(pa.nulls(1, kind.value_type))
-        )
+def _drop_validity(array: pa.Array) -> pa.Array:
+    """Drop an array's validity bitmap, so that the arbitrary values in its null slots count as values."""
+    type_ = array.type
+    if isinstance(type_, pa.BaseExtensionType):
+        return pa.ExtensionArray.from_storage(type_, _drop_validity(array.storage))
+    if pa.types.is_dictionary(type_):
+        entries = array.dictionary
+        if not len(entries):  # Code 0 needs an entry to refer to.
+            entries = _drop_validity(pa.nulls(1, type_.value_type))
         codes = np.where(np.asarray(null_mask(array)), 0, to_numbers(array.indices))
-        return pa.DictionaryArray.from_arrays(from_numbers(codes), entries, ordered=kind.ordered)
-    if pa.types.is_struct(kind):  # `with_exact_fields` has just built it, so it is no slice.
-        return from_parts(kind, len(array), None, children=list(map(array.field, range(kind.num_fields))))
-    children = [array.values] if is_list(kind) or pa.types.is_map(kind) else None
-    buffers = array.buffers()[1 : kind.num_buffers if children else None]
-    return pa.Array.from_buffers(kind, len(array), [None, *buffers], 0, array.offset, children)
+        return pa.DictionaryArray.from_arrays(from_numbers(codes), entries, ordered=type_.ordered)
+    if pa.types.is_struct(type_):  # `with_exact_fields` has just built it, so it is no slice.
+        return from_parts(type_, len(array), None, children=list(map(array.field, range(type_.num_fields))))
+    _, *buffers = array.buffers()
+    children = None
+    if is_list(type_) or pa.types.is_map(type_):
+        children = [array.values]
+        buffers = buffers[: type_.num_buffers - 1]  # The rest are the child's.
+    return pa.Array.from_buffers(
+        type_, len(array), [None, *buffers], null_count=0, offset=array.offset, children=children
+    )

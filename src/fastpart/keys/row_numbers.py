@@ -16,5 +16,6 @@ def map_numbered(work: Callable[[Any], Result], parts: Iterable[Any]) -> Iterato
             result = work(part)
         except RefusedKeyError as error:
             raise error.shifted(rows_before) from None
+        # A part that has no length, such as a file, has as many rows as its result.
         rows_before += len(part if isinstance(part, Sized) else result)  # type: ignore[arg-type]
         yield result

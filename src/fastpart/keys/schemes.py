@@ -1,4 +1,4 @@
-"""Joins a kernel to the key types that its system has, and puts the kernel's refusals in words."""
+"""Joins a kernel to the key types that its system has, and turns the kernel's refusals into error messages."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,7 +21,7 @@ SPARK_SQL = (
 )
 UNPLACED_ADVICE = "drop the nulls, or build the partitioner with unplaced=-1 to give them the id -1"
 
-# The way out for a refused kind, or what is wrong with a refused value, unless the scheme has better words.
+# The default advice for each refused kind of key and each refused value. A scheme may override any of these.
 _ADVICE = {
     "wide decimal": "Python's decimals and huge integers, and Arrow's of over 38 digits, need their type in the other "
     "system, such as types='decimal(10,2)'",
@@ -52,32 +52,35 @@ class Scheme:
         return kernel
 
     def apply(self, kernel: Rule, columns: list[Column], out: NDArray[Any] | None = None) -> NDArray[Any]:
+        """Run a kernel, and raise an error that a user can act on if it refuses the keys."""
         try:
             return kernel.apply(columns, out)
         except KernelRefusalError as refusal:
             raise self.explain(refusal, columns) from None
 
     def explain(self, refusal: KernelRefusalError, columns: list[Column]) -> Exception:
-        reason, at, row = refusal.args
+        """Return the error to raise in place of a kernel's refusal."""
+        reason, position, row = refusal.args
         if reason == "shape":
             count = f" {len(columns)} key columns" if len(columns) != 1 else " this struct"
             return ValueError(f"{self.title} cannot take{count}: {self.advice['shape']}")
         if reason == "length":
-            return unequal_lengths(columns, at)
+            return unequal_lengths(columns, position)
         if reason != "type":
-            return RefusedKeyError(label_of(columns, at), row, self.advice[reason])
-        column = columns[at]
-        kind = kind_names(column.kinds & ~self._accepted or column.kinds)[-1]
-        found = kind
+            return RefusedKeyError(label_of(columns, position), row, self.advice[reason])
+        column = columns[position]
+        refused_kinds = column.kinds & ~self._accepted
+        kind = kind_names(refused_kinds or column.kinds)[-1]
+        found_type = kind
         if kind == "wide decimal":
-            found = "decimal, of unknown or too great a precision"
+            found_type = "decimal, of unknown or too great a precision"
         elif isinstance(column.values, pa.Array | pa.ChunkedArray):
-            found = str(column.values.type)
+            found_type = str(column.values.type)
         elif isinstance(column.values, np.ndarray) and kind in ("unsupported", "other duration"):
-            found = str(column.values.dtype)
-        way_out = self.advice.get(
+            found_type = str(column.values.dtype)
+        advice = self.advice.get(
             kind, f"convert it, or say with types= which of these it is there: {self.kinds}"
         )
         return TypeError(
-            f"{describe_column(label_of(columns, at))} has type {found}, which {self.title} cannot take; {way_out}"
+            f"{describe_column(label_of(columns, position))} has type {found_type}, which {self.title} cannot take; {advice}"
         )

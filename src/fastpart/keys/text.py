@@ -16,7 +16,10 @@ _TIMESTAMP = (
     r"(?:[T ](?P<hour>\d\d?)(?::(?P<minute>\d\d?)(?::(?P<second>\d\d?)(?:\.(?P<fraction>\d*))?)?)?"
     r" *(?P<zone>[A-Za-z+-].*)?)?)?)?$"
 )
-_OFFSET = re.compile(r"Z|(?:UTC|GMT|UT)?(?:([+-])(\d\d?)(?::(\d\d?)(?::(\d\d))?|(\d\d)(\d\d)?)?)?")
+_OFFSET = re.compile(
+    r"Z|(?:UTC|GMT|UT)?(?:(?P<sign>[+-])(?P<hours>\d\d?)"
+    r"(?::(?P<minutes>\d\d?)(?::(?P<seconds>\d\d))?|(?P<compact_minutes>\d\d)(?P<compact_seconds>\d\d)?)?)?"
+)
 _MAX_OFFSET_SECONDS = 18 * 3600  # As in java.time.
 
 
@@ -30,23 +33,25 @@ def parse_booleans(text: pa.Array) -> pa.Array:
 
 
 def parse_timestamps(text: pa.Array, target: pa.TimestampType) -> pa.Array:
-    """Text must have a time zone if ``target`` has one, and else none: Spark's answer would depend on its session."""
+    """Parse text that has a time zone exactly if ``target`` has one. Otherwise Spark's session zone would matter."""
     with suppress(pa.ArrowInvalid):
         return text.cast(target)
     parts = pc.extract_regex(text, _TIMESTAMP)
     if parts.null_count > text.null_count:
         raise pa.ArrowInvalid("not a timestamp")
     *clock_parts, zones = parts.flatten()
-    clock = _join_as_iso(*clock_parts).cast(pa.timestamp(target.unit))
+    wall_clock = _join_as_iso(*clock_parts).cast(pa.timestamp(target.unit))
     instants = pa.nulls(len(text), target)
     for zone in pc.unique(zones.drop_null()).to_pylist():
         if bool(zone) != bool(target.tz):
             raise pa.ArrowInvalid("a time zone is missing, or would be dropped")
         if not zone:
-            instants = clock
+            instants = wall_clock
             continue
         is_in_zone = pc.equal(zones, zone)
-        instants = pc.coalesce(_assume_zone(pc.if_else(is_in_zone, clock, None), zone).cast(target), instants)
+        instants = pc.coalesce(
+            _assume_zone(pc.if_else(is_in_zone, wall_clock, None), zone).cast(target), instants
+        )
     return instants
 
 
@@ -60,23 +65,29 @@ def _join_as_iso(*parts: pa.Array) -> pa.Array:
     return pc.binary_join_element_wise(date, time, "T")
 
 
-def _assume_zone(clock: pa.Array, zone: str) -> pa.Array:
-    """Return the time in UTC."""
+def _assume_zone(wall_clock: pa.Array, zone: str) -> pa.Array:
+    """Convert wall-clock times in a zone, given as an offset or a region, to UTC."""
     if (offset := _OFFSET.fullmatch(zone)) is None:
-        return pc.subtract_checked(clock, _offsets_in_region(clock, zone))
-    sign, hours, minutes, seconds = offset[1], offset[2], offset[3] or offset[5], offset[4] or offset[6]
-    hours, minutes, seconds = (int(part or 0) for part in (hours, minutes, seconds))
+        return pc.subtract_checked(wall_clock, _find_utc_offsets(wall_clock, zone))
+    hours = int(offset["hours"] or 0)
+    minutes = int(offset["minutes"] or offset["compact_minutes"] or 0)
+    seconds = int(offset["seconds"] or offset["compact_seconds"] or 0)
     total = 3600 * hours + 60 * minutes + seconds
     if max(minutes, seconds) > 59 or total > _MAX_OFFSET_SECONDS:
         raise pa.ArrowInvalid("not a UTC offset")
-    return pc.subtract_checked(clock, pa.scalar(-total if sign == "-" else total, pa.duration("s")))
+    return pc.subtract_checked(
+        wall_clock, pa.scalar(-total if offset["sign"] == "-" else total, pa.duration("s"))
+    )
 
 
-def _offsets_in_region(clock: pa.Array, name: str) -> pa.Array:
-    """pyarrow's ``assume_timezone`` knows no change of the clocks after 2037. zoneinfo follows the rules as Java does."""
+def _find_utc_offsets(wall_clock: pa.Array, name: str) -> pa.Array:
+    """Return the UTC offset of each wall-clock time in a region such as Europe/Paris.
+
+    pyarrow's ``assume_timezone`` ignores daylight saving after 2037, whereas zoneinfo follows the rules as Java does.
+    """
     from zoneinfo import ZoneInfo
 
-    seconds = pc.floor_temporal(clock, unit="second")
+    seconds = pc.floor_temporal(wall_clock, unit="second")
     distinct = pc.unique(seconds.drop_null())
     try:
         if "/" not in name:  # An abbreviation such as CST or IST names several zones.

@@ -15,7 +15,7 @@ from fastpart.keys.schemes import Scheme
 from fastpart.keys.types import plain_kind
 
 JSON_VERSION = 2  # The newest that is read. A partitioner is written in the oldest version that can state it.
-_CLASSES: dict[str, type["Partitioner"]] = {}
+_CLASSES: dict[str, type["Partitioner"]] = {}  # The built-in partitioners, by their names in JSON.
 
 
 class Partitioner:
@@ -28,7 +28,7 @@ class Partitioner:
     unplaced: int | None = None
     """The id of a key that has no fixed place: -1, or None if such a key is an error."""
 
-    _positional: ClassVar[int] = 1  # How many arguments repr shows without their names.
+    _num_positional: ClassVar[int] = 1  # How many arguments repr shows without their names.
     _arguments: dict[str, Any]
     _scheme: Scheme
     _kernel: Rule
@@ -41,7 +41,11 @@ class Partitioner:
         raise TypeError("Partitioner is a base class; use one such as SqlHashPartitioner")
 
     def _define(self, num_partitions: int, scheme: Scheme, kernel: Rule, /, **arguments: Any) -> None:
-        """Set the rule. ``arguments`` are the constructor's, checked; they become attributes, and the identity."""
+        """Set the rule. A subclass calls this from its constructor.
+
+        ``arguments`` are the constructor's checked arguments. They become attributes, and they decide equality, the
+        repr, the pickle and the JSON.
+        """
         vars(self).update(arguments, num_partitions=num_partitions, _arguments=arguments)
         vars(self).update(_scheme=scheme, _kernel=scheme.bind(kernel))
 
@@ -65,30 +69,35 @@ class Partitioner:
         >>> fp.SqlHashPartitioner(200).get_partition((1, "a"), types=["int", "string"])
         181
         """
-        found = self._kernel.apply_to_one(key) if types is None else self._place_typed(key, types)
-        return self._place_as_column(key, types) if found is None else found
+        partition = self._kernel.apply_to_one(key) if types is None else self._place_typed(key, types)
+        return self._place_as_column(key, types) if partition is None else partition
 
     def kernel_for(self, keys: list[Column], types: Types) -> Rule | None:
-        """Return the kernel that places columns like these, which have been read as ``types``, if they need no cast."""
+        """Return the kernel for columns like these, already read as ``types``, or None if they need a cast."""
         return self._kernel
 
     def own_types(self, types: Types) -> Types:
-        """Return ``types`` with any that this system hashes as another type replaced by that one."""
+        """Return ``types``, replacing each type that this system hashes as if it were another."""
         return types
 
     def _place_typed(self, key: Any, types: Any) -> int | None:
+        """Place one key without building a column, or return None if that cannot be done."""
         if isinstance(types, str):
             return self._kernel.apply_to_one(key, (plain_kind(types),))
-        if isinstance(types, list | tuple) and all(isinstance(each, str | pa.DataType) for each in types):
+        if isinstance(types, list | tuple) and all(
+            isinstance(key_type, str | pa.DataType) for key_type in types
+        ):
             return self._kernel.apply_to_one(key, tuple(map(plain_kind, types)))
         return None
 
     def _place_as_column(self, key: Any, types: Any) -> int:
-        is_one_type = types is not None and not isinstance(types, list | tuple)
-        if not isinstance(key, tuple) or isinstance(key, pa.MonthDayNano) or (is_one_type and len(key) != 1):
+        """Place one key by way of `assign`, which takes every type and explains every refusal."""
+        is_tuple = isinstance(key, tuple) and not isinstance(key, pa.MonthDayNano)
+        has_one_type = types is not None and not isinstance(types, list | tuple)
+        if not is_tuple or (has_one_type and len(key) != 1):  # One type for a whole tuple makes it one value.
             return int(self.assign([key], types=types)[0])
         columns = [[part] for part in key]
-        if len(key) < 2 and self._kernel.hashes_one_tuple:
+        if len(key) < 2 and self._kernel.hashes_one_tuple:  # In Python and Scala, (1,) hashes unlike 1.
             return int(self.assign(_as_struct(columns, types))[0])
         return int(self.assign(*columns, types=types)[0])
 
@@ -109,16 +118,14 @@ class Partitioner:
             fields = json.loads(text)
             if not isinstance(fields, dict) or "format_version" not in fields:
                 raise ValueError("it has no format_version")
-            version, name = (
-                check_count(fields.pop("format_version"), "format_version"),
-                fields.pop("class", None),
-            )
+            version = check_count(fields.pop("format_version"), "format_version")
+            name = fields.pop("class", None)
             if version > JSON_VERSION:
                 raise ValueError(f"it has format version {version}, which needs a later release of fastpart")
-            found = _CLASSES.get(name)
-            if found is None or not issubclass(found, cls):
-                raise ValueError(f"its class is {name!r}, which is no {cls.__name__}")
-            return found._from_fields(fields)
+            subclass = _CLASSES.get(name)
+            if subclass is None or not issubclass(subclass, cls):
+                raise ValueError(f"its class is {name!r}, which is not a {cls.__name__}")
+            return subclass._from_fields(fields)
         except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
             raise ValueError(f"cannot read this partitioner JSON: {error}") from None
 
@@ -150,11 +157,10 @@ class Partitioner:
         return hash((type(self).__name__, self._identity()))
 
     def __repr__(self) -> str:
-        shown = [
-            repr(value) if at < self._positional else f"{name}={value!r}"
-            for at, (name, value) in enumerate(self._arguments.items())
-            if value is not None
-        ]
+        shown = []
+        for position, (name, value) in enumerate(self._arguments.items()):
+            if value is not None:
+                shown.append(repr(value) if position < self._num_positional else f"{name}={value!r}")
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -168,6 +174,7 @@ class Partitioner:
 
 
 def _rebuild(cls: type[Partitioner], arguments: dict[str, Any]) -> Partitioner:
+    """Unpickle a partitioner. Stored pickles refer to this function by its name."""
     return cls._from_saved_arguments(arguments)
 
 

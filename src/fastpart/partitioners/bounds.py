@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from fastpart.errors import RefusedKeyError, describe_column
 from fastpart.keys import Types, cast_key, key_table, parse_type
@@ -19,6 +20,8 @@ from fastpart.keys.types import (
     to_spark_type,
     type_name,
 )
+
+_MAX_INT64_DIGITS = 18  # A decimal of up to this precision is compared as a 64-bit integer.
 
 
 def bounds_type(type_: pa.DataType) -> pa.DataType:
@@ -35,9 +38,11 @@ def bounds_type(type_: pa.DataType) -> pa.DataType:
 
 
 def read_bounds(bounds: Any, types: Types) -> pa.Array:
-    """Return an array of our own, which is a struct array if the bounds have several columns."""
+    """Return a copy of the bounds as an array, which is a struct array if they have several columns."""
     if isinstance(types, list | tuple) and len(types) > 1 and isinstance(bounds, list | tuple):
-        types = pa.struct([(f"_{at + 1}", parse_type(each)) for at, each in enumerate(types)])
+        types = pa.struct(
+            [(f"_{position + 1}", parse_type(key_type)) for position, key_type in enumerate(types)]
+        )
     table = key_table([bounds], types)
     columns = [cast_key(column, bounds_type(column.type), "bounds") for column in table.columns]
     # Concatenating copies, so later changes to the caller's memory do not reach the partitioner.
@@ -51,14 +56,17 @@ def comparable_form(type_: pa.DataType) -> str:
     if pa.types.is_integer(type_) and type_ != pa.uint64():
         return "bigint"
     if pa.types.is_decimal(type_):
-        return (
-            f"decimal({18 if type_.precision <= 18 else max(type_.precision, MAX_PRECISION)},{type_.scale})"
-        )
+        is_narrow = type_.precision <= _MAX_INT64_DIGITS
+        precision = _MAX_INT64_DIGITS if is_narrow else max(type_.precision, MAX_PRECISION)
+        return f"decimal({precision},{type_.scale})"
     if is_list(type_):
         return f"array<{comparable_form(type_.value_type)}>"
     if pa.types.is_struct(type_):
         return f"struct<{','.join(comparable_form(field.type) for field in type_)}>"
-    return str(type_).partition("[")[0].rstrip("0123456789") if pa.types.is_temporal(type_) else str(type_)
+    if pa.types.is_temporal(type_):  # Leave out the width and the unit: "time64[us]" becomes "time".
+        name, _, _ = str(type_).partition("[")
+        return name.rstrip("0123456789")
+    return str(type_)
 
 
 def _can_compare(left: pa.DataType, right: pa.DataType) -> bool:
@@ -73,7 +81,7 @@ def _can_compare(left: pa.DataType, right: pa.DataType) -> bool:
 
 
 def common_type(bounds: pa.Array, key_type: pa.DataType, name: Name) -> pa.DataType:
-    """Return the type in which to compare: if it can be, the key's own, so that only the bounds are cast."""
+    """Return the type in which to compare keys with bounds. The key's type is best, since only the bounds are cast."""
     if not _can_compare(bounds.type, key_type):
         raise TypeError(
             f"{describe_column(name)} has type {type_name(key_type)}, which does not compare with bounds of type "
@@ -90,7 +98,7 @@ def common_type(bounds: pa.Array, key_type: pa.DataType, name: Name) -> pa.DataT
             return bounds.type
         if any(map(pa.types.is_floating, both)):
             return pa.float64()
-        return pa.decimal128(MAX_PRECISION, max(getattr(each, "scale", 0) for each in both))
+        return pa.decimal128(MAX_PRECISION, max(getattr(type_, "scale", 0) for type_ in both))
     return wanted
 
 
@@ -104,39 +112,50 @@ def round_down(bounds: pa.Array, key_type: pa.DataType, *, strictly: bool) -> tu
     values = bounds.drop_null().to_pylist()  # Python compares ints with floats exactly.
     if strictly:
         values = [value for value in values if value != -math.inf]
-    if dtype.kind == "f":
-        with np.errstate(over="ignore"):
-            nearest = np.array(values, dtype)
-            lower = np.nextafter(nearest, dtype.type(-np.inf))
-        if strictly:
-            lower[np.isnan(nearest)] = np.inf  # Spark orders NaN just above infinity.
-        too_high = [
-            not rounded < value if strictly else rounded > value
-            for rounded, value in zip(nearest.tolist(), values, strict=True)
-        ]
-        floors = np.where(too_high, lower, nearest)
-    else:
-        low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
-        if strictly:
-            values = [math.ceil(value) - 1 if math.isfinite(value) else value for value in values]
-        floors = np.array(
-            [math.floor(value) if value < high else high for value in values if not value < low], dtype
-        )
+    round_values = _round_down_to_floats if dtype.kind == "f" else _round_down_to_integers
+    floors = round_values(values, dtype, strictly=strictly)
     return len(bounds) - len(floors), from_numbers(floors)
 
 
-def _for_json(type_: pa.DataType) -> pa.DataType:
-    """Return a type of the same layout whose values JSON can hold whole."""
+def _round_down_to_floats(values: list[Any], dtype: np.dtype[Any], *, strictly: bool) -> NDArray[Any]:
+    with np.errstate(over="ignore"):
+        nearest = np.array(values, dtype)
+        lower = np.nextafter(nearest, dtype.type(-np.inf))
+    pairs = zip(nearest.tolist(), values, strict=True)
+    if strictly:
+        lower[np.isnan(nearest)] = np.inf  # Spark orders NaN just above infinity.
+        too_high = [not rounded < value for rounded, value in pairs]  # This is true for NaN too.
+    else:
+        too_high = [rounded > value for rounded, value in pairs]
+    return np.where(too_high, lower, nearest)
+
+
+def _round_down_to_integers(values: list[Any], dtype: np.dtype[Any], *, strictly: bool) -> NDArray[Any]:
+    low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    floors = []
+    for value in values:
+        if strictly and math.isfinite(value):
+            value = math.ceil(value) - 1
+        if value < low:
+            continue
+        floors.append(math.floor(value) if value < high else high)  # NaN is above every integer.
+    return np.array(floors, dtype)
+
+
+def _to_json_type(type_: pa.DataType) -> pa.DataType:
+    """Return a type of the same layout whose values JSON can hold without loss."""
     if pa.types.is_struct(type_):
-        return pa.struct([(f"_{at + 1}", field.type) for at, field in enumerate(type_)])
+        return pa.struct([(f"_{position + 1}", field.type) for position, field in enumerate(type_)])
     if pa.types.is_temporal(type_):
         return pa.int32() if type_.bit_width == 32 else pa.int64()
     return type_
 
 
 def _to_json(value: Any) -> Any:
-    if isinstance(value, list | dict):
-        return [_to_json(part) for part in (value.values() if isinstance(value, dict) else value)]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [_to_json(part) for part in value]
     if isinstance(value, bytes):
         return value.hex()
     if isinstance(value, float):
@@ -153,7 +172,7 @@ def _from_json(value: Any, type_: pa.DataType) -> Any:
 
 
 def bounds_to_json(bounds: pa.Array) -> dict[str, Any]:
-    stored = cast_key(bounds, map_type(bounds.type, _for_json))
+    stored = cast_key(bounds, map_type(bounds.type, _to_json_type))
     return {"type": type_name(bounds.type), "bounds": _to_json(stored.to_pylist())}
 
 
@@ -161,6 +180,6 @@ def bounds_from_json(type_text: Any, values: Any) -> pa.Array:
     if not isinstance(values, list):
         raise ValueError("its bounds are not a list")
     type_ = parse_type(type_text)
-    stored = map_type(type_, _for_json)
+    stored = map_type(type_, _to_json_type)
     array = objects_to_arrow([_from_json(value, type_) for value in values], stored, "bounds")
     return array if stored == type_ else cast_key(array, stored).view(type_)

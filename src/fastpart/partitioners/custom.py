@@ -1,5 +1,6 @@
 """The user's own partition function."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -18,10 +19,12 @@ from fastpart.keys.casts import check_intact, decode
 from fastpart.keys.types import plain_type, type_name
 from fastpart.partitioners.base import Partitioner
 
-_MIN_ROWS_PER_THREAD = 20_000
-_ROWS_AS_OBJECTS = 1 << 16
-_NUMBERS = frozenset(map(np.dtype, "?bhiqBHIQfd"))
-_WAY_OUT = "CustomPartitioner(n, func, jit=False) calls the function as it is"
+logger = logging.getLogger(__name__)
+
+_MIN_ROWS_PER_THREAD = 20_000  # For fewer, waking a thread costs more than it saves.
+_PYTHON_BATCH_ROWS = 1 << 16  # With jit=False, this bounds how many keys are Python objects at once.
+_NUMBA_DTYPES = frozenset(map(np.dtype, ["bool", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"]))
+_NO_JIT_ADVICE = "CustomPartitioner(n, func, jit=False) calls the function as it is"
 
 
 class CustomPartitioner(Partitioner):
@@ -67,12 +70,13 @@ class CustomPartitioner(Partitioner):
             out = np.empty(len(table), np.int32)
         else:
             check_output(out, read_keys((table,)))
+        run_batch = self._run_compiled if self.jit else self._run_in_python
         start = 0
-        for batch in table.to_batches(None if self.jit else _ROWS_AS_OBJECTS):
+        for batch in table.to_batches(None if self.jit else _PYTHON_BATCH_ROWS):
             for name, column in zip(table.column_names, batch.columns, strict=True):
                 check_intact(column, name, full=not pa.types.is_primitive(column.type))
             try:
-                (self._run_compiled if self.jit else self._run_plain)(batch, out[start : start + len(batch)])
+                run_batch(batch, out[start : start + len(batch)])
             except RefusedKeyError as error:
                 raise error.shifted(start) from None
             start += len(batch)
@@ -82,14 +86,14 @@ class CustomPartitioner(Partitioner):
         """Do as `Partitioner.get_partition`."""
         parts = key if isinstance(key, tuple) else (key,)
         if not self.jit and types is None:
-            return self._checked(self.func(*parts), 0)
+            return self._check_result(self.func(*parts), 0)
         columns = [
-            np.array([part]) if isinstance(part, float | np.number) or _is_long(part) else [part]
+            np.array([part]) if isinstance(part, float | np.number) or _fits_int64(part) else [part]
             for part in parts
         ]
         return int(self.assign(*columns, types=types)[0])
 
-    def _checked(self, result: Any, row: int) -> int:
+    def _check_result(self, result: Any, row: int) -> int:
         if not isinstance(result, int | np.integer | np.bool_):
             raise TypeError(
                 f"the partition function must return an integer, but gave {result!r} for row {row}"
@@ -99,36 +103,38 @@ class CustomPartitioner(Partitioner):
             raise RefusedKeyError(None, row, problem)
         return int(result)
 
-    def _run_plain(self, batch: pa.RecordBatch, out: NDArray[np.int32]) -> None:
+    def _run_in_python(self, batch: pa.RecordBatch, out: NDArray[np.int32]) -> None:
         results = map(self.func, *(column.to_pylist() for column in batch.columns))
-        out[:] = np.fromiter(map(self._checked, results, range(len(out))), np.int32, len(out))
+        out[:] = np.fromiter(map(self._check_result, results, range(len(out))), np.int32, len(out))
 
     def _run_compiled(self, batch: pa.RecordBatch, out: NDArray[np.int32]) -> None:
         if len(batch):
-            self._run_loop(tuple(map(_numbers, batch.columns, batch.schema.names)), out)
+            self._run_loop(tuple(map(_to_numba_column, batch.columns, batch.schema.names)), out)
 
     def _run_loop(self, columns: tuple[NDArray[Any], ...], out: NDArray[np.int32]) -> NDArray[np.int32]:
-        keys = tuple(map(_read_only, columns))
+        keys = tuple(map(_make_read_only, columns))
         dtypes = tuple([key.dtype for key in keys])
-        if (loop := self._loops.get(dtypes)) is None:
+        loop = self._loops.get(dtypes)
+        if loop is None:
+            logger.debug("preparing the numba loop of a CustomPartitioner for keys of types %s", dtypes)
             loop = self._loops[dtypes] = self._compile(keys)
 
         def run(start: int, stop: int) -> None:
             row, result = loop(tuple([key[start:stop] for key in keys]), self.num_partitions, out[start:stop])
-            if row >= 0:
-                self._checked(result, start + row)
+            if row >= 0:  # The loop stopped at a result that is out of range, so this raises.
+                self._check_result(result, start + row)
 
         run_ranges(run, len(out), _MIN_ROWS_PER_THREAD)
         return out
 
     def _compile(self, keys: tuple[NDArray[Any], ...]) -> Any:
-        from fastpart.partitioners.custom_loop import loop_over
+        from fastpart.partitioners.custom_loop import compile_loop
 
         try:
-            return loop_over(self._function, keys)
+            return compile_loop(self._function, keys)
         except compile_errors() as error:
             raise TypeError(
-                f"numba cannot compile the partition function; {_WAY_OUT}. It said: {error}"
+                f"numba cannot compile the partition function; {_NO_JIT_ADVICE}. It said: {error}"
             ) from None
 
     def to_json(self) -> str:
@@ -145,34 +151,36 @@ class CustomPartitioner(Partitioner):
         return f"CustomPartitioner({self.num_partitions}, {getattr(self.func, '__name__', self.func)}, jit={self.jit})"
 
 
-def _numbers(column: pa.Array, name: str) -> NDArray[Any]:
+def _to_numba_column(column: pa.Array, name: str) -> NDArray[Any]:
     type_ = plain_type(column.type)
     if not (pa.types.is_integer(type_) or type_ in (pa.float32(), pa.float64(), pa.bool_(), pa.null())):
         raise TypeError(
-            f"{describe_column(name)} has type {type_name(type_)}, but numba takes numbers; {_WAY_OUT}"
+            f"{describe_column(name)} has type {type_name(type_)}, but numba takes numbers; {_NO_JIT_ADVICE}"
         )
     column = column if column.type == type_ else decode(column)
     if (mask := null_mask(column)) is not None:
-        raise RefusedKeyError(name, int(mask.argmax()), f"a compiled function cannot take a null; {_WAY_OUT}")
+        raise RefusedKeyError(
+            name, int(mask.argmax()), f"a compiled function cannot take a null; {_NO_JIT_ADVICE}"
+        )
     return to_numbers(column.cast(pa.uint8()), bool) if type_ == pa.bool_() else to_numbers(column)
 
 
-def _is_long(value: object) -> bool:
+def _fits_int64(value: object) -> bool:
     return isinstance(value, int) and -(2**63) <= value < 2**63
 
 
 def _are_plain_numbers(columns: tuple[Any, ...]) -> bool:
     return all(
         type(column) is np.ndarray
-        and column.dtype in _NUMBERS
+        and column.dtype in _NUMBA_DTYPES
         and column.ndim == 1
         and column.shape == columns[0].shape
         for column in columns
     )
 
 
-def _read_only(numbers: NDArray[Any]) -> NDArray[Any]:
-    """numba would compile once more for each mix of writable, strided and unaligned memory."""
+def _make_read_only(numbers: NDArray[Any]) -> NDArray[Any]:
+    """Return read-only, contiguous and aligned numbers, since numba would compile again for any other layout."""
     flags = numbers.flags
     view = numbers.view() if flags.c_contiguous and flags.aligned else numbers.copy()
     view.setflags(write=False)

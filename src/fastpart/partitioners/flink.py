@@ -5,7 +5,9 @@ from fastpart._kernels.rules.flink import FlinkSubtask
 from fastpart.keys.schemes import SIGNED, UNPLACED_ADVICE, Scheme
 from fastpart.partitioners.base import Partitioner
 
-_MOST_KEY_GROUPS = 2**15
+# Flink's limit on max_parallelism, and the least value that it chooses by default.
+_MAX_KEY_GROUPS = 2**15
+_MIN_DEFAULT_KEY_GROUPS = 128
 _FLINK = Scheme(
     "Flink's keyBy",
     f"boolean, {SIGNED}, float, double, string, struct",
@@ -25,10 +27,11 @@ class FlinkPartitioner(Partitioner):
     max_parallelism: int
 
     def __init__(self, n: int, max_parallelism: int | None = None, *, unplaced: int | None = None) -> None:
-        n = check_count(n, "Flink's parallelism", high=_MOST_KEY_GROUPS)
+        n = check_count(n, "Flink's parallelism", high=_MAX_KEY_GROUPS)
         if max_parallelism is None:
-            max_parallelism = min(max(1 << (n + n // 2 - 1).bit_length(), 128), _MOST_KEY_GROUPS)
-        groups = check_count(max_parallelism, "max_parallelism", low=n, high=_MOST_KEY_GROUPS)
+            power_of_two = 1 << (n + n // 2 - 1).bit_length()  # Flink rounds 1.5 * n up to one.
+            max_parallelism = min(max(power_of_two, _MIN_DEFAULT_KEY_GROUPS), _MAX_KEY_GROUPS)
+        groups = check_count(max_parallelism, "max_parallelism", low=n, high=_MAX_KEY_GROUPS)
         check_choice(unplaced, "unplaced", (None, -1))
         self._define(
             n, _FLINK, FlinkSubtask(n, groups, unplaced == -1), n=n, max_parallelism=groups, unplaced=unplaced

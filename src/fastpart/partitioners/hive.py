@@ -13,10 +13,10 @@ from fastpart.keys.schemes import SIGNED, Scheme
 from fastpart.keys.types import VARCHAR
 from fastpart.partitioners.base import Partitioner
 
-_BOTH = f"boolean, {SIGNED}, float, double, date, string"
+_COMMON_KINDS = f"boolean, {SIGNED}, float, double, date, string"
 _VERSIONS = {
-    1: Scheme("Hive's bucketing version 1", f"{_BOTH}, binary, timestamp, decimal, array, struct"),
-    2: Scheme("Hive's bucketing version 2", _BOTH),
+    1: Scheme("Hive's bucketing version 1", f"{_COMMON_KINDS}, binary, timestamp, decimal, array, struct"),
+    2: Scheme("Hive's bucketing version 2", _COMMON_KINDS),
 }
 
 
@@ -35,11 +35,11 @@ class HivePartitioner(Partitioner):
         self._define(n, _VERSIONS[version], HiveBucket(n, version), n=n, version=version)
 
     def own_types(self, types: Types) -> Types:
-        """Version 1 hashes a VARCHAR unlike a STRING, and as it does the same bytes in a BINARY."""
+        """Replace VARCHAR with BINARY under version 1, which hashes those two alike, and a STRING differently."""
         if self.version != 1:
             return types
         if isinstance(types, Mapping):
-            return {name: self.own_types(kind) for name, kind in types.items()}
+            return {name: self.own_types(key_type) for name, key_type in types.items()}
         if isinstance(types, list | tuple):
             return list(map(self.own_types, types))
         return VARCHAR.sub("binary", types) if isinstance(types, str) else types

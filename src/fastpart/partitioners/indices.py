@@ -1,4 +1,4 @@
-"""Partitioners whose keys are positions: ready ids, and the cells of a matrix."""
+"""Partitioners whose keys are positions: partition ids, and the cells of a matrix."""
 
 import math
 from typing import Self
@@ -25,7 +25,7 @@ class PartitionIdPassthrough(Partitioner):
 class GridPartitioner(Partitioner):
     """MLlib's partitioner of a matrix into rectangles, which are numbered down each column of them.
 
-    A key is a cell ``(i, j)``, a cell with a third element that is ignored, or a ready id.
+    A key is a cell ``(i, j)``, a cell with a third element that is ignored, or a partition id.
 
     >>> fp.GridPartitioner(10, 7, 3, 2).get_partition((4, 5))
     9
@@ -35,13 +35,15 @@ class GridPartitioner(Partitioner):
     cols: int
     rows_per_part: int
     cols_per_part: int
-    _positional = 2
+    _num_positional = 2
 
     def __init__(self, rows: int, cols: int, rows_per_part: int, cols_per_part: int) -> None:
         given = {"rows": rows, "cols": cols, "rows_per_part": rows_per_part, "cols_per_part": cols_per_part}
         sizes = {name: check_count(size, name) for name, size in given.items()}
         rows, cols, rows_per_part, cols_per_part = sizes.values()
-        count = -(-rows // rows_per_part) * -(-cols // cols_per_part)
+        row_parts = (rows + rows_per_part - 1) // rows_per_part
+        col_parts = (cols + cols_per_part - 1) // cols_per_part
+        count = row_parts * col_parts
         if count > MAX_JAVA_INT:
             raise ValueError(
                 f"this grid has {count} partitions, more than {MAX_JAVA_INT}; make its parts larger"
@@ -63,8 +65,6 @@ class GridPartitioner(Partitioner):
         """
         # Multiplying by the reciprocal and rounding halves up are both Spark's, and both can change the result.
         scale = 1 / math.sqrt(check_count(n, "the number of partitions"))
-        height, width = (
-            math.floor(max(scale * check_count(size, name), 1) + 0.5)
-            for name, size in (("rows", rows), ("cols", cols))
-        )
+        height = math.floor(max(scale * check_count(rows, "rows"), 1) + 0.5)
+        width = math.floor(max(scale * check_count(cols, "cols"), 1) + 0.5)
         return cls(rows, cols, height, width)

@@ -1,4 +1,4 @@
-"""Tables of sampled keys, for both ways of choosing bounds."""
+"""Tables of sampled keys, shared by `RangePartitioner.fit` and `RangePartitioner.sample`."""
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ from fastpart.partitioners.bounds import bounds_type
 
 
 def as_bounds_types(table: pa.Table) -> pa.Table:
+    """Cast each column to its `bounds_type`."""
     names = table.column_names
     columns = [
         cast_key(column, bounds_type(column.type), name) for name, column in zip(names, table, strict=True)
@@ -22,6 +23,7 @@ def as_bounds_types(table: pa.Table) -> pa.Table:
 
 
 def take_rows(table: pa.Table, rows: NDArray[np.int64]) -> pa.Table:
+    """Return some rows, each column cast to its `bounds_type`."""
     for name, column in zip(table.column_names, table.columns, strict=True):
         if not pa.types.is_primitive(column.type):
             check_intact(column, name, full=True)
@@ -34,18 +36,19 @@ def take_rows(table: pa.Table, rows: NDArray[np.int64]) -> pa.Table:
 
 
 def concat_keys(tables: list[pa.Table]) -> pa.Table:
-    """Join tables with the same key types. An empty one, or a column of nothing but None, has no say in those."""
+    """Join tables with the same key types. Empty tables and all-null columns take the types of the others."""
     tables = [table for table in tables if len(table)] or tables[:1]
     model = min(tables, key=lambda table: table.schema.types.count(pa.null()))
-    for at, table in enumerate(tables):
+    for index, table in enumerate(tables):
         if table.num_columns == model.num_columns:
             columns = [
                 pa.nulls(len(table), field.type) if column.type == pa.null() else column
                 for column, field in zip(table.columns, model.schema, strict=True)
             ]
-            tables[at] = pa.Table.from_arrays(columns, model.column_names)
-        if model.schema.types != tables[at].schema.types:
-            left, right = (", ".join(map(type_name, each.schema.types)) for each in (model, tables[at]))
+            tables[index] = pa.Table.from_arrays(columns, model.column_names)
+        if model.schema.types != tables[index].schema.types:
+            left = ", ".join(map(type_name, model.schema.types))
+            right = ", ".join(map(type_name, tables[index].schema.types))
             raise TypeError(f"some keys have type {left} and others {right}; say with types= which is right")
     return pa.concat_tables(tables)
 
@@ -54,5 +57,5 @@ def rank_table(table: pa.Table, order: str) -> tuple[NDArray[np.int64], NDArray[
     """Return the rows in stable key order, and where in that order each distinct key starts."""
     try:
         return rank_rows(order_columns(read_keys((table,)), order))
-    except RefusedKeyError as error:  # Its row is the sample's, which would mislead.
+    except RefusedKeyError as error:  # Leave out the row number, which counts within the sample.
         raise ValueError(f"key column {error.column!r}: {error.problem}") from None

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -30,8 +31,12 @@ from fastpart.partitioners.bounds import (
 
 Ties = Literal["lower", "higher"]
 
-_BOUNDS_SHOWN = 6
-_KEY_TYPES_KEPT = 16
+_MAX_SHOWN_BOUNDS = 6  # In the repr.
+_MAX_CACHED_LOOKUPS = 16  # Each holds a kernel, with its own copy of the bounds.
+# Narrow integers are compared as bigints, with no cast.
+_COMPARED_AS = {
+    KINDS[name]: KINDS["bigint"] for name in ("tinyint", "smallint", "int", "uint8", "uint16", "uint32")
+}
 _FLOATS = (pa.float32(), pa.float64())
 
 
@@ -59,9 +64,9 @@ class RangePartitioner(Partitioner):
     ascending: bool
     order: str
     ties: Ties
-    _encoded: tuple[bytes, bytes]
-    _kinds: tuple[int, ...]
-    _lookups: dict[tuple[pa.DataType, ...], _Lookup]
+    _encoded: tuple[bytes, bytes]  # The bounds' order keys, computed when first compared or hashed.
+    _kinds: tuple[int, ...]  # The kinds of the key columns that the main kernel takes.
+    _lookups: dict[tuple[pa.DataType, ...], _Lookup]  # The kernels built so far for keys of other types.
 
     def __init__(
         self,
@@ -75,25 +80,19 @@ class RangePartitioner(Partitioner):
         if not isinstance(ascending, bool | np.bool_):
             raise TypeError(f"ascending must be True or False, got {ascending!r}")
         check_choice(order, "order", ORDERS)
-        spark_ties = _ties_in_spark(ascending, order)
+        spark_ties = _get_spark_ties(ascending, order)
         ties = spark_ties if ties is None else ties
-        check_choice(ties, "ties", list(dict.fromkeys(["lower", spark_ties])))
+        check_choice(ties, "ties", ["lower", "higher"] if spark_ties == "higher" else ["lower"])
         bounds = read_bounds(bounds, types)
         count = check_count(len(bounds) + 1, "the number of partitions")
-        column = from_checked_arrow(bounds, "bounds")
-        column.name = "bounds"
-        if (misplaced := np.flatnonzero(~ascending_rows(order_columns([column], order)))).size:
-            raise ValueError(
-                f"bounds must strictly ascend in the {order} order, also for ascending=False, but bound "
-                f"{misplaced[0] + 1} is not above bound {misplaced[0]} (counting from 0); sort them and drop repeats"
-            )
+        _check_ascending(bounds, order)
         vars(self).update(bounds=bounds, ascending=bool(ascending), order=order, ties=ties, _lookups={})
         kernel = self._build_kernel([bounds])
         self._define(
             count, ORDERS[order], kernel, bounds=bounds, ascending=bool(ascending), order=order, ties=ties
         )
-        types_ = [field.type for field in bounds.type] if self._has_columns() else [bounds.type]
-        vars(self)["_kinds"] = tuple(map(_quick_kind, types_))
+        column_types = [field.type for field in bounds.type] if self._has_several_columns() else [bounds.type]
+        vars(self)["_kinds"] = tuple(map(_get_comparable_kind, column_types))
 
     @classmethod
     def sample(
@@ -119,12 +118,18 @@ class RangePartitioner(Partitioner):
         from fastpart.partitioners.spark_sample import sample_bounds
 
         check_choice(order, "order", ORDERS)
-        is_reversed = _ties_in_spark(ascending, order) == "higher"
-        return cls(
-            sample_bounds(partitions, n, rdd_id, sketch_rdd_id, hint, order, types, is_reversed),
-            ascending,
-            order,
+        is_reversed = _get_spark_ties(ascending, order) == "higher"
+        bounds = sample_bounds(
+            partitions,
+            n,
+            rdd_id=rdd_id,
+            sketch_rdd_id=sketch_rdd_id,
+            hint=hint,
+            order=order,
+            types=types,
+            is_reversed=is_reversed,
         )
+        return cls(bounds, ascending, order)
 
     @classmethod
     def fit(
@@ -154,7 +159,7 @@ class RangePartitioner(Partitioner):
                 quarter of the limit.
 
         Raises:
-            TypeError: The keys have no order, or unlike types.
+            TypeError: The keys have no order, or differ in type.
             RefusedKeyError: A key has no place, or does not fit ``types``.
 
         >>> fp.RangePartitioner.fit(np.arange(1, 101), 4).bounds.to_pylist()
@@ -164,67 +169,65 @@ class RangePartitioner(Partitioner):
         from fastpart.partitioners.fitting import fit_bounds
 
         check_choice(order, "order", ORDERS)
-        return cls(
-            fit_bounds(
-                keys,
-                by,
-                n,
-                order,
-                types,
-                Budget.of(memory_limit, spill_dir),
-                lambda bounds: cls(bounds, order=order),
-                starts_ranges=_ties_in_spark(ascending, order) == "higher",
-            ),
-            ascending,
+        bounds = fit_bounds(
+            keys,
+            by,
+            n,
             order,
+            types,
+            budget=Budget.of(memory_limit, spill_dir),
+            build_ranges=partial(cls, order=order),
+            starts_ranges=_get_spark_ties(ascending, order) == "higher",
         )
+        return cls(bounds, ascending, order)
 
     def assign(
         self, *columns: Any, types: Types = None, out: NDArray[np.int32] | None = None
     ) -> NDArray[np.int32]:
         """Do as `Partitioner.assign`. Numbers compare exactly with bounds of another numeric type."""
         keys = read_keys(columns, types)
-        if self._is_own_kind(keys):
+        if self._fits_main_kernel(keys):
             return self._scheme.apply(self._kernel, keys, out)
-        labels = [label_of(keys, at) for at in range(len(keys))]
+        labels = [label_of(keys, position) for position in range(len(keys))]
         arrays = [to_arrow(key, label) for key, label in zip(keys, labels, strict=True)]
-        lookup = self._lookup_for(tuple(plain_type(array.type) for array in arrays), labels)
-        for at, cast in enumerate(lookup.casts):
+        lookup = self._get_lookup(tuple(plain_type(array.type) for array in arrays), labels)
+        for position, cast in enumerate(lookup.casts):
             if cast is not None:
-                name, keys[at] = (
-                    keys[at].name,
-                    from_checked_arrow(cast_key(arrays[at], cast, labels[at]), labels[at]),
+                column = from_checked_arrow(
+                    cast_key(arrays[position], cast, labels[position]), labels[position]
                 )
-                keys[at].name = name
+                column.name = keys[position].name
+                keys[position] = column
         return self._scheme.apply(lookup.kernel, keys, out)
 
     def get_partition(self, key: Any, *, types: Types = None) -> int:
         """Do as `Partitioner.get_partition`."""
-        found = self._kernel.apply_to_one(key, self._kinds) if types is None else None
-        return self._place_as_column(key, types) if found is None else found
+        partition = self._kernel.apply_to_one(key, self._kinds) if types is None else None
+        return self._place_as_column(key, types) if partition is None else partition
 
     def kernel_for(self, keys: list[Column], types: Types) -> Rule | None:
         """Do as `Partitioner.kernel_for`."""
-        if self._is_own_kind(keys):
+        if self._fits_main_kernel(keys):
             return self._kernel
-        lookup = (
-            self._lookup_for(tuple(plain_type(key.values.type) for key in keys), [None] * len(keys))
-            if types is None
-            else None
-        )
-        return lookup.kernel if lookup and all(cast is None for cast in lookup.casts) else None
+        if types is not None:
+            return None
+        key_types = tuple(plain_type(key.values.type) for key in keys)
+        lookup = self._get_lookup(key_types, labels=[None] * len(keys))
+        return lookup.kernel if all(cast is None for cast in lookup.casts) else None
 
-    def _is_own_kind(self, keys: list[Column]) -> bool:
-        return tuple([_QUICK_KINDS.get(key.kind, key.kind) for key in keys]) == self._kinds or not keys
+    def _fits_main_kernel(self, keys: list[Column]) -> bool:
+        """Tell whether the main kernel takes these columns as they are. It also refuses an empty list of them."""
+        return tuple([_COMPARED_AS.get(key.kind, key.kind) for key in keys]) == self._kinds or not keys
 
-    def _lookup_for(self, key_types: tuple[pa.DataType, ...], labels: list[Any]) -> _Lookup:
+    def _get_lookup(self, key_types: tuple[pa.DataType, ...], labels: list[Any]) -> _Lookup:
         if (lookup := self._lookups.get(key_types)) is None:
-            if len(self._lookups) >= _KEY_TYPES_KEPT:
+            if len(self._lookups) >= _MAX_CACHED_LOOKUPS:
                 self._lookups.clear()
             lookup = self._lookups[key_types] = self._build_lookup(key_types, labels)
         return lookup
 
-    def _has_columns(self) -> bool:
+    def _has_several_columns(self) -> bool:
+        """Tell whether the bounds are a struct whose fields stand for several key columns."""
         return (
             pa.types.is_struct(self.bounds.type) and len(self.bounds.type) > 1 and not self.bounds.null_count
         )
@@ -235,42 +238,45 @@ class RangePartitioner(Partitioner):
         elif self.bounds.type == pa.null() and not len(self.bounds):
             fields = [self.bounds] * len(key_types)
         else:
-            fields = self.bounds.flatten() if self._has_columns() else [self.bounds]
+            fields = self.bounds.flatten() if self._has_several_columns() else [self.bounds]
         if len(fields) != len(key_types):
             raise ValueError(f"the key has {len(key_types)} columns, but the bounds have {len(fields)}")
         both = (*key_types, self.bounds.type)
-        if len(fields) == 1 and all(pa.types.is_integer(each) or each in _FLOATS for each in both):
+        if len(fields) == 1 and all(pa.types.is_integer(type_) or type_ in _FLOATS for type_ in both):
             num_lower, floors = round_down(self.bounds, key_types[0], strictly=self.ties == "higher")
-            return _Lookup(self._build_number_kernel(floors, num_lower, counts_equal=False), [None])
+            return _Lookup(self._build_number_kernel(floors, num_lower, counts_equal=False), casts=[None])
         common = list(map(common_type, fields, key_types, labels))
         casts = [
-            None if comparable_form(to) == comparable_form(key_type) else to
-            for to, key_type in zip(common, key_types, strict=True)
+            None if comparable_form(common_key_type) == comparable_form(key_type) else common_key_type
+            for common_key_type, key_type in zip(common, key_types, strict=True)
         ]
         return _Lookup(self._build_kernel(list(map(cast_key, fields, common))), casts)
 
     def _build_kernel(self, fields: list[pa.Array]) -> Rule:
-        counts_equal, columns = self.ties == "higher", read_keys(tuple(fields))
+        counts_equal = self.ties == "higher"  # Whether a key counts the bound that it equals as below it.
+        columns = read_keys(tuple(fields))
         num_nulls = fields[0].null_count
-        present = fields[0][num_nulls:]  # A null can only be the first bound.
+        non_null = fields[0][num_nulls:]  # A null can only be the first bound.
         if has_codes(columns):
-            return self._build_number_kernel(present, num_nulls, counts_equal)
-        options = self._bounds_at_null, self.order == "jvm", not self.ascending
-        if len(fields) == 1 and (raw := _raw_bounds(present, self.order)) is not None:
-            data, offsets = raw
-            kernel = EncodedRanges(data, offsets, True, counts_equal, num_nulls, *options)
-        else:
-            data, offsets = _encode(columns, self.order)
-            kernel = EncodedRanges(data, offsets, False, counts_equal, 0, *options)
+            return self._build_number_kernel(non_null, num_nulls, counts_equal)
+        raw = _get_raw_bounds(non_null, self.order) if len(fields) == 1 else None
+        is_raw = raw is not None
+        data, offsets = raw or _encode_order_keys(columns, self.order)
+        num_lower = num_nulls if is_raw else 0  # Raw bounds leave out the null, and order keys include it.
+        is_jvm, is_descending = self.order == "jvm", not self.ascending
+        kernel = EncodedRanges(
+            data, offsets, is_raw, counts_equal, num_lower, self._bounds_at_null, is_jvm, is_descending
+        )
         return ORDERS[self.order].bind(kernel)
 
     def _build_number_kernel(self, bounds: pa.Array, num_lower: int, counts_equal: bool) -> Rule:
-        """``num_lower`` more bounds lie below every key but null."""
+        """Build the kernel for one column of numbers. ``num_lower`` further bounds lie below every key but null."""
         codes: Any = order_columns(read_keys((bounds,)), self.order)
         if counts_equal:  # The kernel counts the codes that are less than the key's.
             num_lower += int(np.count_nonzero(codes == 0))
             codes = codes[codes > 0] - np.uint64(1)
-        kernel = NumberRanges(codes, num_lower, self._bounds_at_null, self.order == "jvm", not self.ascending)
+        is_jvm, is_descending = self.order == "jvm", not self.ascending
+        kernel = NumberRanges(codes, num_lower, self._bounds_at_null, is_jvm, is_descending)
         return ORDERS[self.order].bind(kernel)
 
     @property
@@ -280,7 +286,7 @@ class RangePartitioner(Partitioner):
 
     def _identity(self) -> tuple[Any, ...]:
         if "_encoded" not in vars(self):
-            data, offsets = _encode(read_keys((self.bounds,)), self.order)
+            data, offsets = _encode_order_keys(read_keys((self.bounds,)), self.order)
             vars(self)["_encoded"] = data, offsets.tobytes()
         return (
             comparable_form(self.bounds.type) if len(self.bounds) else "",
@@ -309,52 +315,60 @@ class RangePartitioner(Partitioner):
         return cls(**{"ties": "lower", **arguments})
 
     def __repr__(self) -> str:
-        shown = [repr(_as_key(bound)) for bound in self.bounds[:_BOUNDS_SHOWN]]
-        if len(self.bounds) > _BOUNDS_SHOWN:
-            shown.append(f"... {len(self.bounds) - _BOUNDS_SHOWN} more")
-        ties = "" if self.ties == _ties_in_spark(self.ascending, self.order) else f", ties={self.ties!r}"
+        shown = [repr(_to_python_key(bound)) for bound in self.bounds[:_MAX_SHOWN_BOUNDS]]
+        if len(self.bounds) > _MAX_SHOWN_BOUNDS:
+            shown.append(f"... {len(self.bounds) - _MAX_SHOWN_BOUNDS} more")
+        ties = "" if self.ties == _get_spark_ties(self.ascending, self.order) else f", ties={self.ties!r}"
         return (
             f"RangePartitioner([{', '.join(shown)}], ascending={self.ascending}, order={self.order!r}{ties})"
         )
 
 
-def _ties_in_spark(ascending: bool, order: str) -> Ties:
+def _check_ascending(bounds: pa.Array, order: str) -> None:
+    column = from_checked_arrow(bounds, "bounds")
+    column.name = "bounds"
+    misplaced = np.flatnonzero(~ascending_rows(order_columns([column], order)))
+    if len(misplaced):
+        raise ValueError(
+            f"bounds must strictly ascend in the {order} order, also for ascending=False, but bound "
+            f"{misplaced[0] + 1} is not above bound {misplaced[0]} (counting from 0); sort them and drop repeats"
+        )
+
+
+def _get_spark_ties(ascending: bool, order: str) -> Ties:
     """Spark SQL reverses the order itself, where the RDD API only counts the partitions from the other end."""
     return "higher" if order == "sql" and not ascending else "lower"
 
 
-_QUICK_KINDS = {
-    KINDS[name]: KINDS["bigint"] for name in ("tinyint", "smallint", "int", "uint8", "uint16", "uint32")
-}
-
-
-def _quick_kind(type_: pa.DataType) -> int:
-    """Return the kind of the keys that compare with such bounds as they are."""
+def _get_comparable_kind(type_: pa.DataType) -> int:
+    """Return the kind of key that can be compared with bounds of this type without a cast."""
     kind = KINDS["timestamp"] if pa.types.is_timestamp(type_) else plain_kind(type_)
-    return _QUICK_KINDS.get(kind, kind)
+    return _COMPARED_AS.get(kind, kind)
 
 
-def _bytes_and_offsets(array: pa.Array) -> tuple[bytes, NDArray[np.int64]]:
+def _get_bytes_and_offsets(array: pa.Array) -> tuple[bytes, NDArray[np.int64]]:
     _, offsets, data = array.buffers()
     ends = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
     return data.to_pybytes()[ends[0] : ends[-1]], ends - ends[0]
 
 
-def _encode(columns: list[Column], order: str) -> tuple[bytes, NDArray[np.int64]]:
-    return _bytes_and_offsets(order_columns(columns, order, binary=True))
+def _encode_order_keys(columns: list[Column], order: str) -> tuple[bytes, NDArray[np.int64]]:
+    return _get_bytes_and_offsets(order_columns(columns, order, binary=True))
 
 
-def _raw_bounds(bounds: pa.Array, order: str) -> tuple[bytes, NDArray[np.int64]] | None:
-    """Return strings that keys can be compared with as they lie in memory, or None."""
+def _get_raw_bounds(bounds: pa.Array, order: str) -> tuple[bytes, NDArray[np.int64]] | None:
+    """Return the bytes and offsets of string bounds if keys can be compared with them byte by byte, or else None."""
     if plain_type(bounds.type) not in (pa.string(), pa.binary()) or not len(bounds):
         return None
-    data, offsets = _bytes_and_offsets(bounds.cast(pa.large_binary()))
+    data, offsets = _get_bytes_and_offsets(bounds.cast(pa.large_binary()))
     # UTF-8 and UTF-16 order differ only between two code points from U+E000 on, whose first byte is 0xEE or more.
     is_utf16 = order == "jvm" and plain_type(bounds.type) == pa.string()
-    return None if is_utf16 and np.frombuffer(data, np.uint8).max(initial=0) >= 0xEE else (data, offsets)
+    if is_utf16 and np.frombuffer(data, np.uint8).max(initial=0) >= 0xEE:
+        return None
+    return data, offsets
 
 
-def _as_key(bound: pa.Scalar) -> Any:
+def _to_python_key(bound: pa.Scalar) -> Any:
     try:
         value = bound.as_py()
     except (OverflowError, ValueError):  # Past Python's calendar, or not UTF-8.

@@ -24,9 +24,10 @@ _JVM_ADVICE = {
     "uint64": "the JVM has no such type; say types='bigint' or 'decimal(20,0)'",
     "shape": "a Scala tuple has 1 to 22 elements",
 }
-_JVM = {
-    time_api: Scheme("the JVM's hashCode", _JVM_KINDS + kinds, _JVM_ADVICE)
-    for time_api, kinds in {None: "", "java.time": ", date, timestamp", "java.sql": ", timestamp"}.items()
+_JVM = {  # By time_api.
+    None: Scheme("the JVM's hashCode", _JVM_KINDS, _JVM_ADVICE),
+    "java.time": Scheme("the JVM's hashCode", f"{_JVM_KINDS}, date, timestamp", _JVM_ADVICE),
+    "java.sql": Scheme("the JVM's hashCode", f"{_JVM_KINDS}, timestamp", _JVM_ADVICE),
 }
 _PYSPARK = Scheme(
     "PySpark's hash",
@@ -39,13 +40,15 @@ _PYSPARK = Scheme(
 )
 
 
-def java_rule(count: int, scala: str, time_api: str | None) -> tuple[Scheme, Rule]:
+def build_java_rule(count: int, scala: str, time_api: str | None) -> tuple[Scheme, Rule]:
+    """Return the scheme and kernel of the JVM's hashCode, modulo ``count`` unless that is 0."""
     check_choice(scala, "scala", ("2.12", "2.13"))
     check_choice(time_api, "time_api", _JVM)
     return _JVM[time_api], JavaHash(count, names_tuples=scala == "2.13", is_java_sql=time_api == "java.sql")
 
 
-def portable_rule(count: int, python: str) -> tuple[Scheme, Rule]:
+def build_portable_rule(count: int, python: str) -> tuple[Scheme, Rule]:
+    """Return the scheme and kernel of PySpark's portable_hash, modulo ``count`` unless that is 0."""
     if not isinstance(python, str) or not re.fullmatch(r"3\.[1-9][0-9]", python):
         raise ValueError(f"python must be a version from '3.10' on, as text, got {python!r}")
     return _PYSPARK, PortableHash(count, is_sip24=python == "3.10")
@@ -79,7 +82,7 @@ class HashPartitioner(Partitioner):
 
     def __init__(self, n: int, scala: str = "2.13", *, time_api: str | None = None) -> None:
         n = check_count(n, "the number of partitions")
-        self._define(n, *java_rule(n, scala, time_api), n=n, scala=scala, time_api=time_api)
+        self._define(n, *build_java_rule(n, scala, time_api), n=n, scala=scala, time_api=time_api)
 
 
 class PySparkPartitioner(Partitioner):
@@ -95,7 +98,7 @@ class PySparkPartitioner(Partitioner):
 
     def __init__(self, n: int, python: str = "3.11") -> None:
         n = check_count(n, "the number of partitions")
-        self._define(n, *portable_rule(n, python), n=n, python=python)
+        self._define(n, *build_portable_rule(n, python), n=n, python=python)
 
 
 class PythonPartitioner(Partitioner):

@@ -1,4 +1,4 @@
-"""Ids for hosts that have nulls, where a key with no fixed place gets a null id."""
+"""Partition ids as nullable columns. A key with no fixed partition, such as a null Kafka key, gets a null id."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,9 +23,9 @@ def arrow_ids(partitioner: Partitioner | int, types: Types) -> Callable[..., pa.
     partitioner = allow_unplaced(partitioner)
 
     def ids(*columns: Any) -> pa.Array:
-        found = partitioner.assign(*columns, types=types)
-        has_unplaced = partitioner.unplaced is not None and found.min(initial=0) < 0
-        return from_parts(pa.int32(), len(found), found < 0 if has_unplaced else None, found)
+        partitions = partitioner.assign(*columns, types=types)
+        has_unplaced = partitioner.unplaced is not None and partitions.min(initial=0) < 0
+        return from_parts(pa.int32(), len(partitions), partitions < 0 if has_unplaced else None, partitions)
 
     return ids
 

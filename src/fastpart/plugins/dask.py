@@ -7,7 +7,9 @@
 [1, 4]
 """
 
+import logging
 from collections.abc import Iterator
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -26,15 +28,19 @@ pd = require("pandas", "dask")
 
 from fastpart.plugins._dask_lineage import select_values, trace_column  # noqa: E402
 
-_ID, _INDEX = "__fastpart_id__", "__fastpart_index__"
+logger = logging.getLogger(__name__)
+
+# The temporary columns that take the partition id and the index through Dask's shuffle.
+_ID = "__fastpart_id__"
+_INDEX = "__fastpart_index__"
 
 
 def assign(frame: Any, partitioner: Partitioner | int, by: Any, *, types: Types = None) -> Any:
     """Return each row's id as a Dask series named "partition". ``by`` names columns, or the index."""
     partitioner = allow_unplaced(partitioner)
-    key = _Key(frame, by, partitioner.own_types(types))
-    meta = ids_as_series(key.ids(frame._meta, partitioner), partitioner, frame._meta.index)
-    return key.checked(frame.map_partitions(_ids_of_part, key, partitioner, meta=meta), frame)
+    key = _KeyReader(frame, by, partitioner.own_types(types))
+    meta = ids_as_series(key.assign(frame._meta, partitioner), partitioner, frame._meta.index)
+    return key.add_checks(frame.map_partitions(_assign_partition, key, partitioner, meta=meta), frame)
 
 
 def repartition(
@@ -46,21 +52,28 @@ def repartition(
     ``shuffle_method``, go to Dask's shuffle, which does not keep the order of rows.
     """
     partitioner = as_partitioner(partitioner)
-    key, meta = _Key(frame, by, partitioner.own_types(types)), frame._meta
-    labelled = frame.map_partitions(
-        _label, key, partitioner, meta=_label(meta, key, partitioner), enforce_metadata=False
+    key, meta = _KeyReader(frame, by, partitioner.own_types(types)), frame._meta
+    with_ids = frame.map_partitions(
+        _add_id_column, key, partitioner, meta=_add_id_column(meta, key, partitioner), enforce_metadata=False
     )
     # Dask's `shuffle` would hash the ids again. Divisions are its public way to say where each value goes.
-    count = partitioner.num_partitions + (partitioner.unplaced is not None)
-    moved = labelled.set_index(_ID, divisions=list(range(count + 1)), **shuffle_options).clear_divisions()
+    count = partitioner.num_partitions
+    if partitioner.unplaced is not None:
+        count += 1
+    logger.debug("shuffling %d Dask partitions into %d", frame.npartitions, count)
+    moved = with_ids.set_index(_ID, divisions=list(range(count + 1)), **shuffle_options).clear_divisions()
     restored = moved.map_partitions(
-        _unlabel, meta.columns, meta.index.name, meta=meta, enforce_metadata=False
+        _restore_columns, meta.columns, meta.index.name, meta=meta, enforce_metadata=False
     )
-    return key.checked(restored, frame)
+    return key.add_checks(restored, frame)
 
 
-class _Key:
-    """Reads a key as one type in every partition, whatever dtype pandas gave that partition's values."""
+class _KeyReader:
+    """Reads a key as one type in every partition, whatever dtype pandas gave that partition's values.
+
+    For each key column it holds the dtype and Arrow type of the frame's meta, and any type from ``types=``. It does
+    not change after it is built, and it is pickled into each task.
+    """
 
     def __init__(self, frame: Any, by: Any, types: Types) -> None:
         if not isinstance(frame, dd.DataFrame):
@@ -70,52 +83,61 @@ class _Key:
             raise TypeError("by must name one or more columns, or the index")
         metas = self._select(frame._meta)
         self._dtypes = [meta.dtype for meta in metas]
-        self._given = _types_of([pd.Series([], dtype=object, name=meta.name) for meta in metas], types)
-        self._of_meta = [None if _has_unknown_categories(meta) else _types_of([meta])[0] for meta in metas]
-        # The meta cannot tell what objects are, nor whether floats are integers with gaps.
-        self._in_doubt = [
+        untyped = [pd.Series([], dtype=object, name=meta.name) for meta in metas]
+        self._given_types = _read_types(untyped, types)
+        self._meta_types = [
+            None if _has_unknown_categories(meta) else _read_types([meta])[0] for meta in metas
+        ]
+        # The meta cannot tell what objects are, nor whether floats are integers with missing values.
+        self._is_inferred = [
             given is None and isinstance(meta.dtype, np.dtype) and may_be_a_guess(meta)
-            for meta, given in zip(metas, self._given, strict=True)
+            for meta, given in zip(metas, self._given_types, strict=True)
         ]
 
     def _select(self, part: Any) -> list[Any]:
         return as_frame(part).select(self._labels)
 
-    def ids(self, part: Any, partitioner: Partitioner) -> Any:
-        columns, types = self._select(part), list(self._given)
-        for at, column in enumerate(columns):
-            if types[at] is None and (self._in_doubt[at] or column.dtype != self._dtypes[at]):
-                types[at] = self._of_meta[at]
-                if self._dtypes[at].kind in "iu" and column.dtype in (np.float32, np.float64):
+    def assign(self, part: Any, partitioner: Partitioner) -> Any:
+        columns, types = self._select(part), list(self._given_types)
+        for position, column in enumerate(columns):
+            if types[position] is None and (
+                self._is_inferred[position] or column.dtype != self._dtypes[position]
+            ):
+                types[position] = self._meta_types[position]
+                if self._dtypes[position].kind in "iu" and column.dtype in (np.float32, np.float64):
                     _refuse_rounded_integers(column)
         return partitioner.assign(*columns, types=types)
 
-    def checked(self, result: Any, frame: Any) -> Any:
-        """Make ``result`` fail where a key's whole column is in doubt, though no one partition shows it."""
+    def add_checks(self, result: Any, frame: Any) -> Any:
+        """Make computing ``result`` fail if a key's type is ambiguous, even when no single partition shows that."""
         checks: list[Any] = []
-        for meta, given in zip(self._select(frame._meta), self._given, strict=True):
+        for meta, given in zip(self._select(frame._meta), self._given_types, strict=True):
             if given is None:
                 checks += _check_string_conversion(frame, meta.name)
-        if any(self._in_doubt):
+        if any(self._is_inferred):
             checks.append(frame.reduction(self._sample, _check_samples, meta=True, split_every=False))
         if not checks:
             return result
-        return result.map_partitions(_first, *checks, meta=result._meta, enforce_metadata=False)
+        return result.map_partitions(_wait_for_checks, *checks, meta=result._meta, enforce_metadata=False)
 
     def _sample(self, part: Any) -> Any:
-        """Return the first gap, value and fraction of each column in doubt."""
-        columns = [each for each, doubted in zip(self._select(part), self._in_doubt, strict=True) if doubted]
+        """Return the first null, the first value and the first fraction of each column whose type is inferred."""
+        columns = list(compress(self._select(part), self._is_inferred))
         rows: set[int] = set()
-        for column in columns if len(part) else []:
-            gaps = column.isna().to_numpy()
-            rows |= {int(gaps.argmax()), int(gaps.argmin())}
+        for column in columns:
+            if column.empty:
+                continue
+            is_null = column.isna().to_numpy()
+            rows |= {int(is_null.argmax()), int(is_null.argmin())}
             if column.dtype.kind == "f":
-                rows.add(int(((column % 1 != 0).to_numpy() & ~gaps).argmax()))
+                is_fraction = (column % 1 != 0).to_numpy() & ~is_null
+                rows.add(int(is_fraction.argmax()))
         return pd.concat([column.iloc[sorted(rows)].reset_index(drop=True) for column in columns], axis=1)
 
 
-def _types_of(columns: list[Any], types: Types = None) -> list[pa.DataType | None]:
-    return [None if pa.types.is_null(each) else each for each in key_table(columns, types).schema.types]
+def _read_types(columns: list[Any], types: Types = None) -> list[pa.DataType | None]:
+    """Return each column's Arrow type, or None where nothing tells it."""
+    return [None if pa.types.is_null(type_) else type_ for type_ in key_table(columns, types).schema.types]
 
 
 def _has_unknown_categories(meta: Any) -> bool:
@@ -127,39 +149,40 @@ def _check_string_conversion(frame: Any, label: Any) -> Iterator[Any]:
 
     A pandas source is checked at once. For a lazy one, this yields a check to compute.
     """
-    for step, own_label in trace_column(frame.expr, label):
+    for step, step_label in trace_column(frame.expr, label):
         if type(step).__name__ == "FromPandas" and step.pyarrow_strings_enabled:
-            _refuse_all_but_text(step.operand("frame")._data, own_label, label)
+            _refuse_all_but_text(step.operand("frame")._data, step_label, label)
         elif (
             type(step).__name__ == "ArrowStringConversion"
-            and _objects(step.frame._meta, own_label) is not None
+            and _select_objects(step.frame._meta, step_label) is not None
         ):
             source = dd.dask_expr.new_collection(step.frame)
             yield source.reduction(
-                _refuse_all_but_text, all, meta=True, chunk_kwargs={"label": own_label, "key": label}
+                _refuse_all_but_text, all, meta=True, chunk_kwargs={"label": step_label, "key": label}
             )
 
 
-def _objects(data: Any, label: Any) -> Any:
-    """Return the column or the index that `trace_column` calls so, if it holds Python objects."""
+def _select_objects(data: Any, label: Any) -> Any:
+    """Return the values that have a label from `trace_column` if they are Python objects, or else None."""
     values = select_values(data, label)
     return values if getattr(values, "dtype", None) == np.dtype(object) else None
 
 
 def _refuse_all_but_text(data: Any, label: Any, key: Any) -> bool:
-    values = _objects(data, label)
-    kind = "empty" if values is None else pd.api.types.infer_dtype(values.dropna())
-    if kind not in ("string", "empty"):
+    values = _select_objects(data, label)
+    inferred = "empty" if values is None else pd.api.types.infer_dtype(values.dropna())
+    if inferred not in ("string", "empty"):
         origin = "" if values.name == key else f", which may come from {values.name!r},"
         raise TypeError(
-            f"Dask turned the {kind} values of key column {key!r}{origin} into strings; say what they are with "
+            f"Dask turned the {inferred} values of key column {key!r}{origin} into strings; say what they are with "
             "types=, or build the frame under dask.config.set({'dataframe.convert-string': False})"
         )
     return True
 
 
 def _refuse_rounded_integers(column: Any) -> None:
-    if (column.abs() >= 2.0 ** (np.finfo(column.dtype).nmant + 1)).any():
+    exact_below = 2.0 ** (np.finfo(column.dtype).nmant + 1)
+    if (column.abs() >= exact_below).any():
         raise ValueError(
             f"key column {column.name!r} holds integers too large for the floats that pandas made of them, "
             "because of a gap; read it with dtype_backend='numpy_nullable'"
@@ -175,21 +198,22 @@ def _check_samples(samples: Any) -> bool:
     return True
 
 
-def _first(part: Any, *_checks: bool) -> Any:
+def _wait_for_checks(part: Any, *_checks: bool) -> Any:
+    """Return the partition unchanged. The other arguments only make Dask compute the checks first."""
     return part
 
 
-def _ids_of_part(part: Any, key: _Key, partitioner: Partitioner) -> Any:
-    return ids_as_series(key.ids(part, partitioner), partitioner, part.index)
+def _assign_partition(part: Any, key: _KeyReader, partitioner: Partitioner) -> Any:
+    return ids_as_series(key.assign(part, partitioner), partitioner, part.index)
 
 
-def _label(part: Any, key: _Key, partitioner: Partitioner) -> Any:
-    ids = key.ids(part, partitioner)
+def _add_id_column(part: Any, key: _KeyReader, partitioner: Partitioner) -> Any:
+    ids = key.assign(part, partitioner)
     ids[ids < 0] = partitioner.num_partitions
     # Plain string labels suit every shuffle, and cannot clash with ours.
-    numbered = part.set_axis([str(at) for at in range(part.shape[1])], axis=1)
+    numbered = part.set_axis([str(position) for position in range(part.shape[1])], axis=1)
     return numbered.assign(**{_ID: ids, _INDEX: part.index})
 
 
-def _unlabel(part: Any, columns: Any, index_name: Any) -> Any:
+def _restore_columns(part: Any, columns: Any, index_name: Any) -> Any:
     return part.set_index(_INDEX).rename_axis(index=[index_name]).set_axis(columns, axis=1)

@@ -9,6 +9,7 @@
 """
 
 import atexit
+import logging
 import os
 import re
 import shutil
@@ -17,7 +18,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -30,17 +31,22 @@ from fastpart.keys.buffers import from_numbers
 from fastpart.partitioners import Partitioner
 from fastpart.plugins import _in_duckdb
 from fastpart.plugins._ids import allow_unplaced, arrow_ids
-from fastpart.plugins._native import DUCKDB_TYPES, Task, can_run, number_of
+from fastpart.plugins._native import DUCKDB_TYPES, Task, can_run, register_task
+
+logger = logging.getLogger(__name__)
 
 duckdb = require("duckdb", "duckdb")
 
-MAX_KEY_COLUMNS = 32
+MAX_KEY_COLUMNS = 32  # A macro needs one overload for each number of arguments.
 
-_NATIVE = rf"(({'|'.join(name for name, _ in DUCKDB_TYPES.values())}|DECIMAL\(([5-9]|\d\d),\d+\));)+"
+_SQL_INTEGERS = {4: "INTEGER", 8: "BIGINT"}  # By their size in bytes.
+_NATIVE_NAMES = "|".join(name for name, _ in DUCKDB_TYPES.values())
+# Matches a list of SQL types, each ended by a semicolon, if the native function reads all of them.
+_NATIVE_TYPES = rf"(({_NATIVE_NAMES}|DECIMAL\(([5-9]|\d\d),\d+\));)+"
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
-# Types that reach Python in the guise of another.
-_DISGUISED_NAMES = "UUID|U?HUGEINT|BIGNUM|VARINT|BIT|TIME WITH TIME ZONE|INTERVAL|UNION|VARIANT|GEOMETRY"
-_DISGUISED = re.compile(rf"\b({_DISGUISED_NAMES})(?=[\[(),]|$)")  # A space would follow a field's name.
+# SQL types that reach Python as an Arrow type that could mean something else. A UUID arrives as a string, for one.
+_AMBIGUOUS_NAMES = "UUID|U?HUGEINT|BIGNUM|VARINT|BIT|TIME WITH TIME ZONE|INTERVAL|UNION|VARIANT|GEOMETRY"
+_AMBIGUOUS = re.compile(rf"\b({_AMBIGUOUS_NAMES})(?=[\[(),]|$)")  # A space would follow a field's name.
 
 
 def register(
@@ -57,106 +63,148 @@ def register(
         raise TypeError(f"the function's name must be a string, got {name!r}")
     if isinstance(types, Mapping):
         raise TypeError("SQL arguments have no names; give types= as a list, in their order")
-    declared = None if types is None else list(types) if isinstance(types, list | tuple) else [types]
-    wanted = [None if each is None else parse_type(each) for each in declared or []]
+    declared = None
+    if types is not None:
+        declared = list(types) if isinstance(types, list | tuple) else [types]
+    wanted = [None if key_type is None else parse_type(key_type) for key_type in declared or []]
     compute: Callable[..., pa.Array]
     if callable(rule) and not isinstance(rule, type):
-        returns = {4: "INTEGER", 8: "BIGINT"}[rule(np.zeros(0, np.int64)).itemsize]
-        compute = partial(_hash, rule, declared)
+        returns = _SQL_INTEGERS[rule(np.zeros(0, np.int64)).itemsize]
+        compute = partial(_compute_hash, rule, declared)
     else:
-        returns, compute = "INTEGER", arrow_ids(rule, declared)  # type: ignore[arg-type]
+        returns = "INTEGER"
+        compute = arrow_ids(rule, declared)  # type: ignore[arg-type]
+    plain, typed = _create_python_functions(connection, compute, wanted, returns)
+
+    task = Task(rule if callable(rule) else allow_unplaced(rule), declared)
+    native = None
+    if not can_run(task.rule):
+        logger.debug("the SQL function %s calls Python, because its rule has no built-in kernel", name)
+    elif _load_extension(connection):
+        logger.debug("the SQL function %s runs natively on the types that allow it", name)
+        native = _NativeCall(f"fastpart_{returns.lower()}", register_task(task))
+    counts = [len(declared)] if declared else range(1, MAX_KEY_COLUMNS + 1)
+    overloads = ", ".join(_format_overload(count, plain, typed, native) for count in counts)
+    quoted = name.replace('"', '""')
+    connection.execute(f'CREATE OR REPLACE TEMP MACRO "{quoted}"{overloads}')
+
+
+class _NativeCall(NamedTuple):
+    """A function of the extension, and the first argument to call it with."""
+
+    function: str
+    task_number: int
+
+
+def _create_python_functions(
+    connection: Any, compute: Callable[..., pa.Array], wanted: list[pa.DataType | None], returns: str
+) -> tuple[str, str]:
+    """Create two SQL functions and return their names. One takes keys, and the other their SQL types and then keys.
+
+    Declared parameter types would let DuckDB round and narrow keys to fit. Without them a UUID looks like any string,
+    so the macro passes the SQL types along where they matter.
+    """
 
     def call(*keys: pa.ChunkedArray) -> pa.Array:
         return compute(*keys)
 
     def call_typed(*arguments: pa.ChunkedArray) -> pa.Array:
         count = len(arguments) // 2
-        sql_types, keys = [each[0].as_py() for each in arguments[:count]], arguments[count:]
+        sql_types = [column[0].as_py() for column in arguments[:count]]
+        keys = arguments[count:]
         return compute(*map(_read_key, keys, sql_types, wanted or [None] * count, range(count)))
 
-    # Declared parameter types would let DuckDB round and narrow keys to fit. Without them a UUID looks like
-    # any string, so a macro passes the SQL types along where they matter. DuckDB picks the branch as it plans.
     plain = f"fastpart_{uuid.uuid4().hex}"
     typed = f"{plain}_typed"
-    for inner, function in (plain, call), (typed, call_typed):
-        connection.create_function(inner, function, None, returns, type="arrow", null_handling="special")
-    task = Task(rule if callable(rule) else allow_unplaced(rule), declared)
-    native = (
-        f"fastpart_{returns.lower()}({number_of(task)}, "
-        if can_run(task.rule) and _load_extension(connection)
-        else None
-    )
-    counts = [len(declared)] if declared else range(1, MAX_KEY_COLUMNS + 1)
-    overloads = ", ".join(_overload(count, plain, typed, native) for count in counts)
-    quoted = name.replace('"', '""')
-    connection.execute(f'CREATE OR REPLACE TEMP MACRO "{quoted}"{overloads}')
+    connection.create_function(plain, call, None, returns, type="arrow", null_handling="special")
+    connection.create_function(typed, call_typed, None, returns, type="arrow", null_handling="special")
+    return plain, typed
 
 
 def _load_extension(connection: Any) -> bool:
-    """Load the native functions if the user's settings allow it, and tell whether they do."""
-    query = "SELECT current_setting('allow_unsigned_extensions') AND current_setting('enable_external_access'), platform FROM pragma_platform()"
-    ((is_allowed, platform),) = connection.execute(query).fetchall()
-    if is_allowed:
-        try:
-            connection.execute("LOAD '" + _extension_file(platform).replace("'", "''") + "'")
-        except (
-            duckdb.IOException,
-            duckdb.PermissionException,
-            OSError,
-        ):  # As where no code may run from the temporary folder.
-            return False
-    return is_allowed
+    """Load the native functions if the connection's settings allow it, and tell whether they are loaded."""
+    query = (
+        "SELECT current_setting('allow_unsigned_extensions') AND current_setting('enable_external_access'), platform "
+        "FROM pragma_platform()"
+    )
+    is_allowed, platform = connection.execute(query).fetchall()[0]
+    if not is_allowed:
+        logger.debug(
+            "DuckDB will call Python: native functions need allow_unsigned_extensions and enable_external_access"
+        )
+        return False
+    try:
+        path = _write_extension_file(platform).replace("'", "''")
+        connection.execute(f"LOAD '{path}'")
+    except (duckdb.IOException, duckdb.PermissionException, OSError) as error:
+        # For example, the temporary folder may be mounted noexec.
+        logger.debug("DuckDB will call Python, because the extension did not load: %s", error)
+        return False
+    return True
 
 
 @cache
-def _extension_file(platform: str) -> str:
-    """Return a private copy of the library, with the footer that makes it an extension."""
-    folder, owner = tempfile.mkdtemp(prefix="fastpart-"), os.getpid()
-    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
-    fields = ["", "", "", "C_STRUCT", __version__, "v1.2.0", platform, "4"]
+def _write_extension_file(platform: str) -> str:
+    """Write a private copy of the library, with the footer that makes it an extension, and return its path."""
+    folder = tempfile.mkdtemp(prefix="fastpart-")
+    owner_pid = os.getpid()
+
+    @atexit.register
+    def remove_folder() -> None:
+        if os.getpid() == owner_pid:  # A forked child must leave it to its parent.
+            shutil.rmtree(folder, ignore_errors=True)
+
+    # The footer is eight fields of 32 bytes, and then 256 bytes for a signature, which stay empty.
+    abi, c_api_version, footer_version = "C_STRUCT", "v1.2.0", "4"
+    fields = ["", "", "", abi, __version__, c_api_version, platform, footer_version]
     footer = b"".join(field.encode().ljust(32, b"\0") for field in fields) + bytes(256)
-    Path(path := f"{folder}/fastpart.duckdb_extension").write_bytes(
-        Path(_in_duckdb.__file__).read_bytes() + footer
+    path = Path(folder, "fastpart.duckdb_extension")
+    path.write_bytes(Path(_in_duckdb.__file__).read_bytes() + footer)
+    return str(path)
+
+
+def _format_overload(count: int, plain: str, typed: str, native: _NativeCall | None) -> str:
+    """Return the macro's definition for ``count`` keys. DuckDB picks a branch by the keys' types as it plans."""
+    parameters = [f"key{number}" for number in range(1, count + 1)]
+    keys = ", ".join(parameters)
+    sql_types = ", ".join(f"typeof({parameter})" for parameter in parameters)
+    branches = []
+    if native is not None:
+        branches.append(
+            f"WHEN regexp_full_match(concat_ws(';', {sql_types}, ''), '{_NATIVE_TYPES}') "
+            f"THEN {native.function}({native.task_number}, {keys})"
+        )
+    branches.append(
+        f"WHEN regexp_matches(concat({sql_types}), 'BOOLEAN|{_AMBIGUOUS_NAMES}') THEN {typed}({sql_types}, {keys})"
     )
-    return path
+    return f"({keys}) AS CASE {' '.join(branches)} ELSE {plain}({keys}) END"
 
 
-def _overload(count: int, plain: str, typed: str, native: str | None) -> str:
-    keys = ", ".join(f"key{at}" for at in range(1, count + 1))
-    sql_types = ", ".join(f"typeof(key{at})" for at in range(1, count + 1))
-    first = (
-        f"WHEN regexp_full_match(concat_ws(';', {sql_types}, ''), '{_NATIVE}') THEN {native}{keys}) "
-        if native
-        else ""
-    )
-    return (
-        f"({keys}) AS CASE {first}WHEN regexp_matches(concat({sql_types}), 'BOOLEAN|{_DISGUISED_NAMES}') "
-        f"THEN {typed}({sql_types}, {keys}) ELSE {plain}({keys}) END"
-    )
-
-
-def _hash(function: Callable[..., Any], types: Types, *columns: Any) -> pa.Array:
+def _compute_hash(function: Callable[..., Any], types: Types, *columns: Any) -> pa.Array:
     return from_numbers(function(*columns, types=types))
 
 
 @lru_cache(maxsize=256)
-def _is_disguised(sql_type: str) -> bool:
-    return bool(_DISGUISED.search(_QUOTED.sub("", sql_type)))
+def _is_ambiguous(sql_type: str) -> bool:
+    return bool(_AMBIGUOUS.search(_QUOTED.sub("", sql_type)))
 
 
-def _read_key(values: pa.ChunkedArray, sql_type: str, wanted: pa.DataType | None, at: int) -> pa.ChunkedArray:
+def _read_key(
+    values: pa.ChunkedArray, sql_type: str, wanted: pa.DataType | None, position: int
+) -> pa.ChunkedArray:
+    """Restore the type that a key had in SQL, or refuse a type that other systems lack."""
     if sql_type == "BOOLEAN":  # Under arrow_lossless_conversion it comes as bytes.
-        return cast_key(values, pa.bool_(), at)
-    if not _is_disguised(sql_type):
+        return cast_key(values, pa.bool_(), position)
+    if not _is_ambiguous(sql_type):
         return values
     if sql_type == "UUID":
-        return values if wanted == pa.string() else cast_key(values, pa.uuid(), at)
+        return values if wanted == pa.string() else cast_key(values, pa.uuid(), position)
     # A sum of integers is a HUGEINT, which no other system has. An interval may be any of Spark's three.
     if wanted is not None and (
         sql_type == "INTERVAL" or (sql_type == "HUGEINT" and pa.types.is_decimal(values.type))
     ):
         return values
     raise TypeError(
-        f"{describe_column(at)} has DuckDB type {sql_type}, which is no one type elsewhere; "
+        f"{describe_column(position)} has DuckDB type {sql_type}, which is no one type elsewhere; "
         "CAST it to the type that it has in the other system"
     )

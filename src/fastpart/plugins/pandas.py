@@ -36,11 +36,13 @@ class Accessor:
         The dtype is int32, or the nullable Int32 under a scheme that leaves some keys without a fixed place.
         """
         partitioner = allow_unplaced(partitioner)
-        return ids_as_series(partitioner.assign(*self._keys(by), types=types), partitioner, self._data.index)
+        return ids_as_series(
+            partitioner.assign(*self._select_keys(by), types=types), partitioner, self._data.index
+        )
 
     def split(self, partitioner: Partitioner | int, by: Any = None, **options: Any) -> Parts:
         """Return each partition's rows with their index, as `fastpart.split` does."""
-        return fp.split(self._data, partitioner, self._keys(by), **options)
+        return fp.split(self._data, partitioner, self._select_keys(by), **options)
 
     def skew(self, partitioner: Partitioner | int, by: Any = None, **options: Any) -> "SkewReport":
         """Report how evenly the rows spread, as `fastpart.skew` does.
@@ -50,17 +52,16 @@ class Accessor:
         labels = by if isinstance(by, list | tuple) else [by]
         if self._data.ndim == 2 and all(isinstance(label, str) for label in labels):
             return fp.skew(self._data, partitioner, by, **options)
-        return fp.skew(
-            key_table(self._keys(by), as_partitioner(partitioner).own_types(options.pop("types", None))),
-            partitioner,
-            **options,
-        )
+        keys = self._select_keys(by)
+        types = as_partitioner(partitioner).own_types(options.pop("types", None))
+        return fp.skew(key_table(keys, types), partitioner, **options)
 
-    def _keys(self, by: Any) -> list[Any]:
+    def _select_keys(self, by: Any) -> list[Any]:
         # The usual case skips the general search, which costs as much as placing 10,000 keys.
-        is_label = isinstance(by, str) and self._data.ndim == 2 and by in self._data.columns
-        if is_label and (column := self._data[by]).ndim == 1:
-            return [column]
+        if isinstance(by, str) and self._data.ndim == 2 and by in self._data.columns:
+            column = self._data[by]
+            if column.ndim == 1:  # A repeated label selects a frame.
+                return [column]
         # pandas users expect a series to align by label, and ids are given by position.
         for given in by if isinstance(by, list | tuple) else [by]:
             if isinstance(given, pd.Series | pd.DataFrame) and not given.index.equals(self._data.index):

@@ -7,6 +7,7 @@
 [(165,), (42,)]
 """
 
+import logging
 from typing import TYPE_CHECKING, Any
 
 import fastpart as fp
@@ -16,7 +17,9 @@ from fastpart.keys import Types
 from fastpart.partitioners import Partitioner
 from fastpart.plugins import _in_polars
 from fastpart.plugins._ids import allow_unplaced, arrow_ids
-from fastpart.plugins._native import Task, can_run
+from fastpart.plugins._native import Task, can_run, count_rows
+
+logger = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
     from fastpart.shuffle.splitting import Parts
@@ -36,38 +39,51 @@ class ExprNamespace:
         The key is every column of this expression, then those of ``more_keys``: names or expressions.
         """
         partitioner = allow_unplaced(partitioner)
-        ids = arrow_ids(partitioner, types)
         keys = [self._expr, *(pl.col(key) if isinstance(key, str) else key for key in more_keys)]
-        if strays := [key for key in keys if not isinstance(key, pl.Expr)]:
-            raise TypeError(f"each further key must be a column name or an expression, got {strays[0]!r:.80}")
+        for key in keys:
+            if not isinstance(key, pl.Expr):
+                raise TypeError(f"each further key must be a column name or an expression, got {key!r:.80}")
         if can_run(partitioner):
-            return pl.plugins.register_plugin_function(
-                plugin_path=_in_polars.__file__,
-                function_name="place",
-                args=keys,
-                kwargs={"task": Task(partitioner, types)},
-                is_elementwise=True,
-                input_wildcard_expansion=True,
-                use_abs_path=True,
-            ).alias("partition")
-        # Polars would run the function once for each column of pl.col("a", "b"), so those travel as a struct.
-        is_packed = [key.meta.has_multiple_outputs() for key in keys]
+            logger.debug("%r runs as a native Polars plug-in", partitioner)
+            return _call_natively(partitioner, keys, types).alias("partition")
+        logger.debug("%r has no built-in kernel, so Polars calls Python for each batch", partitioner)
+        return _call_through_python(partitioner, keys, types).alias("partition")
 
-        def place(inputs: list[Any]) -> Any:
-            columns: list[Any] = []
-            for series, packed in zip(inputs, is_packed, strict=True):
-                columns += series.struct.unnest().get_columns() if packed else [series]
-            if len(inputs) > 1:  # A literal arrives as one row.
-                rows = next((len(column) for column in columns if len(column) != 1), 1)
-                columns = [each.new_from_index(0, rows) if len(each) == 1 else each for each in columns]
-            try:
-                return pl.Series(ids(*columns))
-            except RefusedKeyError as error:
-                # Polars rebuilds an error from its message alone. The row is a batch's, and would mislead.
-                raise ValueError(f"{describe_column(error.column)}: {error.problem}") from None
 
-        inputs = [pl.struct(key) if packed else key for key, packed in zip(keys, is_packed, strict=True)]
-        return pl.map_batches(inputs, place, pl.Int32, is_elementwise=True).alias("partition")
+def _call_natively(partitioner: Partitioner, keys: list[Any], types: Types) -> Any:
+    return pl.plugins.register_plugin_function(
+        plugin_path=_in_polars.__file__,
+        function_name="place",
+        args=keys,
+        kwargs={"task": Task(partitioner, types)},
+        is_elementwise=True,
+        input_wildcard_expansion=True,
+        use_abs_path=True,
+    )
+
+
+def _call_through_python(partitioner: Partitioner, keys: list[Any], types: Types) -> Any:
+    compute_ids = arrow_ids(partitioner, types)
+    # Polars would run the function once for each column of pl.col("a", "b"), so those travel as a struct.
+    is_packed = [key.meta.has_multiple_outputs() for key in keys]
+
+    def place(inputs: list[Any]) -> Any:
+        columns: list[Any] = []
+        for series, packed in zip(inputs, is_packed, strict=True):
+            columns += series.struct.unnest().get_columns() if packed else [series]
+        if len(inputs) > 1:  # A literal arrives as one row.
+            num_rows = count_rows(columns)
+            columns = [
+                column.new_from_index(0, num_rows) if len(column) == 1 else column for column in columns
+            ]
+        try:
+            return pl.Series(compute_ids(*columns))
+        except RefusedKeyError as error:
+            # Polars rebuilds an error from its message alone. Leave out the row number, which counts within one batch.
+            raise ValueError(f"{describe_column(error.column)}: {error.problem}") from None
+
+    inputs = [pl.struct(key) if packed else key for key, packed in zip(keys, is_packed, strict=True)]
+    return pl.map_batches(inputs, place, pl.Int32, is_elementwise=True)
 
 
 @pl.api.register_dataframe_namespace("fastpart")

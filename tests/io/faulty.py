@@ -47,14 +47,9 @@ class Steps:
             if self.fault in ("lost answer", "interrupt", "silence"):
                 carry_out()
             return False
-        return (
-            not (
-                is_past
-                and self.fault in ("outage", "silence", "kill")
-                and (is_change or self.fault != "outage")
-            )
-            and carry_out()
-        )
+        if is_past and (self.fault in ("silence", "kill") or (self.fault == "outage" and is_change)):
+            return False
+        return carry_out()
 
 
 def _fail_disk(steps):
@@ -136,10 +131,15 @@ def hook(name, given):
         os.kill(os.getpid(), signal.SIGKILL)
 sys.addaudithook(hook)
 {code}"""
+    assert run_in_process(script) == KILLED
+
+
+def run_in_process(script):
+    """Return the exit code. A fork of the server has done the slow imports already."""
     process = CONTEXT.Process(target=_run_in, args=(os.getcwd(), script))
     process.start()
     process.join()
-    assert process.exitcode == KILLED
+    return process.exitcode
 
 
 def _run_in(folder, script):

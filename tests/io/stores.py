@@ -20,6 +20,52 @@ def memory_store():
     return memory
 
 
+class FolderHandler(fs.FileSystemHandler):
+    """A remote filesystem with folders and renames, as HDFS is. It keeps its files on the local disk.
+
+    A plain SubTreeFileSystem would not do, since fastpart sees through that to the disk.
+    """
+
+    def __init__(self, root):
+        self._disk = fs.SubTreeFileSystem(str(root), fs.LocalFileSystem())
+
+    def get_type_name(self):
+        return "folders"
+
+    def normalize_path(self, path):
+        return path
+
+    def get_file_info(self, paths):
+        return self._disk.get_file_info(paths)
+
+    def get_file_info_selector(self, selector):
+        return self._disk.get_file_info(selector)
+
+    def create_dir(self, path, recursive):
+        self._disk.create_dir(path, recursive=recursive)
+
+    def delete_dir(self, path):
+        self._disk.delete_dir(path)
+
+    def delete_file(self, path):
+        self._disk.delete_file(path)
+
+    def move(self, source, target):
+        self._disk.move(source, target)
+
+    def open_input_file(self, path):
+        return self._disk.open_input_file(path)
+
+    def open_output_stream(self, path, metadata):
+        return self._disk.open_output_stream(path, compression=None)
+
+    def _refuse(self, *_arguments, **_options):
+        raise NotImplementedError("fastpart should not need this request")
+
+    copy_file = delete_dir_contents = delete_root_dir_contents = _refuse
+    open_append_stream = open_input_stream = _refuse
+
+
 def s3_client(port, user="tester", **settings):
     return fs.S3FileSystem(
         access_key=user,

@@ -34,7 +34,8 @@ def ids(path, filesystem):
 
 def outcomes(mode, has_committed, has_rival):
     """Return the rows after each order in which the writers that committed could have come."""
-    old, rivals = OLD * (mode != "error"), RIVALS * has_rival
+    old = [] if mode == "error" else OLD
+    rivals = RIVALS if has_rival else []
     if not has_committed:
         return [old + rivals]
     return {"overwrite": [NEW, NEW + rivals], "replace": [NEW]}.get(mode, [old + NEW + rivals])
@@ -80,7 +81,7 @@ def try_step(folder, s3, mode, fault, step, with_rival):
     present = [name for name, info in table.entries(recursive=True).items() if info.is_file]
     assert {name for name in present if not name.endswith(".parquet")} == {
         "_fastpart.json",
-        *BYSTANDERS * (mode != "error"),
+        *([] if mode == "error" else BYSTANDERS),
     }
     assert s3 or table.parent.names() == [table.name]
     table.delete_tree()  # moto's listings grow slower with every object in the bucket.
@@ -92,14 +93,10 @@ def try_step(folder, s3, mode, fault, step, with_rival):
 @pytest.mark.parametrize("mode", MODES)
 def test_on_a_disk(mode, fault, with_rival, tmp_path):
     steps = chosen_steps(3, mode, fault, with_rival)
-    assert (
-        next(
-            step
-            for step in steps
-            if not try_step(f"{tmp_path}/{step}/t", None, mode, fault, step, with_rival)
-        )
-        > 8
-    )
+    for step in steps:
+        if not try_step(f"{tmp_path}/{step}/t", None, mode, fault, step, with_rival):
+            break
+    assert 8 < step < steps[-1]
 
 
 @pytest.mark.parametrize("with_rival", [False, pytest.param(True, marks=pytest.mark.live)])
@@ -109,14 +106,8 @@ def test_on_s3(mode, is_killed, with_rival, s3):
     faults = random.Random(f"{mode} {with_rival}").choices(
         ["denial", "lost answer", "outage", "silence"], k=99
     )
-    steps = chosen_steps(6 if with_rival or is_killed else 3, mode, is_killed, with_rival)
-    assert (
-        next(
-            step
-            for step in steps
-            if not try_step(
-                s3.new_folder(), s3, mode, "kill" if is_killed else faults[step], step, with_rival
-            )
-        )
-        > 8
-    )
+    steps = chosen_steps(6 if with_rival or is_killed else 4, mode, is_killed, with_rival)
+    for step in steps:
+        if not try_step(s3.new_folder(), s3, mode, "kill" if is_killed else faults[step], step, with_rival):
+            break
+    assert 8 < step < steps[-1]

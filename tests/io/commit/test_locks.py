@@ -1,20 +1,20 @@
 """Waiting for a table's lock, and tables on disks that several users or machines share."""
 
 import fcntl
+import logging
 import os
 import stat
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
 import fastpart as fp
-from fastpart.io.commit import file_locks, locks
+from fastpart.io.commit import locks
 from fastpart.io.commit.writers import new_writer
+from fastpart.io.storage import file_locks
 from fastpart.io.storage.location import locate
-from tests.io.faulty import kill_at, rows, write
+from tests.io.faulty import kill_at, rows, run_in_process, write
 
 needs_root = pytest.mark.skipif(os.getuid() != 0, reason="it acts as other users")
 GROUP = 4321
@@ -38,6 +38,24 @@ def test_a_waiting_writer_says_for_whom_and_gives_up(place, request, tmp_path, m
     (message,) = caplog.messages
     assert message.startswith("waiting up to 0.5 s for the lock of") and f"process {os.getpid()}" in message
     assert fp.verify_buckets(path, filesystem=filesystem).num_rows == 4
+
+
+def test_the_log_shows_the_recovery_the_lock_and_the_commit(tmp_path, caplog):
+    write(rows(0, 4), tmp_path / "t", "error")
+    append = "fp.write_buckets({'id': [9], 'day': [0]}, %r, 'id', 1, partition_by='day', mode='append')"
+    kill_at(r"os.rename .*/committed ", append % str(tmp_path / "t"))
+    with caplog.at_level(logging.DEBUG, "fastpart.io.commit"):
+        write(rows(4, 8), tmp_path / "t", "overwrite")
+    steps = [
+        "staging files",
+        "took the lock",
+        "undoing an earlier write",
+        "2 files to add, 2 to remove",
+        "committed to",
+    ]
+    positions = [caplog.text.index(step) for step in steps]
+    assert positions == sorted(positions)
+    assert caplog.messages[-1] == f"released the lock of {tmp_path}/t"
 
 
 @pytest.mark.parametrize("text", ["soon", "-1", "nan"])
@@ -93,7 +111,7 @@ def test_a_teammate_carries_on_after_a_killed_commit(mode, event):
         os.chmod(path, mode)
         kill_at(event, append_as(1001, path, 7))
         for user in 1002, 1003:
-            subprocess.run([sys.executable, "-c", append_as(user, path, 7)], check=True)
+            assert run_in_process(append_as(user, path, 7)) == 0
         assert sorted(fp.Dataset.read(path).collect()["id"].to_pylist()) == [0, 1002, 1003]
         assert not list(Path(path).rglob(".*"))
 

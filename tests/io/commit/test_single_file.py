@@ -9,6 +9,7 @@ import pytest
 
 import fastpart as fp
 from fastpart.io.commit import single_file
+from fastpart.io.storage import local
 
 
 def test_a_sync_that_fails_while_the_file_grows_fails_the_write(tmp_path, monkeypatch):
@@ -18,7 +19,7 @@ def test_a_sync_that_fails_while_the_file_grows_fails_the_write(tmp_path, monkey
         has_failed.set()
         raise OSError(errno.EIO, "the disk failed")  # The system tells of it only once.
 
-    monkeypatch.setattr(single_file, "sync_descriptor", fail)
+    monkeypatch.setattr(local, "sync_descriptor", fail)
     (file := Path(tmp_path, "f")).write_text("old")
     with pytest.raises(OSError, match="the disk failed"), single_file.whole_file(file) as stream:
         stream.write(b"new")

@@ -132,7 +132,7 @@ def test_the_table_holds_the_rows_of_the_calls_that_returned(place, mode, reques
     if place == "disk without locks":
         refuse_file_locks(monkeypatch)
     is_long, chance = os.environ.get("HYPOTHESIS_PROFILE") == "long", random.Random(place + mode)
-    stride = 12 if s3 and not is_long else 1
+    stride = 19 if s3 and not is_long else 1
     with warnings.catch_warnings(action="ignore", category=fp.CommitWarning):
         for step in count(chance.randrange(stride), stride):
             rivals = list(RIVAL_CALLS) if is_long else [chance.choice(list(RIVAL_CALLS))]

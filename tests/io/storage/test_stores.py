@@ -1,5 +1,6 @@
+"""What only one kind of storage needs. `test_every_store` has all that they share."""
+
 import threading
-import time
 import traceback
 
 import numpy as np
@@ -13,28 +14,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import fastpart as fp
 from fastpart.cli import cli
-from fastpart.io.commit.single_file import whole_file
 from fastpart.io.storage.objects import ObjectStore
 from tests.io.faulty import rows, write
-from tests.io.stores import azurite, memory_store, s3_client
-
-
-def live_through(path, filesystem):
-    """Take a table through each kind of write, and return the last."""
-    write(rows(0, 40), f"{path}/t", "error", filesystem, 2)
-    write(rows(40, 80), f"{path}/t", "overwrite", filesystem, 2)
-    done = write(rows(80, 90), f"{path}/t", "append", filesystem, 2)
-    fp.compact(f"{path}/t", f"{path}/u", filesystem=filesystem)
-    assert fp.verify_buckets(f"{path}/u", filesystem=filesystem).num_rows == 50
-    fp.Dataset.read(f"{path}/u", filesystem=filesystem).write(f"{path}/v.csv", filesystem=filesystem)
-    again = fp.Dataset.read(f"{path}/v.csv", filesystem=filesystem, types={"id": "bigint"})
-    assert sorted(again.collect()["id"].to_pylist()) == list(range(40, 90))
-    return done
-
-
-def test_s3(s3):
-    path = s3.new_folder()
-    assert f"LOCATION 's3a://{path}/t'" in live_through(path, s3.filesystem).ddl("t")[0]
+from tests.io.stores import memory_store, s3_client
 
 
 @pytest.mark.live
@@ -50,34 +32,23 @@ def test_s3fs_with_a_name_that_looks_like_a_pattern(s3):
     with pytest.raises(FileNotFoundError, match="no bucket 'buckit'"):
         write(rows(0, 4), "buckit/t", "error", filesystem)
     path = s3.new_folder()
-    live_through(f"{path}/run[1]", filesystem)
-    write(
-        rows(90, 91), f"{path}/run[1]/t", "append", s3.filesystem, 2
-    )  # Behind the back of its listing cache.
+    write(rows(0, 40), f"{path}/run[1]/t", "error", filesystem, 2)
+    write(rows(40, 90), f"{path}/run[1]/t", "overwrite", filesystem, 2)
+    fp.compact(f"{path}/run[1]/t", filesystem=filesystem)
+    # This write goes behind the back of its listing cache.
+    write(rows(90, 91), f"{path}/run[1]/t", "append", s3.filesystem, 2)
     assert fp.verify_buckets(f"{path}/run[1]/t", filesystem=filesystem).num_rows == 51
     assert not [name for name in filesystem.find(path) if "/." in name]
-
-
-@pytest.mark.live
-def test_azure(tmp_path):
-    with azurite(tmp_path) as filesystem:
-        with pytest.raises(FileNotFoundError, match="no container 'box'"):
-            write(rows(0, 4), "box/t", "error", filesystem)
-        filesystem.create_dir("box")
-        done = live_through("box/lake", filesystem)
-        assert "LOCATION 'abfss://box@shop.dfs.core.windows.net/lake/t'" in done.ddl("t")[0]
-        assert pq.read_table("box/lake/t", filesystem=filesystem).num_rows == 50
-        assert not [
-            info
-            for info in filesystem.get_file_info(pa.fs.FileSelector("box", recursive=True))
-            if "/." in info.path
-        ]
 
 
 @pytest.mark.parametrize("cache", [SimpleCacheFileSystem, WholeFileCacheFileSystem])
 def test_fsspecs_caches_write_through(cache, tmp_path):
     store = memory_store()
-    live_through("run[1]", DirFileSystem("/lake", cache(fs=store, cache_storage=str(tmp_path))))
+    filesystem = DirFileSystem("/lake", cache(fs=store, cache_storage=str(tmp_path)))
+    for table, mode in (rows(0, 40), "error"), (rows(40, 80), "overwrite"), (rows(80, 90), "append"):
+        write(table, "run[1]/t", mode, filesystem, 2)
+    fp.compact("run[1]/t", filesystem=filesystem)
+    assert fp.verify_buckets("run[1]/t", filesystem=filesystem).num_rows == 50
     assert fp.verify_buckets("/lake/run[1]/t", filesystem=store).num_rows == 50
 
 
@@ -139,7 +110,9 @@ def test_no_file_passes_what_the_store_can_copy(s3, monkeypatch):
 @pytest.mark.parametrize("limit", [None, "1MB"])
 def test_neighbouring_ranges_are_fetched_together(s3, limit):
     path, random = f"{s3.new_folder()}/wide.parquet", np.random.default_rng(0)
-    table = pa.table({f"c{at}": random.random(4000) for at in range(50)} | {"s": [{"a": 1, "b": [2]}] * 4000})
+    table = pa.table(
+        {f"c{index}": random.random(4000) for index in range(50)} | {"s": [{"a": 1, "b": [2]}] * 4000}
+    )
     pq.write_table(table, path, 1000, filesystem=s3.filesystem)
     s3.requests.clear()
     dataset = fp.Dataset.read(path, filesystem=s3.filesystem)
@@ -178,17 +151,6 @@ def test_requests_overlap_on_one_core(s3, job, set_threads):
     assert met
 
 
-def test_a_mistyped_bucket_is_not_created(s3):
-    with pytest.raises(FileNotFoundError, match="there is no bucket 'buckit'"):
-        write(rows(0, 4), "buckit/t", "error", s3.filesystem)
-    with (
-        pytest.raises(FileNotFoundError, match="there is no bucket 'buckit'"),
-        whole_file(s3.uri("buckit/a")),
-    ):
-        pass
-    assert s3.filesystem.get_file_info("buckit").type == pa.fs.FileType.NotFound
-
-
 def test_copies_have_the_acl_and_the_metadata_of_uploads(s3):
     metadata = {"ACL": "public-read", "Content-Type": "application/x-table"}
     path, filesystem = s3.new_folder(), s3_client(s3.port, default_metadata=metadata)
@@ -201,16 +163,18 @@ def test_copies_have_the_acl_and_the_metadata_of_uploads(s3):
 
 
 def test_a_burst_of_slow_down_is_waited_out(s3):
-    path, ends = s3.new_folder(), []
+    path, refused = s3.new_folder(), []
+    burst = 6  # Twice the attempts that a client makes by default.
 
     def slow_down(request, carry_out):
-        if request.path.endswith(".parquet") and not ends:
-            ends.append(time.monotonic() + 4)
-        return 503 if ends and time.monotonic() < ends[0] else carry_out()
+        if request.path.endswith(".parquet") and refused.count(request.path) < burst:
+            refused.append(request.path)
+            return 503
+        return carry_out()
 
     s3.gate = slow_down
     write(rows(0, 4), path, "error", s3.filesystem)
-    assert ends and fp.verify_buckets(path, filesystem=s3.filesystem).num_rows == 4
+    assert len(refused) == 2 * burst and fp.verify_buckets(path, filesystem=s3.filesystem).num_rows == 4
 
 
 @pytest.mark.parametrize("denies_missing_keys", [False, True])

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 import time
 from collections.abc import Callable, Iterable
@@ -18,9 +19,10 @@ VERSION = 3
 _MAX_BYTES = 1 << 30
 _STAGING_FOLDER = re.compile(r"(?:\.[^/]*)?\.fastpart-staged-(?P<writer>[0-9A-Za-z]+)")
 _CHECKSUM_FILE = re.compile(r"\.([^.].*)\.crc")
-_REREAD_PAUSES_SECONDS = (0, 0.1, 0.5)
 
 Parsed = TypeVar("Parsed")
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -94,28 +96,29 @@ class Journal:
     def _parse(cls, members: dict[str, Any]) -> Self:
         if members.pop("checksum") != _checksum(members):
             raise ValueError("it has been damaged or edited")
-        add, remove = (
-            dict(zip(members[name], map(Stamp._make, members[f"{name}_stamps"]), strict=True))
-            for name in ("add", "remove")
-        )
-        old, new = _encode(members["old_manifest"]), _encode(members["new_manifest"])
+
+        def read_stamps(key: str) -> dict[str, Stamp]:
+            return dict(zip(members[key], map(Stamp._make, members[f"{key}_stamps"]), strict=True))
+
         return cls(
-            members["staged"],
-            members["beside"],
-            add,
-            remove,
-            members["folders"],
-            old,
-            new,
-            members["committed"],
+            staged=members["staged"],
+            beside=members["beside"],
+            add=read_stamps("add"),
+            remove=read_stamps("remove"),
+            folders=members["folders"],
+            old_manifest=_encode(members["old_manifest"]),
+            new_manifest=_encode(members["new_manifest"]),
+            committed=members["committed"],
         )
 
     @classmethod
     def _migrate(cls, table: Location, **members: Any) -> Self:
         """Read versions 1 and 2. They list a first manifest in ``add``, and leave a changed one in the staging folder."""
         version, replaced = members.pop("version"), members.pop("replace")
-        lists = {name: members.pop(name) for name in ("add", "remove")} | {
-            "folders": members.pop("folders", [])
+        lists = {
+            "add": members.pop("add"),
+            "remove": members.pop("remove"),
+            "folders": members.pop("folders", []),
         }
         if not all(isinstance(names, list) for names in lists.values()) or replaced not in ([], [MANIFEST]):
             raise ValueError("it has been damaged or edited")
@@ -125,7 +128,12 @@ class Journal:
             ]
         add, remove = dict.fromkeys(lists["add"], Stamp()), dict.fromkeys(lists["remove"], Stamp())
         journal = cls(
-            members.pop("staged"), members.pop("beside"), add, remove, lists["folders"], version=version
+            staged=members.pop("staged"),
+            beside=members.pop("beside"),
+            add=add,
+            remove=remove,
+            folders=lists["folders"],
+            version=version,
         )
         journal._check_names()
         # Version 1 has no record of the commit, which happened when its last file arrived.
@@ -133,17 +141,23 @@ class Journal:
         if members:
             raise ValueError(f"it has the unknown member {min(members)!r}")
         journal = replace(journal, committed=committed, also_needs=replaced)
-        if not (committed and replaced):
-            return journal
-        staging_folder = journal.staging_folder(table)
-        if (staged := (staging_folder / MANIFEST).read_bytes(_MAX_BYTES)) is not None:
-            return replace(journal, new_manifest=staged, also_needs=[])
-        # It has been put in place, unless its folder went before any old file did.
-        if remove and not staging_folder.is_folder() and len(table.stamp_files(remove)) == len(remove):
-            return replace(
-                journal, also_needs=[f"{'../' if journal.beside else ''}{journal.staged}/{MANIFEST}"]
-            )
-        return journal
+        return journal._find_staged_manifest(table) if committed and replaced else journal
+
+    def _find_staged_manifest(self, table: Location) -> Self:
+        """Add the new manifest that a commit of version 1 or 2 has left in its staging folder."""
+        staging_folder = self.staging_folder(table)
+        manifest = (staging_folder / MANIFEST).read_bytes(_MAX_BYTES)
+        if manifest is not None:
+            return replace(self, new_manifest=manifest, also_needs=[])
+        # It has been put in place, unless its folder was deleted before any old file was.
+        if (
+            self.remove
+            and not staging_folder.is_folder()
+            and len(table.stamp_files(self.remove)) == len(self.remove)
+        ):
+            folder = f"../{self.staged}" if self.beside else self.staged
+            return replace(self, also_needs=[f"{folder}/{MANIFEST}"])
+        return self
 
     def _check_names(self) -> None:
         if not isinstance(self.committed, bool) or not isinstance(self.beside, bool):
@@ -158,12 +172,18 @@ class Journal:
 
 def read_json_file(file: Location, max_bytes: int, parse: Callable[[bytes], Parsed]) -> Parsed | None:
     """Read a file that a commit may replace meanwhile. A store then gives the new bytes at the old length."""
-    for pause in _REREAD_PAUSES_SECONDS if file.store.has_latency else ():
+
+    def read() -> Parsed | None:
+        data = file.read_bytes(max_bytes)
+        return None if data is None else parse(data)
+
+    for pause in file.store.reread_pauses_seconds:
         try:
-            return None if (data := file.read_bytes(max_bytes)) is None else parse(data)
+            return read()
         except (json.JSONDecodeError, UnicodeDecodeError):
+            logger.debug("%s is not whole JSON; reading it again in %g s", file, pause)
             time.sleep(pause)
-    return None if (data := file.read_bytes(max_bytes)) is None else parse(data)
+    return read()
 
 
 def list_folders_of(names: Iterable[str]) -> list[str]:
@@ -178,8 +198,9 @@ def _is_data_path(name: str) -> bool:
 
 def _name_of_data_file(name: str) -> str:
     """Return the path of the file that Hadoop keeps this checksum file for, or else the path itself."""
-    folder, slash, own = name.rpartition("/")
-    return folder + slash + match[1] if (match := _CHECKSUM_FILE.fullmatch(own)) else name
+    folder, slash, base_name = name.rpartition("/")
+    match = _CHECKSUM_FILE.fullmatch(base_name)
+    return folder + slash + match[1] if match else name
 
 
 def _checksum(members: dict[str, Any]) -> str:

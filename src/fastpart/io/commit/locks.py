@@ -8,11 +8,11 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from types import TracebackType
-from typing import Self
+from typing import NamedTuple, Self
 
 from fastpart.errors import NoFileLocksError
-from fastpart.io.commit.file_locks import is_locked, is_on_private_disk, try_lock_file
 from fastpart.io.commit.writers import describe_process, is_gone
 from fastpart.io.storage.location import Location
 
@@ -21,10 +21,21 @@ MARKER = f"{LOCK}-"  # The writer's id follows.
 LOCK_TIMEOUT_SECONDS = 300.0
 # A holder renews its marker this often. It gives up after half of the expiry, and loses the lock after all of it.
 RENEW_SECONDS, EXPIRY_SECONDS = 5.0, 60.0
-_QUIET_WAIT_SECONDS = 2.0
+_QUIET_WAIT_SECONDS = 2.0  # A longer wait is logged as a warning.
+_FIRST_PAUSE_SECONDS = 0.002
 _MAX_HOLDER_BYTES = 1000
 
 logger = logging.getLogger(__name__)
+
+
+class _Moment(NamedTuple):
+    """A time by two clocks. The first cannot be set back, and only the second runs while a machine sleeps."""
+
+    monotonic: float
+    wall: float
+
+
+_NEVER = _Moment(0.0, 0.0)
 
 
 class Wait:
@@ -32,7 +43,7 @@ class Wait:
 
     def __init__(self, table: Location) -> None:
         self._table, self._start, self._timeout = table, time.monotonic(), _read_timeout()
-        self._pause, self._has_told = 0.002, False
+        self._pause, self._has_warned = _FIRST_PAUSE_SECONDS, False
 
     def pause(self, describe_holder: Callable[[], str], longest_pause: float) -> None:
         waited = time.monotonic() - self._start
@@ -41,8 +52,10 @@ class Wait:
                 f"gave up after {self._timeout:g} s on the lock of {self._table}, which {describe_holder()} holds; "
                 "let that finish or end it, or set FASTPART_LOCK_TIMEOUT to more seconds"
             )
-        if waited >= _QUIET_WAIT_SECONDS and not self._has_told:
-            self._has_told = True
+        if self._pause == _FIRST_PAUSE_SECONDS:
+            logger.debug("waiting for the lock of %s", self._table)
+        if waited >= _QUIET_WAIT_SECONDS and not self._has_warned:
+            self._has_warned = True
             logger.warning(
                 "waiting up to %g s for the lock of %s, which %s holds",
                 self._timeout,
@@ -64,28 +77,31 @@ class Lock:
         self._table, self._stop_writer = table, stop_writer
         self._marker = table / f"{MARKER}{writer}"
         self._release_file, self._release_marker = ExitStack(), ExitStack()
-        self._renewed_at = (0.0, 0.0)
+        self._renewed_at = _NEVER
         self.can_be_lost = True
 
     def __enter__(self) -> Self:
         wait = Wait(self._table)
         try:
-            if (path := self._table.os_path) and self._lock_file(wait):
-                self.can_be_lost = not is_on_private_disk(path)
+            if self._lock_file(wait):
+                self.can_be_lost = not self._table.store.is_on_private_disk(self._table.path)
             if self.can_be_lost:
                 self._take_marker(wait)
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
-        logger.debug("took the lock of %s", self._table)
+        logger.debug(
+            "took the lock of %s, by a %s", self._table, "marker" if self.can_be_lost else "file lock"
+        )
         return self
 
     def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+        self, error_type: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         try:
             with self._release_file:
                 self._release_marker.close()
+            logger.debug("released the lock of %s", self._table)
         except OSError:
             if error is None:  # Otherwise the first error says more.
                 raise
@@ -105,15 +121,16 @@ class Lock:
         if self._is_held():
             return False
         logger.debug("lost the lock of %s", self._table)
-        self._renewed_at = (0.0, 0.0)
+        self._renewed_at = _NEVER
         self._release_marker.close()
         self._take_marker(Wait(self._table))
         return True
 
     def _lock_file(self, wait: Wait) -> bool:
+        """Return False if the storage has no locks on files."""
         file = self._table / LOCK
         try:
-            while not try_lock_file(file.path, describe_process(), self._release_file):
+            while not file.store.try_lock_file(file.path, describe_process(), self._release_file):
                 wait.pause(lambda: _read_holder(file), longest_pause=0.05)
         except NoFileLocksError:
             return False
@@ -124,10 +141,11 @@ class Lock:
         self._release_marker.callback(self._marker.delete)
         while True:
             began = self._write_marker()
-            if (rival := self._find_rival()) is None:
+            rival = self._find_rival()
+            if rival is None:
                 break
             self._marker.delete()
-            wait.pause(lambda: _read_holder(rival), longest_pause=RENEW_SECONDS)
+            wait.pause(partial(_read_holder, rival), longest_pause=RENEW_SECONDS)
         self._renewed_at, is_released = began, threading.Event()
         renewing = threading.Thread(
             target=self._keep_renewing, args=(is_released,), name="fastpart-lock", daemon=True
@@ -136,8 +154,8 @@ class Lock:
         self._release_marker.callback(renewing.join)
         self._release_marker.callback(is_released.set)
 
-    def _write_marker(self) -> tuple[float, float]:
-        began = time.monotonic(), time.time()  # Only the second clock runs while a machine sleeps.
+    def _write_marker(self) -> _Moment:
+        began = _Moment(time.monotonic(), time.time())
         self._marker.write_bytes(f"{describe_process()}\n".encode())
         return began
 
@@ -149,7 +167,8 @@ class Lock:
         now = times.pop(self._marker.name, None)  # By the store's clock.
         for name, renewed in times.items():
             writer = name.removeprefix(MARKER)
-            if not is_gone(writer) and not (now and renewed and now - renewed > EXPIRY_SECONDS * 1e9):
+            has_expired = now and renewed and now - renewed > EXPIRY_SECONDS * 1e9
+            if not is_gone(writer) and not has_expired:
                 return self._table / name
             logger.debug("taking over the lock of %s from writer %s", self._table, writer)
             self._stop_writer(writer)
@@ -173,7 +192,7 @@ class Lock:
         )
 
     def _is_fresh(self) -> bool:
-        age = max(time.monotonic() - self._renewed_at[0], time.time() - self._renewed_at[1])
+        age = max(time.monotonic() - self._renewed_at.monotonic, time.time() - self._renewed_at.wall)
         return not self.can_be_lost or age <= EXPIRY_SECONDS / 2
 
 
@@ -181,9 +200,10 @@ def is_held_by(table: Location, writer: str) -> bool:
     """Tell whether a writer still seems to be at work on a table. It takes no lock, and needs no right to write."""
     if is_gone(writer):
         return False
-    if (marker := (table / f"{MARKER}{writer}").info()).is_file:
+    marker = (table / f"{MARKER}{writer}").info()
+    if marker.is_file:
         return not marker.mtime_ns or time.time() - marker.mtime_ns / 1e9 <= EXPIRY_SECONDS
-    return table.os_path is not None and is_locked((table / LOCK).path)
+    return table.store.is_locked((table / LOCK).path)
 
 
 def _read_holder(file: Location) -> str:
@@ -195,7 +215,8 @@ def _read_holder(file: Location) -> str:
 
 
 def _read_timeout() -> float:
-    if not (text := os.environ.get("FASTPART_LOCK_TIMEOUT", "").strip()):
+    text = os.environ.get("FASTPART_LOCK_TIMEOUT", "").strip()
+    if not text:
         return LOCK_TIMEOUT_SECONDS
     with suppress(ValueError):
         if 0 <= float(text) < math.inf:

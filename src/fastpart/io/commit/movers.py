@@ -1,6 +1,7 @@
 """Moves staged files into a table, in as few steps that other programs can see as the store allows."""
 
 import errno
+import logging
 import os
 import shutil
 import stat
@@ -14,7 +15,9 @@ from fastpart.io.commit.staging import STAGED, StagedFile, StagingArea
 from fastpart.io.storage.local import inherit_access
 from fastpart.io.storage.location import Location
 
-_ARRANGED = "table"  # The folder of a local stage in which the files lie as they will in the table.
+_ARRANGED = "table"  # In this part of a local staging folder, the files lie as they will in the table.
+
+logger = logging.getLogger(__name__)
 
 
 class FileMover:
@@ -46,13 +49,11 @@ class FileMover:
         raise NotImplementedError
 
     def list_new_folders(self) -> list[str]:
-        folders = list_folders_of(self._names) if self._table.store.has_folders else []
-        return [name for name in folders if not (self._table / name).is_folder()]
+        return [name for name in list_folders_of(self._names) if not (self._table / name).is_folder()]
 
     def move_in(self, new_folders: list[str]) -> None:
         self._move_all(new_folders)
-        if self._table.store.has_folders:
-            self._check_spelling(self._table)
+        self._check_spelling(self._table)
         self._table.sync(list_folders_of(self._names))
 
     def _move_all(self, new_folders: list[str]) -> None:
@@ -65,16 +66,25 @@ class FileMover:
         """See that each path is there as it was spelled: some disks take ``c=US`` and ``c=us`` for one folder."""
         wanted: dict[str, set[str]] = {}
         for name in [*list_folders_of(self._names), *self._names]:
-            folder, _, own = name.rpartition("/")
-            wanted.setdefault(folder, set()).add(own)
-        for folder, present in zip(
-            wanted, root.each(lambda name: (root / name).names(), wanted), strict=True
-        ):
+            folder, _, base_name = name.rpartition("/")
+            wanted.setdefault(folder, set()).add(base_name)
+        listings = root.each(lambda folder: (root / folder).names(), wanted)
+        for folder, present in zip(wanted, listings, strict=True):
             if missing := wanted[folder].difference(present):
                 raise OSError(
                     f"{self._table / folder / min(missing)} is not there under that name; this filesystem may not "
                     "tell apart names that differ only in letter case or accents"
                 )
+
+
+class ObjectMover(FileMover):
+    """Copies files within an object store, which has no folders to make and keeps every key as it is spelled."""
+
+    def list_new_folders(self) -> list[str]:
+        return []
+
+    def move_in(self, new_folders: list[str]) -> None:
+        self._move_all(new_folders)
 
 
 class FolderMover(FileMover):
@@ -103,20 +113,20 @@ class FolderMover(FileMover):
         if manifest is not None:
             self._stage.put(f"{_ARRANGED}/{MANIFEST}", manifest)
         run_together(self._stage.wait, lambda: arranged.sync(list_folders_of(self._names)))
-        own_status = os.stat(arranged.path)
+        arranged_status = os.stat(arranged.path)
         try:
             arranged.place_at(table)
         except BaseException as error:
-            if self._is_the_table(own_status, error):
+            if self._has_become_table(arranged_status, error):
                 return True
             if getattr(error, "errno", None) not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
             return False
         return True
 
-    def _is_the_table(self, own_status: os.stat_result, error: BaseException) -> bool:
+    def _has_become_table(self, arranged_status: os.stat_result, error: BaseException) -> bool:
         try:
-            return os.path.samestat(own_status, os.stat(self._table.path))
+            return os.path.samestat(arranged_status, os.stat(self._table.path))
         except FileNotFoundError:
             return False
         except OSError as later_error:
@@ -152,10 +162,16 @@ class FolderMover(FileMover):
 
 
 def choose_mover(stage: StagingArea, table: Location, files: Sequence[StagedFile]) -> FileMover:
-    return (FolderMover if table.store.has_os_paths else FileMover)(stage, table, files)
+    if table.store.has_os_paths:
+        return FolderMover(stage, table, files)
+    if table.store.has_folders:
+        return FileMover(stage, table, files)
+    return ObjectMover(stage, table, files)
 
 
 def _copy_into_place(source: Location, target: Location) -> None:
+    """Copy a file or a folder to a hidden name beside its target, so that it still appears by one rename."""
+    logger.debug("copying %s into place, since a rename would cross disks or keep the wrong group", target)
     hidden = target.parent / f"{STAGED}{StagingArea.new_name()}"
     names: Iterable[str] = source.entries(recursive=True) if source.is_folder() else ()
     try:

@@ -32,8 +32,8 @@ class OpenCommit:
         return {name: (self.table / name if name else self.table).real().path for name in folders}
 
     def real_path(self, name: str) -> str:
-        folder, _, own = name.rpartition("/")
-        return f"{self.real_folders[folder]}/{own}"
+        folder, _, base_name = name.rpartition("/")
+        return f"{self.real_folders[folder]}/{base_name}"
 
     def reaches(self, folder: Location) -> bool:
         """Tell whether it changes anything under a folder, or makes that part of another table."""
@@ -47,9 +47,10 @@ def find_commits_above(folders: list[Location], skipped: Location | None = None)
     """Return the commits of the folders around these, by the paths given and by their real ones, that reach into them."""
     starts = {start.path: start for folder in folders for start in (folder, folder.real())}.values()
     tables = [parent for start in starts for parent in _list_visible_parents(start)]
-    for place in [*tables, *starts]:
+    for folder in [*tables, *starts]:
         with suppress(OSError):
-            tables += filter(None, [_follow_link_note(place)])
+            if linking_table := _follow_link_note(folder):
+                tables.append(linking_table)
     found = folders[0].each(_read_commit_if_allowed, _list_distinct(tables, skipped))
     return [commit for commit in found if commit and any(map(commit.reaches, folders))]
 
@@ -65,10 +66,9 @@ def find_commits_below(
 
 def list_commit_files(table: Location, journal: Journal) -> list[str]:
     """Look for journals and link notes in the folders that a commit changes, where that costs no requests."""
-    folders = [] if table.store.has_latency else list_folders_of([*journal.add, *journal.remove])
-    return list(
-        table.stamp_files([f"{folder}/{name}" for folder in folders for name in (JOURNAL, LINK_NOTE)])
-    )
+    folders = list_folders_of([*journal.add, *journal.remove])
+    names = [f"{folder}/{name}" for folder in folders for name in (JOURNAL, LINK_NOTE)]
+    return list(table.store.stamp_files_if_local(table.path, names))
 
 
 def is_commit_file(name: str) -> bool:
@@ -78,13 +78,14 @@ def is_commit_file(name: str) -> bool:
 def list_linked_folders(table: Location, journal: Journal) -> list[Location]:
     """Return the symbolic links among the folders that a commit changes."""
     folders = (table / name for name in list_folders_of([*journal.add, *journal.remove]))
-    return [folder for folder in folders if folder.os_path and os.path.islink(folder.path)]
+    return [folder for folder in folders if folder.is_link()]
 
 
 def leave_link_note(table: Location, linked: Location) -> None:
     """Call this with the journal in place. It leaves the note of another table's open commit as it is."""
     note = linked / LINK_NOTE
-    if (other := _follow_link_note(linked)) and other != table and (other / JOURNAL).is_file():
+    other = _follow_link_note(linked)
+    if other and other != table and (other / JOURNAL).is_file():
         return
     note.delete()
     with suppress(FileExistsError), open(note.path, "xb") as file:
@@ -99,8 +100,8 @@ def remove_link_note(table: Location, linked: Location) -> None:
 
 
 def _list_distinct(tables: Iterable[Location], skipped: Location | None) -> list[Location]:
-    real = {place.path: place for place in map(Location.real, tables)}
-    return [place for path, place in real.items() if skipped is None or path != skipped.path]
+    real = {table.path: table for table in map(Location.real, tables)}
+    return [table for path, table in real.items() if skipped is None or path != skipped.path]
 
 
 def _list_visible_parents(folder: Location) -> list[Location]:
@@ -109,17 +110,20 @@ def _list_visible_parents(folder: Location) -> list[Location]:
     for parent in folder.parents:
         if is_hidden(folder.name):
             break
-        parents.append(folder := parent)
+        parents.append(parent)
+        folder = parent
     return parents
 
 
 def _follow_link_note(folder: Location) -> Location | None:
-    path = (folder / LINK_NOTE).read_bytes(_MAX_PATH_BYTES) if folder.os_path else None
+    """Return the table that a folder's `LINK_NOTE` names. Only a local disk has links."""
+    path = folder.store.read_bytes_if_local((folder / LINK_NOTE).path, _MAX_PATH_BYTES)
     return folder.at(os.fsdecode(path)) if path else None
 
 
 def _read_commit(table: Location) -> OpenCommit | None:
-    return OpenCommit(table, journal) if (journal := Journal.read(table)) else None
+    journal = Journal.read(table)
+    return OpenCommit(table, journal) if journal else None
 
 
 def _read_commit_if_allowed(table: Location) -> OpenCommit | None:

@@ -26,6 +26,7 @@ from fastpart.io.scan.listing import walk
 from fastpart.io.storage.location import Location
 from fastpart.io.storage.store import Stamp
 
+# The errors by which a writer's `decide` refuses a table.
 _REFUSALS = (FileExistsError, NotADirectoryError, ValueError)
 
 logger = logging.getLogger(__name__)
@@ -82,7 +83,7 @@ class Commit:
         return self
 
     def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+        self, error_type: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> bool:
         try:
             self._cleanup.close()
@@ -100,6 +101,7 @@ class Commit:
         return self._has_committed
 
     def commit(self, files: Sequence[StagedFile]) -> None:
+        """Put the staged files in the table. A "rival" is another folder whose commit overlaps this one."""
         mover = choose_mover(self.stage, self._table, files)
         mover.prepare()
         if mover.can_create_table and self._create_table(mover):
@@ -110,9 +112,8 @@ class Commit:
                 rivals = self._commit_under(lock, mover, files)
             if self._has_committed:
                 return
-            self.wait_and_recover(
-                rivals
-            )  # Our own lock is free meanwhile, or two writers could wait for each other.
+            # Our own lock is free meanwhile, or two writers could wait for each other.
+            self.wait_and_recover(rivals)
             wait.pause(lambda: "a writer of a folder inside it or around it", longest_pause=1)
 
     def wait_and_recover(self, folders: Sequence[Location]) -> None:
@@ -150,12 +151,22 @@ class Commit:
             # 3. Announce the commit. From now on, readers leave out the new files.
             pending.place_at(table / JOURNAL)
             table.sync()
+            logger.debug(
+                "announced a commit to %s: %d files to add, %d to remove",
+                table,
+                len(journal.add),
+                len(journal.remove),
+            )
 
             # 4. The writer of an inner or an outer folder has another lock. Step back if one is at work, or just was.
-            if (others := self._announce_to_other_folders(journal, change)) is not None:
+            overlapping = self._announce_to_other_folders(journal, change)
+            if overlapping is not None:
+                logger.debug(
+                    "withdrawing the commit to %s, which overlaps another; it will be tried again", table
+                )
                 recovery.stop_writer(stage.folder)
                 recovery.remove_journal(table, journal, lock, stage)
-                return others
+                return overlapping
 
             # 5. Move the new files in, and see that the old ones are still those that were read.
             mover.move_in(journal.folders)
@@ -169,6 +180,7 @@ class Commit:
             lock.check_not_expired()
             self._has_committed = True
         except BaseException as error:
+            # The last request may have succeeded all the same. Undo the commit, or else complete it.
             self._has_committed = may_have_committed and has_committed(table, journal, lock, error)
             if not self._has_committed:
                 with suppress(OSError):  # The journal then stays, for the next writer.
@@ -178,6 +190,7 @@ class Commit:
             return []
 
         # 7. Put the manifest in place, and delete the old files and the journal.
+        logger.debug("committed to %s", table)
         self._complete(replace(journal, committed=True), lock)
         return []
 
@@ -212,9 +225,8 @@ class Commit:
             if journal.remove:
                 recovery.check_files(table, journal)
             recovery.complete(table, journal, lock, stage)
-        except (
-            KeyboardInterrupt
-        ):  # It is too late to stop, and other programs should not see both sets of files.
+        except KeyboardInterrupt:
+            # It is too late to stop, and other programs should not see both sets of files.
             recovery.recover(table, lock, stage)
         except OSError:
             if not lock.regain():
@@ -225,9 +237,11 @@ class Commit:
             recovery.remove_journal(table, journal, lock, stage)
 
     def _undo(self, journal: Journal, lock: Lock) -> None:
+        logger.debug("undoing the commit to %s", self._table)
         self.stage.folder.delete_tree()  # A copy that is still on its way then finds no source.
         recovery.undo(self._table, journal)
-        if (found := Journal.read(self._table)) and found.staged == journal.staged:
+        found = Journal.read(self._table)
+        if found and found.staged == journal.staged:
             recovery.remove_journal(self._table, journal, lock, self.stage)
 
     def _create_table(self, mover: FileMover) -> bool:
@@ -240,6 +254,7 @@ class Commit:
             return False
         self._has_committed = mover.create_table(manifest)
         if self._has_committed:
+            logger.debug("created %s by one rename", self._table)
             self.stage.sync_parents()
         return self._has_committed
 
@@ -263,6 +278,7 @@ class Commit:
         # They are found before the journal is looked for, so that none is swept whose commit is yet to be recovered.
         abandoned = list_abandoned_stages(table, names)
         rivals = self._find_rivals_below(table, change.hidden) if change else self._search_for_rivals()
+        # A refusal may be due to a commit that began after the listing.
         needs_lock = (
             JOURNAL in names or bool(names and abandoned) or (not change and (table / JOURNAL).is_file())
         )
@@ -270,6 +286,7 @@ class Commit:
             self._decide()  # It raises, unless another writer's commit was under way.
         cleanup.callback(lambda: self.stage.discard(keeps_parents=self._has_committed))
         self.stage.open()
+        logger.debug("staging files in %s", self.stage.folder)
         self.wait_and_recover(rivals)
         if needs_lock:
             with self._lock(table) as lock:

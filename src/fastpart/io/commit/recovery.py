@@ -22,7 +22,8 @@ logger = logging.getLogger(__name__)
 
 def recover(table: Location, lock: Lock, stage: StagingArea) -> None:
     """Clear away the commit of a writer that no longer holds the lock, if there is one."""
-    if (journal := Journal.read(table)) is None:
+    journal = Journal.read(table)
+    if journal is None:
         return None
     staging_folder = journal.staging_folder(table)
     is_own = staging_folder.name == stage.folder.name
@@ -62,11 +63,11 @@ def check_files(table: Location, journal: Journal) -> None:
     missing, changed = compare_files(table, kept | dropped)
     if lost := [name for name in missing if name in kept]:
         raise describe_damage(table, journal, f"{lost[0]} is missing")
-    # A copy that a store had only begun has no bytes.
-    if others := [
-        name for name, now in changed.items() if now.size or name not in journal.add or journal.committed
-    ]:
-        raise describe_damage(table, journal, f"{others[0]} has been changed since")
+    for name, stamp in changed.items():
+        # A copy that an object store had only begun has no bytes.
+        is_unfinished_copy = not stamp.size and name in journal.add and not journal.committed
+        if not is_unfinished_copy:
+            raise describe_damage(table, journal, f"{name} has been changed since")
     if journal.version < VERSION:
         _check_are_data_files(table, journal, sorted(dropped.keys() - missing))
 
@@ -81,6 +82,7 @@ def describe_damage(table: Location, journal: Journal, problem: str) -> Recovery
 
 
 def complete(table: Location, journal: Journal, lock: Lock, stage: StagingArea) -> None:
+    """Finish a commit that is past its commit point: put the manifest in place, and delete the old files."""
     table.sync()  # The commit must outlast a power cut before any old file goes.
     if journal.new_manifest is not None:
         staged = stage.put_for(table, STAGED_MANIFEST, journal.new_manifest)
@@ -92,7 +94,8 @@ def complete(table: Location, journal: Journal, lock: Lock, stage: StagingArea) 
     def delete_old_file(name: str) -> None:
         lock.check_not_expired()
         # Where it costs no request, each file is compared once more, at the last moment.
-        if not table.store.has_latency and compare_files(table, {name: journal.remove[name]}).changed:
+        stamp = table.store.stamp_files_if_local(table.path, [name]).get(name)
+        if stamp and not journal.remove[name].matches(stamp):
             raise describe_damage(table, journal, f"{name} has been changed since")
         (table / name).delete()
 
@@ -125,26 +128,31 @@ def stop_writer(staging_folder: Location) -> None:
 
 
 def take_over_from(table: Location, writer: str) -> None:
-    """Stop a writer whose marker has expired.
-
-    A yet earlier holder may have woken and deleted this one's journal in place of its own. Where a journal is a copy,
-    the staged one tells how far the writer came, since it deletes `STAGED_PENDING` as soon as it has committed.
-    """
+    """Stop a writer whose marker has expired."""
     staging_folder = table / f"{STAGED}{writer}"
     if not table.store.can_rename and not (table / JOURNAL).is_file():
-        for staged in staging_folder / STAGED_PENDING, staging_folder / STAGED_COMMITTED:
-            if journal := Journal.read(table, staged):
-                arrived = len(
-                    table.stamp_files(journal.add)
-                )  # None has, unless the journal was once in place.
-                if (
-                    journal.version == VERSION
-                    and arrived
-                    and (arrived == len(journal.add) or not journal.committed)
-                ):
-                    staged.place_at(table / JOURNAL)
-                break
+        _restore_journal(table, staging_folder)
     stop_writer(staging_folder)
+
+
+def _restore_journal(table: Location, staging_folder: Location) -> None:
+    """Put back a writer's journal, which a yet earlier holder of the lock may have woken and deleted in place of its own.
+
+    Where a journal is a copy, the staged one tells how far the writer came, since the writer deletes `STAGED_PENDING`
+    as soon as it has committed.
+    """
+    for staged in staging_folder / STAGED_PENDING, staging_folder / STAGED_COMMITTED:
+        journal = Journal.read(table, staged)
+        if journal is None:
+            continue
+        num_arrived = len(
+            table.stamp_files(journal.add)
+        )  # No file has, unless the journal was once in place.
+        fits_files = num_arrived == len(journal.add) or not journal.committed
+        if journal.version == VERSION and num_arrived and fits_files:
+            logger.debug("restoring the journal of %s from %s", table, staged)
+            staged.place_at(table / JOURNAL)
+        return
 
 
 def _stop_if_needed(lock: Lock, delete_staged: Callable[[], None]) -> None:
@@ -169,8 +177,8 @@ def _check_are_data_files(table: Location, journal: Journal, names: list[str]) -
     """A journal before version 3 has no checksum. Its writers deleted only their own files, and Parquet."""
 
     def is_data_file(name: str) -> bool:
-        own = name.rpartition("/")[2]
-        if own.startswith("part-") or own.endswith((".parquet", ".crc")) or name == MANIFEST:
+        base_name = name.rpartition("/")[2]
+        if base_name.startswith("part-") or base_name.endswith((".parquet", ".crc")) or name == MANIFEST:
             return True
         with (table / name).open() as stream:
             return stream.read(4) in (b"PAR1", b"")

@@ -1,7 +1,6 @@
 """Tells whether files are still the ones that were read."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import NamedTuple
 
 from fastpart.errors import FileChangedError
@@ -16,26 +15,24 @@ class Differences(NamedTuple):
 
 def read_stamp(file: Location) -> Stamp | None:
     """Return a file's stamp as a reader sees it, with its ETag where it has one; or None if it is gone."""
-    if file.os_path:  # It need not be readable.
-        return file.parent.stamp_files([file.name]).get(file.name)
-    with suppress(FileNotFoundError), file.open() as stream:
-        return file.store.stamp_open_file(file.path, stream)
-    return None
+    return file.store.stamp_file(file.path)
 
 
 def compare_files(folder: Location, expected: Mapping[str, Stamp]) -> Differences:
     """Compare files under a folder with their stamps. A listing shows no ETags, so each of those is a request."""
-    tagged = [name for name, stamp in expected.items() if stamp.etag]
-    found: dict[str, Stamp | None] = dict(folder.stamp_files(expected.keys() - tagged))
-    found.update(zip(tagged, folder.each(lambda name: read_stamp(folder / name), tagged), strict=True))
-    return Differences(
-        [name for name in expected if found.get(name) is None],
-        {
-            name: now
-            for name, stamp in expected.items()
-            if (now := found.get(name)) and not stamp.matches(now)
-        },
+    with_etags = [name for name, stamp in expected.items() if stamp.etag]
+    found: dict[str, Stamp | None] = dict(folder.stamp_files(expected.keys() - with_etags))
+    found.update(
+        zip(with_etags, folder.each(lambda name: read_stamp(folder / name), with_etags), strict=True)
     )
+    differences = Differences(missing=[], changed={})
+    for name, stamp in expected.items():
+        current = found.get(name)
+        if current is None:
+            differences.missing.append(name)
+        elif not stamp.matches(current):
+            differences.changed[name] = current
+    return differences
 
 
 def check_unchanged(folder: Location, expected: Mapping[str, Stamp]) -> None:

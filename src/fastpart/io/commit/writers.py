@@ -9,13 +9,16 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+# A writer's id is three numbers in hexadecimal, of these many digits: its machine, its process and a random one.
+_MACHINE_DIGITS, _PID_DIGITS, _RANDOM_DIGITS = 12, 8, 12
+
 _running: set[str] = set()  # This process's writers.
 
 
 @contextmanager
 def new_writer() -> Iterator[str]:
     """Yield an id from which others on this machine can tell when the writer is gone."""
-    writer = f"{_identify_machine()}{os.getpid():08x}{os.urandom(6).hex()}"
+    writer = f"{_identify_machine()}{os.getpid():0{_PID_DIGITS}x}{os.urandom(_RANDOM_DIGITS // 2).hex()}"
     _running.add(writer)
     try:
         yield writer
@@ -25,10 +28,13 @@ def new_writer() -> Iterator[str]:
 
 def is_gone(writer: str) -> bool:
     """Tell whether a writer has provably ended."""
-    if len(writer) != 32 or not writer.startswith(_identify_machine()):
+    if len(writer) != _MACHINE_DIGITS + _PID_DIGITS + _RANDOM_DIGITS or not writer.startswith(
+        _identify_machine()
+    ):
         return False
     try:
-        if (pid := int(writer[12:20], 16)) == os.getpid():
+        pid = int(writer[_MACHINE_DIGITS:-_RANDOM_DIGITS], 16)
+        if pid == os.getpid():
             return writer not in _running
         os.kill(pid, 0)  # Signal 0 is never sent; it only asks whether there is such a process.
     except (OSError, ValueError, OverflowError) as error:
@@ -51,4 +57,4 @@ def _identify_machine() -> str:
     parts = [socket.gethostname()]
     with suppress(OSError):
         parts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
-    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:12]
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:_MACHINE_DIGITS]

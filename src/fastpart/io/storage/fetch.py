@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,13 @@ import pyarrow as pa
 
 from fastpart._runtime.threads import IO_THREADS, run_each, start_in_background
 from fastpart.errors import FileChangedError
-from fastpart.io.storage.local import stamp_descriptor
 from fastpart.io.storage.location import Location
 from fastpart.io.storage.store import Stamp
 
 Span = tuple[int, int]  # A start and a stop, in bytes.
 
-# Skipping fewer bytes takes longer than fetching them, and a larger request could have been several at once.
-_GAP_BYTES, _REQUEST_BYTES = 256 << 10, 8 << 20
+_MAX_GAP_BYTES = 256 << 10  # Fetching a smaller gap between two ranges is quicker than a second request.
+_MAX_REQUEST_BYTES = 8 << 20  # A larger range is quicker as several requests at once.
 
 
 def stamp_of(file: Location, stream: pa.NativeFile) -> Stamp:
@@ -33,35 +32,29 @@ def open_unchanged(file: Location, stamp: Stamp | None) -> Iterator[pa.NativeFil
         stream = file.open()
     except FileNotFoundError:
         raise changed from None
-    with stream, ExitStack() as stack:
+    with stream:
         if stamp_of(file, stream) != stamp:
             raise changed
-        if not file.os_path:
+        with file.store.guard_open_file(stream, stamp, changed):
             yield stream
-            return
-        stack.callback(os.close, handle := os.dup(stream.fileno()))  # A reader may close the stream.
-        try:
-            yield stream
-        except (ValueError, OSError):
-            if stamp_descriptor(handle) == stamp:
-                raise
-        if stamp_descriptor(handle) != stamp:
-            raise changed
 
 
 def coalesced(spans: Iterable[Sequence[int]]) -> tuple[Span, ...]:
+    """Sort byte ranges, and join those that overlap or lie close together."""
     joined: list[Span] = []
-    for begin, stop in sorted(map(tuple, spans)):
-        if joined and begin - joined[-1][1] <= _GAP_BYTES:
-            joined[-1] = joined[-1][0], max(stop, joined[-1][1])
-        else:
-            joined.append((begin, stop))
+    for start, stop in sorted(map(tuple, spans)):
+        if joined:
+            last_start, last_stop = joined[-1]
+            if start - last_stop <= _MAX_GAP_BYTES:
+                joined[-1] = last_start, max(stop, last_stop)
+                continue
+        joined.append((start, stop))
     return tuple(joined)
 
 
 @dataclass(frozen=True, eq=False)
 class Fetch:
-    """Some of a remote file's bytes."""
+    """The byte ranges of a remote file that a reader will need."""
 
     file: Location
     stamp: Stamp | None
@@ -69,53 +62,60 @@ class Fetch:
 
     @property
     def size(self) -> int:
-        return sum(stop - begin for begin, stop in self.spans)
+        return sum(stop - start for start, stop in self.spans)
 
-    def run(self) -> "_Sparse":
-        parts = [
-            (at, min(at + _REQUEST_BYTES, stop))
-            for begin, stop in self.spans
-            for at in range(begin, stop, _REQUEST_BYTES)
-        ]
+    def run(self) -> "_PrefetchedFile":
+        request_sizes = {}  # By offset.
+        for start, stop in self.spans:
+            for offset in range(start, stop, _MAX_REQUEST_BYTES):
+                request_sizes[offset] = min(_MAX_REQUEST_BYTES, stop - offset)
         with open_unchanged(self.file, self.stamp) as stream:
-            data = run_each(lambda part: stream.read_at(part[1] - part[0], part[0]), parts, waits=True)
-            return _Sparse(
-                self, stream.size(), [(begin, each) for (begin, _), each in zip(parts, data, strict=True)]
+            data = run_each(
+                lambda offset: stream.read_at(request_sizes[offset], offset), request_sizes, waits=True
             )
+            return _PrefetchedFile(self, stream.size(), dict(zip(request_sizes, data, strict=True)))
 
 
-class _Sparse:
-    """A file of which some parts are at hand."""
+class _PrefetchedFile:
+    """A file-like object that holds the fetched ranges, by offset. Reading any other range makes a request."""
 
-    def __init__(self, fetch: Fetch, size: int, parts: list[tuple[int, bytes]]) -> None:
-        self._fetch, self._size, self._parts, self._at = fetch, size, parts, 0
+    def __init__(self, fetch: Fetch, size: int, ranges: dict[int, bytes]) -> None:
+        self._fetch, self._size, self._ranges = fetch, size, ranges
+        self._position = 0
         self.closed = False
 
     def read(self, count: int = -1) -> bytes:
-        begin, self._at = self._at, self._size if count < 0 else min(self._at + count, self._size)
+        start = self._position
+        stop = self._size if count < 0 else min(start + count, self._size)
+        self._position = stop
         found = b"".join(
-            memoryview(data)[max(begin - first, 0) : self._at - first]
-            for first, data in self._parts
-            if first < self._at and begin < first + len(data)
+            memoryview(data)[max(start - offset, 0) : stop - offset]
+            for offset, data in self._ranges.items()
+            if offset < stop and start < offset + len(data)
         )
-        if len(found) < self._at - begin:  # A reader may look a little past a column's end.
+        if len(found) < stop - start:  # A reader may look a little past a column's end.
             with open_unchanged(self._fetch.file, self._fetch.stamp) as stream:
-                return stream.read_at(self._at - begin, begin)
+                return stream.read_at(stop - start, start)
         return found
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
+        return self._position
 
     def tell(self) -> int:
-        return self._at
+        return self._position
 
     def close(self) -> None:
-        self._parts, self.closed = [], True
+        self._ranges, self.closed = {}, True
 
 
 class ReadAhead:
-    """Runs fetches in the order in which they will be wanted, as many at once as fit in ``room`` bytes."""
+    """Runs fetches in the order in which they will be wanted, as many at once as fit in ``room`` bytes.
+
+    It holds the fetches that are yet to start, and the bytes of those that have started and were not taken. A fetch
+    that fails raises in the `take` that asks for it, and affects no other.
+    """
 
     def __init__(self, fetches: Sequence[Fetch], room: int) -> None:
         self._waiting, self._room = dict.fromkeys(fetches), room
@@ -125,16 +125,15 @@ class ReadAhead:
     def take(self, fetch: Fetch) -> pa.NativeFile:
         with self._lock:
             self._waiting.pop(fetch, None)
-            result = self._started.pop(fetch, fetch.run)
-            room = self._room - fetch.size - sum(each.size for each in self._started)
-            while (
-                self._waiting
-                and len(self._started) < IO_THREADS
-                and (first := next(iter(self._waiting))).size <= room
-            ):
-                del self._waiting[first]
-                self._started[first], room = (
-                    start_in_background(first.run, len(self._started)),
-                    room - first.size,
-                )
-        return pa.PythonFile(result(), "r")
+            get_result = self._started.pop(fetch, fetch.run)
+            self._start_next(self._room - fetch.size - sum(started.size for started in self._started))
+        return pa.PythonFile(get_result(), "r")
+
+    def _start_next(self, free_bytes: int) -> None:
+        while self._waiting and len(self._started) < IO_THREADS:
+            fetch = next(iter(self._waiting))
+            if fetch.size > free_bytes:
+                return
+            del self._waiting[fetch]
+            self._started[fetch] = start_in_background(fetch.run, len(self._started))
+            free_bytes -= fetch.size

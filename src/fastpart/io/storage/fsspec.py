@@ -30,6 +30,20 @@ def unwrap_filesystem(filesystem: Any, path: str) -> tuple[fs.FileSystem, str]:
     return fs.PyFileSystem(_UncachedHandler(filesystem)), path
 
 
+def protocol_of(filesystem: fs.FileSystem) -> str:
+    """Return a filesystem's protocol, such as "s3"."""
+    return filesystem.type_name.removeprefix("py::").removeprefix("fsspec+")
+
+
+def read_settings(filesystem: fs.FileSystem) -> dict[str, Any]:
+    """Return the options that a filesystem was made with. pyarrow shows those of its own only by pickling them."""
+    if isinstance(filesystem, fs.PyFileSystem):
+        wrapped = getattr(filesystem.handler, "fs", filesystem.handler)
+        return getattr(wrapped, "__dict__", {})
+    _constructor, arguments = filesystem.__reduce__()
+    return arguments[0]
+
+
 class _UncachedHandler(fs.FSSpecHandler):
     """fsspec, with no listing taken from its cache and no name read as a pattern."""
 
@@ -48,7 +62,7 @@ class _UncachedHandler(fs.FSSpecHandler):
     @staticmethod
     def _create_file_info(path: str, info: dict[str, Any]) -> fs.FileInfo:
         times = (info.get(name) for name in ("mtime", "LastModified", "last_modified", "created"))
-        mtime = next((each for each in times if isinstance(each, datetime | int | float)), None)
+        mtime = next((time for time in times if isinstance(time, datetime | int | float)), None)
         return fs.FSSpecHandler._create_file_info(path, info | {"mtime": mtime})
 
     def open_input_file(self, path: str) -> Any:
@@ -71,9 +85,8 @@ class _UncachedHandler(fs.FSSpecHandler):
     def delete_dir(self, path: str) -> None:
         self.fs.invalidate_cache()
         found = self.fs.find(path, withdirs=True, detail=True)
-        run_each(self.delete_file, [name for name in found if found[name]["type"] != "directory"], waits=True)
-        for name in sorted(
-            {path, *(name for name in found if found[name]["type"] == "directory")}, reverse=True
-        ):
+        folders = {name for name, info in found.items() if info["type"] == "directory"}
+        run_each(self.delete_file, [name for name in found if name not in folders], waits=True)
+        for name in sorted({path, *folders}, reverse=True):
             with suppress(OSError, ValueError):  # An object store has no folders to remove.
                 self.fs.rmdir(name)

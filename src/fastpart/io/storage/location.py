@@ -7,10 +7,10 @@ from typing import Any
 
 from pyarrow import NativeFile, fs
 
-from fastpart.io.storage.fsspec import unwrap_filesystem
+from fastpart.io.storage.fsspec import protocol_of, unwrap_filesystem
 from fastpart.io.storage.local import LOCAL
-from fastpart.io.storage.objects import ObjectStore, S3Store, is_object_store
-from fastpart.io.storage.store import Stamp, Store
+from fastpart.io.storage.objects import SPARK_SCHEMES, AdlfsStore, AzureStore, ObjectStore, S3Store
+from fastpart.io.storage.store import HdfsStore, Stamp, Store
 from fastpart.io.storage.uri import Uri
 
 PathLike = str | os.PathLike[str]
@@ -44,14 +44,21 @@ class Location:
 
     @property
     def parents(self) -> Iterator["Location"]:
-        place = self
-        while (parent := place.parent).path not in ("", place.path):
-            yield (place := parent)
+        """The folders above it, nearest first."""
+        child, parent = self, self.parent
+        while parent.path not in ("", child.path):
+            yield parent
+            child, parent = parent, parent.parent
 
     @property
     def os_path(self) -> str | None:
         """The path, if the operating system can open it."""
         return self.path if self.store.has_os_paths else None
+
+    @property
+    def uri(self) -> str:
+        """The path as a user is shown it in a table's description: a local one starts with ``file:``."""
+        return f"file:{self.path}" if self.store.has_os_paths else str(self)
 
     @property
     def for_spark(self) -> str:
@@ -63,8 +70,8 @@ class Location:
 
     def holds(self, other: "Location") -> bool:
         """Tell whether ``other`` is this place or lies under it, links followed."""
-        alike = self.store.protocol == other.store.protocol
-        return alike and f"{other.real().path}/".startswith(self.real().path.rstrip("/") + "/")
+        is_same_storage = self.store.protocol == other.store.protocol
+        return is_same_storage and f"{other.real().path}/".startswith(self.real().path.rstrip("/") + "/")
 
     def each(self, request: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
         return self.store.each(request, items)
@@ -78,6 +85,12 @@ class Location:
     def is_file(self) -> bool:
         return self.info().type == fs.FileType.File
 
+    def is_link(self) -> bool:
+        return self.store.is_link(self.path)
+
+    def is_known_missing(self) -> bool:
+        return self.store.is_known_missing(self.path)
+
     def is_folder(self) -> bool:
         return self.store.folder_info(self.path).type == fs.FileType.Directory
 
@@ -85,7 +98,7 @@ class Location:
         return self.store.list_entries(self.path, recursive)
 
     def names(self) -> list[str]:
-        """Return the names in a folder, if there is one. Unlike `entries`, it takes no look at each local file."""
+        """Return the names in a folder, if there is one. Unlike `entries`, it does not stat each local file."""
         try:
             return self.store.list_names(self.path)
         except (FileNotFoundError, NotADirectoryError):
@@ -130,11 +143,19 @@ class Location:
 
 
 def open_store(filesystem: fs.FileSystem) -> Store:
+    """Choose the class for a kind of storage."""
     if isinstance(filesystem, fs.LocalFileSystem):
         return LOCAL
     if filesystem.type_name == "s3":
         return S3Store(filesystem)
-    return ObjectStore(filesystem) if is_object_store(filesystem) else Store(filesystem)
+    protocol = protocol_of(filesystem)
+    if SPARK_SCHEMES.get(protocol) == "abfss":
+        return AdlfsStore(filesystem) if isinstance(filesystem, fs.PyFileSystem) else AzureStore(filesystem)
+    if protocol in SPARK_SCHEMES:
+        return ObjectStore(filesystem)
+    if protocol == "hdfs":
+        return HdfsStore(filesystem)
+    return Store(filesystem)
 
 
 def locate(path: PathLike | Location, filesystem: Any = None) -> Location:

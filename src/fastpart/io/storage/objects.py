@@ -1,5 +1,6 @@
 """Object stores: S3, Google Cloud Storage and Azure. They have no folders and no rename."""
 
+import logging
 import os
 import pickle
 import posixpath
@@ -7,11 +8,12 @@ import shutil
 import time
 from collections import deque
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyarrow import fs
 
-from fastpart.io.storage.store import Stamp, Store, protocol_of
+from fastpart.io.storage.fsspec import read_settings
+from fastpart.io.storage.store import FinishLater, Stamp, Store
 
 # Each store's scheme in a stock Spark, by the protocol of its filesystem.
 SPARK_SCHEMES = {
@@ -24,20 +26,31 @@ _UPLOAD_CHUNK_BYTES = 8 << 20
 # A copy that Azure makes in the background is given up after this time, and a second more for each megabyte.
 _COPY_TIMEOUT_SECONDS, _COPY_BYTES_PER_SECOND = 30, 1 << 20
 
-# The callers' last few S3 filesystems, each with ours. A client keeps its connections and credentials between calls.
-_s3_clients: deque[tuple[object, fs.FileSystem, fs.FileSystem]] = deque(maxlen=8)
+_NANOSECONDS_PER_SECOND = 10**9
+
+logger = logging.getLogger(__name__)
+
+
+class _S3Client(NamedTuple):
+    key: object
+    given: fs.FileSystem  # The caller's, kept alive because the key may hold its id.
+    client: fs.FileSystem
+
+
+# The last few clients. Each keeps its connections and credentials between calls.
+_s3_clients: deque[_S3Client] = deque(maxlen=8)
 
 
 class ObjectStore(Store):
+    """Keys in a bucket. A folder is a prefix of keys, and `place` is a copy."""
+
     has_folders = False
     can_rename = False
     max_file_bytes = 4 << 30  # S3 copies at most 5 GiB at once.
+    _word_for_bucket = "bucket"
 
     def spark_uri(self, path: str) -> str:
-        if (scheme := SPARK_SCHEMES[self.protocol]) != "abfss":
-            return f"{scheme}://{path}"
-        container, _, rest = path.partition("/")
-        return f"abfss://{container}@{self._read_settings()['account_name']}.dfs.core.windows.net/{rest}"
+        return f"{SPARK_SCHEMES[self.protocol]}://{path}"
 
     def info(self, path: str) -> fs.FileInfo:
         try:
@@ -59,8 +72,11 @@ class ObjectStore(Store):
                 path, fs.FileType.Directory if self.list_entries(path) else fs.FileType.NotFound
             )
 
+    def contains_folder(self, path: str) -> bool:
+        return bool(self.list_names(path))
+
     def stamp_files(self, folder: str, names: Collection[str]) -> dict[str, Stamp]:
-        """One listing tells of a thousand files."""
+        """List the files' common folder, since one request then covers a thousand files."""
         if not names:
             return {}
         common = posixpath.commonpath([posixpath.dirname(name) for name in names])
@@ -75,8 +91,12 @@ class ObjectStore(Store):
         except OSError:  # The caller need not be allowed to see more than its own folder.
             return
         if found.type == fs.FileType.NotFound:
-            word = "container" if SPARK_SCHEMES[self.protocol] == "abfss" else "bucket"
-            raise FileNotFoundError(f"there is no {word} {name!r}; check its name, or create it first")
+            raise FileNotFoundError(
+                f"there is no {self._word_for_bucket} {name!r}; check its name, or create it first"
+            )
+
+    def check_writable(self, folder: str, finish_later: FinishLater) -> None:
+        finish_later(lambda: self.create(f"{folder}/probe").close(), 0)
 
     def make_folder(self, path: str) -> None:
         """A folder exists as soon as a file is in it."""
@@ -87,26 +107,41 @@ class ObjectStore(Store):
                 shutil.copyfileobj(old, new, _UPLOAD_CHUNK_BYTES)
             return
         self.filesystem.copy_file(source, target)
-        if SPARK_SCHEMES[self.protocol] == "abfss" and isinstance(self.filesystem, fs.PyFileSystem):
-            self._wait_for_copy(source, target)
 
     def _uploads_have_acl(self) -> bool:
-        if isinstance(self.filesystem, fs.PyFileSystem):
-            return False
-        return any(b"acl" in key.lower() for key in self._read_settings().get("default_metadata") or ())
+        headers = read_settings(self.filesystem).get("default_metadata") or ()
+        return any(b"acl" in header.lower() for header in headers)
 
-    def _wait_for_copy(self, source: str, target: str) -> None:
-        """adlfs returns when Azure has started a copy. Until that has ended, the target has no bytes."""
+    def _stamp_of(self, info: fs.FileInfo) -> Stamp:
+        """Keep whole seconds: a listing may give fractions, and a request for one file does not."""
+        if info.mtime_ns is None:
+            return Stamp(info.size)
+        return Stamp(info.size, info.mtime_ns - info.mtime_ns % _NANOSECONDS_PER_SECOND)
+
+
+class AzureStore(ObjectStore):
+    _word_for_bucket = "container"
+
+    def spark_uri(self, path: str) -> str:
+        container, _, rest = path.partition("/")
+        account = read_settings(self.filesystem)["account_name"]
+        return f"abfss://{container}@{account}.dfs.core.windows.net/{rest}"
+
+
+class AdlfsStore(AzureStore):
+    """Azure through fsspec's adlfs, which returns when a copy has started. Until it has ended, the target is empty."""
+
+    def place(self, source: str, target: str) -> None:
+        super().place(source, target)
         size = self.info(source).size or 0
-        deadline, pause = time.monotonic() + _COPY_TIMEOUT_SECONDS + size / _COPY_BYTES_PER_SECOND, 0.01
+        deadline = time.monotonic() + _COPY_TIMEOUT_SECONDS + size / _COPY_BYTES_PER_SECOND
+        pause_seconds = 0.01
         while self.info(target).size != size:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"the store began to copy {source} to {target}, and has not finished")
-            time.sleep(pause := min(2 * pause, 1))
-
-    def _stamp_of(self, info: fs.FileInfo) -> Stamp:
-        """A listing may give fractions of a second, and a request for one file does not."""
-        return Stamp(info.size, info.mtime_ns and info.mtime_ns // 10**9 * 10**9)
+            pause_seconds = min(2 * pause_seconds, 1)
+            logger.debug("waiting %g s for the copy to %s", pause_seconds, target)
+            time.sleep(pause_seconds)
 
 
 class S3Store(ObjectStore):
@@ -119,25 +154,18 @@ class S3Store(ObjectStore):
         return S3Store, (self.filesystem,)  # A pickled client loses its retry strategy.
 
 
-def is_object_store(filesystem: fs.FileSystem) -> bool:
-    return protocol_of(filesystem) in SPARK_SCHEMES
-
-
 def _is_denial(error: OSError) -> bool:
     return isinstance(error, PermissionError) or "ACCESS_DENIED" in str(error)
 
 
 def _find_s3_client(given: fs.FileSystem) -> fs.FileSystem:
-    settings = given.__reduce__()[1][0]
+    settings = read_settings(given)
     # Credentials that are not in the settings come from the environment as it was when the caller's client was made.
-    key = (
-        os.getpid(),
-        pickle.dumps(settings),
-        None if settings["access_key"] or settings["anonymous"] else id(given),
-    )
-    for known, _, client in tuple(_s3_clients):
-        if known == key:
-            return client
+    has_credentials = settings["access_key"] or settings["anonymous"]
+    key = (os.getpid(), pickle.dumps(settings), None if has_credentials else id(given))
+    for known in tuple(_s3_clients):
+        if known.key == key:
+            return known.client
     needed = {
         # By default a client gives up on 503 SlowDown within 3 s.
         "retry_strategy": fs.AwsDefaultS3RetryStrategy(_S3_RETRIES),
@@ -145,5 +173,5 @@ def _find_s3_client(given: fs.FileSystem) -> fs.FileSystem:
         "allow_delayed_open": True,  # A small file then takes one request, and not three.
     }
     client = fs.S3FileSystem(**settings | needed)
-    _s3_clients.appendleft((key, given, client))
+    _s3_clients.appendleft(_S3Client(key, given, client))
     return client

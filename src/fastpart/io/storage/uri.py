@@ -48,16 +48,14 @@ class Uri(NamedTuple):
         try:
             return fs.FileSystem.from_uri(text)
         except (ValueError, OSError, NotImplementedError) as error:
-            kind, cause = (
-                OSError if isinstance(error, OSError) else ValueError,
-                str(error).replace(text, repr(self)),
-            )
+            error_class = OSError if isinstance(error, OSError) else ValueError
+            cause = str(error).replace(text, repr(self))
         for secret in filter(None, [login, self.secret, *re.findall(r"=([^&]{6,})", self.query or "")]):
             cause = cause.replace(secret, "...")
-        raise kind(
-            f"cannot open {self!r}: {cause}"
-        )  # Outside the handler, so that no traceback shows the first error.
+        # Raised outside the handler, so that no traceback shows the first error.
+        raise error_class(f"cannot open {self!r}: {cause}")
 
 
 def without_secrets(text: str) -> str:
-    return repr(uri) if (uri := Uri.parse(text)) else text
+    uri = Uri.parse(text)
+    return repr(uri) if uri else text

@@ -5,6 +5,7 @@ import fcntl
 import os
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from fastpart.errors import NoFileLocksError
 
@@ -29,7 +30,8 @@ _PRIVATE_DISKS = {
 def try_lock_file(path: str, holder: str, release: ExitStack) -> bool:
     """Lock a file unless another has it, and add its unlocking and deletion to ``release``. NFS cannot lock a folder."""
     with ExitStack() as attempt:
-        attempt.callback(os.close, descriptor := _open_lock_file(path))
+        descriptor = _open_lock_file(path)
+        attempt.callback(os.close, descriptor)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -39,16 +41,15 @@ def try_lock_file(path: str, holder: str, release: ExitStack) -> bool:
                 raise
             Path(path).unlink(missing_ok=True)
             raise NoFileLocksError from error
-        attempt.callback(
-            fcntl.flock, descriptor, fcntl.LOCK_UN
-        )  # A forked child may hold the descriptor too.
+        # Closing is not enough, since a forked child may hold the descriptor too.
+        attempt.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
         try:
             if not os.path.samestat(os.fstat(descriptor), os.stat(path)):
                 return False  # The last holder has deleted this file, and the lock is now on the next.
         except FileNotFoundError:
             return False
         attempt.callback(Path(path).unlink, missing_ok=True)
-        if not is_locked(path):
+        if not is_locked(path):  # Some mounts grant every lock.
             raise NoFileLocksError
         with suppress(OSError):
             os.write(descriptor, f"{holder}\n".encode())
@@ -65,18 +66,35 @@ def is_locked(path: str) -> bool:
     return False
 
 
+class _Mount(NamedTuple):
+    device: str
+    folder: str
+    filesystem_type: str
+
+
 def is_on_private_disk(path: str) -> bool:
     try:
         device = os.stat(path).st_dev
-        mounts = [line.split() for line in _MOUNTS.read_text(errors="replace").splitlines()]
+        mounts = _read_mounts()
     except OSError:
         return False
-    # The fields are given in proc(5). Btrfs and overlays show devices of their own, so the path decides for them.
-    own = [mount for mount in mounts if mount[2] == f"{os.major(device)}:{os.minor(device)}"] or sorted(
-        (mount for mount in mounts if f"{path}/".startswith(f"{mount[4].rstrip('/')}/")),
-        key=lambda mount: len(mount[4]),
-    )
-    return bool(own) and own[-1][own[-1].index("-") + 1] in _PRIVATE_DISKS
+    matches = [mount for mount in mounts if mount.device == f"{os.major(device)}:{os.minor(device)}"]
+    if (
+        not matches
+    ):  # Btrfs and overlays show devices of their own, so the nearest mount above the path decides.
+        matches = [mount for mount in mounts if f"{path}/".startswith(f"{mount.folder.rstrip('/')}/")]
+        matches.sort(key=lambda mount: len(mount.folder))
+    return bool(matches) and matches[-1].filesystem_type in _PRIVATE_DISKS
+
+
+def _read_mounts() -> list[_Mount]:
+    """The fields are given in proc(5)."""
+    lines = [line.split() for line in _MOUNTS.read_text(errors="replace").split("\n") if line]
+    return [
+        _Mount(device=fields[2], folder=fields[4], filesystem_type=fields[fields.index("-") + 1])
+        for fields in lines
+        if "-" in fields
+    ]
 
 
 def _open_lock_file(path: str) -> int:

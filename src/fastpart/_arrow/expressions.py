@@ -13,7 +13,7 @@ import pyarrow as pa
 from fastpart import _compute as pc
 from fastpart._kernels.parquet.metadata import metadata_pairs
 
-_Step = tuple[bytes, bytes]
+_Step = tuple[bytes, bytes]  # An operation, such as b"call" or b"literal", and its operand.
 _CONNECTIVES = {"and": "and", "and_kleene": "and", "or": "or", "or_kleene": "or"}
 _SMALL_TYPES = {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}
 
@@ -29,10 +29,11 @@ def evaluate(expressions: Sequence[pc.Expression], table: pa.Table) -> list[pa.C
 
 
 def without_large_nulls(expression: pc.Expression) -> pc.Expression:
-    """Replace the null literals of large_string and large_binary, on which Arrow's implicit casts end the process."""
+    """Replace the null literals of large_string and large_binary, on which Arrow's implicit casts abort the process."""
     if "null[large_" not in str(expression):
         return expression
-    if (tree := ExpressionTree.of(expression)) is None:
+    tree = ExpressionTree.of(expression)
+    if tree is None:
         raise ValueError(
             f"cannot evaluate {expression}: give its null the type string or binary, or name its columns"
         )
@@ -78,15 +79,21 @@ class ExpressionTree:
             return None
 
     def columns_in(self, term: Term) -> set[str]:
-        return {self._columns[at] for at in range(term.steps.start, term.steps.stop) if at in self._columns}
+        return {
+            self._columns[position]
+            for position in range(term.steps.start, term.steps.stop)
+            if position in self._columns
+        }
 
     def is_deterministic(self, term: Term) -> bool:
         return (b"call", b"random") not in self._steps[term.steps]
 
     def with_small_nulls(self) -> "ExpressionTree":
         constants = [
-            pa.nulls(1, _SMALL_TYPES[each.type]) if each.null_count and each.type in _SMALL_TYPES else each
-            for each in self._constants.columns
+            pa.nulls(1, _SMALL_TYPES[value.type])
+            if value.null_count and value.type in _SMALL_TYPES
+            else value
+            for value in self._constants.columns
         ]
         return ExpressionTree(
             self._steps, pa.RecordBatch.from_arrays(constants, self._constants.schema.names), self._load
@@ -100,34 +107,36 @@ class ExpressionTree:
         return self._load(stream.getvalue())
 
     def _parse(self) -> Term:
-        """It keeps its own stack, since a chain of thousands of conditions is as many levels deep."""
-        open_calls, at = [Term()], 0
-        while at < len(self._steps):
-            (kind, text), start = self._steps[at], at
-            at += 1
-            if kind == b"call":
+        """Build the tree with a stack and no recursion, since a chain of thousands of conditions is as many levels deep."""
+        open_calls, position = [Term()], 0
+        while position < len(self._steps):
+            start = position
+            operation, operand = self._steps[position]
+            position += 1
+            if operation == b"call":
                 open_calls.append(
-                    Term(_CONNECTIVES.get(text.decode(), text.decode()), steps=slice(start, at))
+                    Term(_CONNECTIVES.get(operand.decode(), operand.decode()), steps=slice(start, position))
                 )
                 continue
-            if kind == b"options":
-                open_calls[-1].options = self._constants.column(int(text))[0]
+            if operation == b"options":
+                open_calls[-1].options = self._constants.column(int(operand))[0]
                 continue
-            if kind == b"end":
+            if operation == b"end":
                 term = open_calls.pop()
                 start = term.steps.start
-            elif kind == b"literal":
-                term = Term(literal=self._constants.column(int(text))[0])
-            elif kind == b"field_ref":
-                term = Term(column=text.decode())
-                self._columns[start] = text.decode()
-            elif kind == b"nested_field_ref":
+            elif operation == b"literal":
+                term = Term(literal=self._constants.column(int(operand))[0])
+            elif operation == b"field_ref":
+                term = Term(column=operand.decode())
+                self._columns[start] = operand.decode()
+            elif operation == b"nested_field_ref":
                 term = Term()
-                self._columns[start] = self._steps[at][1].decode()
-                at += int(text)
+                _, outermost_name = self._steps[position]
+                self._columns[start] = outermost_name.decode()
+                position += int(operand)
             else:
-                raise ValueError(f"unknown step {kind!r}")
-            term.steps, parent = slice(start, at), open_calls[-1]
+                raise ValueError(f"unknown step {operation!r}")
+            term.steps, parent = slice(start, position), open_calls[-1]
             if term.function in ("and", "or") and term.function == parent.function:
                 parent.arguments += term.arguments
             else:

@@ -1,4 +1,7 @@
-"""Metadata that describes columns: what of it holds for several sources together, and for a file that is written."""
+"""Merges the schema metadata of several files, and drops what no longer holds when rows or columns change.
+
+pandas and GeoParquet each keep one JSON document there, which is edited. Other values are kept or dropped whole.
+"""
 
 import json
 import re
@@ -13,7 +16,7 @@ SPARK_VERSION, SPARK_SCHEMA = b"org.apache.spark.version", b"org.apache.spark.sq
 UTC_TIME = b"fastpart:utc_time"  # On a field: its times of day are adjusted to UTC.
 _MALFORMED = (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError)
 # Other writers' notes on their own schema, calendar or rows. Spark would trust a stale schema over the real one.
-_STALE = (
+_STALE_PREFIXES = (
     b"org.apache.spark.",
     b"avro.",
     b"parquet.avro.",
@@ -42,28 +45,29 @@ class PandasView(NamedTuple):
     @classmethod
     def of(cls, schema: pa.Schema) -> Self:
         with suppress(*_MALFORMED):
-            about = json.loads((schema.metadata or {})[PANDAS])
+            document = json.loads((schema.metadata or {})[PANDAS])
+            columns = filter(_has_extension_dtype, document["columns"])
             return cls(
-                _stored_index(about),
-                {
-                    _stored_name(own): own["numpy_type"]
-                    for own in about["columns"]
-                    if _has_extension_dtype(own)
-                },
-                _label_levels(about),
+                index_columns=_list_index_columns(document),
+                dtypes={_get_stored_name(column): column["numpy_type"] for column in columns},
+                label_levels=_list_label_levels(document),
             )
         return cls([], {}, [])
 
 
 def shared_metadata(schemas: Sequence[pa.Schema]) -> Metadata:
     """Return what is true of the rows of all these schemas together."""
-    each = [schema.metadata or {} for schema in schemas]
-    shared = {key: value for key, value in each[0].items() if all(own.get(key) == value for own in each)}
-    for key, merge in ((GEO, _merged_geo), (PANDAS, _merged_pandas)):
-        texts = list(dict.fromkeys(own.get(key) for own in each))
-        if len(texts) > 1:
-            absent = _NO_PANDAS_METADATA if key == PANDAS else None
-            shared |= _rewritten(key, list(filter(None, [text or absent for text in texts])), merge)
+    all_metadata = [schema.metadata or {} for schema in schemas]
+    shared = {
+        key: value
+        for key, value in all_metadata[0].items()
+        if all(metadata.get(key) == value for metadata in all_metadata)
+    }
+    for key, merge, default in ((GEO, _merge_geo, None), (PANDAS, _merge_pandas, _NO_PANDAS_METADATA)):
+        distinct = dict.fromkeys(metadata.get(key) for metadata in all_metadata)
+        if len(distinct) > 1:
+            texts = [text or default for text in distinct]
+            shared |= _rewrite_json(key, list(filter(None, texts)), merge)
     return shared
 
 
@@ -71,76 +75,81 @@ def drop_stale_metadata(
     schema: pa.Schema, retyped: Collection[str] = (), *, keeps_index: bool = True
 ) -> pa.Schema:
     """Return the schema with only the metadata that is true of any rows in these columns."""
-    old, names = schema.metadata or {}, set(schema.names).difference(retyped)
-
-    def geo(abouts: list[Any]) -> Any:
-        columns = {name: own for name, own in abouts[0]["columns"].items() if name in names}
-        for own in columns.values():
-            own.pop("bbox", None)
-            if any(
-                path[0] not in names for paths in own.get("covering", {}).values() for path in paths.values()
-            ):
-                del own["covering"]
-        primary = abouts[0]["primary_column"]
-        return columns and abouts[0] | {
-            "columns": columns,
-            "primary_column": primary if primary in columns else min(columns),
-        }
-
-    def pandas(abouts: list[Any]) -> Any:
-        index = [
-            name
-            for name in abouts[0]["index_columns"]
-            if keeps_index and isinstance(name, str) and name in names
-        ]
-        columns = [own for own in abouts[0]["columns"] if _stored_name(own) in names]
-        return abouts[0] | {"index_columns": index, "columns": columns}
-
+    old = schema.metadata
     if not old:
         return schema
+    names = set(schema.names).difference(retyped)
     new = {
         key: value
         for key, value in old.items()
-        if key not in (GEO, PANDAS) and (key == SPARK_VERSION or not key.startswith(_STALE))
+        if key not in (GEO, PANDAS) and (key == SPARK_VERSION or not key.startswith(_STALE_PREFIXES))
     }
-    for key, prune in ((GEO, geo), (PANDAS, pandas)):
-        new |= _rewritten(key, [old[key]], prune) if key in old else {}
+    if GEO in old:
+        new |= _rewrite_json(GEO, [old[GEO]], lambda documents: _prune_geo(documents[0], names))
+    if PANDAS in old:
+        new |= _rewrite_json(
+            PANDAS, [old[PANDAS]], lambda documents: _prune_pandas(documents[0], names, keeps_index)
+        )
     return schema.with_metadata(new)
 
 
-def _rewritten(key: bytes, texts: list[bytes], change: Callable[[list[Any]], Any]) -> Metadata:
-    with suppress(*_MALFORMED):  # Then nothing of it is known.
-        if about := change(list(map(json.loads, texts))):
-            return {key: json.dumps(about).encode()}
+def _prune_geo(document: Any, names: set[str]) -> Any:
+    """Keep only these columns, without their bounding boxes. Return None if none of them holds geometries."""
+    columns = {name: column for name, column in document["columns"].items() if name in names}
+    if not columns:
+        return None
+    for column in columns.values():
+        column.pop("bbox", None)
+        covering_columns = [
+            path[0] for paths in column.get("covering", {}).values() for path in paths.values()
+        ]
+        if not names.issuperset(covering_columns):
+            del column["covering"]
+    primary = document["primary_column"]
+    return document | {"columns": columns, "primary_column": primary if primary in columns else min(columns)}
+
+
+def _prune_pandas(document: Any, names: set[str], keeps_index: bool) -> Any:
+    index = [name for name in _list_index_columns(document) if keeps_index and name in names]
+    columns = [column for column in document["columns"] if _get_stored_name(column) in names]
+    return document | {"index_columns": index, "columns": columns}
+
+
+def _rewrite_json(key: bytes, texts: list[bytes], change: Callable[[list[Any]], Any]) -> Metadata:
+    """Return ``key`` with what ``change`` makes of some JSON documents; or nothing, if one is malformed."""
+    with suppress(*_MALFORMED):
+        if document := change(list(map(json.loads, texts))):
+            return {key: json.dumps(document).encode()}
     return {}
 
 
-def _merged_geo(abouts: list[Any]) -> Any:
+def _merge_geo(documents: list[Any]) -> Any:
     columns: dict[str, Any] = {}
-    for name, own in (pair for about in abouts for pair in about["columns"].items()):
-        known = columns.setdefault(name, own)
+    for name, column in (pair for document in documents for pair in document["columns"].items()):
+        known = columns.setdefault(name, column)
         for member in ("encoding", "crs", "edges", "epoch"):
-            if known.get(member, "") != own.get(member, ""):
+            if known.get(member, "") != column.get(member, ""):
                 raise ValueError(
                     f"the geometries in column {name!r} differ in their {member} from one file to another"
                 )
-        kinds = [each.get("geometry_types", []) for each in (known, own)]  # An empty list allows any.
-        columns[name] = {member: value for member, value in known.items() if own.get(member) == value}
-        columns[name]["geometry_types"] = sorted({*kinds[0], *kinds[1]}) if all(kinds) else []
-    return abouts[0] | {"columns": columns}
+        known_types, types = known.get("geometry_types", []), column.get("geometry_types", [])
+        columns[name] = {member: value for member, value in known.items() if column.get(member) == value}
+        # An empty list allows any type.
+        columns[name]["geometry_types"] = sorted({*known_types, *types}) if known_types and types else []
+    return documents[0] | {"columns": columns}
 
 
-def _stored_name(column: dict[str, Any]) -> str:
+def _get_stored_name(column: dict[str, Any]) -> str:
     return column.get("field_name", column["name"])
 
 
-def _stored_index(about: dict[str, Any]) -> list[str]:
+def _list_index_columns(document: dict[str, Any]) -> list[str]:
     """A RangeIndex is listed as a dict, and has no column."""
-    return [name for name in about["index_columns"] if isinstance(name, str)]
+    return [name for name in document["index_columns"] if isinstance(name, str)]
 
 
-def _label_levels(about: dict[str, Any]) -> list[Any]:
-    levels = [(level["name"], level["pandas_type"]) for level in about.get("column_indexes", [])]
+def _list_label_levels(document: dict[str, Any]) -> list[Any]:
+    levels = [(level["name"], level["pandas_type"]) for level in document.get("column_indexes", [])]
     return [] if levels == [(None, "unicode")] else levels
 
 
@@ -148,29 +157,28 @@ def _has_extension_dtype(column: dict[str, Any]) -> bool:
     return not _DEFAULT_DTYPE.fullmatch(column["numpy_type"])
 
 
-def _merged_pandas(abouts: list[Any]) -> Any:
+def _merge_pandas(documents: list[Any]) -> Any:
     columns: dict[str, list[Any]] = {}
-    for own in (own for about in abouts for own in about["columns"]):
-        columns.setdefault(_stored_name(own), []).append(own)
+    for document in documents:
+        for column in document["columns"]:
+            columns.setdefault(_get_stored_name(column), []).append(column)
     kept = {}
     for name, entries in columns.items():
         # Of int64 and Int64, only the extension dtype holds the values of both.
         candidates = list(filter(_has_extension_dtype, entries)) or entries[:1]
-        if (
-            len({own["pandas_type"] for own in entries})
-            == len({own["numpy_type"] for own in candidates})
-            == 1
-        ):
+        pandas_types = {entry["pandas_type"] for entry in entries}
+        numpy_types = {entry["numpy_type"] for entry in candidates}
+        if len(pandas_types) == 1 and len(numpy_types) == 1:
             kept[name] = candidates[0]
-    index = _stored_index(abouts[0])
-    if any(_stored_index(about) != index for about in abouts) or not kept.keys() >= set(index):
+    index = _list_index_columns(documents[0])
+    if any(_list_index_columns(document) != index for document in documents) or not kept.keys() >= set(index):
         index = []
-    described = [about for about in abouts if about["columns"]] or abouts
+    with_columns = [document for document in documents if document["columns"]] or documents
     shared = {
         name: value
-        for name, value in described[0].items()
-        if name == "pandas_version" or all(about.get(name) == value for about in described)
+        for name, value in with_columns[0].items()
+        if name == "pandas_version" or all(document.get(name) == value for document in with_columns)
     }
-    if len({str(_label_levels(about)) for about in described}) == 1:
-        shared["column_indexes"] = described[0].get("column_indexes", [])
+    if len({str(_list_label_levels(document)) for document in with_columns}) == 1:
+        shared["column_indexes"] = with_columns[0].get("column_indexes", [])
     return shared | {"columns": list(kept.values()), "index_columns": index}

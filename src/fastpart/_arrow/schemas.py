@@ -12,41 +12,47 @@ from fastpart.keys.types import is_alike, plain_type, widen_types
 
 def merge_fields(ours: pa.Field, theirs: pa.Field) -> pa.Field | None:
     """Return a field that holds every value of both, or None if there is none."""
-    kinds, marks = [ours.type, theirs.type], [ours.metadata or {}, theirs.metadata or {}]
-    if pa.null() in kinds:
-        return (theirs if ours.type == pa.null() else ours).with_name(ours.name).with_nullable(True)
-    shared = {key: value for key, value in marks[0].items() if marks[1].get(key) == value}
-    nullable = ours.nullable or theirs.nullable
-    if ours.type == theirs.type and (marks[0] == marks[1] or not pa.types.is_dictionary(ours.type)):
-        kind = ours.type
-    elif (kind := widen_types(*kinds)) is None:
+    if ours.type == pa.null():
+        return theirs.with_name(ours.name).with_nullable(True)
+    if theirs.type == pa.null():
+        return ours.with_nullable(True)
+    our_metadata, their_metadata = ours.metadata or {}, theirs.metadata or {}
+    if (UTC_TIME in our_metadata) != (UTC_TIME in their_metadata):
         return None
-    elif all(
-        map(pa.types.is_dictionary, kinds)
-    ):  # Their members differ, so that no order or narrow code holds.
-        kind = pa.dictionary(pa.int32(), kind)
-    elif kind in (pa.string(), pa.binary()):  # A batch with large offsets may not fit small ones.
-        kind = next(
-            (
-                each
-                for each in kinds
-                if each in (pa.large_string(), pa.large_binary()) and plain_type(each) == kind
-            ),
-            kind,
-        )
-    if (UTC_TIME in marks[0]) != (UTC_TIME in marks[1]):
+    if ours.type == theirs.type and (our_metadata == their_metadata or not pa.types.is_dictionary(ours.type)):
+        data_type = ours.type
+    else:
+        data_type = _find_common_type(ours.type, theirs.type)
+    if data_type is None:
         return None
-    return pa.field(ours.name, kind, nullable, shared or None)
+    shared = {key: value for key, value in our_metadata.items() if their_metadata.get(key) == value}
+    return pa.field(ours.name, data_type, ours.nullable or theirs.nullable, shared or None)
+
+
+def _find_common_type(ours: pa.DataType, theirs: pa.DataType) -> pa.DataType | None:
+    common = widen_types(ours, theirs)
+    if common is None:
+        return None
+    if pa.types.is_dictionary(ours) and pa.types.is_dictionary(theirs):
+        return pa.dictionary(
+            pa.int32(), common
+        )  # Their entries differ, so no order or narrow index type holds.
+    for data_type in ours, theirs:  # A batch with large offsets may not fit small ones.
+        if data_type in (pa.large_string(), pa.large_binary()) and plain_type(data_type) == common:
+            return data_type
+    return common
 
 
 def merge_schemas(files: Sequence[tuple[Any, pa.Schema]]) -> tuple[pa.Schema, dict[str, list[pa.DataType]]]:
     """Match columns by name, whatever the letter case, and widen them without loss. Also return each one's types."""
     first, schema = files[0]
     fields = list(schema)
-    seen = {field.name: {field.type: first} for field in fields}
+    seen = {
+        field.name: {field.type: first} for field in fields
+    }  # Each column's types, with a file that has each.
     distinct = [schema]
     for file, other in files[1:]:
-        if any(other.equals(each, check_metadata=True) for each in distinct[-2:]):
+        if any(other.equals(recent, check_metadata=True) for recent in distinct[-2:]):
             continue
         distinct.append(other)
         if other.remove_metadata().equals(pa.schema(fields), check_metadata=True):
@@ -60,30 +66,40 @@ def merge_schemas(files: Sequence[tuple[Any, pa.Schema]]) -> tuple[pa.Schema, di
                 fields.append(theirs.with_nullable(True))
                 seen[theirs.name] = {theirs.type: file}
                 continue
-            ours = fields[at := find_column(names, theirs.name)]
-            if at in matched:
+            position = find_column(names, theirs.name)
+            ours = fields[position]
+            if position in matched:
                 raise ValueError(
                     f"{file} has two columns named {ours.name!r}, so cannot be matched to {first} by name"
                 )
-            matched.add(at)
-            if (merged := merge_fields(ours, theirs)) is None:
-                kind, where = next(reversed(seen[ours.name].items()))
+            matched.add(position)
+            merged = merge_fields(ours, theirs)
+            if merged is None:
+                last_type, last_file = next(reversed(seen[ours.name].items()))
+                note = ", and only one of them is in UTC" if last_type == theirs.type else ""
                 raise ValueError(
-                    f"the files have unlike schemas: column {ours.name!r} is {kind} in {where} but {theirs.type} in {file}"
-                    + ", and only one of them is in UTC" * (kind == theirs.type)
+                    f"the files have unlike schemas: column {ours.name!r} is {last_type} in {last_file} but "
+                    f"{theirs.type} in {file}{note}"
                 )
-            fields[at] = merged
+            fields[position] = merged
             seen[ours.name].setdefault(theirs.type, file)
-        fields = [field if at in matched else field.with_nullable(True) for at, field in enumerate(fields)]
+        fields = [
+            field if position in matched else field.with_nullable(True)
+            for position, field in enumerate(fields)
+        ]
     if len(distinct) > 1:
-        distinct = [_drop_metadata_of_widened_columns(each, fields) for each in distinct]
-    return pa.schema(fields, shared_metadata(distinct)), {name: list(kinds) for name, kinds in seen.items()}
+        distinct = [_drop_metadata_of_widened_columns(schema, fields) for schema in distinct]
+    return pa.schema(fields, shared_metadata(distinct)), {name: list(types) for name, types in seen.items()}
 
 
 def _drop_metadata_of_widened_columns(schema: pa.Schema, common: list[pa.Field]) -> pa.Schema:
     """What pandas says of a column, such as that it is Int32, does not hold for a wider type or another name."""
     if not schema.metadata:
         return schema
-    kinds = {field.name: field.type for field in common}
-    changed = [own.name for own in schema if own.name not in kinds or not is_alike(own.type, kinds[own.name])]
+    types = {field.name: field.type for field in common}
+    changed = [
+        field.name
+        for field in schema
+        if field.name not in types or not is_alike(field.type, types[field.name])
+    ]
     return drop_stale_metadata(schema, changed) if changed else schema

@@ -1,5 +1,6 @@
 """How a memory limit is shared out. No other module divides one."""
 
+import logging
 import os
 from dataclasses import dataclass, replace
 from typing import Self
@@ -11,128 +12,165 @@ from fastpart._sizes import parse_size
 SpillDir = str | os.PathLike[str] | None
 
 _KIB, _MIB = 1 << 10, 1 << 20
-_WIDE = 32
+_NO_LIMIT = 1 << 62
+_MAX_NARROW_COLUMNS = 32  # Up to this many, the number of columns does not change the size of a unit of work.
+_MAX_ARRAY_BYTES = 2047 * _MIB  # Just under what an array with 32-bit offsets can hold.
 BATCH_BYTES = 8 * _MIB
 ROW_GROUP_BYTES = 64 * _MIB
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The bytes that some work may hold, and where it spills. Floors keep a tiny limit from making each row a task."""
+    """The bytes that some work may hold, and where it spills.
+
+    It counts nothing: each part of a job asks for its share, in bytes, and keeps within that. Most shares have a
+    floor, so that a tiny limit does not make each row a task.
+
+    Attributes:
+        limit: The bytes for all threads together.
+        threads: How many threads divide the limit.
+        spill_dir: Where spill files go; None for the system's temporary folder.
+        is_stated: Whether the caller gave the limit. Otherwise it is this machine's default.
+        columns: The number of columns, if the rows are wide. Each costs Python time in every unit of work, so wide
+            rows need larger units.
+        most_batch: The upper bound of `batch`, in bytes.
+    """
 
     limit: int
     threads: int
     spill_dir: SpillDir = None
-    is_stated: bool = True  # Or else the limit is this machine's default.
-    columns: int = 1  # Each costs Python time in every unit of work, so wide rows need larger units.
+    is_stated: bool = True
+    columns: int = 1
     most_batch: int = BATCH_BYTES
 
     @classmethod
     def of(cls, memory_limit: int | str | None, spill_dir: SpillDir = None, *, is_here: bool = True) -> Self:
-        """Check a caller's options. Unless the work ``is_here``, only its workers can see the folder."""
+        """Check a caller's options. ``is_here`` is False for work on a cluster, whose folders cannot be checked here."""
         if is_here and spill_dir is not None and not os.path.isdir(spill_dir):
             raise ValueError(f"spill_dir {os.fspath(spill_dir)!r} is not a folder")
+        is_stated = memory_limit is not None
         limit = default_memory_limit() if memory_limit is None else parse_size(memory_limit, "memory_limit")
-        return cls(limit, get_num_threads(), spill_dir, memory_limit is not None)
+        threads = get_num_threads()
+        logger.debug(
+            "memory limit: %d bytes (%s), for %d threads", limit, "given" if is_stated else "default", threads
+        )
+        return cls(limit, threads, spill_dir, is_stated)
+
+    # Budgets for a part of the work
 
     def share(self, holders: int) -> "Budget":
-        """Return what each gets of so many that hold rows at one time."""
+        """Return an equal part for each of several operators that hold rows at the same time."""
         return Budget(max(self.limit // max(holders, 1), 1), self.threads, self.spill_dir)
 
     def for_streams(self, count: int) -> Self:
-        """Return the budget of each of so many files that one thread reads side by side."""
-        return (
-            replace(self, limit=min(self.limit, 64 * BATCH_BYTES * self.threads) // count)
-            if count > 1
-            else self
-        )
+        """Return the budget of each of ``count`` files that one thread reads side by side, as in a merge."""
+        if count <= 1:
+            return self
+        return replace(self, limit=min(self.limit, 64 * BATCH_BYTES * self.threads) // count)
 
     @property
     def sorting(self) -> "Budget":
-        """What one thread's scan may hold to put its files in order."""
+        """The budget with which one thread merges sorted inputs, such as the files of a bucket."""
         return self.share(4 * self.threads)
 
     def for_columns(self, count: int) -> Self:
-        return replace(self, columns=count) if count > _WIDE else self
+        """Return a budget whose units of work are large enough for rows of ``count`` columns."""
+        return replace(self, columns=count) if count > _MAX_NARROW_COLUMNS else self
 
     def on_worker(self, own_limit: int | None, own_folder: str) -> Self:
-        """Return the budget of a whole worker, which by default is a quarter of the worker's own limit."""
+        """Return the budget of a whole Dask worker, which by default is a quarter of the worker's own limit."""
         limit = self.limit if self.is_stated else (own_limit or default_memory_limit()) // 4
         return replace(self, limit=limit, threads=get_num_threads(), spill_dir=self.spill_dir or own_folder)
 
     def spilling_in(self, folder: str | None) -> Self:
-        """Give a default folder. One that is staged is swept after a kill."""
+        """Spill in ``folder`` unless the caller chose one. A staging folder suits, since it is swept after a kill."""
         return replace(self, spill_dir=self.spill_dir or folder)
 
     @property
     def beside_sinks(self) -> Self:
-        """What is left while each thread also fills a `row_group`."""
+        """The budget that is left while each thread also buffers a `row_group` for a file writer."""
         return replace(self, limit=self.limit - self.limit // 4)
 
     @property
     def in_bulk(self) -> Self:
-        """Read in larger batches, which cost less Python time, rows that will be gathered anyway."""
+        """A budget with larger batches, which cost less Python time. It suits rows that will all be collected anyway."""
         return replace(self, most_batch=ROW_GROUP_BYTES)
+
+    # Reading and writing files, in bytes
 
     @property
     def row_group(self) -> int:
-        return self._per_thread(4, 64 * _KIB, ROW_GROUP_BYTES)
+        """What one thread buffers before it writes a Parquet row group."""
+        return self._per_thread(divisor=4, low=64 * _KIB, high=ROW_GROUP_BYTES)
 
     @property
     def batch(self) -> int:
-        """What one thread reads at a time."""
-        return self._per_thread(16, 64 * _KIB, self.most_batch, 4 * _KIB)
+        """The size that one thread aims at for each batch that it reads."""
+        return self._per_thread(divisor=16, low=64 * _KIB, high=self.most_batch, low_per_column=4 * _KIB)
 
     @property
     def at_worst(self) -> int:
-        """What a batch may come to in a case so unlikely that ruling it out is not worth a second read."""
-        return self._per_thread(2, 0, 2047 * _MIB)
+        """The size that a decoded batch may reach in the worst case, such as all long values lying in one batch.
+
+        A reader accepts that risk up to this size, since ruling it out takes a second read.
+        """
+        return self._per_thread(divisor=2, low=0, high=_MAX_ARRAY_BYTES)
 
     @property
     def decoders(self) -> int:
-        """What one thread's Parquet reader may hold in pages and dictionaries."""
-        return self._per_thread(2, 16 * _MIB, 1 << 62)
+        """What one thread's Parquet reader may hold in pages and dictionaries. Past it, fewer columns are read at once."""
+        return self._per_thread(divisor=2, low=16 * _MIB, high=_NO_LIMIT)
 
     @property
     def in_transit(self) -> int:
-        """What may be on its way from a store, or to one."""
+        """What may be buffered, by all threads together, for read-ahead from remote storage or for uploads to it."""
         return min(max(self.limit // 8, _MIB), 256 * _MIB)
+
+    # Shuffles, in bytes
 
     @property
     def held(self) -> int:
-        """Rows wait in memory up to this. A spill moves them into as much again, while more arrive."""
+        """The spill threshold: what all threads together keep in memory before they spill.
+
+        It is a quarter of the limit, since a spill copies the rows into as much again, while more arrive.
+        """
         return max(self.limit // 4, 1)
 
     @property
     def block(self) -> int:
-        """One thread's unit on a shuffle's map side."""
-        return self._per_thread(16, 64 * _KIB, 128 * _MIB, 6 * _KIB)
+        """What one thread partitions at a time, in the shuffle write."""
+        return self._per_thread(divisor=16, low=64 * _KIB, high=128 * _MIB, low_per_column=6 * _KIB)
 
     @property
     def group(self) -> int:
-        """One thread's unit on the reduce side, which it needs several times over."""
-        return self._per_thread(8, 64 * _KIB, 1 << 62, 12 * _KIB)
+        """What one thread loads at a time, in the shuffle read. Sorting or aggregating it takes several times as much."""
+        return self._per_thread(divisor=8, low=64 * _KIB, high=_NO_LIMIT, low_per_column=12 * _KIB)
 
     @property
     def segment(self) -> int:
-        """The unit of a spill file."""
-        return self._per_thread(256, 8 * _KIB, _MIB, _KIB)
+        """The unit in which a spill file is written and read."""
+        return self._per_thread(divisor=256, low=8 * _KIB, high=_MIB, low_per_column=_KIB)
+
+    # Sort-merge joins, in bytes
 
     @property
     def window(self) -> int:
-        """The most that a join works on at a time, of each side."""
+        """The most that a join works on at a time, of each input."""
         return min(max(self.limit // 4, 256 * _KIB), 4 * BATCH_BYTES)
 
     @property
     def window_step(self) -> int:
-        """A join reads on until it has this much. Meeting a stream's end spares it a second round."""
+        """What a join reads of an input before it matches rows. An input that ends within it is joined in one round."""
         return min(self.window, self.most_batch) * 3 // 4
 
-    def _per_thread(self, parts: int, least: int, most: int, per_column: int = 0) -> int:
-        return max(
-            min(max(self.limit // (parts * self.threads), least), most),
-            per_column * self.columns * (self.columns > 1),
-        )
+    def _per_thread(self, *, divisor: int, low: int, high: int, low_per_column: int = 0) -> int:
+        """Divide one thread's part of the limit, within ``low..high``. The floor for wide rows outranks ``high``."""
+        size = min(max(self.limit // (divisor * self.threads), low), high)
+        if self.columns > 1:
+            return max(size, low_per_column * self.columns)
+        return size
 
 
-DEFAULT_BUDGET = Budget(1 << 40, 1)  # For reading that no caller has limited.
+DEFAULT_BUDGET = Budget(limit=1 << 40, threads=1)  # For reading that no caller has limited.

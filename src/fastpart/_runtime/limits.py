@@ -71,8 +71,8 @@ def _list_cgroup_folders(root: Path, controller: Literal["cpu", "memory"]) -> It
         _, controllers, group = membership.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = version_1_mount if controllers else version_2_mount
-            own = Path(group.lstrip("/"))
-            yield from (mount / folder for folder in (own, *own.parents))
+            cgroup = Path(group.lstrip("/"))
+            yield from (mount / folder for folder in (cgroup, *cgroup.parents))
 
 
 def _count_worker_threads() -> int | None:

@@ -7,7 +7,7 @@ Progress = Callable[[str, float], None]  # The name of a step, and the share of 
 
 
 class ProgressMeter:
-    """Adds up one step's work from any thread."""
+    """Adds up one step's work from any thread, and reports the share that is done. An error in the callback fails the step."""
 
     def __init__(self, progress: Progress | None, step: str, total: float) -> None:
         self._progress, self._step, self._total = progress, step, total
@@ -19,7 +19,8 @@ class ProgressMeter:
         if self._progress:
             with self._adding:
                 self._done += amount
-                self._progress(self._step, min(self._done / self._total, 1.0) if self._total else 0.0)
+                share = min(self._done / self._total, 1.0) if self._total else 0.0
+                self._progress(self._step, share)
 
     def finish(self) -> None:
         if self._progress and (self._done < self._total or not self._total):

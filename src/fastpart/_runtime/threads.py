@@ -20,6 +20,7 @@ IO_THREADS = 32  # Requests under way at once, whatever the number of cores.
 _RANGES_PER_THREAD = 4
 
 _chosen_threads: int | None = None
+# For each thread: the `batch` whose item it works on, and the `reserved_threads` that it must leave to others.
 _running = threading.local()
 
 
@@ -31,7 +32,8 @@ def get_num_threads() -> int:
     """
     if _chosen_threads is not None:
         return _chosen_threads
-    if text := os.environ.get("FASTPART_NUM_THREADS", "").strip():
+    text = os.environ.get("FASTPART_NUM_THREADS", "").strip()
+    if text:
         if not text.isdecimal():
             raise ValueError(f"FASTPART_NUM_THREADS must be a positive integer, got {text!r}")
         return check_count(int(text), "FASTPART_NUM_THREADS", high=MAX_THREADS)
@@ -39,11 +41,11 @@ def get_num_threads() -> int:
 
 
 def spare_threads() -> int:
-    """Return how many threads a step may count on: its own alone, while tasks are waiting for the others."""
+    """Return how many threads a step may count on: just its own while other tasks are waiting for a thread."""
     batch = getattr(_running, "batch", None)
-    if batch is not None and batch.is_crowded:
+    if batch is not None and batch.has_backlog:
         return 1
-    return max(get_num_threads() - getattr(_running, "left_aside", 0), 1)
+    return max(get_num_threads() - getattr(_running, "reserved_threads", 0), 1)
 
 
 def set_num_threads(count: int | None) -> None:
@@ -53,7 +55,7 @@ def set_num_threads(count: int | None) -> None:
 
 
 class _Pool:
-    """Daemon threads that help whoever asks.
+    """Daemon threads that run work from one queue. The work must not raise; `_Batch` catches its errors.
 
     concurrent.futures would add logging to start-up, and it refuses work once Python starts to exit.
     """
@@ -67,6 +69,7 @@ class _Pool:
         self._size = 0
 
     def lend(self, work: Callable[[], None], helpers: int, grow_to: int = 0) -> None:
+        """Have ``helpers`` threads each call ``work`` once, in a pool of at least ``grow_to``."""
         # Where no thread can start, the caller does all the work itself.
         with self._growing, suppress(RuntimeError):
             while self._size < max(helpers, grow_to):
@@ -87,18 +90,22 @@ if hasattr(os, "register_at_fork"):
 
 
 class _Batch:
-    """Items that the caller and its helpers take in order until none is left or one fails."""
+    """Items that the caller and its helpers take in order until none is left or one fails.
+
+    It holds the items that are yet to start, and the results and errors by index. After a failure no item starts.
+    """
 
     def __init__(self, work: Callable[[Any], Any], items: list[Any], waits: bool = True) -> None:
         self._waits = waits
         self.results: list[Any] = [None] * len(items)
         self.errors: dict[int, BaseException] = {}
-        self._pending = [(at, work, item) for at, item in enumerate(items)][::-1]
+        self._pending = [(index, work, item) for index, item in enumerate(items)][::-1]
         self._helping = 0
         self._changed = threading.Condition()
 
     @property
-    def is_crowded(self) -> bool:
+    def has_backlog(self) -> bool:
+        """Whether enough computing items are queued that no thread is to spare for work within an item."""
         return not self._waits and len(self._pending) > 1
 
     def drain(self) -> None:
@@ -106,13 +113,13 @@ class _Batch:
         try:
             while not self.errors:
                 try:
-                    at, work, item = self._pending.pop()
+                    index, work, item = self._pending.pop()
                 except IndexError:
                     return
                 try:
-                    self.results[at] = work(item)
+                    self.results[index] = work(item)
                 except BaseException as error:
-                    self.errors[at] = error
+                    self.errors[index] = error
         finally:
             _running.batch = outer
 
@@ -133,15 +140,14 @@ class _Batch:
         self._pending.clear()
         try:
             self._wait()
-        except (
-            KeyboardInterrupt
-        ):  # Callers clean up next, so nothing may still run. A second Ctrl-C gives up.
+        except KeyboardInterrupt:
+            # Callers clean up next, so nothing may still run. A second Ctrl-C gives up.
             self._wait()
             raise
         results, errors, self.results, self.errors = self.results, self.errors, [], {}
         if errors:
             # Ctrl-C outranks the failures that it may have caused.
-            raise errors[min(errors, key=lambda at: (isinstance(errors[at], Exception), at))]
+            raise errors[min(errors, key=lambda index: (isinstance(errors[index], Exception), index))]
         return results
 
 
@@ -153,7 +159,10 @@ def run_each(work: Callable[[Item], Result], items: Iterable[Item], *, waits: bo
     mostly ``waits`` runs on the other pool.
     """
     items = list(items)
-    helpers = min(IO_THREADS if waits else spare_threads(), len(items)) - 1 if len(items) > 1 else 0
+    helpers = 0
+    if len(items) > 1:
+        threads = IO_THREADS if waits else spare_threads()
+        helpers = min(threads, len(items)) - 1
     if not helpers:
         return [work(item) for item in items]
     batch = _Batch(work, items, waits)
@@ -170,7 +179,7 @@ def run_together(*steps: Callable[[], Any], waits: bool = True) -> list[Any]:
 
 
 def start_in_background(work: Callable[[], Result], under_way: int) -> Callable[[], Result]:
-    """Begin work that mostly waits, beside so many others. Return what to call, once, for its result."""
+    """Begin work that mostly waits, beside ``under_way`` others. Return what to call, once, for its result."""
     batch = _Batch(lambda step: step(), [work])
     _waiting_pool.lend(batch.help, 1, min(under_way + 1, IO_THREADS))
 
@@ -186,10 +195,13 @@ def start_in_background(work: Callable[[], Result], under_way: int) -> Callable[
 
 def row_ranges(num_rows: int, min_rows: int) -> list[tuple[int, int]]:
     """Cut ``0..num_rows`` into ``(start, stop)`` ranges of at least ``min_rows``, to suit the threads."""
-    if num_rows < 2 * min_rows or (threads := spare_threads()) == 1:
+    threads = 1 if num_rows < 2 * min_rows else spare_threads()
+    if threads == 1:
         return [(0, num_rows)]
-    count = min(num_rows // min_rows // threads, _RANGES_PER_THREAD) * threads or num_rows // min_rows
-    return [(num_rows * at // count, num_rows * (at + 1) // count) for at in range(count)]
+    max_ranges = num_rows // min_rows
+    ranges_per_thread = min(max_ranges // threads, _RANGES_PER_THREAD)
+    count = ranges_per_thread * threads if ranges_per_thread else max_ranges
+    return [(num_rows * index // count, num_rows * (index + 1) // count) for index in range(count)]
 
 
 def run_ranges(work: Callable[[int, int], Result], num_rows: int, min_rows: int) -> list[Result]:
@@ -209,11 +221,12 @@ def work_and_fetch(
     given = [held.pop()]
 
     def fetch() -> None:
-        before = getattr(_running, "left_aside", 0)
-        _running.left_aside = before + is_serial
+        before = getattr(_running, "reserved_threads", 0)
+        if is_serial:
+            _running.reserved_threads = before + 1
         try:
             held.extend(islice(rest, 1))
         finally:
-            _running.left_aside = before
+            _running.reserved_threads = before
 
     run_together(lambda: work(given.pop()), fetch, waits=False)

@@ -1,4 +1,4 @@
-"""Plans that group parent partitions: Spark's own, and ones that weigh the parents."""
+"""Plans that group parent partitions: Spark's own, and ones that go by the parents' sizes."""
 
 from fastpart.grouping.balanced import balance
 from fastpart.grouping.plan import Plan

@@ -32,10 +32,11 @@ def read_sizes(sizes: Any, *, allow_rows: bool = False) -> NDArray[Any]:
         raise TypeError(f"sizes must be numbers, got {array.dtype} values such as {array.item(0)!r}")
     if not array.size:
         return np.zeros(0, np.int64)
-    if not (valid := (array >= 0) & (array < np.inf)).all():
-        at = int(valid.argmin())
+    valid = (array >= 0) & (array < np.inf)
+    if not valid.all():
+        position = int(valid.argmin())
         raise ValueError(
-            f"sizes must be finite and not negative, but parent {at % array.shape[-1]} has {array.item(at)}"
+            f"sizes must be finite and not negative, but parent {position % array.shape[-1]} has {array.item(position)}"
         )
     if float(array.max()) >= MAX_TOTAL_SIZE or array.sum(dtype=np.float64) >= MAX_TOTAL_SIZE:
         raise ValueError("sizes must add up to less than 2**62; give them in a larger unit")
@@ -47,19 +48,19 @@ def read_target_size(size: Any) -> float:
     """Return a positive number in any unit, or the bytes in a text such as "128MB"."""
     if isinstance(size, str):
         return float(parse_size(size, "target_size"))
-    if not 0 < _real(size, "target_size") < np.inf:
+    if not 0 < _check_number(size, "target_size") < np.inf:
         raise ValueError(f"target_size must be finite and above 0, got {size!r}")
     return float(size)
 
 
 def read_share(share: Any, name: str) -> float:
     """Return a number in 0..1."""
-    if not 0 <= _real(share, name) <= 1:
+    if not 0 <= _check_number(share, name) <= 1:
         raise ValueError(f"{name} must be between 0 and 1, got {share!r}")
     return float(share)
 
 
-def _real(value: Any, name: str) -> Any:
+def _check_number(value: Any, name: str) -> Any:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
     return value

@@ -14,7 +14,7 @@ Host = str | int
 
 _FORMS = "lists of host names, an Arrow list column or a 2-D array of host numbers"
 # Host numbers up to here index the kernels' tables as they are.
-_DENSE_NUMBERS = 1 << 16
+_MAX_DENSE_HOST_NUMBER = 1 << 16
 
 
 class Locations(NamedTuple):
@@ -65,7 +65,7 @@ def _from_matrix(matrix: NDArray[np.integer[Any]]) -> Locations:
 
 def _from_numbers(starts: NDArray[np.int64], numbers: NDArray[np.integer[Any]]) -> Locations:
     lowest, highest = int(numbers.min(initial=0)), int(numbers.max(initial=0))
-    if max(-lowest, highest) >= _DENSE_NUMBERS:
+    if max(-lowest, highest) >= _MAX_DENSE_HOST_NUMBER:
         values, positions = np.unique(numbers, return_inverse=True)
         return _from_values(starts, positions.astype(np.int32), values.tolist())
     hosts = np.require(numbers, np.int32, ["C", "A"])
@@ -112,15 +112,15 @@ def _number_arrow_values(values: Any) -> tuple[NDArray[np.int32], list[Any]]:
 def _from_values(starts: NDArray[np.int64], hosts: NDArray[np.int32], values: list[Any]) -> Locations:
     """Turn numbered values into hosts: drop those that are none, and merge those that name the same one."""
     numbers: dict[Host, int] = {}
-    renumbered = [
-        -1 if host is None else numbers.setdefault(host, len(numbers)) for host in map(_host_in, values)
-    ]
+    renumbered = []
+    for host in map(_parse_host, values):
+        renumbered.append(-1 if host is None else numbers.setdefault(host, len(numbers)))
     if len(numbers) < len(values):
         starts, hosts = drop_negative(starts, np.array(renumbered, np.int32)[hosts])
     return Locations(starts, hosts, list(numbers))
 
 
-def _host_in(location: Any) -> Host | None:
+def _parse_host(location: Any) -> Host | None:
     if isinstance(location, str):
         # The two tags that Spark's TaskLocation strips.
         if not location.startswith("executor_"):

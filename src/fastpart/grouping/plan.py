@@ -108,12 +108,12 @@ class Plan:
     def __repr__(self) -> str:
         if not len(self):
             return "<Plan: no parents>"
-        ends = dict.fromkeys(_figure(size) for size in (self.sizes.min(), self.sizes.max()))
+        ends = dict.fromkeys(_format_number(size) for size in (self.sizes.min(), self.sizes.max()))
         spread = " to ".join(ends)
-        spread = f"size {spread}" if self._weights is not None else _counted(spread, "parent")
+        spread = f"size {spread}" if self._weights is not None else _format_count(spread, "parent")
         local = "" if self._local is None else f", {self.locality:.1%} local"
         return (
-            f"<Plan: {_counted(f'{self._num_parents:,}', 'parent')} in {_counted(f'{len(self):,}', 'group')} "
+            f"<Plan: {_format_count(f'{self._num_parents:,}', 'parent')} in {_format_count(f'{len(self):,}', 'group')} "
             f"of {spread}, imbalance {self.imbalance:.3f}{local}>"
         )
 
@@ -123,7 +123,7 @@ def contiguous_plan(cuts: NDArray[np.int64], weights: NDArray[Any] | None = None
     return Plan(int(cuts[-1]), np.arange(cuts[-1], dtype=np.int32), cuts, weights)
 
 
-def on_hosts(
+def assign_hosts(
     plan: Plan, locations: Locations, group_of: NDArray[np.int32], host_of: NDArray[np.int32]
 ) -> Plan:
     """Return ``plan``, whose assignment is ``group_of``, with each group on its numbered host (-1: none)."""
@@ -134,9 +134,9 @@ def on_hosts(
     )
 
 
-def _figure(size: float) -> str:
+def _format_number(size: float) -> str:
     return f"{size:,.0f}" if size >= 1000 else f"{size:.4g}"
 
 
-def _counted(count: str, noun: str) -> str:
+def _format_count(count: str, noun: str) -> str:
     return f"{count} {noun}{'' if count == '1' else 's'}"

@@ -12,7 +12,7 @@ from fastpart._kernels.grouping.coalesce import deal_rows, merge_small_runs, pic
 from fastpart._sizes import parse_size
 from fastpart.grouping.inputs import MAX_PARENTS, read_share, read_sizes
 from fastpart.grouping.locations import read_locations
-from fastpart.grouping.plan import Plan, contiguous_plan, on_hosts
+from fastpart.grouping.plan import Plan, assign_hosts, contiguous_plan
 
 
 def coalesce(parents: Any, num_groups: int, *, balance_slack: float = 0.1) -> Plan:
@@ -47,7 +47,7 @@ def coalesce(parents: Any, num_groups: int, *, balance_slack: float = 0.1) -> Pl
     members, cuts, group_of, host_of = pick_bins(
         locations.starts, locations.hosts, len(locations.names), num_groups, coupons, slack
     )
-    return on_hosts(Plan(num_parents, members, cuts), locations, group_of, host_of)
+    return assign_hosts(Plan(num_parents, members, cuts), locations, group_of, host_of)
 
 
 def coalesce_adaptive(
@@ -70,8 +70,9 @@ def coalesce_adaptive(
     min_partitions = check_count(min_partitions, "min_partitions")
     given = read_sizes(sizes, allow_rows=True)
     weights = given.astype(np.int64, copy=False)
-    if len(broken := np.flatnonzero(weights != given)):
-        raise ValueError(f"sizes must be whole bytes, but parent {broken[0]} has {given[broken[0]]}")
+    fractional = np.flatnonzero(weights != given)
+    if len(fractional):
+        raise ValueError(f"sizes must be whole bytes, but parent {fractional[0]} has {given[fractional[0]]}")
     if not len(weights):
         return contiguous_plan(np.zeros(1, np.int64), weights)
     target_size = max(min_size, min(advisory_size, math.ceil(float(weights.sum()) / min_partitions)))
@@ -87,8 +88,8 @@ def round_robin(
 ) -> NDArray[np.int32]:
     """Return where ``RDD.repartition(n)`` sends each row of input partition ``source``.
 
-    Scala deals single rows; PySpark deals them in tens, which is ``batch=10``. ``first_row`` is the number of
-    rows that came before these in their partition. ``spark`` is "4" or "3.5", which agree, or "3.3".
+    Scala sends one row to each partition in turn. PySpark sends ten at a time, which is ``batch=10``. ``first_row`` is
+    the number of rows that came before these in their partition. ``spark`` is "4" or "3.5", which agree, or "3.3".
 
     >>> fp.round_robin(6, 8, source=2).tolist()
     [0, 1, 2, 3, 4, 5]

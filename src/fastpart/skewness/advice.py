@@ -1,8 +1,9 @@
 """Names the cause of an uneven spread, and tries other counts and salts on the keys that were seen."""
 
 import json
+import logging
 from collections.abc import Iterator
-from itertools import chain, count, islice
+from itertools import count, islice
 from math import isqrt
 from typing import Any
 
@@ -23,13 +24,16 @@ from fastpart.skewness.report import EVEN, Advice, Cause
 
 Sizes = NDArray[np.int64]
 
-_STANDS_OUT = 3  # Times the rows of the average other key.
-_HOT_SHARE = 0.25  # Of the mean partition.
-_MAX_HOT_KEYS = 1000
-_MAX_SALTED_KEYS = 1 << 20
-_COUNTS_TRIED = 32
-_SMALL_SALT, _FEW_KEYS_SALT = 256, 1024
-_WORTH_IT = 0.9  # A change must cut the largest partition to this share.
+_OUTLIER_FACTOR = 3  # A key is an outlier if it has this many times the rows of the average other key.
+_HOT_SHARE = 0.25  # An outlier is hot if it has this share of the mean partition's rows.
+_MAX_HOT_KEYS = 1000  # The most that a report lists.
+_MAX_SALTED_KEYS = 1 << 20  # The most pairs of a key and a salt value that one trial places.
+_COUNTS_TRIED = 32  # How many other numbers of partitions are tried.
+# Salts are tried up to the number of partitions, or up to these. Few keys need many values each to even out by chance.
+_MAX_SALT, _MAX_SALT_FOR_FEW_KEYS = 256, 1024
+_REQUIRED_RATIO = 0.9  # A change is advised only if it cuts the largest partition to this share.
+
+logger = logging.getLogger(__name__)
 
 
 def count_ids(ids: NDArray[np.int32], length: int, weights: NDArray[Any] | None = None) -> Sizes:
@@ -45,42 +49,44 @@ def _is_hash(partitioner: Partitioner) -> bool:
     return not isinstance(partitioner, RangePartitioner | GridPartitioner | PartitionIdPassthrough)
 
 
-def _with_counts(partitioner: Partitioner, counts: list[int]) -> list[Partitioner]:
+def _copy_with_counts(partitioner: Partitioner, counts: list[int]) -> list[Partitioner]:
     """Return the same rule for other counts, where the rule has such a thing."""
+    if not _is_hash(partitioner):
+        return []
     try:
-        state = json.loads(partitioner.to_json()) if _is_hash(partitioner) else None
-        return [Partitioner.from_json(json.dumps(state | {"n": n})) for n in counts] if state else []
+        state = json.loads(partitioner.to_json())
+        return [Partitioner.from_json(json.dumps(state | {"n": n})) for n in counts]
     except (TypeError, ValueError):  # The user's own function, or a count past Flink's maximum.
         return []
 
 
-def _primes_above(start: int) -> Iterator[int]:
+def _iter_primes_above(start: int) -> Iterator[int]:
     return (n for n in count(start + 1) if all(n % factor for factor in range(2, isqrt(n) + 1)))
 
 
-def rivals(partitioner: Partitioner) -> list[Partitioner]:
-    """Return what to count beside the partitioner itself: a prime count shares no factor with a pattern in the keys."""
-    return _with_counts(partitioner, list(islice(_primes_above(partitioner.num_partitions), 1)))
+def list_alternatives(partitioner: Partitioner) -> list[Partitioner]:
+    """Return other partitioners to measure in the same pass. A prime count shares no factor with a pattern in the keys."""
+    return _copy_with_counts(partitioner, list(islice(_iter_primes_above(partitioner.num_partitions), 1)))
 
 
-def hot_positions(frequent: FrequentKeys, sizes: Sizes) -> NDArray[np.intp]:
+def find_hot_keys(frequent: FrequentKeys, sizes: Sizes) -> NDArray[np.intp]:
     """Return, largest first, the keys that overfill a partition alone, or stand out and fill a quarter of one."""
     counts, mean = frequent.counts, sizes.mean()
-    is_hot = (counts > EVEN * mean) | ((counts >= _HOT_SHARE * mean) & _stands_out(frequent, sizes))
+    is_hot = (counts > EVEN * mean) | ((counts >= _HOT_SHARE * mean) & _find_outliers(frequent, sizes))
     hot = np.flatnonzero(is_hot & (counts > 1))
     return hot[np.argsort(-counts[hot], kind="stable")][:_MAX_HOT_KEYS]
 
 
-def _stands_out(frequent: FrequentKeys, sizes: Sizes) -> NDArray[np.bool_]:
+def _find_outliers(frequent: FrequentKeys, sizes: Sizes) -> NDArray[np.bool_]:
     others = frequent.num_distinct - 1
-    return (frequent.counts * others >= _STANDS_OUT * (sizes.sum() - frequent.counts)) & (others > 0)
+    return (frequent.counts * others >= _OUTLIER_FACTOR * (sizes.sum() - frequent.counts)) & (others > 0)
 
 
 def find_cause(frequent: FrequentKeys, ids: NDArray[np.int32], sizes: Sizes) -> Cause | None:
     mean, fullest = sizes.mean(), sizes.argmax()
     if sizes[fullest] <= EVEN * mean:
         return None
-    outliers = (ids == fullest) & _stands_out(frequent, sizes) & (frequent.counts >= _HOT_SHARE * mean)
+    outliers = (ids == fullest) & _find_outliers(frequent, sizes) & (frequent.counts >= _HOT_SHARE * mean)
     if frequent.counts[outliers].sum() >= (sizes[fullest] - mean) / 2:
         return "hot key"
     return "too few keys" if frequent.num_distinct < len(sizes) else "collisions"
@@ -92,43 +98,68 @@ def advise(
     frequent: FrequentKeys,
     ids: NDArray[np.int32],
     sizes: Sizes,
-    counted: list[Sizes],
+    alternative_sizes: list[Sizes],
 ) -> Advice | None:
-    """Return the best change found. ``counted`` holds the sizes under `rivals`."""
-    n = len(sizes)
-    if cause == "hot key" and (aside := _without_nulls(frequent, ids, sizes)):
-        return aside
-    options = []
-    if cause != "hot key":
-        if frequent.is_exact:  # The summary is then the whole input, so that any count can be tried.
-            start = n + 1 if cause == "collisions" else max(frequent.num_distinct, 2)
-            others = _with_counts(partitioner, list(range(start, start + min(_COUNTS_TRIED, start))))
-            counted = [count_ids(p.assign(frequent.keys), p.num_partitions, frequent.counts) for p in others]
-        options = [Advice(other) for other in counted if other.max() <= sizes.max()]
-    recount = min(options, key=lambda advice: advice.imbalance, default=None)
-    if recount and recount.imbalance <= EVEN:
-        return next(advice for advice in options if advice.imbalance <= EVEN)
+    """Return the best change found. ``alternative_sizes`` holds the partitions' rows under `list_alternatives`."""
+    if cause == "hot key":
+        without_nulls = _try_without_nulls(frequent, ids, sizes)
+        if without_nulls:
+            return without_nulls
+
+    def try_changes() -> Iterator[Advice | None]:
+        """Go from the least trouble for the user to the most."""
+        if cause == "hot key":
+            yield _try_salts(partitioner, frequent, ids, sizes, all_keys=False)
+        else:
+            yield _try_other_counts(partitioner, cause, frequent, sizes, alternative_sizes)
+        yield _try_salts(partitioner, frequent, ids, sizes, all_keys=True)
+
     best, to_beat = None, sizes.max() / sizes.mean()
-    salts = (
-        _best_salt(partitioner, frequent, ids, sizes, all_keys=every)
-        for every in (False, True)[cause != "hot key" :]
-    )
-    for advice in chain([recount], salts):  # From the least trouble to the most.
-        if advice and advice.imbalance <= max(_WORTH_IT * to_beat, EVEN):
+    for advice in try_changes():
+        if advice is None:
+            continue
+        logger.debug(
+            "%r on %d partitions would give an imbalance of %.2f",
+            advice,
+            advice.num_partitions,
+            advice.imbalance,
+        )
+        if advice.imbalance <= max(_REQUIRED_RATIO * to_beat, EVEN):
             best, to_beat = advice, advice.imbalance
         if to_beat <= EVEN:
             break
     return best
 
 
-def _without_nulls(frequent: FrequentKeys, ids: NDArray[np.int32], sizes: Sizes) -> Advice | None:
+def _try_other_counts(
+    partitioner: Partitioner,
+    cause: Cause,
+    frequent: FrequentKeys,
+    sizes: Sizes,
+    alternative_sizes: list[Sizes],
+) -> Advice | None:
+    """Return the first number of partitions that gives an even spread, or else the one that comes closest."""
+    if frequent.is_exact:  # The summary is then the whole input, so that any count can be tried.
+        start = len(sizes) + 1 if cause == "collisions" else max(frequent.num_distinct, 2)
+        others = _copy_with_counts(partitioner, list(range(start, start + min(_COUNTS_TRIED, start))))
+        alternative_sizes = [
+            count_ids(other.assign(frequent.keys), other.num_partitions, frequent.counts) for other in others
+        ]
+    options = [Advice(other_sizes) for other_sizes in alternative_sizes if other_sizes.max() <= sizes.max()]
+    for advice in options:
+        if advice.imbalance <= EVEN:
+            return advice
+    return min(options, key=lambda advice: advice.imbalance, default=None)
+
+
+def _try_without_nulls(frequent: FrequentKeys, ids: NDArray[np.int32], sizes: Sizes) -> Advice | None:
     """A key with a null in it joins nothing, so its rows need no salt: they can stay out of the shuffle."""
     has_null = np.logical_or.reduce([to_mask(column.is_null()) for column in frequent.keys.columns])
-    rest = sizes - count_ids(ids, len(sizes), frequent.counts * has_null)
-    return Advice(rest, without_nulls=True) if rest.max() <= _WORTH_IT * sizes.max() else None
+    rest = sizes - count_ids(ids, len(sizes), np.where(has_null, frequent.counts, 0))
+    return Advice(rest, without_nulls=True) if rest.max() <= _REQUIRED_RATIO * sizes.max() else None
 
 
-def _best_salt(
+def _try_salts(
     partitioner: Partitioner,
     frequent: FrequentKeys,
     ids: NDArray[np.int32],
@@ -142,29 +173,35 @@ def _best_salt(
     """
     n, total = len(sizes), int(sizes.sum())
     counts = np.where(ids < 0, 0, frequent.counts)
-    salted = np.arange(len(ids)) if all_keys else hot_positions(frequent, sizes)
+    salted = np.arange(len(ids)) if all_keys else find_hot_keys(frequent, sizes)
     unsalted = np.setdiff1d(np.arange(len(counts)), salted)
 
     def spread(positions: NDArray[np.intp], factor: int) -> Sizes:
+        """Return the rows in each partition when these keys are salted with ``factor`` values."""
         rows, salts = np.repeat(positions, factor), np.tile(np.arange(factor, dtype=np.int32), len(positions))
         columns = [*frequent.keys.take(rows).columns, salts]
         try:
             placed = (partitioner if _is_hash(partitioner) else SqlHashPartitioner(n)).assign(*columns)
         except (TypeError, ValueError):  # The rule takes one column, so any good hash must stand in for it.
             placed = SqlHashPartitioner(n).assign(rows, salts)
-        return count_ids(placed, n, counts[rows] // factor + (salts < counts[rows] % factor))
+        return count_ids(placed, n, _divide_evenly(counts[rows], factor, salts))
 
     if not len(salted) or (all_keys and not frequent.is_exact):
         return None
     rest = total - int(counts.sum())
-    base = spread(unsalted, 1) + rest // n + (np.arange(n) < rest % n)
-    # Few keys need many values each before chance evens them out.
-    most = max(n, _FEW_KEYS_SALT if frequent.num_distinct < n else _SMALL_SALT)
+    base = spread(unsalted, 1) + _divide_evenly(rest, n, np.arange(n))
+    max_salt = max(n, _MAX_SALT_FOR_FEW_KEYS if frequent.num_distinct < n else _MAX_SALT)
     tried, factor = [], 2
-    while factor * len(salted) <= _MAX_SALTED_KEYS and factor <= min(2 * counts[salted].max() - 1, most):
+    while factor * len(salted) <= _MAX_SALTED_KEYS and factor <= min(2 * counts[salted].max() - 1, max_salt):
         tried.append(Advice(base + spread(salted, factor), salt=factor, salt_all_keys=all_keys))
         if tried[-1].imbalance <= EVEN:
             return tried[-1]
         factor *= 2
     lowest = min((advice.imbalance for advice in tried), default=0)
     return next((advice for advice in tried if advice.imbalance <= EVEN * lowest), None)
+
+
+def _divide_evenly(total: Any, num_parts: int, parts: NDArray[Any]) -> Sizes:
+    """Return what each of these parts gets of a total. The first parts get the remainder, one each."""
+    quotient, remainder = divmod(total, num_parts)
+    return np.where(parts < remainder, quotient + 1, quotient)

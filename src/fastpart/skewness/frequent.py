@@ -15,8 +15,9 @@ from fastpart.shuffle.routing import Routing
 
 # Up to this many distinct keys are counted exactly. Past it, a count is short by at most 1 row in this many.
 CAPACITY = 1 << 16
-_KEY_BYTES = 16 << 20  # Fewer are, if they are so long.
-_SMALLEST_KEPT = 1 << 15  # Gives the number of distinct keys to about 1%.
+_MAX_KEY_BYTES = 16 << 20  # Fewer keys are kept if together they would be larger.
+# The k of a k-minimum-values sketch. This many of the lowest fingerprints give the number of distinct keys to about 1%.
+_SKETCH_SIZE = 1 << 15
 _HASHED_AS_THEY_ARE = (pa.int32(), pa.int64(), pa.string())
 
 
@@ -42,19 +43,30 @@ class Tally:
         groups, firsts = group_rows(fingerprints.view(np.uint64), routing.bounds)
         fingerprints, counts = fingerprints[firsts], count_ids(groups, len(firsts))
         ends = firsts.searchsorted(routing.bounds)
-        smallest = fingerprints[: ends[ends.searchsorted(min(_SMALLEST_KEPT, len(fingerprints)))]]
-        cutoff = _cutoff(counts)
+        smallest = fingerprints[: ends[ends.searchsorted(min(_SKETCH_SIZE, len(fingerprints)))]]
+        cutoff = _find_cutoff(counts)
         kept = np.flatnonzero(counts > cutoff)
-        return cls(keys, routing.order[firsts[kept]], fingerprints[kept], counts[kept], cutoff, smallest)
+        return cls(
+            keys=keys,
+            rows=routing.order[firsts[kept]],
+            fingerprints=fingerprints[kept],
+            counts=counts[kept],
+            cutoff=cutoff,
+            smallest=smallest,
+        )
 
 
-def _cutoff(counts: NDArray[np.int64], capacity: int = CAPACITY) -> int:
+def _find_cutoff(counts: NDArray[np.int64], capacity: int = CAPACITY) -> int:
     """Return the least count that no more than ``capacity`` of these exceed."""
     return int(np.partition(counts, -capacity - 1)[-capacity - 1]) if len(counts) > capacity else 0
 
 
 class FrequentKeys:
-    """A Misra-Gries summary over 64-bit fingerprints, with the key that each stands for."""
+    """A Misra-Gries summary over 64-bit fingerprints, with the key that each stands for.
+
+    It holds at most `CAPACITY` keys with their counts, and a sketch of the number of distinct keys. It is for one
+    thread, and is of no use after a failed `add`.
+    """
 
     def __init__(self, schema: pa.Schema) -> None:
         self.keys = schema.empty_table()
@@ -68,36 +80,37 @@ class FrequentKeys:
     def num_distinct(self) -> int:
         if self.is_exact:
             return len(self.counts)
-        if len(self._smallest) < _SMALLEST_KEPT:
+        if len(self._smallest) < _SKETCH_SIZE:
             return len(self._smallest)
         covered = (int(self._smallest[-1]) + 2**63) / 2**64
         return round((len(self._smallest) - 1) / covered)
 
     def add(self, tally: Tally) -> None:
-        is_full = len(self._smallest) == _SMALLEST_KEPT
-        lower = tally.smallest[tally.smallest < self._smallest[-1]] if is_full else tally.smallest
-        low = np.sort(np.concatenate([self._smallest, lower]))
-        self._smallest = low[np.concatenate([[True], low[1:] != low[:-1]])][:_SMALLEST_KEPT]
-        known, fingerprints = (
-            len(self._fingerprints),
-            np.concatenate([self._fingerprints, tally.fingerprints]),
-        )
+        self._add_to_sketch(tally.smallest)
+        num_known = len(self._fingerprints)
+        fingerprints = np.concatenate([self._fingerprints, tally.fingerprints])
         groups, firsts = group_rows(fingerprints.view(np.uint64), [0, len(fingerprints)])
         counts, credits = np.zeros((2, len(firsts)), np.int64)
-        counts[:known], credits[:known] = self.counts, self._credits
-        counts[groups[known:]] += tally.counts
-        credits[groups[known:]] += tally.counts - tally.cutoff
-        weight = max(estimate_bytes(each) // max(len(each), 1) for each in (self.keys, tally.keys))
-        cutoff = _cutoff(credits, min(CAPACITY, _KEY_BYTES // max(weight, 1) + 1))
-        self.is_exact &= not cutoff and not tally.cutoff
+        counts[:num_known], credits[:num_known] = self.counts, self._credits
+        counts[groups[num_known:]] += tally.counts
+        credits[groups[num_known:]] += tally.counts - tally.cutoff
+        key_bytes = max(estimate_bytes(keys) // max(len(keys), 1) for keys in (self.keys, tally.keys))
+        cutoff = _find_cutoff(credits, min(CAPACITY, _MAX_KEY_BYTES // max(key_bytes, 1) + 1))
+        if cutoff or tally.cutoff:
+            self.is_exact = False
         kept = np.flatnonzero(credits > cutoff)
-        self._fingerprints, self.counts, self._credits = (
-            fingerprints[firsts[kept]],
-            counts[kept],
-            credits[kept] - cutoff,
-        )
-        old, new = kept[kept < known], firsts[kept[kept >= known]] - known
-        if len(old) < known:
+        self._fingerprints = fingerprints[firsts[kept]]
+        self.counts = counts[kept]
+        self._credits = credits[kept] - cutoff
+        old, new = kept[kept < num_known], firsts[kept[kept >= num_known]] - num_known
+        if len(old) < num_known:
             self.keys = self.keys.take(old)
         if len(new):
             self.keys = pa.concat_tables([self.keys, tally.keys.take(tally.rows[new])]).combine_chunks()
+
+    def _add_to_sketch(self, fingerprints: NDArray[np.int64]) -> None:
+        if len(self._smallest) == _SKETCH_SIZE:
+            fingerprints = fingerprints[fingerprints < self._smallest[-1]]
+        merged = np.sort(np.concatenate([self._smallest, fingerprints]))
+        is_first = np.concatenate([[True], merged[1:] != merged[:-1]])
+        self._smallest = merged[is_first][:_SKETCH_SIZE]

@@ -1,8 +1,9 @@
 """Counts rows, bytes and keys in one pass."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, chain, islice
+from itertools import islice
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
@@ -30,8 +31,11 @@ from fastpart.skewness.frequent import FrequentKeys, Tally
 from fastpart.skewness.report import HotKey, SkewReport
 
 MAX_PARTITIONS = 1 << 24
-_STEP_ROWS, _STEP_BYTES = 1 << 19, 12 << 20
-_MAX_STEPS_HELD = 4
+# Keys are counted in chunks of up to this size: large enough to hide the cost of merging each one's summary.
+_CHUNK_ROWS, _CHUNK_BYTES = 1 << 19, 12 << 20
+_MAX_CHUNKS_AT_ONCE = 4  # This bounds the memory, whatever the number of threads.
+
+logger = logging.getLogger(__name__)
 
 
 def skew(
@@ -71,7 +75,8 @@ def skew(
     rules = list(map(as_partitioner, given))
     if not rules or any(rule.own_types(types) != rules[0].own_types(types) for rule in rules[1:]):
         raise ValueError("give at least one partitioner, and only such as read these types alike")
-    if (total := sum(rule.num_partitions for rule in rules)) > MAX_PARTITIONS:
+    total = sum(rule.num_partitions for rule in rules)
+    if total > MAX_PARTITIONS:
         raise ValueError(f"skew lists at most {MAX_PARTITIONS:,} partitions, got {total:,}")
     types, budget = rules[0].own_types(types), Budget.of(memory_limit, spill_dir)
     if is_path(source) and by is None and not isinstance(source, list | tuple):
@@ -87,120 +92,145 @@ def skew(
         reading = replace(ReadOptions.of(format, csv, csv_options, False, filesystem), types_by_position=True)
         rows = open_source(source, by, types, reading, partitioner=rules[0], only_measured=True)
     key_schema = pa.schema((key, plain_type(rows.schema.field(key).type)) for key in rows.keys)
-    for rule in rules:
+    for rule in rules:  # Refuse a key's type before any row is read.
         rule.assign(pa.Table.from_batches([], key_schema))
-    census, meter = _Census(rules, key_schema), ProgressMeter(progress, "Counting", rows.size)
-    census.take(rows.batches(budget=replace(budget, threads=1), meter=meter))
+    counter = _SkewCounter(rules, key_schema)
+    meter = ProgressMeter(progress, "Counting", rows.size)
+    counter.count_batches(rows.batches(budget=replace(budget, threads=1), meter=meter))
     meter.finish()
-    reports = [census.report(at) for at in range(len(rules))]
+    reports = counter.build_reports()
     return reports if isinstance(partitioner, list | tuple) else reports[0]
 
 
-class _Step(NamedTuple):
+class _Chunk(NamedTuple):
     rows_before: int
     keys: pa.Table
     row_bytes: NDArray[np.float64]
 
 
-def _steps(batches: Iterable[pa.RecordBatch], keys: pa.Schema) -> Iterator[_Step]:
-    """Keep only the keys, in their plain form, and the size of each row, gathered into sizeable steps."""
+def _iter_chunks(batches: Iterable[pa.RecordBatch], keys: pa.Schema) -> Iterator[_Chunk]:
+    """Keep only the keys, in their plain form, and the size of each row, gathered into large chunks."""
 
-    def measured(batch: pa.RecordBatch) -> pa.RecordBatch:
-        return cast_rows(batch.select(keys.names), keys, cast_exactly).append_column(
-            "", from_numbers(_row_bytes(batch))
-        )
+    def keep_keys_and_sizes(batch: pa.RecordBatch) -> pa.RecordBatch:
+        key_columns = cast_rows(batch.select(keys.names), keys, cast_exactly)
+        return key_columns.append_column("", from_numbers(_estimate_row_bytes(batch)))
 
     rows_before = 0
-    for table in merge_small_tables(
-        map_numbered(measured, filter(len, batches)), _STEP_BYTES, max_rows=_STEP_ROWS
-    ):
-        yield _Step(
-            rows_before, table.remove_column(len(keys)), to_numbers(one_array(table.column(len(keys))))
-        )
+    parts = map_numbered(keep_keys_and_sizes, filter(len, batches))
+    for table in merge_small_tables(parts, _CHUNK_BYTES, max_rows=_CHUNK_ROWS):
+        row_bytes = to_numbers(one_array(table.column(len(keys))))
+        yield _Chunk(rows_before, table.remove_column(len(keys)), row_bytes)
         rows_before += table.num_rows
 
 
-def _row_bytes(batch: pa.RecordBatch) -> NDArray[np.float64]:
+def _estimate_row_bytes(batch: pa.RecordBatch) -> NDArray[np.float64]:
     """Share a batch's bytes out by the lengths of each row's strings and lists, and the rest evenly."""
     widths = np.zeros(batch.num_rows)
-    even = 0.0
+    shared_bytes = 0.0
     for column in batch.columns:
         if column.type in (pa.string_view(), pa.binary_view()):
             column = column.cast(pa.large_binary())
         if column.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
-            lengths, unit = pc.binary_length(column), 1.0
+            lengths, item_bytes = pc.binary_length(column), 1.0
         elif pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
             items = column.flatten()
-            lengths, unit = pc.list_value_length(column), items.nbytes / max(len(items), 1)
+            lengths, item_bytes = pc.list_value_length(column), items.nbytes / max(len(items), 1)
         else:
-            even += column.nbytes
+            shared_bytes += column.nbytes
             continue
-        own = lengths.fill_null(0).to_numpy() * unit
-        widths += own
-        even += column.nbytes - own.sum()
-    return widths + even / batch.num_rows
+        value_bytes = lengths.fill_null(0).to_numpy() * item_bytes
+        widths += value_bytes
+        shared_bytes += column.nbytes - value_bytes.sum()
+    return widths + shared_bytes / batch.num_rows
 
 
-class _Census:
+class _ChunkCounts(NamedTuple):
+    rows: list[Sizes]  # For each partitioner, and then for each alternative.
+    bytes: list[Sizes]  # For each partitioner.
+    tally: Tally
+
+
+class _SkewCounter:
+    """The running totals of one pass: each partition's rows and bytes under each partitioner, and the frequent keys.
+
+    It also counts rows under the alternatives that the advice may name. After a failure the totals are of no use.
+    """
+
     def __init__(self, rules: list[Partitioner], key_schema: pa.Schema) -> None:
-        rivals = list(map(advice.rivals, rules))
-        self._partitioners = [*rules, *chain(*rivals)]
-        self._rivals_from = list(accumulate(map(len, rivals), initial=len(rules)))
-        self._sizes = [np.zeros(each.num_partitions, np.int64) for each in self._partitioners]
+        self._partitioners = list(rules)
+        self._alternatives: list[slice] = []  # Where each rule's alternatives lie among the partitioners.
+        for rule in rules:
+            start = len(self._partitioners)
+            self._partitioners += advice.list_alternatives(rule)
+            self._alternatives.append(slice(start, len(self._partitioners)))
+        self._sizes = [np.zeros(partitioner.num_partitions, np.int64) for partitioner in self._partitioners]
         self._bytes = [np.zeros(rule.num_partitions, np.int64) for rule in rules]
         self._frequent = FrequentKeys(key_schema)
         self._rows = 0
 
-    def take(self, batches: Iterable[pa.RecordBatch]) -> None:
-        """Count a few steps side by side while the next are read. They are added in order, whatever the threads."""
-        steps = _steps(batches, self._frequent.keys.schema)
-        waves = iter(lambda: list(islice(steps, min(get_num_threads(), _MAX_STEPS_HELD))), [])
-        held = list(islice(waves, 1))
-        while held:
-            work_and_fetch(self._take_wave, held, waves)
+    def count_batches(self, batches: Iterable[pa.RecordBatch]) -> None:
+        """Count a few chunks side by side while the next are read. They are added in order, whatever the threads."""
+        chunks = _iter_chunks(batches, self._frequent.keys.schema)
+        rounds = iter(lambda: list(islice(chunks, min(get_num_threads(), _MAX_CHUNKS_AT_ONCE))), [])
+        next_round = list(islice(rounds, 1))
+        while next_round:
+            work_and_fetch(self._add_chunks, next_round, rounds)
+        logger.debug(
+            "counted %d rows, with %s counts of keys",
+            self._rows,
+            "exact" if self._frequent.is_exact else "estimated",
+        )
 
-    def _take_wave(self, steps: list[_Step]) -> None:
-        for counted in run_each(self._count, steps):
-            self._add(*counted)
+    def build_reports(self) -> list[SkewReport]:
+        return [self._build_report(index) for index in range(len(self._alternatives))]
 
-    def _count(self, step: _Step) -> tuple[list[Sizes], Tally]:
+    def _add_chunks(self, chunks: list[_Chunk]) -> None:
+        for counts in run_each(self._count_chunk, chunks):
+            for totals, more in zip([*self._sizes, *self._bytes], [*counts.rows, *counts.bytes], strict=True):
+                totals += more
+            self._rows += counts.tally.keys.num_rows
+            self._frequent.add(counts.tally)
+
+    def _count_chunk(self, chunk: _Chunk) -> _ChunkCounts:
         try:
-            placed = [each.assign(step.keys) for each in self._partitioners]
+            all_ids = [partitioner.assign(chunk.keys) for partitioner in self._partitioners]
         except RefusedKeyError as error:
-            raise error.shifted(step.rows_before) from None
-        sizes = [count_ids(ids, len(totals)) for ids, totals in zip(placed, self._sizes, strict=True)]
-        sizes += [
-            count_ids(ids, len(totals), step.row_bytes)
-            for ids, totals in zip(placed, self._bytes, strict=False)
-        ]
-        return sizes, Tally.of(step.keys)
+            raise error.shifted(chunk.rows_before) from None
+        return _ChunkCounts(
+            rows=[count_ids(ids, len(totals)) for ids, totals in zip(all_ids, self._sizes, strict=True)],
+            bytes=[
+                count_ids(ids, len(totals), chunk.row_bytes)
+                for ids, totals in zip(all_ids, self._bytes, strict=False)
+            ],
+            tally=Tally.of(chunk.keys),
+        )
 
-    def _add(self, sizes: list[Sizes], tally: Tally) -> None:
-        for totals, more in zip([*self._sizes, *self._bytes], sizes, strict=True):
-            totals += more
-        self._rows += tally.keys.num_rows
-        self._frequent.add(tally)
-
-    def report(self, at: int) -> SkewReport:
-        partitioner, frequent, sizes = self._partitioners[at], self._frequent, self._sizes[at]
-        counted = self._sizes[self._rivals_from[at] : self._rivals_from[at + 1]]
+    def _build_report(self, index: int) -> SkewReport:
+        partitioner, frequent, sizes = self._partitioners[index], self._frequent, self._sizes[index]
         ids = partitioner.assign(frequent.keys)
-        hot = advice.hot_positions(frequent, sizes)
-        keys = zip(*(column.to_pylist() for column in frequent.keys.take(hot).columns), strict=True)
         cause = advice.find_cause(frequent, ids, sizes)
+        change = None
+        if cause is not None:
+            alternative_sizes = self._sizes[self._alternatives[index]]
+            change = advice.advise(partitioner, cause, frequent, ids, sizes, alternative_sizes)
         return SkewReport(
             by=tuple(frequent.keys.schema.names),
             sizes=sizes,
-            bytes=self._bytes[at],
+            bytes=self._bytes[index],
             unplaced=self._rows - int(sizes.sum()),
             distinct_keys=min(frequent.num_distinct, self._rows),
             is_exact=frequent.is_exact,
-            hot_keys=[
-                HotKey(key if len(key) > 1 else key[0], rows, rows / self._rows, partition)
-                for key, rows, partition in zip(
-                    keys, frequent.counts[hot].tolist(), ids[hot].tolist(), strict=True
-                )
-            ],
+            hot_keys=self._list_hot_keys(ids, sizes),
             cause=cause,
-            advice=cause and advice.advise(partitioner, cause, frequent, ids, sizes, counted),
+            advice=change,
         )
+
+    def _list_hot_keys(self, ids: NDArray[np.int32], sizes: Sizes) -> list[HotKey]:
+        positions = advice.find_hot_keys(self._frequent, sizes)
+        columns = [column.to_pylist() for column in self._frequent.keys.take(positions).columns]
+        keys = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
+        counts, partitions = self._frequent.counts[positions].tolist(), ids[positions].tolist()
+        return [
+            HotKey(key=key, rows=rows, share=rows / self._rows, partition=partition)
+            for key, rows, partition in zip(keys, counts, partitions, strict=True)
+        ]

@@ -14,13 +14,15 @@ from fastpart.io.storage.location import PathLike
 Cause = Literal["hot key", "too few keys", "collisions"]
 
 EVEN = 1.25  # The imbalance up to which a spread counts as even.
-_BAR_WIDTH = 40
-_ALL_SHOWN, _FULLEST_SHOWN, _KEYS_SHOWN = 24, 5, 10
-_KEY_WIDTH = 40
+_BAR_WIDTH = _KEY_WIDTH = 40  # In characters.
+_ALL_SHOWN = 24  # Up to this many partitions, the text has a line for each.
+_FULLEST_SHOWN = 5  # With more partitions, it has lines for this many.
+_KEYS_SHOWN = 10  # The most hot keys in the text.
+# The edges of the histogram of partitions, as multiples of the mean.
 _SIZE_CLASSES = [0, 0.5, 0.8, EVEN, 2, 5, math.inf]
 
 
-def _imbalance(sizes: NDArray[np.int64]) -> float:
+def _measure_imbalance(sizes: NDArray[np.int64]) -> float:
     return float(sizes.max() / sizes.mean()) if sizes.any() else 1.0
 
 
@@ -35,10 +37,7 @@ class HotKey:
     def label(self) -> str:
         """The key on one short line. Text is quoted, so that 'null' is not null."""
         parts = self.key if isinstance(self.key, tuple) else (self.key,)
-        text = ", ".join(
-            "null" if part is None else repr(part) if isinstance(part, str | bytes) else str(part)
-            for part in parts
-        )
+        text = ", ".join(map(_format_key_part, parts))
         return text if len(text) <= _KEY_WIDTH else text[: _KEY_WIDTH - 3] + "..."
 
 
@@ -61,7 +60,7 @@ class Advice:
 
     @property
     def imbalance(self) -> float:
-        return _imbalance(self.sizes)
+        return _measure_imbalance(self.sizes)
 
     def __str__(self) -> str:
         if self.without_nulls:
@@ -103,7 +102,7 @@ class SkewReport:
     @property
     def imbalance(self) -> float:
         """The rows of the largest partition over the mean."""
-        return _imbalance(self.sizes)
+        return _measure_imbalance(self.sizes)
 
     def plot(self, path: PathLike | None = None) -> Any:
         """Return a matplotlib figure of the rows and bytes in each partition, and save it if ``path`` is given."""
@@ -113,7 +112,16 @@ class SkewReport:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as values that strict JSON can hold."""
-        advice = self.advice
+        advice = None
+        if self.advice is not None:
+            advice = {
+                "num_partitions": self.advice.num_partitions,
+                "salt": self.advice.salt,
+                "salt_all_keys": self.advice.salt_all_keys,
+                "without_nulls": self.advice.without_nulls,
+                "imbalance": self.advice.imbalance,
+                "largest": int(self.advice.sizes.max()),
+            }
         return {
             "by": list(self.by),
             "num_partitions": len(self.sizes),
@@ -124,16 +132,8 @@ class SkewReport:
             "empty_partitions": self.empty_partitions,
             "imbalance": self.imbalance,
             "cause": self.cause,
-            "hot_keys": [{**vars(hot), "key": _json_value(hot.key)} for hot in self.hot_keys],
-            "advice": advice
-            and {
-                "num_partitions": advice.num_partitions,
-                "salt": advice.salt,
-                "salt_all_keys": advice.salt_all_keys,
-                "without_nulls": advice.without_nulls,
-                "imbalance": advice.imbalance,
-                "largest": int(advice.sizes.max()),
-            },
+            "hot_keys": [{**vars(hot), "key": _to_json_value(hot.key)} for hot in self.hot_keys],
+            "advice": advice,
             "sizes": self.sizes.tolist(),
             "bytes": self.bytes.tolist(),
         }
@@ -156,31 +156,31 @@ class SkewReport:
             return "\n".join(summary)
         sections = [
             summary,
-            self._partition_bars(block),
-            self._size_classes(block),
-            self._hot_lines(),
-            self._verdict(),
+            self._format_partitions(block),
+            self._format_size_classes(block),
+            self._format_hot_keys(),
+            self._format_verdict(),
         ]
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
-    def _partition_bars(self, block: str) -> list[str]:
+    def _format_partitions(self, block: str) -> list[str]:
         shows_all = len(self.sizes) <= _ALL_SHOWN
         shown = (
             range(len(self.sizes)) if shows_all else np.argsort(-self.sizes, kind="stable")[:_FULLEST_SHOWN]
         )
         rows = [
             [
-                str(at),
-                f"{self.sizes[at]:,}",
-                format_size(int(self.bytes[at])),
-                _bar(self.sizes[at], self.sizes.max(), block),
+                str(partition),
+                f"{self.sizes[partition]:,}",
+                format_size(int(self.bytes[partition])),
+                _format_bar(self.sizes[partition], self.sizes.max(), block),
             ]
-            for at in shown
-            if shows_all or self.sizes[at]
+            for partition in shown
+            if shows_all or self.sizes[partition]
         ]
-        return _table(["partition" if shows_all else "fullest", "rows", "bytes", ""], rows)
+        return _format_table(["partition" if shows_all else "fullest", "rows", "bytes", ""], rows)
 
-    def _size_classes(self, block: str) -> list[str]:
+    def _format_size_classes(self, block: str) -> list[str]:
         if len(self.sizes) <= _ALL_SHOWN:
             return []
         relative = self.sizes / self.sizes.mean()
@@ -189,22 +189,22 @@ class SkewReport:
             name = f"over {low}" if high == math.inf else f"{low} to {high}"
             classes[name] = int(np.count_nonzero((low < relative) & (relative <= high)))
         rows = [
-            [name, f"{count:,}", _bar(count, max(classes.values()), block)]
+            [name, f"{count:,}", _format_bar(count, max(classes.values()), block)]
             for name, count in classes.items()
             if count
         ]
-        return _table(["rows / mean", "partitions", ""], rows)
+        return _format_table(["rows / mean", "partitions", ""], rows)
 
-    def _hot_lines(self) -> list[str]:
+    def _format_hot_keys(self) -> list[str]:
         rows = [
             [str(hot.partition), f"{hot.rows:,}", f"{hot.share:.1%}", hot.label]
             for hot in self.hot_keys[:_KEYS_SHOWN]
         ]
-        lines = _table(["partition", "rows", "share", "hot key"], rows) if rows else []
+        lines = _format_table(["partition", "rows", "share", "hot key"], rows) if rows else []
         more = len(self.hot_keys) - len(rows)
         return [*lines, f"and {more:,} more hot keys"] if more else lines
 
-    def _verdict(self) -> list[str]:
+    def _format_verdict(self) -> list[str]:
         if self.cause is None:
             return ["The spread is even."]
         why = {
@@ -222,32 +222,38 @@ def format_comparison(reports: list[SkewReport]) -> str:
     """Return a line for each of several reports on the same rows."""
     rows = [
         [
-            f"{len(each.sizes):,}",
-            f"{each.empty_partitions:,}",
-            f"{each.sizes.max():,}",
-            f"{each.imbalance:.2f}",
-            each.cause or "even",
+            f"{len(report.sizes):,}",
+            f"{report.empty_partitions:,}",
+            f"{report.sizes.max():,}",
+            f"{report.imbalance:.2f}",
+            report.cause or "even",
         ]
-        for each in reports
+        for report in reports
     ]
-    return "\n".join(_table(["partitions", "empty", "largest", "imbalance", "cause"], rows))
+    return "\n".join(_format_table(["partitions", "empty", "largest", "imbalance", "cause"], rows))
 
 
-def _bar(value: int, largest: int, block: str) -> str:
+def _format_key_part(value: Any) -> str:
+    if value is None:
+        return "null"
+    return repr(value) if isinstance(value, str | bytes) else str(value)
+
+
+def _format_bar(value: int, largest: int, block: str) -> str:
     return block * math.ceil(_BAR_WIDTH * value / largest)
 
 
-def _table(header: list[str], rows: list[list[str]]) -> list[str]:
+def _format_table(header: list[str], rows: list[list[str]]) -> list[str]:
     """Align all columns to the right but the last, which may be of any width."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)][:-1]
     return ["  ".join([*map(str.rjust, row, widths), row[-1]]).rstrip() for row in [header, *rows]]
 
 
-def _json_value(key: Any) -> Any:
+def _to_json_value(key: Any) -> Any:
     if isinstance(key, tuple | list):
-        return list(map(_json_value, key))
+        return list(map(_to_json_value, key))
     if isinstance(key, dict):
-        return {name: _json_value(value) for name, value in key.items()}
+        return {name: _to_json_value(value) for name, value in key.items()}
     if key is None or isinstance(key, int | str) or (isinstance(key, float) and math.isfinite(key)):
         return key
     return key.hex() if isinstance(key, bytes) else str(key)

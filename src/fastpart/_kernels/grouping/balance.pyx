@@ -12,7 +12,7 @@ from libc.stdint cimport int32_t, int64_t
 from fastpart._kernels.grouping.locations import sort_by_label
 
 
-# Heaps are lazy: whoever raises an item's key leaves the heap alone, and `least` catches up.
+# A min-heap that is updated lazily: code that raises an item's key does not touch it, and `least` restores its order.
 cdef struct Entry:
     double key
     int64_t item
@@ -84,7 +84,7 @@ def trade(
             # A trade that only swaps the two loads, give or take rounding, is no gain.
             least_miss, given, taken = ideal - loads[giver] * 1e-12, -1, -1
             give, take = cuts[giver], cuts[taker]
-            # Both lists descend. Past the taker's last parent stands nothing, which makes the swap a move.
+            # Both lists descend. Past the taker's last parent, the size counts as 0, which makes the swap a move.
             while give < cuts[giver + 1]:
                 miss = sizes[members[give]] - (sizes[members[take]] if take < cuts[taker + 1] else 0) - ideal
                 if fabs(miss) < least_miss:
@@ -107,9 +107,9 @@ def count_seats(
     const double[::1] sizes, const int64_t[::1] starts, const int32_t[::1] hosts, Py_ssize_t num_hosts,
     Py_ssize_t num_groups, double mean,
 ):
-    """Return how many groups each host gets, and lastly how many no host needs.
+    """Return how many groups (``seats``) each host gets. One more entry counts the groups that no host needs.
 
-    Each group goes to the host with the most unclaimed bytes, and claims a group's worth of its parents.
+    Each group goes to the host with the most bytes that no group covers yet, and covers ``mean`` bytes of its parents.
     """
     owners = np.repeat(np.arange(sizes.shape[0], dtype=np.int32), np.diff(starts))
     entries, host_cuts = sort_by_label(hosts, num_hosts)
@@ -149,8 +149,8 @@ def deal_locally(
 ):
     """Return each parent's group: one on a host of its own if it fits under ``limit`` there.
 
-    The rehearsals only move parents to the least crowded of their hosts. They let the real pass, which has to
-    place large parents first, leave room for the small ones that have no other host.
+    ``rehearsals`` trial passes only move parents to the least loaded of their hosts. They let the real pass, which
+    has to place large parents first, leave room for the small ones that have no other host.
     """
     cdef const int64_t[::1] first = np.concatenate([[0], np.cumsum(seats)])
     cdef const int64_t[::1] host_of = np.repeat(np.arange(seats.shape[0]), seats)

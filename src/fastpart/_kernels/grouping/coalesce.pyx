@@ -40,7 +40,7 @@ def deal_rows(int32_t[::1] ids, int64_t first_id, int64_t num_partitions, int64_
             dealt += 1
             if dealt == batch:
                 dealt, current = 0, current + 1 if current + 1 < num_partitions else 0
-        # The rest repeats. Copy whole laps, doubling only while the source stays in cache.
+        # The rest repeats. Copy whole cycles, doubling only while the source stays in cache.
         filled = lap
         while filled < ids.shape[0]:
             step = min(lap, ids.shape[0] - filled)
@@ -102,7 +102,7 @@ cdef void set_up_groups(
 
 
 cdef struct Smallest:
-    # A host's oldest group of the least size. Those before it in the host's ring are larger.
+    # A host's oldest group of the least size. Those before it in the host's circular list are larger.
     int32_t size
     int32_t group
 
@@ -110,8 +110,8 @@ cdef struct Smallest:
 cdef inline void find_smallest(
     Smallest *smallest, const int32_t *size, const int32_t *younger
 ) noexcept nogil:
-    # Sizes only grow, so a lap of the ring is paid for by one parent in each of its groups. Spark scans all
-    # of a host's groups for each parent.
+    # Sizes only grow, so one pass over a host's circular list of groups serves one parent for each group: the
+    # cost is amortised O(1). Spark scans all of a host's groups for each parent.
     while size[smallest.group] > smallest.size:
         smallest.size += younger[smallest.group] <= smallest.group
         smallest.group = younger[smallest.group]

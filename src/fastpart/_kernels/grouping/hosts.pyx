@@ -133,7 +133,7 @@ def number_lists(list parents, as_list):
         at = 0
         while at < PySequence_Fast_GET_SIZE(names):
             name = PySequence_Fast_GET_ITEM(names, at)
-            # Objects that were made together lie together.
+            # Objects that were allocated together are close in memory.
             prefetch(<char *>name + BYTES_AHEAD)
             if PyUnicode_CheckExact(name) and PyUnicode_IS_COMPACT_ASCII(name):
                 number = numbering.find(PyUnicode_1BYTE_DATA(name), PyUnicode_GET_LENGTH(name))

@@ -14,6 +14,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import fastpart as fp
 from fastpart.cli import cli
+from fastpart.io.storage.location import locate
 from fastpart.io.storage.objects import ObjectStore
 from tests.io.faulty import rows, write
 from tests.io.stores import memory_store, s3_client
@@ -213,3 +214,19 @@ def test_a_copy_counts_only_when_it_has_ended():
     for start in 0, 4:
         write(rows(start, start + 4), "/box/t", "overwrite", azure)
         assert sorted(fp.Dataset.read("/box/t", filesystem=azure).collect()["id"].to_pylist())[0] == start
+
+
+@pytest.mark.parametrize(
+    ("protocol", "settings", "uri"),
+    [
+        ("hdfs", {}, "hdfs:///lake/t"),
+        ("hdfs", {"host": "hdfs://node", "port": 8020}, "hdfs://node:8020/lake/t"),
+        ("hdfs", {"host": "cluster"}, "hdfs://cluster/lake/t"),
+        ("gcs", {}, "gs://lake/t"),
+        ("abfs", {"account_name": "shop"}, "abfss://lake@shop.dfs.core.windows.net/t"),
+    ],
+)
+def test_each_protocol_has_its_uri_in_spark(protocol, settings, uri):
+    filesystem = memory_store()
+    vars(filesystem).update(settings, protocol=protocol)
+    assert locate("/lake/t" if protocol == "hdfs" else "lake/t", filesystem).for_spark == uri

@@ -6,45 +6,10 @@ from typing import Any
 
 from pyarrow import fs
 
-from fastpart._checks import is_a
 from fastpart._runtime.threads import run_each
 
 
-def unwrap_filesystem(filesystem: Any, path: str) -> tuple[fs.FileSystem, str]:
-    """Return the filesystem under any caches and sub-trees, so that writes reach it and two routes to it are equal."""
-    if isinstance(filesystem, fs.SubTreeFileSystem):
-        return unwrap_filesystem(filesystem.base_fs, filesystem.base_path + path.lstrip("/"))
-    if isinstance(filesystem, fs.FileSystem):
-        is_plain_wrapper = type(getattr(filesystem, "handler", None)) is fs.FSSpecHandler
-        return unwrap_filesystem(filesystem.handler.fs, path) if is_plain_wrapper else (filesystem, path)
-    if not hasattr(filesystem, "protocol"):
-        raise TypeError(f"filesystem must be a pyarrow or fsspec filesystem, got {type(filesystem).__name__}")
-    if is_a(filesystem, "fsspec.implementations.dirfs", "DirFileSystem"):
-        return unwrap_filesystem(filesystem.fs, f"{filesystem.path}/{path.lstrip('/')}")
-    if is_a(filesystem, "fsspec.implementations.cached", "CachingFileSystem") or is_a(
-        filesystem, "fsspec.implementations.arrow", "ArrowFSWrapper"
-    ):
-        return unwrap_filesystem(filesystem.fs, path)
-    if is_a(filesystem, "fsspec.implementations.local", "LocalFileSystem"):
-        return fs.LocalFileSystem(), path
-    return fs.PyFileSystem(_UncachedHandler(filesystem)), path
-
-
-def protocol_of(filesystem: fs.FileSystem) -> str:
-    """Return a filesystem's protocol, such as "s3"."""
-    return filesystem.type_name.removeprefix("py::").removeprefix("fsspec+")
-
-
-def read_settings(filesystem: fs.FileSystem) -> dict[str, Any]:
-    """Return the options that a filesystem was made with. pyarrow shows those of its own only by pickling them."""
-    if isinstance(filesystem, fs.PyFileSystem):
-        wrapped = getattr(filesystem.handler, "fs", filesystem.handler)
-        return getattr(wrapped, "__dict__", {})
-    _constructor, arguments = filesystem.__reduce__()
-    return arguments[0]
-
-
-class _UncachedHandler(fs.FSSpecHandler):
+class UncachedHandler(fs.FSSpecHandler):
     """fsspec, with no listing taken from its cache and no name read as a pattern."""
 
     def get_type_name(self) -> str:

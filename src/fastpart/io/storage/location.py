@@ -1,4 +1,4 @@
-"""A path in a store."""
+"""A path in a store, and the one place that works out which kind of storage a caller means."""
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -7,10 +7,11 @@ from typing import Any
 
 from pyarrow import NativeFile, fs
 
-from fastpart.io.storage.fsspec import protocol_of, unwrap_filesystem
+from fastpart._checks import is_a
+from fastpart.io.storage.fsspec import UncachedHandler
 from fastpart.io.storage.local import LOCAL
 from fastpart.io.storage.objects import SPARK_SCHEMES, AdlfsStore, AzureStore, ObjectStore, S3Store
-from fastpart.io.storage.store import HdfsStore, Stamp, Store
+from fastpart.io.storage.store import HdfsStore, Stamp, Store, protocol_of
 from fastpart.io.storage.uri import Uri
 
 PathLike = str | os.PathLike[str]
@@ -146,16 +147,23 @@ def open_store(filesystem: fs.FileSystem) -> Store:
     """Choose the class for a kind of storage."""
     if isinstance(filesystem, fs.LocalFileSystem):
         return LOCAL
-    if filesystem.type_name == "s3":
-        return S3Store(filesystem)
     protocol = protocol_of(filesystem)
-    if SPARK_SCHEMES.get(protocol) == "abfss":
-        return AdlfsStore(filesystem) if isinstance(filesystem, fs.PyFileSystem) else AzureStore(filesystem)
-    if protocol in SPARK_SCHEMES:
-        return ObjectStore(filesystem)
     if protocol == "hdfs":
-        return HdfsStore(filesystem)
-    return Store(filesystem)
+        settings = _read_settings(filesystem)
+        return HdfsStore(filesystem, settings.get("host", "default"), settings.get("port"))
+    if protocol not in SPARK_SCHEMES:
+        return Store(filesystem)
+    settings = _read_settings(filesystem)
+    is_fsspec = isinstance(filesystem, fs.PyFileSystem)
+    if SPARK_SCHEMES[protocol] == "abfss":
+        store_class = AdlfsStore if is_fsspec else AzureStore
+        return store_class(filesystem, settings.get("account_name"))
+    if is_fsspec:
+        return ObjectStore(filesystem)
+    uploads_have_acl = any(b"acl" in header.lower() for header in settings.get("default_metadata") or ())
+    if protocol == "s3":
+        return S3Store(filesystem, uploads_have_acl)
+    return ObjectStore(filesystem, uploads_have_acl)
 
 
 def locate(path: PathLike | Location, filesystem: Any = None) -> Location:
@@ -174,10 +182,39 @@ def locate(path: PathLike | Location, filesystem: Any = None) -> Location:
         filesystem, text = uri.open() if filesystem is None else (filesystem, uri.bare_path)
     store: Store = LOCAL
     if filesystem is not None:
-        filesystem, text = unwrap_filesystem(filesystem, text)
+        filesystem, text = _unwrap_filesystem(filesystem, text)
         store = open_store(filesystem)
     if not store.has_os_paths:
         return Location(store, text.rstrip("/"), scheme)
     text = os.path.expanduser(text)
     # Dropping "link/.." from the text would name another folder than the system means.
     return Location(store, os.path.realpath(text) if ".." in text.split("/") else os.path.abspath(text))
+
+
+def _unwrap_filesystem(filesystem: Any, path: str) -> tuple[fs.FileSystem, str]:
+    """Return the filesystem under any caches and sub-trees, so that writes reach it and two routes to it are equal."""
+    if isinstance(filesystem, fs.SubTreeFileSystem):
+        return _unwrap_filesystem(filesystem.base_fs, filesystem.base_path + path.lstrip("/"))
+    if isinstance(filesystem, fs.FileSystem):
+        is_plain_wrapper = type(getattr(filesystem, "handler", None)) is fs.FSSpecHandler
+        return _unwrap_filesystem(filesystem.handler.fs, path) if is_plain_wrapper else (filesystem, path)
+    if not hasattr(filesystem, "protocol"):
+        raise TypeError(f"filesystem must be a pyarrow or fsspec filesystem, got {type(filesystem).__name__}")
+    if is_a(filesystem, "fsspec.implementations.dirfs", "DirFileSystem"):
+        return _unwrap_filesystem(filesystem.fs, f"{filesystem.path}/{path.lstrip('/')}")
+    if is_a(filesystem, "fsspec.implementations.cached", "CachingFileSystem") or is_a(
+        filesystem, "fsspec.implementations.arrow", "ArrowFSWrapper"
+    ):
+        return _unwrap_filesystem(filesystem.fs, path)
+    if is_a(filesystem, "fsspec.implementations.local", "LocalFileSystem"):
+        return fs.LocalFileSystem(), path
+    return fs.PyFileSystem(UncachedHandler(filesystem)), path
+
+
+def _read_settings(filesystem: fs.FileSystem) -> dict[str, Any]:
+    """Return the options that a filesystem was made with. pyarrow shows those of its own only by pickling them."""
+    if isinstance(filesystem, fs.PyFileSystem):
+        wrapped = getattr(filesystem.handler, "fs", filesystem.handler)
+        return getattr(wrapped, "__dict__", {})
+    _constructor, arguments = filesystem.__reduce__()
+    return arguments[0]

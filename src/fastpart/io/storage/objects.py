@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from pyarrow import fs
 
-from fastpart.io.storage.fsspec import read_settings
 from fastpart.io.storage.store import FinishLater, Stamp, Store
 
 # Each store's scheme in a stock Spark, by the protocol of its filesystem.
@@ -48,6 +47,10 @@ class ObjectStore(Store):
     can_rename = False
     max_file_bytes = 4 << 30  # S3 copies at most 5 GiB at once.
     _word_for_bucket = "bucket"
+
+    def __init__(self, filesystem: fs.FileSystem, uploads_have_acl: bool = False) -> None:
+        super().__init__(filesystem)
+        self._uploads_have_acl = uploads_have_acl
 
     def spark_uri(self, path: str) -> str:
         return f"{SPARK_SCHEMES[self.protocol]}://{path}"
@@ -102,15 +105,11 @@ class ObjectStore(Store):
         """A folder exists as soon as a file is in it."""
 
     def place(self, source: str, target: str) -> None:
-        if self._uploads_have_acl():  # pyarrow cannot give a copy an ACL, so the file is uploaded again.
+        if self._uploads_have_acl:  # pyarrow cannot give a copy an ACL, so the file is uploaded again.
             with self.open(source) as old, self.create(target) as new:
                 shutil.copyfileobj(old, new, _UPLOAD_CHUNK_BYTES)
             return
         self.filesystem.copy_file(source, target)
-
-    def _uploads_have_acl(self) -> bool:
-        headers = read_settings(self.filesystem).get("default_metadata") or ()
-        return any(b"acl" in header.lower() for header in headers)
 
     def _stamp_of(self, info: fs.FileInfo) -> Stamp:
         """Keep whole seconds: a listing may give fractions, and a request for one file does not."""
@@ -122,10 +121,13 @@ class ObjectStore(Store):
 class AzureStore(ObjectStore):
     _word_for_bucket = "container"
 
+    def __init__(self, filesystem: fs.FileSystem, account: str | None) -> None:
+        super().__init__(filesystem)
+        self._account = account
+
     def spark_uri(self, path: str) -> str:
         container, _, rest = path.partition("/")
-        account = read_settings(self.filesystem)["account_name"]
-        return f"abfss://{container}@{account}.dfs.core.windows.net/{rest}"
+        return f"abfss://{container}@{self._account}.dfs.core.windows.net/{rest}"
 
 
 class AdlfsStore(AzureStore):
@@ -147,11 +149,12 @@ class AdlfsStore(AzureStore):
 class S3Store(ObjectStore):
     """pyarrow's own S3 client, made again from the caller's settings with those that fastpart needs."""
 
-    def __init__(self, filesystem: fs.FileSystem) -> None:
-        super().__init__(_find_s3_client(filesystem))
+    def __init__(self, filesystem: fs.FileSystem, uploads_have_acl: bool) -> None:
+        super().__init__(_find_s3_client(filesystem), uploads_have_acl)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return S3Store, (self.filesystem,)  # A pickled client loses its retry strategy.
+        # A pickled client loses its retry strategy, so it is made again.
+        return S3Store, (self.filesystem, self._uploads_have_acl)
 
 
 def _is_denial(error: OSError) -> bool:
@@ -159,7 +162,7 @@ def _is_denial(error: OSError) -> bool:
 
 
 def _find_s3_client(given: fs.FileSystem) -> fs.FileSystem:
-    settings = read_settings(given)
+    _constructor, (settings,) = given.__reduce__()
     # Credentials that are not in the settings come from the environment as it was when the caller's client was made.
     has_credentials = settings["access_key"] or settings["anonymous"]
     key = (os.getpid(), pickle.dumps(settings), None if has_credentials else id(given))

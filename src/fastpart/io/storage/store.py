@@ -10,7 +10,6 @@ from pyarrow import NativeFile, PythonFile, fs
 
 from fastpart._runtime.threads import run_each, start_in_background
 from fastpart.errors import NoFileLocksError
-from fastpart.io.storage.fsspec import protocol_of, read_settings
 from fastpart.io.storage.uploads import BufferedUpload
 
 Item = TypeVar("Item")
@@ -283,9 +282,16 @@ class Store:
 
 
 class HdfsStore(Store):
+    def __init__(self, filesystem: fs.FileSystem, host: str, port: int | None) -> None:
+        super().__init__(filesystem)
+        self._host, self._port = host.removeprefix("hdfs://"), port
+
     def spark_uri(self, path: str) -> str:
-        settings = read_settings(self.filesystem)
-        host, port = settings.get("host", "default").removeprefix("hdfs://"), settings.get("port")
-        if host == "default":
+        if self._host == "default":
             return f"hdfs://{path}"
-        return f"hdfs://{host}:{port}{path}" if port else f"hdfs://{host}{path}"
+        return f"hdfs://{self._host}:{self._port}{path}" if self._port else f"hdfs://{self._host}{path}"
+
+
+def protocol_of(filesystem: fs.FileSystem) -> str:
+    """Return a filesystem's protocol, such as "s3"."""
+    return filesystem.type_name.removeprefix("py::").removeprefix("fsspec+")

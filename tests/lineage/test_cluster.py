@@ -12,8 +12,8 @@ from distributed import get_worker
 
 import fastpart as fp
 from fastpart._runtime.budget import Budget
-from fastpart.lineage.engines import rounds
-from fastpart.lineage.engines.dask import Cluster
+from fastpart.lineage.engines.dask import rounds
+from fastpart.lineage.engines.dask.cluster import DaskEngine
 from tests.lineage.clusters import two_workers
 from tests.lineage.pipelines import random_pipeline, random_table, rows_of, run_partitions
 
@@ -141,8 +141,8 @@ def test_an_error_names_its_place_stops_the_other_tasks_and_leaves_nothing(clien
 
 def test_a_thousand_by_a_thousand_shuffle_makes_no_million_tasks(client):
     dataset = fp.Dataset.from_table(random_table(10), 1000).partition_by(fp.SqlHashPartitioner(1000), "k")
-    engine = Cluster(client, Budget.of(None))
-    engine.shuffle(stage := dataset.stages()[0], stage.output)
+    engine = DaskEngine(client, Budget.of(None))
+    engine.write_shuffle(stage := dataset.stages()[0], stage.output)
     assert len(engine._graph) < 70_000
     assert max(len(task.dependencies) for task in engine._graph.values()) <= rounds.MAX_FAN_OUT + 1
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import fastpart as fp
 from fastpart._runtime.budget import Budget
-from fastpart.lineage.operators import joins
+from fastpart.lineage.operators.join_schemas import FILTERING_JOINS, JOIN_TYPES
 
 NAN, OTHER_NAN = np.array([0x7FF8 << 48, (0xFFF8 << 48) + 1], np.uint64).view(np.float64)
 HASH = fp.SqlHashPartitioner(7)
@@ -32,7 +32,7 @@ def shuffles(joined):
 @given(
     st.lists(st.sampled_from([None, 0, 1, 1, 2, 3, 4, 5]), max_size=20),
     st.lists(st.sampled_from([None, 0, 1, 1, 2, 4, 6]), max_size=20),
-    st.sampled_from(list(joins.JOINS)),
+    st.sampled_from(JOIN_TYPES),
     st.integers(1, 400),
     st.booleans(),
 )
@@ -40,7 +40,7 @@ def test_rows_and_their_order_are_the_same_in_any_window(left, right, how, windo
     expected = []
     for key in [None, *range(7)]:
         ours, theirs = ([at for at, each in enumerate(keys) if each == key] for keys in (left, right))
-        if how in joins.FILTERS:
+        if how in FILTERING_JOINS:
             expected += [(key, a) for a in ours if (key is not None and bool(theirs)) == (how == "semi")]
         elif key is not None and ours and theirs:
             expected += [(key, a, b) for a in ours for b in theirs]

@@ -1,79 +1,82 @@
-"""What a dataset's actions run."""
+"""A dataset's actions, each as a task for `Job.run` or as a stream."""
 
+import logging
 from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
-from itertools import pairwise
 
 import pyarrow as pa
 
 from fastpart._arrow.batches import Batches
 from fastpart._runtime.progress import ProgressMeter
-from fastpart.lineage.engines.small_jobs import Whole, run_at_once
-from fastpart.lineage.jobs import Job, PlanSource
-from fastpart.lineage.operators.scans import FileScan, Slice
+from fastpart.lineage.jobs import Job, PlanSource, read_partition
+from fastpart.lineage.operators.file_scans import FileScan
+from fastpart.lineage.operators.scans import TableSlice
 from fastpart.lineage.plan import Node
-from fastpart.lineage.pushdown import only, with_footers
+from fastpart.lineage.planner.pushdown import add_footer_metadata, prune_columns
+
+logger = logging.getLogger(__name__)
 
 
-def tables(node: Node, job: Job) -> list[pa.Table]:
-    if small := _at_once(node := with_footers(node), job):
-        return [small.rows.slice(start, stop - start) for start, stop in pairwise(small.bounds.tolist())]
-    return [each.rows for each in job.run(node, _read_all)]
+def collect_partitions(node: Node, job: Job) -> list[pa.Table]:
+    node = add_footer_metadata(node)
+    slices = job.run(
+        node, read_partition, small_job_task=lambda result: list(map(TableSlice, result.split()))
+    )
+    return [part.rows for part in slices]
 
 
-def table(node: Node, job: Job) -> pa.Table:
-    if small := _at_once(node := with_footers(node), job):
-        return small.rows
-    parts = [each.rows for each in job.run(node, _read_all)]
-    return pa.concat_tables(parts) if parts else node.schema.empty_table()
+def collect_table(node: Node, job: Job) -> pa.Table:
+    return job.collect(add_footer_metadata(node))
 
 
-def _at_once(node: Node, job: Job) -> Whole | None:
-    return run_at_once(node, job.budget) if job.client is None and job.progress is None else None
+def count_rows(node: Node, job: Job) -> int:
+    if job.client is None and isinstance(node.scan, FileScan):
+        num_rows = node.scan.count_rows()
+        if num_rows is not None:
+            logger.debug("The files' footers give the count, so no rows are read")
+            ProgressMeter(job.progress, "Computing", 1).finish()
+            return num_rows
+    node = prune_columns(node, (), keeps_order=False)
+    return sum(job.run(node, _count_partition, small_job_task=lambda result: [result.rows.num_rows]))
 
 
-def count(node: Node, job: Job) -> int:
-    if job.client is None and isinstance(node.scan, FileScan) and (rows := node.scan.count()) is not None:
-        ProgressMeter(job.progress, "Computing", 1).finish()
-        return rows
-    small = _at_once(node := only(node, (), keeps_order=False), job)
-    return len(small.rows) if small else sum(job.run(node, _count))
+def read_head(node: Node, num_rows: int, job: Job) -> pa.Table:
+    if job.client is not None and num_rows:
+        heads = job.run(node, partial(_read_partition_head, num_rows))
+        return _take_first_rows(
+            (batch for head in heads for batch in head.rows.to_batches()), node.schema, num_rows
+        )
+    with closing(_stream_rows(node, job)) as batches:  # type: ignore[type-var]
+        return _take_first_rows(batches, node.schema, num_rows)
 
 
-def head(node: Node, n: int, job: Job) -> pa.Table:
-    if job.client is not None and n:
-        parts = job.run(node, partial(_read_first, node.schema, n))
-        return _read_first(
-            node.schema, n, 0, (batch for part in parts for batch in part.rows.to_batches())
-        ).rows
-    with closing(_stream(node, job)) as batches:  # type: ignore[type-var]
-        return _read_first(node.schema, n, 0, batches).rows
+def open_reader(node: Node, job: Job) -> pa.RecordBatchReader:
+    return pa.RecordBatchReader.from_batches(node.schema, _stream_rows(node, job))
 
 
-def reader(node: Node, job: Job) -> pa.RecordBatchReader:
-    return pa.RecordBatchReader.from_batches(node.schema, _stream(node, job))
-
-
-def _stream(node: Node, job: Job) -> Batches:
+def _stream_rows(node: Node, job: Job) -> Batches:
     source = PlanSource(schema=node.schema, node=node, budget=job.budget)
     meter = ProgressMeter(job.progress, "Computing", source.size)
     yield from source.batches(budget=job.budget, meter=meter)
     meter.finish()
 
 
-def _read_all(partition: int, batches: pa.RecordBatchReader) -> Slice:
-    return Slice(batches.read_all())
-
-
-def _read_first(schema: pa.Schema, n: int, partition: int, batches: Iterable[pa.RecordBatch]) -> Slice:
+def _take_first_rows(batches: Iterable[pa.RecordBatch], schema: pa.Schema, num_rows: int) -> pa.Table:
+    """Read no batch beyond the one that completes the rows."""
     kept = []
-    for batch in batches if n else ():
-        kept.append(batch.slice(0, n))
-        if not (n := n - len(kept[-1])):
-            break
-    return Slice(pa.Table.from_batches(kept, schema))
+    if num_rows:
+        for batch in batches:
+            kept.append(batch.slice(0, num_rows))
+            num_rows -= kept[-1].num_rows
+            if not num_rows:
+                break
+    return pa.Table.from_batches(kept, schema)
 
 
-def _count(partition: int, batches: pa.RecordBatchReader) -> int:
+def _read_partition_head(num_rows: int, partition: int, batches: pa.RecordBatchReader) -> TableSlice:
+    return TableSlice(_take_first_rows(batches, batches.schema, num_rows))
+
+
+def _count_partition(partition: int, batches: pa.RecordBatchReader) -> int:
     return sum(batch.num_rows for batch in batches)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any, Unpack
+from typing import Any, Unpack, get_args
 from weakref import WeakValueDictionary
 
 import pyarrow as pa
@@ -14,7 +14,7 @@ from fastpart._checks import check_choice, check_count
 from fastpart._runtime.budget import Budget, SpillDir
 from fastpart._runtime.progress import Progress
 from fastpart._sizes import format_count
-from fastpart.grouping import Plan, coalesce
+from fastpart.grouping import Plan
 from fastpart.io.formats.base import format_from_name
 from fastpart.io.formats.parquet.writer import ParquetOptions
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
@@ -30,22 +30,21 @@ from fastpart.layouts.stored import StoredTable, table_in
 from fastpart.layouts.targets import Target
 from fastpart.layouts.writer import PlainWriter, read_stored_schema
 from fastpart.lineage import actions, building
-from fastpart.lineage.dependencies import Dependency, ShuffleDependency
+from fastpart.lineage.dependencies import Dependency
 from fastpart.lineage.explain import Explanation, Stages
 from fastpart.lineage.jobs import Job, JobOptions, PlanSource
-from fastpart.lineage.joining import joined
-from fastpart.lineage.operators.rows import MapPartitions
-from fastpart.lineage.operators.scans import FileScan, TableScan
-from fastpart.lineage.output import write_plan
-from fastpart.lineage.placement import settled
-from fastpart.lineage.plan import Hosts, Node, child, plan_bucket_scan, scanned
-from fastpart.lineage.pushdown import carried, with_footers
+from fastpart.lineage.operators.file_scans import FileScan
+from fastpart.lineage.operators.join_schemas import JoinType
+from fastpart.lineage.output import FormatName, WriteMode, write_plan
+from fastpart.lineage.placement import resolve_partitioner
+from fastpart.lineage.plan import Hosts, Node, plan_bucket_scan, plan_scan
+from fastpart.lineage.planner import narrow, pushdown
+from fastpart.lineage.planner.joins import plan_join
+from fastpart.lineage.planner.tables import plan_table_scan
+from fastpart.lineage.planner.unions import plan_union
 from fastpart.lineage.stages import cut_stages
-from fastpart.partitioners import Partitioner, PartitionIdPassthrough
-from fastpart.shuffle.routing import MAX_PARTS
+from fastpart.partitioners import Partitioner
 from fastpart.shuffle.serializers import Serializer
-
-_DEFAULT_PARTITION_ROWS, _MOST_DEFAULT_PARTITIONS = 250_000, 200
 
 
 class Dataset:
@@ -81,11 +80,7 @@ class Dataset:
             types: Casts columns by name, without loss or not at all.
             hosts, sizes: One entry a partition, in the forms that `coalesce` and `balance` take.
         """
-        source = load_source(table, types)
-        if num_partitions is None:
-            num_partitions = min(max(-(-source.size // _DEFAULT_PARTITION_ROWS), 1), _MOST_DEFAULT_PARTITIONS)
-        scan = TableScan(source.table, check_count(num_partitions, "num_partitions", high=MAX_PARTS))
-        return to_dataset(scanned("from_table", source, scan, hosts, sizes))
+        return to_dataset(plan_table_scan(load_source(table, types), num_partitions, hosts, sizes))
 
     @classmethod
     def read(
@@ -93,7 +88,7 @@ class Dataset:
         path: PathLike | Iterable[PathLike],
         num_partitions: int | None = None,
         *,
-        format: str | None = None,
+        format: FormatName | None = None,
         types: Types = None,
         infer_types: bool = False,
         csv: CsvOptions | None = None,
@@ -137,12 +132,13 @@ class Dataset:
             table = table_in(snapshots, reading, types) if may_be_table else None
             return table or open_snapshots(snapshots, reading, types=types)
 
-        if isinstance(source := retry_after_commits(open_source), StoredTable):
+        source = retry_after_commits(open_source)
+        if isinstance(source, StoredTable):
             return to_dataset(plan_bucket_scan(source))
         files = source.with_null_for_empty()  # Any column may become a key.
         scan = FileScan.of(files, num_partitions, hosts is not None or sizes is not None)
         label = f"read({format_count(len(files.files), f'{files.format} file')})"
-        return to_dataset(scanned(label, files, scan, hosts, sizes))
+        return to_dataset(plan_scan(label, files, scan, hosts, sizes))
 
     @property
     def schema(self) -> pa.Schema:
@@ -156,7 +152,7 @@ class Dataset:
     @property
     def partitioner(self) -> Partitioner | None:
         """What placed the rows, if they are known to be where it puts their `keys`."""
-        return settled(self._node.placement.rule) if self._node.placement else None
+        return resolve_partitioner(self._node.placement.rule) if self._node.placement else None
 
     @property
     def keys(self) -> list[str] | None:
@@ -180,19 +176,19 @@ class Dataset:
 
     @cached_property
     def _dependencies(self) -> list[Dependency]:
-        return [each.with_parent(to_dataset(each.parent)) for each in self._node.dependencies]
+        return [link.with_parent(to_dataset(link.parent)) for link in self._node.dependencies]
 
     def filter(self, expr: pc.Expression) -> "Dataset":
         """Keep the rows for which the pyarrow expression ``expr`` is true. Files that can hold none are skipped."""
-        return to_dataset(building.filtered(self._node, expr))
+        return to_dataset(narrow.plan_filter(self._node, expr))
 
     def with_columns(self, /, **columns: pc.Expression) -> "Dataset":
         """Add columns, or replace those of the same names. Each is a pyarrow expression of the present ones."""
-        return to_dataset(building.with_columns(self._node, columns)) if columns else self
+        return to_dataset(narrow.plan_with_columns(self._node, columns)) if columns else self
 
     def select(self, columns: Names) -> "Dataset":
         """Keep ``columns``, in that order. Where no step needs the others, they are not read."""
-        return to_dataset(building.selected(self._node, columns))
+        return to_dataset(narrow.plan_select(self._node, columns))
 
     def map_partitions(
         self,
@@ -210,24 +206,24 @@ class Dataset:
             with_index: Whether ``f`` takes the partition's id first.
             preserves_partitioning: A promise that ``f`` changes no key.
         """
-        step = MapPartitions(f, self.schema, schema, with_index)
-        label = f"map_partitions({getattr(f, '__name__', type(f).__name__)})"
-        return to_dataset(building.mapped(self._node, label, step, preserves_partitioning))
+        return to_dataset(
+            narrow.plan_map_partitions(self._node, f, schema, with_index, preserves_partitioning)
+        )
 
     def union(self, *others: "Dataset") -> "Dataset":
         """Put the partitions end to end; if all are placed alike, join those of equal id and keep the partitioner."""
-        return to_dataset(building.union(list(map(_node_of, (self, *others)))))
+        return to_dataset(plan_union(list(map(_unwrap_dataset, (self, *others)))))
 
     def prune(self, keep: Callable[[int], object] | Iterable[int]) -> "Dataset":
         """Keep the partitions whose id passes ``keep``, or is in it. The others are never read."""
-        return to_dataset(building.pruned(self._node, keep))
+        return to_dataset(narrow.plan_prune(self._node, keep))
 
     def filter_by_range(self, lo: Any, hi: Any, by: Names | None = None) -> "Dataset":
         """Keep the keys from ``lo`` to ``hi``, both included; None leaves an end open. ``by`` defaults to `keys`.
 
         If a `RangePartitioner` placed those columns, only the partitions that can hold such keys are read.
         """
-        return to_dataset(building.in_range(self._node, lo, hi, by))
+        return to_dataset(narrow.plan_range_filter(self._node, lo, hi, by))
 
     def partition_by(
         self,
@@ -249,20 +245,15 @@ class Dataset:
 
         The steps before it then run in only that many tasks. ``shuffle`` makes it `repartition`.
         """
+        if not shuffle:
+            return to_dataset(narrow.plan_coalesce(self._node, n))
         if isinstance(n, Plan):
-            if shuffle:
-                raise ValueError("a plan merges whole partitions, so it does not go with shuffle=True")
-            return to_dataset(building.coalesced(self._node, f"coalesce({len(n)})", n))
-        if shuffle:
-            return self.repartition(n)
-        return to_dataset(
-            building.coalesced(self._node, f"coalesce({n})", coalesce(self.hosts or self.num_partitions, n))
-        )
+            raise ValueError("a plan merges whole partitions, so it does not go with shuffle=True")
+        return self.repartition(n)
 
     def repartition(self, n: int, *, serializer: str | Serializer = "arrow") -> "Dataset":
         """Deal the rows round robin into ``n`` partitions, as ``RDD.repartition`` does in Scala."""
-        link = ShuffleDependency(self._node, ids := PartitionIdPassthrough(n), None, serializer)
-        return to_dataset(child(f"repartition({n})", [link], self.schema, ids.num_partitions))
+        return to_dataset(building.plan_repartition(self._node, n, serializer))
 
     def sort_by_key(
         self,
@@ -281,12 +272,7 @@ class Dataset:
             serializer: As in `Shuffle`.
             engine: Takes the sample, if the number of partitions or the partitioner is needed before an action.
         """
-        n = check_count(
-            self._node.most_partitions or 1 if n is None else n, "the number of partitions", high=MAX_PARTS
-        )
-        return to_dataset(
-            building.sorted_by_key(self._node, by, n, ascending, serializer, Job.of(engine).sample)
-        )
+        return to_dataset(building.plan_sort(self._node, by, n, ascending, serializer, Job.of(engine).sample))
 
     def combine_by_key(
         self,
@@ -302,7 +288,7 @@ class Dataset:
         ``partitioner`` defaults to the one that placed these keys, with no shuffle, or else to a `SqlHashPartitioner`.
         """
         return to_dataset(
-            building.combined(self._node, by, aggregator, partitioner, map_side_combine, serializer)
+            building.plan_aggregation(self._node, by, aggregator, partitioner, map_side_combine, serializer)
         )
 
     def join(
@@ -311,7 +297,7 @@ class Dataset:
         by: Names,
         partitioner: Partitioner | int | None = None,
         *,
-        how: str = "inner",
+        how: JoinType = "inner",
         right_by: Names | None = None,
         suffix: str = "_right",
     ) -> "Dataset":
@@ -324,7 +310,9 @@ class Dataset:
             how: "inner", "left", "right" or "full"; or "semi" or "anti", for the left's rows that have a match or none.
             suffix: Added to the right's names that clash.
         """
-        return to_dataset(joined(self._node, _node_of(other), by, right_by or by, partitioner, how, suffix))
+        return to_dataset(
+            plan_join(self._node, _unwrap_dataset(other), by, right_by or by, partitioner, how, suffix)
+        )
 
     def stages(self) -> Stages:
         """Return the stages in running order."""
@@ -349,7 +337,7 @@ class Dataset:
             memory_limit, spill_dir: Shuffles and sorts spill to the folder when together they pass the limit.
             progress: A function of a step's name and the share of it that is done.
         """
-        return actions.tables(self._node, Job.of(engine, memory_limit, spill_dir, progress))
+        return actions.collect_partitions(self._node, Job.of(engine, memory_limit, spill_dir, progress))
 
     def collect(
         self,
@@ -360,19 +348,21 @@ class Dataset:
         progress: Progress | None = None,
     ) -> pa.Table:
         """Return `partitions` as one table."""
-        return actions.table(self._node, Job.of(engine, memory_limit, spill_dir, progress))
+        return actions.collect_table(self._node, Job.of(engine, memory_limit, spill_dir, progress))
 
     def count(self, engine: Any = None, **options: Unpack[JobOptions]) -> int:
         """Return the number of rows. The options are those of `partitions`."""
-        return actions.count(self._node, Job.of(engine, **options))
+        return actions.count_rows(self._node, Job.of(engine, **options))
 
     def head(self, n: int = 10, engine: Any = None, **options: Unpack[JobOptions]) -> pa.Table:
         """Return the first ``n`` rows, and read little more. The options are those of `partitions`."""
-        return actions.head(self._node, check_count(n, "n", low=0, high=2**63 - 1), Job.of(engine, **options))
+        return actions.read_head(
+            self._node, check_count(n, "n", low=0, high=2**63 - 1), Job.of(engine, **options)
+        )
 
     def to_reader(self, **options: Unpack[JobOptions]) -> pa.RecordBatchReader:
         """Return a stream of the rows, which threads compute as it is read. The options are those of `partitions`."""
-        return actions.reader(self._node, Job.of(None, **options))
+        return actions.open_reader(self._node, Job.of(None, **options))
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         return self.to_reader().__arrow_c_stream__(requested_schema)
@@ -382,8 +372,8 @@ class Dataset:
         path: PathLike,
         engine: Any = None,
         *,
-        format: str | None = None,
-        mode: str = "error",
+        format: FormatName | None = None,
+        mode: WriteMode = "error",
         compression: str | None = None,
         delta_encoding: bool = False,
         filesystem: Any = None,
@@ -404,7 +394,7 @@ class Dataset:
         Raises:
             FileExistsError: The folder holds files that ``mode`` may not touch.
             ValueError: It holds other columns, or this dataset's source.
-            CommitUnknownError: A store went silent at the commit. After any other error, nothing has changed.
+            CommitUnknownError: The commit's outcome is unknown. After any other error, nothing has changed.
         """
         target, job = locate(path, filesystem), Job.of(engine, memory_limit, spill_dir, progress)
         sink = Sink.of(
@@ -413,26 +403,26 @@ class Dataset:
             row_group_bytes=job.budget.row_group,
             parquet=ParquetOptions(delta_encoding=delta_encoding),
         )
-        check_choice(mode, "mode", ("error", "append", "overwrite"))
+        check_choice(mode, "mode", get_args(WriteMode))
         for source in self._node.inputs:
             source.check_apart_from(target)
-        node, place = with_footers(self._node), Target.find(target)
+        node, place = pushdown.add_footer_metadata(self._node), Target.find(target)
         if mode == "append" and (stored := read_stored_schema(place, sink.format)) is not None:
-            node = building.in_order_of(node, stored)
-        node = carried(node) if sink.format == "parquet" else node
-        writer = PlainWriter(place, mode, node.schema, sink, self._node.most_partitions)
+            node = narrow.match_stored_schema(node, stored)
+        node = pushdown.use_passthrough_types(node) if sink.format == "parquet" else node
+        writer = PlainWriter(place, mode, node.schema, sink, self._node.max_partitions)
         return sum(file.num_rows for file in write_plan(node, writer, job))
 
     def __fastpart_source__(self, budget: Budget | None = None) -> PlanSource:
         return PlanSource(
-            schema=with_footers(self._node).schema,
+            schema=pushdown.add_footer_metadata(self._node).schema,
             inferred_types=self._node.inferred_types,
             node=self._node,
             budget=budget or Budget.of(None),
         )
 
     def __repr__(self) -> str:
-        return f"<Dataset {describe_schema(self.schema)} in {self._node.counted('partition')}>"
+        return f"<Dataset {describe_schema(self.schema)} in {self._node.describe_count('partition')}>"
 
 
 # A node has one Dataset for as long as anyone holds it, so that a dependency's parent is the very one that the caller has.
@@ -449,7 +439,7 @@ def files_read_by(source: Any) -> list[Files]:
     return [files for part in parts if isinstance(part, Dataset) for files in part._node.inputs]
 
 
-def _node_of(other: object) -> Node:
+def _unwrap_dataset(other: object) -> Node:
     if not isinstance(other, Dataset):
         raise TypeError(f"expected a Dataset, got {type(other).__name__}; make one with Dataset.from_table")
     return other._node

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
 from itertools import chain
-from typing import Any, Self, overload
+from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
 import pyarrow as pa
@@ -17,14 +17,23 @@ from fastpart.grouping import Plan
 from fastpart.keys import Types
 from fastpart.keys.buffers import from_numbers
 from fastpart.keys.names import Names, SortBy, resolve_names
-from fastpart.lineage.placement import PendingRanges, settled
+from fastpart.lineage.placement import PendingRanges, resolve_partitioner
 from fastpart.partitioners import Partitioner, RangePartitioner
 from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.routing import count_parts
 from fastpart.shuffle.spec import ShuffleSpec
 
-# Starts, sizes and parents: child ``i`` has ``parents[starts[i]:starts[i] + sizes[i]]``. Spans may overlap.
-Spans = tuple[RowIndices, RowIndices, RowIndices]
+
+class Spans(NamedTuple):
+    """Child ``i`` reads ``parents[starts[i]:starts[i] + sizes[i]]``. Spans may overlap."""
+
+    starts: RowIndices
+    sizes: RowIndices
+    parents: RowIndices
+
+    @classmethod
+    def one_each(cls, parents: RowIndices) -> "Spans":
+        return cls(np.arange(len(parents)), np.ones(len(parents), np.int64), parents)
 
 
 class Dependency(ABC):
@@ -51,10 +60,10 @@ class Dependency(ABC):
         ([1], [[], [0], [1]])
         """
         if isinstance(partitions, Iterable) and getattr(partitions, "ndim", None) != 0:
-            spans = self._spans(read_ids(partitions, self._num_children()))
+            spans = self._find_spans(read_ids(partitions, self._count_children()))
             return pa.LargeListViewArray.from_arrays(*map(from_numbers, spans))
         partition = check_count(partitions, "a partition id", low=-(2**63), high=2**63 - 1)
-        (start,), (size,), parents = self._spans(read_ids([partition], self._num_children()))
+        (start,), (size,), parents = self._find_spans(read_ids([partition], self._count_children()))
         return parents[start : start + size].tolist()
 
     def with_parent(self, parent: Any) -> Self:
@@ -63,25 +72,27 @@ class Dependency(ABC):
         vars(link)["parent"] = parent
         return link
 
-    def parent_pairs(self, partitions: RowIndices) -> tuple[RowIndices, RowIndices]:
-        """Return, for each parent partition that is read, the place of its reader in ``partitions``, and its id."""
-        starts, sizes, parents = self._spans(partitions)
+    def list_parent_pairs(self, partitions: RowIndices) -> tuple[RowIndices, RowIndices]:
+        """Return, for each parent partition that is read, the position of its reader in ``partitions``, and its id."""
+        starts, sizes, parents = self._find_spans(partitions)
         readers = np.repeat(np.arange(len(partitions)), sizes)
-        return readers, parents[np.arange(len(readers)) + (starts - sizes.cumsum() + sizes)[readers]]
+        first_pairs = sizes.cumsum() - sizes
+        offsets_in_span = np.arange(len(readers)) - first_pairs[readers]
+        return readers, parents[starts[readers] + offsets_in_span]
 
     @abstractmethod
-    def _num_children(self) -> int: ...
+    def _count_children(self) -> int: ...
 
     @abstractmethod
-    def _spans(self, partitions: RowIndices) -> Spans: ...
+    def _find_spans(self, partitions: RowIndices) -> Spans: ...
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a {type(self).__name__} cannot be changed")
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__}{self._details()}>"
+        return f"<{type(self).__name__}{self._describe_details()}>"
 
-    def _details(self) -> str:
+    def _describe_details(self) -> str:
         return ""
 
 
@@ -95,11 +106,11 @@ class OneToOneDependency(NarrowDependency):
     def __init__(self, parent: Any) -> None:
         super().__init__(parent)
 
-    def _num_children(self) -> int:
+    def _count_children(self) -> int:
         return self.parent.num_partitions
 
-    def _spans(self, partitions: RowIndices) -> Spans:
-        return np.arange(len(partitions)), np.ones(len(partitions), np.int64), partitions
+    def _find_spans(self, partitions: RowIndices) -> Spans:
+        return Spans.one_each(partitions)
 
 
 class RangeDependency(NarrowDependency):
@@ -112,20 +123,21 @@ class RangeDependency(NarrowDependency):
     def __init__(self, parent: Any, in_start: int, out_start: int, length: int) -> None:
         given = {"in_start": in_start, "out_start": out_start, "length": length}
         super().__init__(parent, **{name: check_count(value, name, low=0) for name, value in given.items()})
-        if (stop := self.in_start + self.length) > parent.num_partitions:
+        stop = self.in_start + self.length
+        if stop > parent.num_partitions:
             raise ValueError(
                 f"the range ends at partition {stop - 1}, but the parent has {parent.num_partitions}"
             )
 
-    def _num_children(self) -> int:
+    def _count_children(self) -> int:
         return MAX_JAVA_INT
 
-    def _spans(self, partitions: RowIndices) -> Spans:
+    def _find_spans(self, partitions: RowIndices) -> Spans:
         inside = (partitions >= self.out_start) & (partitions < self.out_start + self.length)
         sizes = inside.astype(np.int64)
-        return sizes.cumsum() - sizes, sizes, partitions[inside] + (self.in_start - self.out_start)
+        return Spans(sizes.cumsum() - sizes, sizes, partitions[inside] + (self.in_start - self.out_start))
 
-    def _details(self) -> str:
+    def _describe_details(self) -> str:
         return f": in_start={self.in_start}, out_start={self.out_start}, length={self.length}"
 
 
@@ -147,13 +159,13 @@ class PruneDependency(NarrowDependency):
         vars(self)["kept"] = np.unique(read_ids(keep, count))
         self.kept.flags.writeable = False
 
-    def _num_children(self) -> int:
+    def _count_children(self) -> int:
         return len(self.kept)
 
-    def _spans(self, partitions: RowIndices) -> Spans:
-        return np.arange(len(partitions)), np.ones(len(partitions), np.int64), self.kept[partitions]
+    def _find_spans(self, partitions: RowIndices) -> Spans:
+        return Spans.one_each(self.kept[partitions])
 
-    def _details(self) -> str:
+    def _describe_details(self) -> str:
         return f": {len(self.kept)} of {self.parent.num_partitions} partitions"
 
 
@@ -161,7 +173,7 @@ class CoalesceDependency(NarrowDependency):
     """Partition ``i`` reads group ``i`` of a plan."""
 
     plan: Plan
-    _all: Spans
+    _all_spans: Spans
 
     def __init__(self, parent: Any, plan: Plan) -> None:
         super().__init__(parent, plan=plan)
@@ -169,7 +181,8 @@ class CoalesceDependency(NarrowDependency):
             raise ValueError(
                 f"the plan groups {len(plan.assignment)} parents, but there are {parent.num_partitions} partitions"
             )
-        if len(missing := np.flatnonzero(plan.assignment < 0)):
+        missing = np.flatnonzero(plan.assignment < 0)
+        if len(missing):
             raise ValueError(
                 f"the plan leaves out partition {missing[0]}, whose rows would be lost; "
                 "prune the empty partitions first, or plan with fp.balance"
@@ -177,16 +190,16 @@ class CoalesceDependency(NarrowDependency):
         sizes = np.bincount(plan.assignment, minlength=len(plan))
         members = np.fromiter(chain.from_iterable(plan.groups), np.int64)
         members.flags.writeable = False
-        vars(self)["_all"] = sizes.cumsum() - sizes, sizes, members
+        vars(self)["_all_spans"] = Spans(sizes.cumsum() - sizes, sizes, members)
 
-    def _num_children(self) -> int:
+    def _count_children(self) -> int:
         return len(self.plan)
 
-    def _spans(self, partitions: RowIndices) -> Spans:
-        starts, sizes, members = self._all
-        return starts[partitions], sizes[partitions], members
+    def _find_spans(self, partitions: RowIndices) -> Spans:
+        starts, sizes, members = self._all_spans
+        return Spans(starts[partitions], sizes[partitions], members)
 
-    def _details(self) -> str:
+    def _describe_details(self) -> str:
         return f": {self.parent.num_partitions} partitions in {len(self.plan)} groups"
 
 
@@ -198,13 +211,13 @@ class SplitDependency(NarrowDependency):
     def __init__(self, parent: Any, sources: RowIndices) -> None:
         super().__init__(parent, sources=sources)
 
-    def _num_children(self) -> int:
+    def _count_children(self) -> int:
         return len(self.sources)
 
-    def _spans(self, partitions: RowIndices) -> Spans:
-        return np.arange(len(partitions)), np.ones(len(partitions), np.int64), self.sources[partitions]
+    def _find_spans(self, partitions: RowIndices) -> Spans:
+        return Spans.one_each(self.sources[partitions])
 
-    def _details(self) -> str:
+    def _describe_details(self) -> str:
         return f": {self.parent.num_partitions} partitions into {len(self.sources)}"
 
 
@@ -220,7 +233,8 @@ class ShuffleDependency(Dependency):
     aggregator: Any
     map_side_combine: bool
     rule: Partitioner | PendingRanges
-    trial: BoundSpec  # The settings bound to the parent's schema, with a stand-in for ranges that are yet to be sampled.
+    # The settings bound to the parent's schema, with a stand-in for ranges that are yet to be sampled.
+    unsampled_spec: BoundSpec
 
     def __init__(
         self,
@@ -235,20 +249,20 @@ class ShuffleDependency(Dependency):
         sort_by: SortBy | None = None,
         types: Types = None,
     ) -> None:
-        shown = {
+        options = {
             "serializer": serializer,
             "key_ordering": key_ordering,
             "aggregator": aggregator,
             "map_side_combine": map_side_combine,
         }
-        super().__init__(parent, **shown)
+        super().__init__(parent, **options)
         keys = () if by is None else resolve_names(parent.schema.names, by, as_key=True)
         is_pending = isinstance(partitioner, PendingRanges)
         rule: Any = RangePartitioner([], order="sql") if is_pending else partitioner
-        spec = ShuffleSpec(rule, keys, sort_by=sort_by, types=types, **shown)
+        spec = ShuffleSpec(rule, keys, sort_by=sort_by, types=types, **options)
         vars(self).update(
             by=spec.by,
-            trial=BoundSpec(spec, parent.schema),
+            unsampled_spec=BoundSpec(spec, parent.schema),
             rule=partitioner if is_pending else spec.partitioner,
         )
         if keys:  # Refuses a type that the partitioner cannot take.
@@ -256,27 +270,28 @@ class ShuffleDependency(Dependency):
 
     @property
     def partitioner(self) -> Partitioner:
-        return settled(self.rule)
+        return resolve_partitioner(self.rule)
 
     @property
     def schema(self) -> pa.Schema:
-        """That of the rows that come out."""
-        return self.trial.schema
+        """The schema of the rows that come out."""
+        return self.unsampled_spec.schema
 
     @property
-    def sides(self) -> BoundSpec:
-        if self.rule is self.trial.spec.partitioner:
-            return self.trial
-        return BoundSpec(replace(self.trial.spec, partitioner=self.partitioner), self.parent.schema)
+    def bound_spec(self) -> BoundSpec:
+        """The settings to run with. Asking samples a sort's ranges, if no job has yet."""
+        if self.rule is self.unsampled_spec.spec.partitioner:
+            return self.unsampled_spec
+        return BoundSpec(replace(self.unsampled_spec.spec, partitioner=self.partitioner), self.parent.schema)
 
-    def _num_children(self) -> int:
+    def _count_children(self) -> int:
         return count_parts(self.partitioner)
 
-    def _spans(self, partitions: RowIndices) -> Spans:
+    def _find_spans(self, partitions: RowIndices) -> Spans:
         count = self.parent.num_partitions
-        return np.zeros(len(partitions), np.int64), np.full(len(partitions), count), np.arange(count)
+        return Spans(np.zeros(len(partitions), np.int64), np.full(len(partitions), count), np.arange(count))
 
-    def _details(self) -> str:
+    def _describe_details(self) -> str:
         return f": {self.rule!r} by {', '.join(self.by)}" if self.by else ": round robin"
 
 
@@ -287,7 +302,8 @@ def read_ids(partitions: Iterable[int], count: int) -> RowIndices:
         raise TypeError(
             f"partition ids must be a flat list of integers, got {ids.dtype} of shape {ids.shape}"
         )
-    if ids.size and len(wrong := ids[(ids < 0) | (ids >= count)]):
+    wrong = ids[(ids < 0) | (ids >= count)] if ids.size else ids
+    if len(wrong):
         there_are = f"the partitions are 0..{count - 1}" if count else "there are no partitions"
         raise ValueError(f"partition id {wrong[0]} is out of range: {there_are}")
     return ids.astype(np.int64)

@@ -1,4 +1,4 @@
-"""What is known of where a dataset's keys lie, and when that spares a shuffle."""
+"""What is known of which partition each key is in, and when that spares a shuffle."""
 
 import json
 import math
@@ -12,29 +12,34 @@ from fastpart.keys import parse_type
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.types import contains_type, plain_type
 from fastpart.partitioners import Partitioner, RangePartitioner, SqlHashPartitioner
+from fastpart.shuffle.routing import count_parts
 
 
 class PendingRanges:
-    """Range bounds that come from a sample of ``keys``, a node of a plan.
+    """A sort's range partitioner, whose bounds come from a sample of ``keys``, a node of a plan.
 
-    The first job that needs them takes the sample as one of its stages. ``sample`` does so now, for whoever asks sooner.
+    The first job that needs the bounds takes the sample as one of its stages, and stores them in ``partitioner``.
+    ``sample`` runs a job for that alone. If sampling fails, nothing is stored, and the next job tries again.
     """
 
-    def __init__(self, keys: Any, n: int, ascending: bool, sample: Callable[[Self], None]) -> None:
-        self.keys, self.n, self.ascending, self.sample = keys, n, ascending, sample
-        self.found: RangePartitioner | None = None
+    def __init__(
+        self, keys: Any, max_partitions: int, ascending: bool, sample: Callable[[Self], None]
+    ) -> None:
+        self.keys, self.max_partitions, self.ascending, self.sample = keys, max_partitions, ascending, sample
+        self.partitioner: RangePartitioner | None = None
 
     def __repr__(self) -> str:
-        return "sampled ranges" if self.found is None else repr(self.found)
+        return "sampled ranges" if self.partitioner is None else repr(self.partitioner)
 
 
-def settled(rule: Partitioner | PendingRanges) -> Partitioner:
+def resolve_partitioner(rule: Partitioner | PendingRanges) -> Partitioner:
+    """Return the partitioner, and sample its bounds now if no job has yet."""
     if not isinstance(rule, PendingRanges):
         return rule
-    if rule.found is None:
+    if rule.partitioner is None:
         rule.sample(rule)
-    assert rule.found is not None
-    return rule.found
+    assert rule.partitioner is not None
+    return rule.partitioner
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,79 +48,101 @@ class Placement:
 
     rule: Partitioner | PendingRanges
     keys: tuple[str, ...]
-    stored: tuple[pa.DataType, ...]  # The columns' plain types.
-    hashed: tuple[pa.DataType, ...]  # What `types=` cast them to first.
-    is_stored: bool = False  # Whether they are a table's buckets, which a hash modulo their count decides.
+    column_types: tuple[pa.DataType, ...]  # The key columns' plain types.
+    hashed_types: tuple[pa.DataType, ...]  # What `types=` cast them to before they were partitioned.
+    is_bucketed: bool = False  # Whether the partitions are a table's buckets: a hash modulo their count.
 
     @classmethod
     def of(
         cls, rule: Partitioner | PendingRanges, schema: pa.Schema, keys: tuple[str, ...], types: Any = None
     ) -> Self:
-        stored = tuple(plain_type(schema.field(key).type) for key in keys)
-        given = types_in_order(rule.own_types(types) if isinstance(rule, Partitioner) else types, keys)
-        hashed = [
-            own if kind is None else plain_type(parse_type(kind))
-            for own, kind in zip(stored, given, strict=True)
-        ]
-        return cls(rule, keys, stored, tuple(hashed))
+        column_types = tuple(plain_type(schema.field(key).type) for key in keys)
+        if isinstance(rule, Partitioner):
+            types = rule.own_types(types)
+        hashed_types = tuple(
+            column_type if stated is None else plain_type(parse_type(stated))
+            for column_type, stated in zip(column_types, types_in_order(types, keys), strict=True)
+        )
+        return cls(rule, keys, column_types, hashed_types)
+
+    @property
+    def partition_count(self) -> int | PendingRanges:
+        """The number of partitions, or the ranges that will decide it."""
+        return self.rule if isinstance(self.rule, PendingRanges) else count_parts(self.rule)
 
     @property
     def types(self) -> list[pa.DataType | None] | None:
         """The ``types=`` that places other rows in the same way."""
-        casts = [None if own == kind else kind for own, kind in zip(self.stored, self.hashed, strict=True)]
-        return casts if any(kind is not None for kind in casts) else None
+        if self.column_types == self.hashed_types:
+            return None
+        pairs = zip(self.column_types, self.hashed_types, strict=True)
+        return [None if hashed_type == column_type else hashed_type for column_type, hashed_type in pairs]
 
-    def agrees_with(self, other: "Placement | None", *, by_name: bool = True) -> bool:
-        """Tell whether a key is sure to have the same partition under both."""
-        return (
-            other is not None
-            and (self.stored, self.hashed) == (other.stored, other.hashed)
-            and (not by_name or self.keys == other.keys)
-            and (self.rule is other.rule or self._same_partitioner(other))
-        )
+    def agrees_with(self, other: "Placement | None") -> bool:
+        """Tell whether both place the same columns, and a key is sure to have the same partition under both."""
+        if other is None or self.keys != other.keys or not self._has_types_of(other):
+            return False
+        if self.rule is other.rule:
+            return True
+        # Bounds are only worth sampling if the other side has ranges too.
+        if self._has_ranges != other._has_ranges:
+            return False
+        return resolve_partitioner(self.rule) == resolve_partitioner(other.rule)
 
     def divides(self, other: "Placement") -> bool:
-        """Tell whether each partition of this is, by its id modulo their count, some whole partitions of the other."""
-        ours, theirs = self.rule, other.rule
+        """Tell whether the other's partition ``i`` lies wholly in partition ``i`` modulo the count of this one."""
+        if not (self.is_bucketed or other.is_bucketed) or not self._has_types_of(other):
+            return False
+        fewer, more = self.rule, other.rule
+        if (
+            isinstance(fewer, PendingRanges)
+            or isinstance(more, PendingRanges)
+            or type(fewer) is not type(more)
+        ):
+            return False
         return (
-            (self.is_stored or other.is_stored)
-            and (self.stored, self.hashed) == (other.stored, other.hashed)
-            and isinstance(ours, Partitioner)
-            and type(ours) is type(theirs)
-            and isinstance(theirs, Partitioner)
-            and json.loads(ours.to_json()) | {"n": 0} == json.loads(theirs.to_json()) | {"n": 0}
-            and theirs.num_partitions % ours.num_partitions == 0
+            _describe_hash(fewer) == _describe_hash(more) and more.num_partitions % fewer.num_partitions == 0
         )
-
-    def _same_partitioner(self, other: "Placement") -> bool:
-        # Sampled bounds are only worth finding if the other side has ranges too.
-        ranged = [isinstance(each.rule, PendingRanges | RangePartitioner) for each in (self, other)]
-        return ranged[0] == ranged[1] and settled(self.rule) == settled(other.rule)
 
     def holds_in(self, schema: pa.Schema) -> bool:
         """Tell whether a schema has the key columns, with the types that were placed."""
         return all(
-            schema.names.count(key) == 1 and plain_type(schema.field(key).type) == kind
-            for key, kind in zip(self.keys, self.stored, strict=True)
+            schema.names.count(key) == 1 and plain_type(schema.field(key).type) == column_type
+            for key, column_type in zip(self.keys, self.column_types, strict=True)
         )
 
     @property
     def keeps_equal_keys_together(self) -> bool:
-        """Spark SQL holds -0.0 equal to 0.0, and all NaNs equal; rules that go by the bits part them."""
-        pairs = zip(self.stored, self.hashed, strict=True)
-        floats = [(own, kind) for own, kind in pairs if contains_type(own, pa.types.is_floating)]
-        if not floats:
+        """Spark SQL holds -0.0 equal to 0.0, and all NaNs equal. A partitioner that goes by their bits parts them."""
+        has_floats = False
+        for column_type, hashed_type in zip(self.column_types, self.hashed_types, strict=True):
+            if contains_type(column_type, pa.types.is_floating):
+                if hashed_type != column_type:
+                    return False
+                has_floats = True
+        if not has_floats or isinstance(self.rule, SqlHashPartitioner | PendingRanges):
             return True
-        return all(own == kind for own, kind in floats) and (
-            isinstance(self.rule, SqlHashPartitioner | PendingRanges)
-            or (isinstance(self.rule, RangePartitioner) and self.rule.order == "sql")
-        )
+        return isinstance(self.rule, RangePartitioner) and self.rule.order == "sql"
+
+    @property
+    def _has_ranges(self) -> bool:
+        return isinstance(self.rule, PendingRanges | RangePartitioner)
+
+    def _has_types_of(self, other: "Placement") -> bool:
+        return self.column_types == other.column_types and self.hashed_types == other.hashed_types
 
 
-def reusable(placements: Sequence[Placement | None], counts: Sequence[int]) -> Placement | None:
-    """Return the placement that Spark's ``defaultPartitioner`` keeps: the widest, unless an input is ten times wider."""
-    placed = [(count, each) for each, count in zip(placements, counts, strict=True) if each]
+def _describe_hash(partitioner: Partitioner) -> dict[str, Any]:
+    """Return a partitioner's settings, but for its number of partitions."""
+    return {name: value for name, value in json.loads(partitioner.to_json()).items() if name != "n"}
+
+
+def choose_existing_placement(
+    placements: Sequence[Placement | None], counts: Sequence[int]
+) -> Placement | None:
+    """Choose as Spark's ``defaultPartitioner`` does: the most partitions, unless an input has ten times as many."""
+    placed = [index for index, placement in enumerate(placements) if placement is not None]
     if not placed:
         return None
-    count, widest = max(placed, key=lambda pair: pair[0])
-    return widest if math.log10(max(counts)) - math.log10(count) < 1 else None
+    widest = max(placed, key=counts.__getitem__)
+    return placements[widest] if math.log10(max(counts)) - math.log10(counts[widest]) < 1 else None

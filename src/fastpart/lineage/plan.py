@@ -16,30 +16,35 @@ from fastpart.io.scan.inferred_types import InferredTypes
 from fastpart.io.scan.source import Source
 from fastpart.layouts.stored import StoredTable
 from fastpart.lineage.dependencies import Dependency, OneToOneDependency, ShuffleDependency
-from fastpart.lineage.operators.rows import Step
-from fastpart.lineage.operators.scans import FileScan, Scan
-from fastpart.lineage.placement import PendingRanges, Placement, settled
+from fastpart.lineage.operators.base import Step
+from fastpart.lineage.operators.file_scans import FileGroup, FileScan
+from fastpart.lineage.operators.scans import Scan
+from fastpart.lineage.placement import PendingRanges, Placement, resolve_partitioner
 
 Hosts = tuple[tuple[Host, ...], ...]
-Only = Callable[["Node", set[str]], "Node"]
+# Returns a node that has the named columns of the given one, and as few others as it can.
+PruneColumns = Callable[["Node", set[str]], "Node"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
+    """One operation of a plan: either a scan, or a step on the partitions of its dependencies."""
+
     schema: pa.Schema
     label: str
-    count: int | PendingRanges
+    partition_count: int | PendingRanges  # After a sort, the sampled ranges decide it.
     dependencies: tuple[Dependency, ...] = ()
     step: Step | None = None  # None passes on the parents' rows, end to end.
-    scan: Scan | None = None  # In place of parents.
+    scan: Scan | None = None
     placement: Placement | None = None
     inferred_types: InferredTypes = field(default_factory=dict)
-    inputs: tuple[Files, ...] = ()  # All the files that it reads, however far up.
+    inputs: tuple[Files, ...] = ()  # All the files that it or its ancestors read.
     hosts: Hosts | None = None
     sizes: NDArray[Any] | None = None
     order: tuple[str, ...] = ()  # The columns by which each partition ascends.
-    # Given the columns that are needed, and `only` for its parents, it makes itself again from fewer, if it can.
-    narrowed: Callable[[set[str], Only], "Node | None"] | None = None
+    # Plans this node again, given the columns that are needed of it and a function that prunes its parents.
+    # It returns None if nothing can be left out.
+    replan_with_columns: Callable[[set[str], PruneColumns], "Node | None"] | None = None
 
     def __post_init__(self) -> None:
         if self.sizes is not None:
@@ -47,101 +52,120 @@ class Node:
 
     @property
     def num_partitions(self) -> int:
-        return self.count if isinstance(self.count, int) else settled(self.count).num_partitions
+        count = self.partition_count
+        return count if isinstance(count, int) else resolve_partitioner(count).num_partitions
 
     @property
-    def most_partitions(self) -> int:
+    def max_partitions(self) -> int:
         """As `num_partitions`, but it takes no sample, and is the same before and after one."""
-        return self.count if isinstance(self.count, int) else self.count.n
+        count = self.partition_count
+        return count if isinstance(count, int) else count.max_partitions
+
+    @property
+    def parents(self) -> list["Node"]:
+        return [dependency.parent for dependency in self.dependencies]
 
     @property
     def narrow_parents(self) -> list["Node"]:
-        return [each.parent for each in self.dependencies if not isinstance(each, ShuffleDependency)]
+        """The parents that run in the same stage."""
+        return [link.parent for link in self.dependencies if not isinstance(link, ShuffleDependency)]
 
-    def counted(self, noun: str) -> str:
+    def describe_count(self, noun: str) -> str:
         """Say how many partitions there are, without sampling to find out."""
-        if isinstance(self.count, PendingRanges) and self.count.found is None:
-            return f"up to {self.count.n:,} {noun}s"
+        if isinstance(self.partition_count, PendingRanges) and self.partition_count.partitioner is None:
+            return f"up to {self.max_partitions:,} {noun}s"
         return format_count(self.num_partitions, noun)
 
+    def order_within(self, names: Collection[str]) -> tuple[str, ...]:
+        """Return the leading sort columns that are among ``names``."""
+        return tuple(takewhile(lambda name: name in names, self.order))
 
-def order_in(node: Node, names: Collection[str]) -> tuple[str, ...]:
-    """Return as much of a node's order as these columns show."""
-    return tuple(takewhile(lambda name: name in names, node.order))
+    def placement_within(self, schema: pa.Schema) -> Placement | None:
+        """Return the placement, if ``schema`` still has its key columns."""
+        return self.placement if self.placement and self.placement.holds_in(schema) else None
+
+
+def plan_scan(label: str, source: Source, scan: Scan, hosts: Any = None, sizes: Any = None) -> Node:
+    """Return a node with no parents. ``hosts`` and ``sizes`` are the user's, with one entry a partition."""
+    scan_sizes = scan.sizes
+    count = len(scan_sizes)
+    sizes = scan_sizes if sizes is None else read_sizes(sizes)
+    if len(sizes) != count:
+        raise ValueError(f"sizes has {len(sizes)} entries, but there are {count} partitions")
+    return Node(
+        source.schema,
+        label,
+        count,
+        scan=scan,
+        inferred_types=source.inferred_types,
+        inputs=(source,) if isinstance(source, Files) else (),
+        hosts=_read_hosts(hosts, count),
+        sizes=sizes,
+    )
 
 
 def plan_bucket_scan(table: StoredTable) -> Node:
-    """Return a scan of one partition a bucket, which knows their keys and their order."""
-    scan = FileScan(table.buckets, claim=table.claim)
-    if (claim := table.claim) is None:
-        return scanned(f"read({format_count(len(table.buckets), 'file')})", table.files, scan)
-    label = f"read({format_count(len(table.files.files), 'file')} in {format_count(len(table.buckets), 'bucket')})"
-    placement = replace(
-        Placement.of(claim.partitioner, table.files.schema, claim.keys, claim.types), is_stored=True
-    )
-    return replace(scanned(label, table.files, scan), placement=placement, order=claim.order)
+    """Return a scan with one partition a bucket, which knows the buckets' keys and sort order."""
+    spec = table.claim
+    groups = [FileGroup(fragments, bucket) for bucket, fragments in enumerate(table.buckets)]
+    scan = FileScan(groups, bucket_spec=spec)
+    if spec is None:
+        return plan_scan(f"read({format_count(len(groups), 'file')})", table.files, scan)
+    label = f"read({format_count(len(table.files.files), 'file')} in {format_count(len(groups), 'bucket')})"
+    placement = Placement.of(spec.partitioner, table.files.schema, spec.keys, spec.types)
+    node = plan_scan(label, table.files, scan)
+    return replace(node, placement=replace(placement, is_bucketed=True), order=spec.order)
 
 
-def scanned(label: str, source: Source, scan: Scan, hosts: Any = None, sizes: Any = None) -> Node:
-    count, inputs = len(scan.sizes), (source,) if isinstance(source, Files) else ()
-    if sizes is not None and len(sizes := read_sizes(sizes)) != count:
-        raise ValueError(f"sizes has {len(sizes)} entries, but there are {count} partitions")
-    known: dict[str, Any] = {
-        "hosts": _read_hosts(hosts, count),
-        "sizes": scan.sizes if sizes is None else sizes,
-    }
-    return Node(
-        source.schema, label, count, scan=scan, inferred_types=source.inferred_types, inputs=inputs, **known
-    )
-
-
-def child(
+def plan_child(
     label: str,
     dependencies: Sequence[Dependency],
     schema: pa.Schema,
-    count: int | PendingRanges,
-    **known: Any,
+    partition_count: int | PendingRanges,
+    **fields: Any,
 ) -> Node:
-    """Return a node whose columns, unless ``inferred_types`` says otherwise, are its first parent's of the same name."""
-    inputs = {id(files): files for each in dependencies for files in each.parent.inputs}
-    inferred_types = dependencies[0].parent.inferred_types
-    known.setdefault(
-        "inferred_types",
-        {name: inferred_types[name] for name in schema.names if name in inferred_types}
-        if inferred_types
-        else {},
-    )
-    return Node(schema, label, count, tuple(dependencies), inputs=tuple(inputs.values()), **known)
+    """Return a node with these other ``fields``. By default its columns keep the first parent's inferred types."""
+    inputs = {id(files): files for dependency in dependencies for files in dependency.parent.inputs}
+    inherited = dependencies[0].parent.inferred_types
+    if inherited and "inferred_types" not in fields:
+        fields["inferred_types"] = {name: inherited[name] for name in schema.names if name in inherited}
+    return Node(schema, label, partition_count, tuple(dependencies), inputs=tuple(inputs.values()), **fields)
 
 
 def plan_narrow_step(
-    parent: Node, label: str, step: Step | None, schema: pa.Schema | None = None, **known: Any
+    parent: Node, label: str, step: Step | None, schema: pa.Schema | None = None, **fields: Any
 ) -> Node:
-    """Return a step on each partition. It stays placed for as long as it has the key columns."""
-    schema = parent.schema if schema is None else schema
-    known.setdefault(
-        "placement", parent.placement if parent.placement and parent.placement.holds_in(schema) else None
-    )
-    return aligned(label, [OneToOneDependency(parent)], schema, parent.count, step=step, **known)
+    """Return a step on each partition. By default it keeps the placement for as long as it has the key columns."""
+    if schema is None:
+        schema = parent.schema
+    fields.setdefault("placement", parent.placement_within(schema))
+    dependencies = [OneToOneDependency(parent)]
+    return plan_aligned_child(label, dependencies, schema, parent.partition_count, step=step, **fields)
 
 
-def aligned(
+def plan_aligned_child(
     label: str,
     dependencies: Sequence[Dependency],
     schema: pa.Schema,
-    count: int | PendingRanges,
-    **known: Any,
+    partition_count: int | PendingRanges,
+    **fields: Any,
 ) -> Node:
     """Return a node whose partition ``i`` reads partition ``i`` of each dependency, and so shares their hosts."""
-    parents = [each.parent for each in dependencies if isinstance(each, OneToOneDependency)]
-    located = [parent.hosts for parent in parents if parent.hosts]
-    if len(located) > 1:
-        located = [tuple(tuple(dict.fromkeys(chain(*hosts))) for hosts in zip(*located, strict=True))]
-    is_sized = len(parents) == len(dependencies) and all(parent.sizes is not None for parent in parents)
-    sizes = sum((parent.sizes for parent in parents[1:]), parents[0].sizes) if is_sized else None
-    return child(
-        label, dependencies, schema, count, hosts=located[0] if located else None, sizes=sizes, **known
-    )
+    parents = [link.parent for link in dependencies if isinstance(link, OneToOneDependency)]
+    sizes = None
+    if len(parents) == len(dependencies) and all(parent.sizes is not None for parent in parents):
+        sizes = sum((parent.sizes for parent in parents[1:]), parents[0].sizes)
+    hosts = _merge_hosts([parent.hosts for parent in parents if parent.hosts])
+    return plan_child(label, dependencies, schema, partition_count, hosts=hosts, sizes=sizes, **fields)
+
+
+def _merge_hosts(hosts_by_parent: list[Hosts]) -> Hosts | None:
+    """Give each partition the hosts that it has in any parent, once each."""
+    if not hosts_by_parent:
+        return None
+    if len(hosts_by_parent) == 1:
+        return hosts_by_parent[0]
+    return tuple(tuple(dict.fromkeys(chain(*hosts))) for hosts in zip(*hosts_by_parent, strict=True))
 
 
 def _read_hosts(hosts: Any, count: int) -> Hosts | None:

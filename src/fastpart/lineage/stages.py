@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from fastpart.lineage.dependencies import ShuffleDependency
 from fastpart.lineage.placement import PendingRanges
@@ -27,10 +27,10 @@ class Stage:
     node: Node
     parents: tuple["Stage", ...]
     output: ShuffleDependency | PendingRanges | None
-    members: tuple[Node, ...] = field(repr=False)  # Each after its parents.
+    nodes: tuple[Node, ...] = field(repr=False)  # Each after its parents.
 
     @property
-    def kind(self) -> str:
+    def kind(self) -> Literal["shuffle", "sample", "result"]:
         if self.output is None:
             return "result"
         return "shuffle" if isinstance(self.output, ShuffleDependency) else "sample"
@@ -41,53 +41,61 @@ class Stage:
 
     @property
     def operations(self) -> list[str]:
-        return [member.label for member in self.members]
+        return [node.label for node in self.nodes]
 
     def __repr__(self) -> str:
-        return f"<Stage {self.id}: {self.node.counted('task')}, {self.kind}>"
+        return f"<Stage {self.id}: {self.node.describe_count('task')}, {self.kind}>"
 
 
-def parents_first(root: Vertex, parents_of: Callable[[Vertex], Iterable[Vertex]]) -> list[Vertex]:
+def list_parents_first(root: Vertex, parents_of: Callable[[Vertex], Iterable[Vertex]]) -> list[Vertex]:
     """Return all that ``root`` reaches, once each, with each after its parents and earlier parents first."""
-    order, seen, path = [], {root}, [(root, iter(parents_of(root)))]
-    while path:
-        for parent in path[-1][1]:
-            if parent not in seen:
-                seen.add(parent)
-                path.append((parent, iter(parents_of(parent))))
-                break
+    order, seen = [], {root}
+    stack = [(root, iter(parents_of(root)))]
+    while stack:
+        vertex, parents = stack[-1]
+        unseen = next((parent for parent in parents if parent not in seen), None)
+        if unseen is None:
+            order.append(vertex)
+            stack.pop()
         else:
-            order.append(path.pop()[0])
+            seen.add(unseen)
+            stack.append((unseen, iter(parents_of(unseen))))
     return order
 
 
 def cut_stages(last: Node | PendingRanges) -> list[Stage]:
     """Return the stages that compute a node or a sample, in running order."""
+    # A stage is known by its target: the shuffle that it writes, the ranges that it samples, or the result's node.
 
-    def node_of(output: Any) -> Node:
-        if isinstance(output, PendingRanges):
-            return output.keys
-        return output.parent if isinstance(output, ShuffleDependency) else output
+    def find_last_node(target: Any) -> Node:
+        if isinstance(target, PendingRanges):
+            return target.keys
+        return target.parent if isinstance(target, ShuffleDependency) else target
 
     @cache
-    def members(output: Any) -> tuple[Node, ...]:
-        return tuple(parents_first(node_of(output), lambda node: node.narrow_parents))
+    def list_nodes(target: Any) -> tuple[Node, ...]:
+        return tuple(list_parents_first(find_last_node(target), lambda node: node.narrow_parents))
 
-    def needs(output: Any) -> list[Any]:
-        links = [each for member in members(output) for each in member.dependencies]
-        shuffles = [each for each in links if isinstance(each, ShuffleDependency)]
-        is_sorting = isinstance(output, ShuffleDependency) and isinstance(output.rule, PendingRanges)
-        return [*shuffles, output.rule] if is_sorting else shuffles
+    def list_needed_targets(target: Any) -> list[Any]:
+        dependencies = [dependency for node in list_nodes(target) for dependency in node.dependencies]
+        needed: list[Any] = [link for link in dependencies if isinstance(link, ShuffleDependency)]
+        if isinstance(target, ShuffleDependency) and isinstance(target.rule, PendingRanges):
+            needed.append(target.rule)
+        return needed
 
     stages: dict[Any, Stage] = {}
-    for output in parents_first(last, needs):
-        parents = tuple(stages[each] for each in needs(output))
-        kind = output if isinstance(output, ShuffleDependency | PendingRanges) else None
-        stages[output] = Stage(len(stages), node_of(output), parents, kind, members(output))
+    for target in list_parents_first(last, list_needed_targets):
+        stages[target] = Stage(
+            id=len(stages),
+            node=find_last_node(target),
+            parents=tuple(stages[needed] for needed in list_needed_targets(target)),
+            output=None if isinstance(target, Node) else target,
+            nodes=list_nodes(target),
+        )
     return list(stages.values())
 
 
-def last_readers(stages: list[Stage]) -> dict[ShuffleDependency, int]:
+def find_last_readers(stages: list[Stage]) -> dict[ShuffleDependency, int]:
     """Return the id of the last stage that reads each shuffle."""
     return {
         parent.output: stage.id

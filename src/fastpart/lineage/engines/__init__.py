@@ -1,1 +1,1 @@
-"""What runs stages: this process's threads, or a Dask cluster."""
+"""What runs a plan: threads, a Dask cluster, or one pass over all the partitions of a small job."""

@@ -20,26 +20,38 @@ from fastpart.lineage.dependencies import (
     RangeDependency,
     ShuffleDependency,
 )
+from fastpart.lineage.operators.base import Step
 from fastpart.lineage.operators.exchange import close_all
-from fastpart.lineage.operators.rows import Step
 from fastpart.lineage.operators.scans import Scan
 from fastpart.lineage.plan import Node
 from fastpart.lineage.stages import Stage
 
-# Each operation pulls from the one before, on the same stack. After so many, the chain goes on in a new thread.
+# Each operation pulls from its parent on the same call stack. After so many, the chain goes on in a new thread,
+# so that a deep lineage does not pass Python's recursion limit.
 _OPERATIONS_PER_STACK = 40
+_LAST_OPERATION = 0  # Operations are numbered from the stage's result back to its inputs.
+
+# What each operation without parents reads, by the operation's index.
+StageInputs = dict[int, Scan | ShuffleDependency]
 
 
-class Context(NamedTuple):
+class TaskContext(NamedTuple):
     """What an engine gives a task."""
 
-    read: Callable[[int, int], Batches]  # A partition of one of the program's inputs.
+    read_input: Callable[[int, int], Batches]  # Takes the index of an input operation, and a partition.
     budget: Budget
     stop: threading.Event
 
 
-class _Gather(NamedTuple):
-    """Partition ``p`` is, end to end, ``partitions[i]`` of ``operations[i]`` for ``i`` from ``starts[p]`` to the next."""
+class PartitionRead(NamedTuple):
+    """One partition of one operation."""
+
+    operation: int
+    partition: int
+
+
+class _PartitionMap(NamedTuple):
+    """Partition ``p`` reads ``partitions[i]`` of ``operations[i]``, for each ``i`` from ``starts[p]`` to the next."""
 
     starts: RowIndices
     operations: RowIndices
@@ -47,78 +59,90 @@ class _Gather(NamedTuple):
 
 
 class _Operation(NamedTuple):
-    """An input, a step on the same partition of its parents, or a gathering of others' partitions."""
+    """Reads the same partition of its ``parents``, or those in its ``partition_map``; with neither, it is an input."""
 
     label: str
     step: Step | None = None
     parents: tuple[int, ...] = ()
-    gather: _Gather | None = None
+    partition_map: _PartitionMap | None = None
 
-    def reads(self, partition: int) -> list[tuple[int, int]]:
-        if self.gather is None:
-            return [(parent, partition) for parent in self.parents]
-        span = slice(*self.gather.starts[partition : partition + 2])
-        return list(
-            zip(self.gather.operations[span].tolist(), self.gather.partitions[span].tolist(), strict=True)
-        )
+    @property
+    def is_input(self) -> bool:
+        return not self.parents and self.partition_map is None
+
+    def list_reads(self, partition: int) -> list[PartitionRead]:
+        if self.partition_map is None:
+            return [PartitionRead(parent, partition) for parent in self.parents]
+        starts, operations, partitions = self.partition_map
+        span = slice(starts[partition], starts[partition + 1])
+        return list(map(PartitionRead, operations[span].tolist(), partitions[span].tolist()))
 
 
 class Program:
+    """A stage's operations. It holds no rows, so all the stage's tasks share it."""
+
     def __init__(self, stage_id: int, schema: pa.Schema, operations: list[_Operation]) -> None:
         self._stage_id, self.schema, self._operations = stage_id, schema, operations
 
-    def inputs_of(self, partition: int) -> list[tuple[int, int]]:
+    def list_input_reads(self, partition: int) -> list[PartitionRead]:
         """Return which partitions of which inputs a task reads."""
-        waiting, seen, found = [(0, partition)], set(), []
+        waiting = [PartitionRead(_LAST_OPERATION, partition)]
+        seen, input_reads = set(), []
         while waiting:
-            at, own = pair = waiting.pop()
-            if pair not in seen:
-                seen.add(pair)
-                operation = self._operations[at]
-                waiting += operation.reads(own)
-                if not operation.parents and operation.gather is None:
-                    found.append(pair)
-        return found
+            read = waiting.pop()
+            if read in seen:
+                continue
+            seen.add(read)
+            operation = self._operations[read.operation]
+            waiting += operation.list_reads(read.partition)
+            if operation.is_input:
+                input_reads.append(read)
+        return input_reads
 
     @contextmanager
-    def task(self, partition: int, context: Context) -> Iterator[Batches]:
-        """Yield a partition's rows. Whatever fails in the block is marked with the stage and the partition."""
+    def open_task(self, partition: int, context: TaskContext) -> Iterator[Batches]:
+        """Yield a partition's rows. An error in the block gains the stage and the partition."""
         try:
-            with closing(self._stream(0, partition, context, 1, partition)) as batches:
+            result = PartitionRead(_LAST_OPERATION, partition)
+            with closing(self._stream(result, context, depth=1, task=partition)) as batches:
                 yield batches
         except Exception as error:
-            mark(error, f"stage {self._stage_id}, partition {partition}")
+            add_error_location(error, f"stage {self._stage_id}, partition {partition}")
             raise
 
-    def _stream(self, at: int, partition: int, context: Context, depth: int, task: int) -> Any:
-        operation = self._operations[at]
-        inputs = [self._stream(*pair, context, depth + 1, task) for pair in operation.reads(partition)]
+    def _stream(self, read: PartitionRead, context: TaskContext, depth: int, task: int) -> Any:
+        operation, partition = self._operations[read.operation], read.partition
+        inputs = [
+            self._stream(parent, context, depth + 1, task) for parent in operation.list_reads(partition)
+        ]
         if depth % _OPERATIONS_PER_STACK == 0:
-            inputs = list(map(_on_new_stack, inputs))
+            inputs = list(map(_read_on_new_thread, inputs))
         batches: Batches = iter(())
         try:
             if context.stop.is_set():
                 raise TaskCancelledError
             if operation.step is not None:
                 batches = operation.step(partition, inputs, context.budget)
-            elif inputs or operation.gather is not None:
-                batches = (batch for stream in inputs for batch in stream)
+            elif operation.is_input:
+                batches = context.read_input(read.operation, partition)
             else:
-                batches = context.read(at, partition)
+                batches = (batch for stream in inputs for batch in stream)
             for batch in batches:
                 if context.stop.is_set():
                     raise TaskCancelledError
                 if batch.num_rows:
                     yield batch
         except Exception as error:
-            own = f" on its partition {partition}" * (partition != task)
-            mark(error, f"stage {self._stage_id}, partition {task}, at {operation.label}{own}")
+            location = f"stage {self._stage_id}, partition {task}, at {operation.label}"
+            if partition != task:
+                location += f" on its partition {partition}"
+            add_error_location(error, location)
             raise
         finally:
             close_all([batches, *inputs])
 
 
-def _on_new_stack(batches: Any) -> Batches:
+def _read_on_new_thread(batches: Any) -> Batches:
     with ThreadPoolExecutor(1, "fastpart-deep") as thread:
         try:
             while (batch := thread.submit(next, batches, None).result()) is not None:
@@ -127,67 +151,79 @@ def _on_new_stack(batches: Any) -> Batches:
             thread.submit(batches.close).result()
 
 
-def mark(error: Exception, place: str) -> None:
+def add_error_location(error: Exception, location: str) -> None:
     """Say where an error arose, once, and leave its type alone: in its message if that is plain, else in a note."""
-    if vars(error).setdefault("_fastpart_place", place) is not place:
+    if "_fastpart_location" in vars(error):
         return
-    builds_its_own = isinstance(type(error).__init__, FunctionType)
-    if not builds_its_own and [type(each) for each in error.args] == [str] and str(error) == error.args[0]:
-        error.args = (f"{error.args[0]} (in {place})",)
+    vars(error)["_fastpart_location"] = location
+    has_custom_init = isinstance(type(error).__init__, FunctionType)
+    has_plain_message = len(error.args) == 1 and type(error.args[0]) is str and str(error) == error.args[0]
+    if has_plain_message and not has_custom_init:
+        error.args = (f"{error} (in {location})",)
     else:
-        error.add_note(f"in {place}")
+        error.add_note(f"in {location}")
 
 
-def compile_stage(stage: Stage) -> tuple[Program, dict[int, Scan | ShuffleDependency]]:
-    """Return a stage's program, and what each of its inputs is: a scan, or a shuffle."""
-    found: list[tuple[Any, str]] = []
-    numbers: dict[Any, int] = {}
+def compile_stage(stage: Stage) -> tuple[Program, StageInputs]:
+    """Return a stage's program, and the scan or the shuffle that each of its inputs reads."""
+    queue: list[tuple[Node | ShuffleDependency, str]] = []
+    indices: dict[Node | ShuffleDependency, int] = {}
 
-    def number(item: Any, label: str | None = None) -> int:
-        if numbers.setdefault(item, len(found)) == len(found):
-            found.append((item, label or item.label))
-        return numbers[item]
+    def enqueue(item: Node | ShuffleDependency, label: str) -> int:
+        """Return the index that an item's operation will have."""
+        if item not in indices:
+            indices[item] = len(queue)
+            queue.append((item, label))
+        return indices[item]
+
+    def enqueue_node(node: Node) -> int:
+        return enqueue(node, node.label)
 
     operations: list[_Operation] = []
-    inputs = {}
-    number(stage.node)
-    for item, label in found:  # It grows meanwhile.
-        if isinstance(item, ShuffleDependency) or not item.dependencies:
-            inputs[len(operations)] = item if isinstance(item, ShuffleDependency) else item.scan
+    inputs: StageInputs = {}
+    enqueue_node(stage.node)
+    for index, (item, label) in enumerate(queue):  # The queue grows meanwhile.
+        if isinstance(item, ShuffleDependency):
+            inputs[index] = item
             operations.append(_Operation(label))
-        elif all(isinstance(each, OneToOneDependency | ShuffleDependency) for each in item.dependencies):
-            parents = [
-                number(each, label) if isinstance(each, ShuffleDependency) else number(each.parent)
-                for each in item.dependencies
-            ]
-            operations.append(_Operation(label, item.step, tuple(parents)))
+        elif item.scan is not None:
+            inputs[index] = item.scan
+            operations.append(_Operation(label))
+        elif all(isinstance(link, OneToOneDependency | ShuffleDependency) for link in item.dependencies):
+            parents = tuple(
+                enqueue(link, label) if isinstance(link, ShuffleDependency) else enqueue_node(link.parent)
+                for link in item.dependencies
+            )
+            operations.append(_Operation(label, item.step, parents))
         else:
-            operations.append(_Operation(label, item.step, gather=_gathering(item, number)))
+            operations.append(_Operation(label, item.step, partition_map=_map_partitions(item, enqueue_node)))
     return Program(stage.id, stage.node.schema, operations), inputs
 
 
-def _gathering(node: Node, number: Callable[[Node], int]) -> _Gather:
-    """Ask the dependencies for all partitions at once, and see through unions and prunings, which only renumber."""
-    own = np.arange(node.num_partitions)
+def _map_partitions(node: Node, index_of: Callable[[Node], int]) -> _PartitionMap:
+    """Find what all of a node's partitions read. Unions and prunings only renumber, so they get no operation."""
+    own_ids = np.arange(node.num_partitions)
+    # Each waiting entry is a node, some positions in the map, and the node's partitions that belong there.
     if _only_renumbers(node):
-        starts, waiting = np.arange(len(own) + 1), [(node, own, own)]
+        starts = np.arange(len(own_ids) + 1)
+        waiting = [(node, own_ids, own_ids)]
     else:
         (dependency,) = node.dependencies
-        readers, parents = dependency.parent_pairs(own)
-        starts = readers.searchsorted(np.arange(len(own) + 1))
-        waiting = [(dependency.parent, np.arange(len(parents)), parents)]
+        readers, parent_ids = dependency.list_parent_pairs(own_ids)
+        starts = readers.searchsorted(np.arange(len(own_ids) + 1))
+        waiting = [(dependency.parent, np.arange(len(parent_ids)), parent_ids)]
     operations, partitions = np.empty((2, starts[-1]), np.int64)
     while waiting:
-        node, places, ids = waiting.pop()
-        if not _only_renumbers(node):
-            operations[places], partitions[places] = number(node), ids
+        ancestor, positions, ids = waiting.pop()
+        if not _only_renumbers(ancestor):
+            operations[positions], partitions[positions] = index_of(ancestor), ids
             continue
-        for dependency in node.dependencies:
-            readers, parents = dependency.parent_pairs(ids)
-            if len(parents):
-                waiting.append((dependency.parent, places[readers], parents))
-    return _Gather(starts, operations, partitions)
+        for dependency in ancestor.dependencies:
+            readers, parent_ids = dependency.list_parent_pairs(ids)
+            if len(parent_ids):
+                waiting.append((dependency.parent, positions[readers], parent_ids))
+    return _PartitionMap(starts, operations, partitions)
 
 
 def _only_renumbers(node: Node) -> bool:
-    return any(isinstance(each, RangeDependency | PruneDependency) for each in node.dependencies[:1])
+    return bool(node.dependencies) and isinstance(node.dependencies[0], RangeDependency | PruneDependency)

@@ -1,141 +1,104 @@
-"""Runs all the partitions of a small job as one table, since each task costs more Python time than its few rows do."""
+"""Runs all the partitions of a small job as one table, since a task costs more Python time than its few rows do.
 
-from functools import cache
-from typing import NamedTuple
+Each scan and step says whether it can run so, and does the work itself. The rows are those that tasks would give.
+"""
 
-import numpy as np
 import pyarrow as pa
 
-from fastpart._arrow.batches import estimate_bytes
-from fastpart._arrow.take import RowIndices, take_table, to_mask
 from fastpart._runtime.budget import Budget
-from fastpart._runtime.threads import run_each
-from fastpart.keys.names import SortColumn
 from fastpart.lineage.dependencies import Dependency, OneToOneDependency, ShuffleDependency
-from fastpart.lineage.operators.expressions import Filter, WithColumns
-from fastpart.lineage.operators.joins import Join
-from fastpart.lineage.operators.rows import Cast, CombineSorted, Select, Within
-from fastpart.lineage.operators.scans import FileScan, TableScan
-from fastpart.lineage.placement import settled
+from fastpart.lineage.operators.base import MAX_SMALL_JOB_BYTES, PartitionedTable
+from fastpart.lineage.operators.exchange import calls_user_code, shuffle_table
+from fastpart.lineage.placement import resolve_partitioner
 from fastpart.lineage.plan import Node
-from fastpart.lineage.stages import parents_first
+from fastpart.lineage.stages import list_parents_first
 from fastpart.shuffle.bound_spec import BoundSpec
-from fastpart.shuffle.ordering import argsort_table
-from fastpart.shuffle.routing import Routing, route_rows
+from fastpart.shuffle.routing import route_rows
 from fastpart.shuffle.spec import ShuffleSpec
 
-_PARTITION_BYTES, _MOST_BYTES, _MOST_NODES = 256 << 10, 64 << 20, 64
-_FEW_PARTITIONS = 4
-_DECODED = 8  # A file's rows take about this many times its bytes.
+# With fewer partitions than this, or more bytes in each, the tasks' own cost does not matter.
+_MIN_PARTITIONS = 5
+_MAX_BYTES_PER_PARTITION = 256 << 10
+_MAX_NODES = 64  # Every node's rows are held until the job ends.
 
 
-class Whole(NamedTuple):
-    """Partition ``i`` is rows ``bounds[i]`` to ``bounds[i + 1]``."""
-
-    rows: pa.Table
-    bounds: RowIndices
-
-
-def run_at_once(last: Node, budget: Budget) -> Whole | None:
-    """Return the very rows that tasks would; or None if the job is large, or has a step that must see each partition."""
-    nodes = parents_first(last, lambda node: [each.parent for each in node.dependencies])
-    widest = max(node.most_partitions for node in nodes)
-    if widest <= _FEW_PARTITIONS or len(nodes) > _MOST_NODES or not all(map(_is_blind, nodes)):
-        return None
-    size = sum(int(node.scan.sizes.sum()) * (_DECODED if node.inputs else 1) for node in nodes if node.scan)
-    if size > min(_PARTITION_BYTES * widest, _MOST_BYTES, budget.held // 4):
-        return None
-
-    @cache
-    def parts(node: Node) -> Whole:
-        step, links = node.step, node.dependencies
-        if isinstance(node.scan, TableScan):
-            return Whole(node.scan.table, node.scan.bounds)
-        if scan := node.scan:
-            tables = run_each(
-                lambda at: pa.Table.from_batches(scan[at].batches(budget=budget, meter=None), node.schema),
-                range(node.num_partitions),
-            )
-            return Whole(pa.concat_tables(tables), np.cumsum([0, *map(len, tables)]))
-        if isinstance(step, Join):
-            return _joined(node, step, [parts(each.parent).rows for each in links], budget)
-        rows, bounds = parts(links[0].parent)
-        if isinstance(links[0], ShuffleDependency):
-            return _reduced(links[0].sides, rows, None)
-        if isinstance(step, Within | CombineSorted):
-            return _reduced(step.sides, rows, bounds)
-        if isinstance(step, Filter):
-            kept = np.flatnonzero(to_mask(step.mask(rows)))
-            return Whole(take_table(rows, kept), kept.searchsorted(bounds))
-        batches = rows.to_batches()
-        return Whole(
-            pa.Table.from_batches(step(0, [iter(batches)], budget) if step else batches, node.schema), bounds
-        )
-
-    try:
-        rows, bounds = parts(last)
-    except (
-        ValueError,
-        TypeError,
-        OverflowError,
-        pa.ArrowException,
-    ):  # The tasks meet it too, and say in which partition.
-        return None
-    return Whole(pa.Table.from_arrays(rows.columns, schema=last.schema), bounds)
+def explain_need_for_tasks(last: Node, budget: Budget) -> str | None:
+    """Return why a plan must run as one task for each partition, or None if it is a small job."""
+    nodes = _list_nodes(last)
+    num_partitions = max(node.max_partitions for node in nodes)
+    if num_partitions < _MIN_PARTITIONS:
+        return "it has few partitions"
+    if len(nodes) > _MAX_NODES:
+        return "it has many steps"
+    for node in nodes:
+        if not _supports_small_jobs(node):
+            return f"{node.label} runs on one partition at a time"
+    input_bytes = sum(node.scan.estimate_decoded_bytes() for node in nodes if node.scan is not None)
+    if input_bytes > min(_MAX_BYTES_PER_PARTITION * num_partitions, MAX_SMALL_JOB_BYTES, budget.held // 4):
+        return "its input is large"
+    return None
 
 
-def _is_blind(node: Node) -> bool:
-    """Tell whether a node runs none of the user's functions, and goes by rows' values alone."""
+def run_small_job(last: Node, budget: Budget) -> PartitionedTable | None:
+    """Return all the partitions of a small job, or None if a step turns out to make too many rows to hold."""
+    results: dict[Node, PartitionedTable] = {}
+    for node in _list_nodes(last):
+        result = _run_node(node, [results[parent] for parent in node.parents], budget)
+        if result is None:
+            return None
+        results[node] = result
+    rows, offsets = results[last]
+    return PartitionedTable(pa.Table.from_arrays(rows.columns, schema=last.schema), offsets)
 
-    def is_ours(sides: BoundSpec) -> bool:
-        is_built_in = type(sides.spec.serializer).__module__.startswith("fastpart.")
-        return is_built_in and not (sides.combiner and sides.combiner.calls_user_functions)
 
-    def is_plain(link: Dependency) -> bool:
-        return isinstance(link, OneToOneDependency) or (
-            isinstance(link, ShuffleDependency) and bool(link.by) and is_ours(link.trial)
-        )
+def _list_nodes(last: Node) -> list[Node]:
+    return list_parents_first(last, lambda node: node.parents)
 
-    if node.scan:
-        return node.most_partitions > 0 and (
-            isinstance(node.scan, TableScan) or (isinstance(node.scan, FileScan) and not node.scan.is_remote)
-        )
-    if isinstance(node.step, Within | CombineSorted):
-        return is_ours(node.step.sides)
-    is_known = node.step is None or isinstance(node.step, Filter | Select | Cast | WithColumns)
-    return all(map(is_plain, node.dependencies)) and (
-        isinstance(node.step, Join) or (is_known and len(node.dependencies) == 1)
+
+def _supports_small_jobs(node: Node) -> bool:
+    if node.scan is not None:
+        return node.max_partitions > 0 and node.scan.supports_small_jobs
+    if not all(map(_depends_only_on_values, node.dependencies)):
+        return False
+    return len(node.dependencies) == 1 if node.step is None else node.step.supports_small_jobs
+
+
+def _depends_only_on_values(dependency: Dependency) -> bool:
+    """Tell whether rows stay in their partition, or else move by their keys and through none of the user's code."""
+    if isinstance(dependency, ShuffleDependency):
+        return bool(dependency.by) and not calls_user_code(dependency.unsampled_spec)
+    return isinstance(dependency, OneToOneDependency)
+
+
+def _run_node(node: Node, parents: list[PartitionedTable], budget: Budget) -> PartitionedTable | None:
+    if node.scan is not None:
+        return node.scan.read_all(node.schema, budget)
+    matches_by_key = node.step is not None and node.step.matches_by_key
+    inputs = []
+    for dependency, parent in zip(node.dependencies, parents, strict=True):
+        if not isinstance(dependency, ShuffleDependency):
+            inputs.append(parent)
+        elif matches_by_key:
+            dependency.bound_spec.map(
+                parent.rows, None
+            )  # The shuffle is skipped, but must refuse the same keys.
+            inputs.append(parent)
+        else:
+            inputs.append(shuffle_table(dependency.bound_spec, parent.rows))
+    if node.step is None:
+        return inputs[0]
+    result = node.step.run_on_all(inputs, node.schema, budget)
+    if result is not None and matches_by_key:
+        return _partition_result(node, result.rows)
+    return result
+
+
+def _partition_result(node: Node, rows: pa.Table) -> PartitionedTable:
+    """Move rows to the partitions of the node's placement, and keep their order within each."""
+    placement = node.placement
+    assert placement is not None
+    spec = BoundSpec(
+        ShuffleSpec(resolve_partitioner(placement.rule), placement.keys, placement.types), node.schema
     )
-
-
-def _reduced(sides: BoundSpec, rows: pa.Table, bounds: RowIndices | None) -> Whole:
-    """Shuffle rows; or, given their ``bounds``, sort or aggregate each part where it is."""
-    count = sides.num_parts if bounds is None else len(bounds) - 1
-    if not len(rows):
-        return Whole(pa.Table.from_batches([], sides.schema), np.zeros(count + 1, np.int64))
-    block, ids = sides.map(
-        rows, None if bounds is None else np.arange(count, dtype=np.int32).repeat(np.diff(bounds))
-    )
-    return Whole(*sides.reduce(block, Routing(ids, count)))
-
-
-def _joined(node: Node, step: Join, tables: list[pa.Table], budget: Budget) -> Whole:
-    """Equal keys share a partition, so the whole join, dealt out in its order, gives each partition its own."""
-    assert node.placement is not None
-    streams = []
-    for rows, side, link in zip(tables, (step.left, step.right), node.dependencies, strict=True):
-        if isinstance(link, ShuffleDependency):
-            link.sides.map(rows, None)  # Refuses what the shuffle would.
-        streams.append(
-            iter(take_table(rows, argsort_table(rows, list(map(SortColumn, side.keys)))).to_batches())
-        )
-    batches, room = [], min(_MOST_BYTES, budget.held // 2)
-    for batch in step.merge(streams, budget):
-        batches.append(batch)
-        if (room := room - estimate_bytes(batch)) < 0:
-            raise OverflowError("so many rows match that they must stream")
-    rows = pa.Table.from_batches(batches, node.schema)
-    sides = BoundSpec(
-        ShuffleSpec(settled(node.placement.rule), node.placement.keys, node.placement.types), node.schema
-    )
-    return Whole(*route_rows(*sides.map(rows, None), sides.num_parts))
+    block, ids = spec.map(rows, None)
+    return PartitionedTable(*route_rows(block, ids, spec.num_parts))

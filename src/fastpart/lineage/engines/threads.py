@@ -1,11 +1,11 @@
 """The engine that runs stages on this process's threads."""
 
 import threading
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,164 +17,207 @@ from fastpart._runtime.progress import Progress, ProgressMeter
 from fastpart._runtime.threads import run_each
 from fastpart.errors import TaskCancelledError
 from fastpart.lineage.dependencies import ShuffleDependency
-from fastpart.lineage.engines.base import Task, sorts_per_task
-from fastpart.lineage.engines.program import Context, Program, compile_stage, mark
-from fastpart.lineage.operators.exchange import map_side, reduce_side
-from fastpart.lineage.operators.rows import Cast, MapPartitions, Select, Transform
-from fastpart.lineage.operators.scans import FileScan, StreamScan
+from fastpart.lineage.engines.base import Task, count_sorts_per_task
+from fastpart.lineage.engines.program import (
+    Program,
+    StageInputs,
+    TaskContext,
+    add_error_location,
+    compile_stage,
+)
+from fastpart.lineage.operators.exchange import run_map_side, run_reduce_side
+from fastpart.lineage.operators.file_scans import FileScan
+from fastpart.lineage.operators.scans import StreamScan
 from fastpart.lineage.plan import Node
-from fastpart.lineage.stages import Stage, last_readers
+from fastpart.lineage.stages import Stage, find_last_readers
 from fastpart.partitioners import PartitionIdPassthrough
 from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.shuffler import Shuffle
 from fastpart.shuffle.spec import ShuffleSpec
 
-_MOST_BLOCK_BYTES = 16 << 20
+# A round-robin shuffle combines nothing, so larger blocks would only hold more memory.
+_MAX_ROUND_ROBIN_BLOCK_BYTES = 16 << 20
 
 
-class Threads:
-    """Holds each shuffle in a `Shuffle`. The limit is shared evenly by all that can hold rows at one time."""
+class _ShuffleOutput(NamedTuple):
+    shuffle: Shuffle
+    reduce_in_task: BoundSpec | None  # The reduce side, if the shuffle leaves it to the task that reads.
+
+
+class _PartitionReader:
+    """Holds one partition's stream, and the batches that were read ahead of the consumer."""
+
+    def __init__(self, program: Program, partition: int, context: TaskContext) -> None:
+        self.batches = self._run_task(program, partition, context)
+        self.ready: deque[pa.RecordBatch] = deque()
+        self.is_at_end = False
+        self._max_bytes = context.budget.batch
+
+    def read_ahead(self) -> None:
+        bytes_left = self._max_bytes - sum(map(estimate_bytes, self.ready))
+        while bytes_left > 0:
+            batch = next(self.batches, None)
+            if batch is None:
+                self.is_at_end = True
+                return
+            self.ready.append(batch)
+            bytes_left -= max(estimate_bytes(batch), 1)
+
+    @staticmethod
+    def _run_task(
+        program: Program, partition: int, context: TaskContext
+    ) -> Generator[pa.RecordBatch, None, None]:
+        with program.open_task(partition, context) as batches:
+            yield from batches
+
+
+class ThreadEngine:
+    """Holds the output of each shuffle, in memory or spilled, until its last reader has run.
+
+    The memory limit is shared evenly by all that can hold rows at one time. A task that fails stops the other
+    tasks at their next batch, and its error is raised. `close` then frees the shuffles and their spill files.
+    """
 
     def __init__(self, stages: list[Stage], budget: Budget, progress: Progress | None = None) -> None:
-        endings = [0] * len(stages)
-        for last in last_readers(stages).values():
-            endings[last] += 1
-        held = most = 0
-        for stage in stages:
-            held += stage.kind == "shuffle"
-            most = max(most, held + bool(sorts_per_task(stage)))
-            held -= endings[stage.id]
-        self._budget = budget.share(most)
-        self._shuffles: dict[
-            ShuffleDependency, tuple[Shuffle, BoundSpec | None]
-        ] = {}  # With what is left to reduce.
-        scans = [node.scan for stage in stages for node in stage.members if node.scan is not None]
-        self._reading = progress and ProgressMeter(
-            progress, "Reading", sum(int(scan.sizes.sum()) for scan in scans)
-        )
+        self._budget = budget.share(_count_memory_holders(stages))
+        self._shuffles: dict[ShuffleDependency, _ShuffleOutput] = {}
+        self._read_meter = None
+        if progress is not None:
+            scans = [node.scan for stage in stages for node in stage.nodes if node.scan is not None]
+            self._read_meter = ProgressMeter(
+                progress, "Reading", sum(int(scan.sizes.sum()) for scan in scans)
+            )
 
-    def shuffle(self, stage: Stage, dependency: ShuffleDependency) -> None:
-        sides = stored = dependency.sides
-        # A Shuffle reduces many partitions in one go, so a failure of the user's function could not name one.
-        reduces_later = sides.combiner is not None and sides.combiner.calls_user_functions
-        if reduces_later:
-            spec = ShuffleSpec(PartitionIdPassthrough(sides.num_parts), serializer=sides.spec.serializer)
-            stored = BoundSpec(spec, sides.block_schema)
-        is_ours = not any(
-            isinstance(each.step, MapPartitions) or isinstance(each.scan, StreamScan)
-            for each in stage.members
-        )
-        shuffle = Shuffle.of(stored, self._budget, read_by_threads=True, is_trusting=is_ours)
-        self._shuffles[dependency] = shuffle, sides if reduces_later else None
+    def write_shuffle(self, stage: Stage, dependency: ShuffleDependency) -> None:
+        spec = stored_spec = dependency.bound_spec
+        reduce_in_task = None
+        if spec.combiner is not None and spec.combiner.calls_user_functions:
+            # A Shuffle reduces many partitions in one go, so a failure of the user's function could not name one.
+            by_ids = ShuffleSpec(PartitionIdPassthrough(spec.num_parts), serializer=spec.spec.serializer)
+            stored_spec, reduce_in_task = BoundSpec(by_ids, spec.block_schema), spec
+        is_trusting = not any(map(_has_batches_from_user, stage.nodes))
+        shuffle = Shuffle.of(stored_spec, self._budget, read_by_threads=True, is_trusting=is_trusting)
+        self._shuffles[dependency] = _ShuffleOutput(shuffle, reduce_in_task)
+        block_bytes = min(self._budget.block, _MAX_ROUND_ROBIN_BLOCK_BYTES)
 
-        def write(partition: int, batches: Batches) -> None:
-            if stored.keys:
+        def write_partition(partition: int, batches: Batches) -> None:
+            if stored_spec.keys:
                 shuffle.write(batches, source=partition)
-            else:
-                for block, ids in map_side(
-                    sides, partition, batches, min(self._budget.block, _MOST_BLOCK_BYTES)
-                ):
-                    shuffle.write_block(block, ids, source=partition)
+                return
+            for block, ids in run_map_side(spec, partition, batches, block_bytes):
+                shuffle.write_block(block, ids, source=partition)
 
-        self._run(stage, write, range(stage.num_tasks))
+        self._run_tasks(stage, write_partition, range(stage.num_tasks))
         try:
             shuffle.finish()
         except Exception as error:
-            mark(error, f"the shuffle after stage {stage.id}")
+            add_error_location(error, f"the shuffle after stage {stage.id}")
             raise
 
     def run(
         self, stage: Stage, task: Task, partitions: RowIndices, meter: ProgressMeter | None = None
     ) -> list[Any]:
-        def run_one(partition: int, batches: Batches) -> Any:
+        def run_on_reader(partition: int, batches: Batches) -> Any:
             result = task(partition, pa.RecordBatchReader.from_batches(stage.node.schema, batches))
             if meter:
                 meter.add(1)
             return result
 
-        results = self._run(stage, run_one, partitions.tolist())
-        if self._reading and stage.kind == "result":
-            self._reading.finish()
+        results = self._run_tasks(stage, run_on_reader, partitions.tolist())
+        if self._read_meter and stage.kind == "result":
+            self._read_meter.finish()
         return results
 
     def stream(self, stage: Stage, meter: ProgressMeter | None) -> Batches:
         """Yield a stage's rows in order. Each thread reads a partition, and keeps about a batch of it ahead."""
-        program, context = self._compile(stage, range(stage.num_tasks), False)
-
-        def rows(partition: int) -> Any:
-            with program.task(partition, context) as batches:
-                yield from batches
-
-        def read_ahead(reader: tuple[Any, list[pa.RecordBatch]]) -> None:
-            batches, ready = reader
-            room = context.budget.batch - sum(map(estimate_bytes, ready))
-            while room > 0 and (batch := next(batches, None)) is not None:
-                ready.append(batch)
-                room -= estimate_bytes(batch) + 1
-
+        program, context = self._prepare_tasks(stage, range(stage.num_tasks), is_streaming=True)
         waiting = iter(range(stage.num_tasks))
-        readers: deque[tuple[Any, list[pa.RecordBatch]]] = deque()
+        readers: deque[_PartitionReader] = deque()
         try:
             while True:
-                readers += [(rows(at), []) for at in islice(waiting, self._budget.threads - len(readers))]
+                for partition in islice(waiting, self._budget.threads - len(readers)):
+                    readers.append(_PartitionReader(program, partition, context))
                 if not readers:
                     return
-                run_each(read_ahead, readers)
-                batches, ready = readers[0]
-                while ready:
-                    yield ready.pop(0)
-                if batches.gi_frame is None:
+                run_each(_PartitionReader.read_ahead, readers)
+                current = readers[0]
+                while current.ready:
+                    yield current.ready.popleft()
+                if current.is_at_end:
                     readers.popleft()
                     if meter:
                         meter.add(1)
         finally:
-            for batches, _ in readers:
-                batches.close()
+            for reader in readers:
+                reader.batches.close()
 
-    def filled(self, stage: Stage) -> RowIndices:
-        links = stage.node.dependencies
-        if stage.node.step is None and len(links) == 1 and isinstance(links[0], ShuffleDependency):
-            return self._shuffles[links[0]][0].sizes.nonzero()[0]
+    def list_nonempty_partitions(self, stage: Stage) -> RowIndices:
+        if stage.node.step is None and len(stage.node.dependencies) == 1:
+            (dependency,) = stage.node.dependencies
+            if isinstance(dependency, ShuffleDependency):
+                return np.flatnonzero(self._shuffles[dependency].shuffle.sizes)
         return np.arange(stage.num_tasks)
 
     def release(self, dependency: ShuffleDependency) -> None:
-        self._shuffles.pop(dependency)[0].close()
+        self._shuffles.pop(dependency).shuffle.close()
 
     def close(self) -> None:
         with ExitStack() as stack:
-            for shuffle, _ in self._shuffles.values():
-                stack.callback(shuffle.close)
+            for output in self._shuffles.values():
+                stack.callback(output.shuffle.close)
 
-    def _compile(self, stage: Stage, partitions: Sequence[int], gathers: bool) -> tuple[Program, Context]:
+    def _prepare_tasks(
+        self, stage: Stage, partitions: Sequence[int], *, is_streaming: bool
+    ) -> tuple[Program, TaskContext]:
         program, inputs = compile_stage(stage)
-        budget = self._budget.share(
-            max(sorts_per_task(stage), 1) * min(self._budget.threads, len(partitions))
-        )
-        remote = {at: scan for at, scan in inputs.items() if isinstance(scan, FileScan) and scan.is_remote}
-        reads = [pair for partition in partitions for pair in program.inputs_of(partition)] if remote else []
-        for at, scan in remote.items():
-            inputs[at] = scan.reading_ahead(
-                (own for input, own in reads if input == at), self._budget.share(len(remote)).in_transit
-            )
+        inputs = self._prefetch_remote_inputs(program, inputs, partitions)
+        num_running = min(self._budget.threads, len(partitions))
+        task_budget = self._budget.share(max(count_sorts_per_task(stage), 1) * num_running)
+        scan_budget = self._budget
+        if not is_streaming and all(
+            node.step is None or node.step.allows_large_batches for node in stage.nodes
+        ):
+            scan_budget = scan_budget.in_bulk
 
-        reading = self._budget.in_bulk if gathers and all(map(_is_plain, stage.members)) else self._budget
-
-        def read(at: int, partition: int) -> Batches:
-            if not isinstance(item := inputs[at], ShuffleDependency):
-                return item[partition].batches(budget=reading, meter=self._reading)
-            shuffle, sides = self._shuffles[item]
+        def read_input(index: int, partition: int) -> Batches:
+            source = inputs[index]
+            if not isinstance(source, ShuffleDependency):
+                return source[partition].batches(budget=scan_budget, meter=self._read_meter)
+            shuffle, reduce_in_task = self._shuffles[source]
             rows = shuffle.read(partition)
-            return (batch for batch in rows) if sides is None else reduce_side(sides, rows, budget)
+            if reduce_in_task is not None:
+                return run_reduce_side(reduce_in_task, rows, task_budget)
+            return (batch for batch in rows)
 
-        return program, Context(read, budget.in_bulk if gathers else budget, threading.Event())
+        step_budget = task_budget if is_streaming else task_budget.in_bulk
+        return program, TaskContext(read_input, step_budget, threading.Event())
 
-    def _run(self, stage: Stage, work: Callable[[int, Batches], Any], partitions: Any) -> list[Any]:
-        program, context = self._compile(stage, partitions, True)
+    def _prefetch_remote_inputs(
+        self, program: Program, inputs: StageInputs, partitions: Sequence[int]
+    ) -> StageInputs:
+        """Have the scans of object stores fetch ahead, in the order in which the tasks will read them."""
+        remote = {
+            index: scan for index, scan in inputs.items() if isinstance(scan, FileScan) and scan.is_remote
+        }
+        if not remote:
+            return inputs
+        reads = [read for partition in partitions for read in program.list_input_reads(partition)]
+        max_bytes = self._budget.share(len(remote)).in_transit
+        prefetching = dict(inputs)
+        for index, scan in remote.items():
+            scan_partitions = [read.partition for read in reads if read.operation == index]
+            prefetching[index] = scan.with_prefetch(scan_partitions, max_bytes)
+        return prefetching
+
+    def _run_tasks(
+        self, stage: Stage, work: Callable[[int, Batches], Any], partitions: Sequence[int]
+    ) -> list[Any]:
+        program, context = self._prepare_tasks(stage, partitions, is_streaming=False)
         failures: list[BaseException] = []
 
-        def run_one(partition: int) -> Any:
+        def run_task(partition: int) -> Any:
             try:
-                with program.task(partition, context) as batches:
+                with program.open_task(partition, context) as batches:
                     return work(partition, batches)
             except BaseException as error:
                 failures.append(error)
@@ -182,17 +225,28 @@ class Threads:
                 raise
 
         try:
-            return run_each(run_one, partitions)
+            return run_each(run_task, partitions)
         except Exception:
-            # Those after the first only follow from it.
-            first = next((each for each in failures if not isinstance(each, TaskCancelledError)), None)
-            if first is None:
+            # Raise the failure that came first in time. The cancellations of other tasks only follow from it.
+            cause = next((error for error in failures if not isinstance(error, TaskCancelledError)), None)
+            if cause is None:
                 raise
         finally:
             context.stop.set()
-        raise first
+        raise cause
 
 
-def _is_plain(node: Node) -> bool:
-    """Tell whether a step's memory is no more than a batch or two, and none of it the user's."""
-    return node.step is None or isinstance(node.step, Cast | Select | Transform)
+def _count_memory_holders(stages: list[Stage]) -> int:
+    """Return the most that hold rows at one time: each live shuffle is one, and a stage's sorts together are one."""
+    released_after = Counter(find_last_readers(stages).values())
+    live_shuffles = peak = 0
+    for stage in stages:
+        if stage.kind == "shuffle":
+            live_shuffles += 1
+        peak = max(peak, live_shuffles + 1 if count_sorts_per_task(stage) else live_shuffles)
+        live_shuffles -= released_after[stage.id]
+    return peak
+
+
+def _has_batches_from_user(node: Node) -> bool:
+    return isinstance(node.scan, StreamScan) or (node.step is not None and node.step.calls_user_function)

@@ -1,10 +1,12 @@
-"""A shuffle's two sides as functions of a stream, for tasks that sort and engines that hold the blocks themselves."""
+"""A shuffle's write and read as plain functions, for steps that sort and for engines that hold the blocks."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from types import GeneratorType
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from fastpart._arrow.batches import Batches, merge_small_tables
@@ -12,35 +14,37 @@ from fastpart._runtime.budget import Budget
 from fastpart.grouping import round_robin
 from fastpart.keys.names import Names, SortColumn
 from fastpart.keys.row_numbers import map_numbered
+from fastpart.lineage.operators.base import PartitionedTable
 from fastpart.partitioners import PartitionIdPassthrough
 from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.merging import FAN_IN, merge_streams
-from fastpart.shuffle.routing import Ids
+from fastpart.shuffle.routing import Ids, Routing
 from fastpart.shuffle.shuffler import Shuffle
 from fastpart.shuffle.spec import ShuffleSpec
 
-_UNMOVED = PartitionIdPassthrough(1)
+_SINGLE_PARTITION = PartitionIdPassthrough(1)
 
 
-def map_side(
-    sides: BoundSpec, partition: int, batches: Batches, block_bytes: int
+def run_map_side(
+    spec: BoundSpec, partition: int, batches: Batches, block_bytes: int
 ) -> Iterator[tuple[pa.Table, Ids]]:
-    """Yield one of the parent's partitions as blocks, with the partition of each of their rows."""
-    tables, done = merge_small_tables(batches, block_bytes), 0
-    if sides.keys:
-        yield from map_numbered(lambda table: sides.map(table, None), tables)
+    """Yield one of the parent's partitions as blocks, each with the partition ids of its rows."""
+    tables = merge_small_tables(batches, block_bytes)
+    if spec.keys:
+        yield from map_numbered(lambda table: spec.map(table, None), tables)
         return
+    rows_before = 0
     for table in tables:
-        yield table, round_robin(table.num_rows, sides.num_parts, partition, first_row=done)
-        done += table.num_rows
+        yield table, round_robin(table.num_rows, spec.num_parts, partition, first_row=rows_before)
+        rows_before += table.num_rows
 
 
-def reduce_side(sides: BoundSpec, blocks: Iterable[pa.RecordBatch], budget: Budget) -> Batches:
-    """Yield one finished partition, given its blocks in the order of their sources."""
-    if not sides.order:
+def run_reduce_side(spec: BoundSpec, blocks: Iterable[pa.RecordBatch], budget: Budget) -> Batches:
+    """Yield one finished partition, given its blocks in the order of their source partitions."""
+    if not spec.order:
         yield from blocks
         return
-    with Shuffle.of(sides, budget) as shuffle:
+    with Shuffle.of(spec, budget) as shuffle:
         for block in blocks:
             shuffle.write_block(block, 0)
         yield from shuffle.read(0)
@@ -48,24 +52,51 @@ def reduce_side(sides: BoundSpec, blocks: Iterable[pa.RecordBatch], budget: Budg
 
 def bind_single_partition_spec(schema: pa.Schema, by: Names | None = None, **options: Any) -> BoundSpec:
     """Return settings for `shuffle_within_partition`, under which no row changes its partition."""
-    return BoundSpec(ShuffleSpec(_UNMOVED, by, **options), schema)
+    return BoundSpec(ShuffleSpec(_SINGLE_PARTITION, by, **options), schema)
 
 
-def shuffle_within_partition(sides: BoundSpec, batches: Batches, budget: Budget) -> Batches:
+def shuffle_within_partition(spec: BoundSpec, batches: Batches, budget: Budget) -> Batches:
     """Sort or aggregate a stream as one partition."""
-    with Shuffle.of(sides, budget) as shuffle:
+    with Shuffle.of(spec, budget) as shuffle:
         yield from shuffle.write(batches, ids=0).read(0)
 
 
-def merged(schema: pa.Schema, order: Sequence[str], streams: Sequence[Batches], budget: Budget) -> Batches:
-    """Join streams that each ascend by ``order`` into one that does. Too many to hold open go through a sort's runs."""
+def calls_user_code(spec: BoundSpec) -> bool:
+    """Tell whether a shuffle has the user's own serializer or aggregator."""
+    if not type(spec.spec.serializer).__module__.startswith("fastpart."):
+        return True
+    return spec.combiner is not None and spec.combiner.calls_user_functions
+
+
+def shuffle_table(spec: BoundSpec, rows: pa.Table, ids: Ids | None = None) -> PartitionedTable:
+    """Run both sides of a shuffle on a table in memory. ``ids`` take the place of the partitioner's."""
+    if not rows.num_rows:
+        return PartitionedTable(
+            pa.Table.from_batches([], spec.schema), np.zeros(spec.num_parts + 1, np.int64)
+        )
+    block, block_ids = spec.map(rows, ids)
+    return PartitionedTable(*spec.reduce(block, Routing(block_ids, spec.num_parts)))
+
+
+def shuffle_within_all_partitions(spec: BoundSpec, table: PartitionedTable) -> PartitionedTable:
+    """Do what `shuffle_within_partition` does, to every partition of a table in one pass."""
+    count = table.num_partitions
+    ids = np.arange(count, dtype=np.int32).repeat(np.diff(table.offsets))
+    # The spec is bound to a single partition, and would refuse the ids of the others.
+    for_all = BoundSpec(replace(spec.spec, partitioner=PartitionIdPassthrough(count)), spec.input_schema)
+    return shuffle_table(for_all, table.rows, ids)
+
+
+def merge_sorted_streams(
+    schema: pa.Schema, order: Sequence[str], streams: Sequence[Batches], budget: Budget
+) -> Batches:
+    """Merge streams that each ascend by ``order``. If there are too many to hold open, sort their rows instead."""
     try:
         if not order or len(streams) == 1:
             yield from chain.from_iterable(streams)
         elif len(streams) > FAN_IN:
-            yield from shuffle_within_partition(
-                bind_single_partition_spec(schema, sort_by=list(order)), chain.from_iterable(streams), budget
-            )
+            sort = bind_single_partition_spec(schema, sort_by=list(order))
+            yield from shuffle_within_partition(sort, chain.from_iterable(streams), budget)
         else:
             for table in merge_streams(streams, list(map(SortColumn, order))):
                 yield from table.to_batches()
@@ -76,6 +107,6 @@ def merged(schema: pa.Schema, order: Sequence[str], streams: Sequence[Batches], 
 def close_all(streams: Iterable[Batches]) -> None:
     """Close streams now: a traceback would keep them, and their spill files, for as long as the error is held."""
     for stream in streams:
-        # One that the user's function left running in another thread closes when that lets go of it.
+        # A stream that the user's function left running in another thread closes when that thread drops it.
         if isinstance(stream, GeneratorType) and not stream.gi_running:
             stream.close()

@@ -15,19 +15,22 @@ from fastpart._arrow.batches import Batches
 from fastpart._runtime.budget import Budget
 from fastpart.errors import TaskCancelledError
 from fastpart.lineage.engines.base import Task
-from fastpart.lineage.engines.blocks import SerializedBlock, load_blocks
-from fastpart.lineage.engines.program import Context, Program
-from fastpart.lineage.operators.exchange import reduce_side
+from fastpart.lineage.engines.dask.blocks import SerializedBlock, load_blocks
+from fastpart.lineage.engines.program import Program, TaskContext
+from fastpart.lineage.operators.exchange import run_reduce_side
 from fastpart.shuffle.bound_spec import BoundSpec
 
 Work = Callable[[int, Batches], Any]
 
-_STOP_SECONDS = 30
-_JOBS_REMEMBERED = 1024
+_STOP_TIMEOUT_SECONDS = 30  # How long a job that ends waits for its running tasks.
+_STOP_POLL_SECONDS = 0.01
+_MAX_ENDED_JOBS = 1024
 
 
 @dataclass(frozen=True)
-class OnReader:
+class ReaderTask:
+    """Gives a task its batches as a reader."""
+
     task: Task
     schema: pa.Schema
 
@@ -41,10 +44,10 @@ class StageWork:
 
     job: str
     program: Program
-    shuffles: dict[int, BoundSpec]  # By input.
+    shuffles: dict[int, BoundSpec]  # By the index of the program's input.
     work: Work
     budget: Budget  # For a whole worker.
-    sorts: int  # The most that one task has under way.
+    sorts: int  # The most sorts and aggregations that one task runs at once.
 
 
 def run_task(
@@ -52,15 +55,20 @@ def run_task(
 ) -> Any:
     """``inputs`` gives, for each input's partition, that of a scan or a slice of ``blocks``."""
     worker = get_worker()
-    whole = stage.budget.on_worker(worker.memory_manager.memory_limit, worker.local_directory)
-    budget = whole.share(worker.state.nthreads * max(stage.sorts, 1))
+    worker_budget = stage.budget.on_worker(worker.memory_manager.memory_limit, worker.local_directory)
+    budget = worker_budget.share(worker.state.nthreads * max(stage.sorts, 1))
 
-    def read(at: int, own: int) -> Batches:
-        if (sides := stage.shuffles.get(at)) is None:
-            return inputs[at, own].batches(budget=replace(whole, threads=worker.state.nthreads), meter=None)
-        return reduce_side(sides, load_blocks(sides, blocks[inputs[at, own]]), budget)
+    def read_input(index: int, input_partition: int) -> Batches:
+        source = inputs[index, input_partition]
+        spec = stage.shuffles.get(index)
+        if spec is None:
+            return source.batches(budget=replace(worker_budget, threads=worker.state.nthreads), meter=None)
+        return run_reduce_side(spec, load_blocks(spec, blocks[source]), budget)
 
-    with _running(stage.job) as stop, stage.program.task(partition, Context(read, budget, stop)) as batches:
+    with (
+        _count_running_task(stage.job) as stop,
+        stage.program.open_task(partition, TaskContext(read_input, budget, stop)) as batches,
+    ):
         if stop.is_set():
             raise TaskCancelledError
         return stage.work(partition, batches)
@@ -68,6 +76,8 @@ def run_task(
 
 @dataclass
 class _Job:
+    """How many of a job's tasks run on this worker, and the event that stops them."""
+
     stop: threading.Event = field(default_factory=threading.Event)
     tasks: int = 0
 
@@ -78,7 +88,7 @@ _jobs_lock = threading.Lock()
 
 
 @contextmanager
-def _running(name: str) -> Iterator[threading.Event]:
+def _count_running_task(name: str) -> Iterator[threading.Event]:
     with _jobs_lock:
         job = _jobs.setdefault(name, _Job())
         job.tasks += 1
@@ -93,9 +103,10 @@ async def stop_job(name: str) -> None:
     """Have a job's tasks on this worker stop at their next batch, and wait for that."""
     with _jobs_lock:
         job = _jobs.setdefault(name, _Job())
-        for old in [key for key, each in _jobs.items() if not each.tasks][:-_JOBS_REMEMBERED]:
-            del _jobs[old]
+        idle = [other for other, state in _jobs.items() if not state.tasks]
+        for oldest in idle[:-_MAX_ENDED_JOBS]:
+            del _jobs[oldest]
     job.stop.set()
-    deadline = time.monotonic() + _STOP_SECONDS
+    deadline = time.monotonic() + _STOP_TIMEOUT_SECONDS
     while job.tasks and time.monotonic() < deadline:
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(_STOP_POLL_SECONDS)

@@ -1,0 +1,1 @@
+"""Turns each step of a dataset into plan nodes, and decides which steps need a shuffle or a sort."""

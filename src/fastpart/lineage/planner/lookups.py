@@ -1,0 +1,66 @@
+"""Plans a look-up: a scan of the buckets that some keys fall in, and a filter for those keys."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from fastpart import _compute as pc
+from fastpart._arrow.take import take_table
+from fastpart._sizes import format_count
+from fastpart.io.scan.fragments import select_fields
+from fastpart.io.scan.pruning import KeyFilter
+from fastpart.layouts.stored import StoredTable
+from fastpart.lineage.operators.file_scans import FileGroup, FileScan
+from fastpart.lineage.operators.key_filters import KeepKeys, KeySet
+from fastpart.lineage.plan import Node, plan_narrow_step
+
+logger = logging.getLogger(__name__)
+
+
+def plan_lookup(table: StoredTable, keys: pa.Table, columns: list[str] | None) -> Node:
+    """Return the rows that have any of ``keys``, with one partition for each file that may hold some.
+
+    ``keys`` has the table's key columns in their plain types, and ``columns`` must include those. The partitions
+    come bucket by bucket. A bucket's files are not merged, so that each is a task and their order is not checked.
+    """
+    groups: list[FileGroup] = []
+    key_sets: list[KeySet] = []
+    for bucket, bucket_keys in _split_by_bucket(table, _add_opposite_zeros(keys)).items():
+        filters, key_set = (KeyFilter.of(bucket_keys),), KeySet(bucket_keys)
+        for file in table.buckets[bucket]:
+            groups.append(FileGroup([file], bucket, filters))
+            key_sets.append(key_set)
+    num_files = len(table.files.files)
+    logger.debug("The look-up of %d keys skips %d of %d files", len(keys), num_files - len(groups), num_files)
+    bucket_spec = None if table.claim is None else replace(table.claim, order=())
+    scan = Node(
+        select_fields(table.files.schema, columns),
+        f"read({format_count(len(groups), 'file')})",
+        len(groups),
+        scan=FileScan(groups, columns, bucket_spec),
+        inferred_types=table.files.inferred_types,
+        inputs=(table.files,),
+    )
+    return plan_narrow_step(scan, f"lookup({format_count(len(keys), 'key')})", KeepKeys(key_sets))
+
+
+def _split_by_bucket(table: StoredTable, keys: pa.Table) -> dict[int, pa.Table]:
+    """Return the keys that each of the table's buckets may hold, in the order of the buckets."""
+    spec = table.claim
+    if spec is None:  # The files are not all in one layout, so any of them may hold any key.
+        return dict.fromkeys(range(len(table.buckets)), keys) if keys.num_rows else {}
+    # A key that has no bucket gets -1, and its rows lie in the last group.
+    ids = spec.partitioner.assign(keys, types=spec.types) % len(table.buckets)
+    return {bucket: take_table(keys, np.flatnonzero(ids == bucket)) for bucket in sorted(set(ids.tolist()))}
+
+
+def _add_opposite_zeros(keys: pa.Table) -> pa.Table:
+    """0.0 and -0.0 are equal keys, but Hive's hash may put them in different buckets, so both are looked for."""
+    for position, field in enumerate(keys.schema):
+        if pa.types.is_floating(field.type):
+            zeros = keys.filter(pc.equal(keys.column(position), 0.0))
+            opposite_zeros = zeros.set_column(position, field, pc.negate(zeros.column(position)))
+            keys = pa.concat_tables([keys, opposite_zeros])
+    return keys

@@ -10,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastpart as fp
+from fastpart._kernels.order.sort import argsort
 from fastpart.keys import order_keys, parse_type
+from fastpart.keys.sort_keys import make_sort_keys
 
 texts = st.text("a\0\x01é\ud7ff\ue000\uffff😀", max_size=3)
 LEAVES = {
@@ -75,3 +77,42 @@ def test_long_columns_on_threads(set_threads):
         sorted(range(len(keys)), key=keys.__getitem__)
         == np.lexsort((numbers.astype("U"), numbers // 500)).tolist()
     )
+
+
+NUMBERS = np.random.default_rng(0).integers(-50, 50, 1000)
+# Each table, and the type of its cheapest keys within the table if they may be signed.
+FORMS = {
+    "one integer": (pa.table({"a": NUMBERS}), np.int64),
+    "nullable integer": (pa.table({"a": pa.array(NUMBERS, mask=NUMBERS == 7)}), np.uint64),
+    "integer and short string": (pa.table({"a": NUMBERS // 9, "b": NUMBERS.astype("U")}), np.uint64),
+    "float": (pa.table({"a": NUMBERS / 3}), np.uint64),
+    "long string": (pa.table({"a": [f"a long start {number}" for number in NUMBERS]}), pa.large_binary()),
+    "two floats": (pa.table({"a": NUMBERS // 9 / 3, "b": -NUMBERS / 3}), pa.large_binary()),
+}
+
+
+def sort_as_spark(table):
+    rows = [[(value is not None, value) for value in row.values()] for row in table.to_pylist()]
+    return sorted(range(len(rows)), key=rows.__getitem__)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_keys_within_a_table_take_the_cheapest_form(name):
+    table, key_type = FORMS[name]
+    signed = make_sort_keys(table, comparable="within_table", allow_signed=True)
+    assert (signed.dtype if isinstance(signed, np.ndarray) else signed.type) == key_type
+    assert sorted(range(len(table)), key=signed.tolist().__getitem__) == sort_as_spark(table)
+    assert argsort(make_sort_keys(table, comparable="within_table")).tolist() == sort_as_spark(table)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_keys_across_tables_do_not_depend_on_the_other_rows(name):
+    table, _ = FORMS[name]
+    slices = [table[:1], table[1:600], table[600:]]
+    keys = pa.concat_arrays([make_sort_keys(rows, comparable="across_tables") for rows in slices])
+    assert argsort(keys).tolist() == sort_as_spark(table)
+
+
+def test_the_need_must_be_one_of_the_two():
+    with pytest.raises(ValueError, match="within_table"):
+        make_sort_keys([1], comparable="anywhere")

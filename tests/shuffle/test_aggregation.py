@@ -279,7 +279,8 @@ def test_aggregators_that_cannot_run(functions, kind, message):
 
 @pytest.mark.parametrize("kind", [pa.int64(), pa.uint64(), pa.decimal128(20, 0)])
 def test_many_keys_are_combined_part_by_part(kind, monkeypatch):
-    monkeypatch.setattr("fastpart.shuffle.bound_spec._CACHED_KEYS", 100)
+    monkeypatch.setattr("fastpart.shuffle.bound_spec._MAX_CACHED_KEYS", 100)
+    monkeypatch.setattr("fastpart.shuffle.bound_spec._MAX_CACHED_INTEGER_KEYS", 100)
     random, partitioner = np.random.default_rng(0), fp.SqlHashPartitioner(7)
     keys, values = random.integers(0, 5000, 20_000) * 2**40, random.integers(0, 2**50, 20_000)
     table = pa.table({"k": keys, "v": pa.array(values, mask=values % 3 == 0).cast(kind)})

@@ -1,4 +1,4 @@
-"""A part that is joined from routed blocks has the rows that a filter and a take would give."""
+"""A part that is gathered from routed blocks has the rows that a filter and a take would give."""
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import fastpart as fp
 from fastpart._arrow.take import take_table
 from fastpart.io.formats.parquet.passthrough import carrier
-from fastpart.shuffle.spill.blocks import Block, Blocks
+from fastpart.shuffle.memory.blocks import BlockReader, RoutedBlock
 from tests.shuffle.columns import every_type, word
 
 PARTS = 3
@@ -18,21 +18,21 @@ PARTS = 3
 def check(tables, full=True):
     random = np.random.default_rng(0)
     ids = [random.integers(0, PARTS, len(table), np.int32) for table in tables]
-    held = [Block.of(table, own, PARTS) for table, own in zip(tables, ids, strict=True)]
-    blocks, rows = Blocks(held), [row for table in tables for row in table.to_pylist()]
+    held = [RoutedBlock.route(table, own, PARTS) for table, own in zip(tables, ids, strict=True)]
+    blocks, rows = BlockReader(held), [row for table in tables for row in table.to_pylist()]
     for part in np.unique(np.concatenate(ids)):
         expected = [rows[at] for at in np.flatnonzero(np.concatenate(ids) == part)]
         order, name = random.permutation(len(expected)), tables[0].column_names[-1]
         for found, right in (
-            (blocks.rows(part), expected),
-            (blocks.rows(part, order=order), [expected[at] for at in order]),
+            (blocks.read(part), expected),
+            (blocks.read(part, order=order), [expected[at] for at in order]),
         ):
             found.validate(full=full)
             assert found.schema.equals(tables[0].schema, check_metadata=True) and found.to_pylist() == right
-        assert blocks.rows(part, (name,)).to_pylist() == [{name: row[name]} for row in expected]
+        assert blocks.read(part, (name,)).to_pylist() == [{name: row[name]} for row in expected]
     for block, table, own in zip(held, tables, ids, strict=True):
-        assert block.restored().schema.equals(table.schema, check_metadata=True)
-        assert block.restored().to_pylist() == take_table(table, own.argsort(kind="stable")).to_pylist()
+        assert block.restore_types().schema.equals(table.schema, check_metadata=True)
+        assert block.restore_types().to_pylist() == take_table(table, own.argsort(kind="stable")).to_pylist()
     return held, blocks
 
 
@@ -76,14 +76,14 @@ NESTED = pa.list_(pa.struct({"flag": pa.bool_(), "words": pa.large_list(pa.strin
     ),
     st.lists(st.booleans(), min_size=3, max_size=3),
 )
-def test_nested_values_carried_or_not(chunks, repeats):
+def test_nested_values_passed_through_or_not(chunks, repeats):
     schema = pa.schema([carrier(pa.field("a", NESTED), repeats, False)])
     # Under a null struct, pyarrow makes codes that its own full validation refuses.
     check([pa.table([pa.array(chunk, schema.types[0])], schema=schema) for chunk in chunks], full=False)
 
 
 @pytest.mark.parametrize("entries", [1, 100, 300, 70_000])
-def test_carried_dictionaries_merge_into_the_entries_in_use(entries):
+def test_passthrough_dictionaries_merge_into_the_entries_in_use(entries):
     schema, random = pa.schema([carrier(pa.field("a", pa.string()), [True], False)]), np.random.default_rng(0)
 
     def table():
@@ -93,29 +93,29 @@ def test_carried_dictionaries_merge_into_the_entries_in_use(entries):
         codes = pa.array(random.integers(0, entries, 600, np.int32), mask=random.random(600) < 0.1)
         return pa.table([pa.DictionaryArray.from_arrays(codes, texts[1:])], schema=schema)
 
-    column = check([table(), table(), table()])[1].rows(1)["a"].chunk(0)
+    column = check([table(), table(), table()])[1].read(1)["a"].chunk(0)
     assert sorted(column.dictionary.to_pylist()) == sorted(set(column.drop_null().to_pylist()))
 
 
 def test_a_part_too_large_for_one_array_comes_in_several():
     items = pa.Array.from_buffers(pa.struct([]), 2**30 + 1, [None], 0, children=[])
     table = pa.table({"a": pa.ListArray.from_arrays([0, 1, len(items)], items)})
-    rows = Blocks([Block(table, np.array([0, 2]), table.schema, 8)] * 2).rows(0)
+    rows = BlockReader([RoutedBlock(table, np.array([0, 2]), table.schema, 8)] * 2).read(0)
     assert [chunk.value_lengths().to_pylist() for chunk in rows["a"].chunks] == [[1, 2**30]] * 2
 
 
 @pytest.mark.parametrize("order", [[0, 0, 1], [0, 1, 3], [-1, 0, 1], [0, 1]])
 def test_an_order_must_name_each_row_once(order):
-    blocks = Blocks([Block.of(pa.table({"a": list("abc")}), np.zeros(3, np.int32), 1)])
+    blocks = BlockReader([RoutedBlock.route(pa.table({"a": list("abc")}), np.zeros(3, np.int32), 1)])
     with pytest.raises(ValueError, match="each row once"):
-        blocks.rows(0, order=np.array(order))
+        blocks.read(0, order=np.array(order))
 
 
 def test_narrowed_blocks_may_later_be_spilled(monkeypatch):
     monkeypatch.setenv("FASTPART_NUM_THREADS", "2")
-    restored, restore = [], Block.restored
+    restored, restore = [], RoutedBlock.restore_types
     monkeypatch.setattr(
-        Block, "restored", lambda block: restored.append(block.table.schema) or restore(block)
+        RoutedBlock, "restore_types", lambda block: restored.append(block.table.schema) or restore(block)
     )
     ids = np.arange(600_000)
     rows = fp.Dataset.from_table(pa.table({"id": ids, "small": ids % 100}), 12).partition_by(4, "id")
@@ -125,10 +125,10 @@ def test_narrowed_blocks_may_later_be_spilled(monkeypatch):
 
 def test_a_part_takes_little_more_memory_than_its_rows():
     table = pa.table({"text": ["x" * 1000] * 900 + [""] * 100, "lists": [[1, None]] * 1000})
-    blocks = Blocks([Block.of(table, (np.arange(1000) >= 900).astype(np.int32), 2)])
+    blocks = BlockReader([RoutedBlock.route(table, (np.arange(1000) >= 900).astype(np.int32), 2)])
     for part in range(2):
         before = pa.total_allocated_bytes()
-        rows = blocks.rows(part)
+        rows = blocks.read(part)
         assert rows.nbytes <= pa.total_allocated_bytes() - before <= rows.nbytes + 8192
         del rows
         assert pa.total_allocated_bytes() == before

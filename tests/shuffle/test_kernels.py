@@ -97,11 +97,11 @@ def test_ids_that_change_after_counting_cannot_overrun_the_output():
 
 
 def test_places_and_rows_outside_their_buffers_are_refused():
-    dealer = scatter.Scatterer(np.zeros(4, np.int32), 0, 2, np.zeros(1, np.int64))
+    scatterer = scatter.Scatterer(np.zeros(4, np.int32), 0, 2, np.zeros(1, np.int64))
     with pytest.raises(ValueError, match="outside the output"):
-        dealer.move_items(sources.row_numbers(4), np.array([1]), np.empty(32, np.uint8))
+        scatterer.move_items(sources.row_numbers(4), np.array([1]), np.empty(32, np.uint8))
     with pytest.raises(ValueError, match="more ids than rows"):
-        dealer.move_items(sources.row_numbers(3), np.array([0]), np.empty(32, np.uint8))
+        scatterer.move_items(sources.row_numbers(3), np.array([0]), np.empty(32, np.uint8))
     with pytest.raises(ValueError, match="too short"):
         sources.value_source([pa.array([1], pa.int8())], 128)
     with pytest.raises(ValueError, match="damaged"):

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import fastpart as fp
 from fastpart.shuffle import serializers
-from fastpart.shuffle.spill import merge, runs
+from fastpart.shuffle.spill import external_sort, runs
 from tests.shuffle.columns import every_type, sql_sorted
 
 P = fp.SqlHashPartitioner(4)
@@ -50,7 +50,7 @@ def test_rows_come_by_source_then_as_written(
 ):
     monkeypatch.setattr(runs, "MAX_RUNS", 8)
     monkeypatch.setattr(runs, "MAX_REREADS", rows % 2 * 99)  # Odd counts never merge their runs.
-    monkeypatch.setattr(merge, "FAN_IN", 3)
+    monkeypatch.setattr(external_sort, "FAN_IN", 3)
     set_threads(threads)
     table, partitioner = numbered(rows, keys), fp.SqlHashPartitioner(count)
     cuts = [0, *sorted(int(cut * rows) for cut, _ in writes), rows]
@@ -156,8 +156,8 @@ def test_a_pandas_index_is_a_column_only_if_it_has_a_name():
 
 @pytest.mark.parametrize(("count", "merges"), [(1, False), (300, True)])
 def test_many_spills_are_merged_only_where_that_saves_reading(monkeypatch, count, merges):
-    merged, calls = runs.Runs._merged, []
-    monkeypatch.setattr(runs.Runs, "_merged", lambda *given: calls.append(1) or merged(*given))
+    merged, calls = runs.Runs._merge, []
+    monkeypatch.setattr(runs.Runs, "_merge", lambda *given: calls.append(1) or merged(*given))
     table, partitioner = numbered(24_000), fp.SqlHashPartitioner(count)
     table = table.set_column(0, "key", [np.where(np.arange(24_000) % 3, table["key"], 0)])
     with fp.Shuffle(partitioner, "key", memory_limit=1) as shuffle:

@@ -9,7 +9,7 @@ from polars.testing import assert_frame_equal
 
 import fastpart as fp
 from fastpart._arrow import take
-from fastpart.shuffle import frames, routing
+from fastpart.shuffle import frames, routing, scatter
 from tests.shuffle.columns import every_type, sql_sorted
 
 P = fp.SqlHashPartitioner(5)
@@ -20,9 +20,10 @@ READY = fp.PartitionIdPassthrough(5)
 def any_size(request, monkeypatch, set_threads):
     if request.param == "as for many rows":
         set_threads(3)
-        monkeypatch.setattr(frames, "_FEW_ROWS", 0)
+        monkeypatch.setattr(frames, "_MIN_SCATTER_ROWS", 0)
         monkeypatch.setattr(routing, "MIN_TASK_ROWS", 16)
-        monkeypatch.setattr(routing, "_block_rows", lambda parts: 23)
+        monkeypatch.setattr(scatter, "MIN_TASK_ROWS", 16)
+        monkeypatch.setattr(scatter, "_choose_block_rows", lambda parts: 23)
 
 
 def random_ids(rows, parts=4):
@@ -86,7 +87,7 @@ def test_strings_that_one_array_cannot_hold(monkeypatch, sort_by):
     def join_few(chunks):
         return join(chunks) if len(chunks) == 1 or sum(chunk.nbytes for chunk in chunks) < 500 else None
 
-    monkeypatch.setattr(routing, "_MAX_NARROW_OFFSET", 500)
+    monkeypatch.setattr(scatter, "_MAX_INT32_OFFSET", 500)
     monkeypatch.setattr(routing, "concat_chunks", join_few)
     monkeypatch.setattr(take, "concat_chunks", join_few)
     table = pa.table({"row": range(300), "text": [f"row {at}" for at in range(300)]})

@@ -11,24 +11,35 @@ from fastpart._arrow.take import RowIndices, take_table
 from fastpart._runtime.threads import run_each
 from fastpart.errors import RefusedKeyError
 from fastpart.keys.names import SortColumn, parse_sort_by, resolve_names
+from fastpart.keys.sort_keys import try_integer_keys
 from fastpart.shuffle.aggregate.combiner import Combiner
-from fastpart.shuffle.ordering import narrow_keys, sort_rows, table_keys
+from fastpart.shuffle.ordering import plan_table_sort, sort_rows
 from fastpart.shuffle.routing import Ids, Routing, count_parts
 from fastpart.shuffle.spec import ShuffleSpec
 from fastpart.shuffle.spill.disk import Disk
-from fastpart.shuffle.spill.merge import sort_stream
+from fastpart.shuffle.spill.external_sort import sort_stream
 
-_SORTING_BYTES = 64  # For each row: its key twice, its number, and two entries in the radix sort.
-_WORTHWHILE_ROWS_PER_KEY = 1.75
-_CACHED_KEYS = 1 << 15  # More keys are grouped faster part by part, in hash tables that fit the cache.
-_CACHED_CODES = 1 << 17  # Narrow keys are compared within the table, and so gain later.
+_SORT_BYTES_PER_ROW = 64  # The row's key twice, its index, and two entries in the radix sort.
+# A budget leaves room for this many copies of the rows that it counts, but working memory is needed only once.
+_COPIES_IN_BUDGET = 3
 
-# A budget leaves room for several copies of the rows that it counts, but working memory is needed only once.
-_COPIES = 3
+_MIN_ROWS_PER_KEY = 1.75  # With fewer, combining on the map side costs more than it saves.
+# More distinct keys than this are grouped faster one partition at a time, in hash tables that fit the CPU cache.
+_MAX_CACHED_KEYS = 1 << 15
+_MAX_CACHED_INTEGER_KEYS = 1 << 17  # The hash table holds these itself, so they need less of the cache.
+_MAX_PENDING_STATE_TABLES = 16  # Each table has an overhead of its own, so more than this are merged.
 
 
 class BoundSpec:
-    """It pickles, and holds no rows. Making one checks every setting against the schema."""
+    """A `ShuffleSpec` whose settings have been checked against the input's schema. It pickles, and holds no rows.
+
+    Attributes:
+        input_schema: The schema of the rows that are written.
+        block_schema: The schema of the rows between the map side and the reduce side.
+        schema: The schema of the finished partitions.
+        order: The columns that each finished partition is sorted by.
+        map_row_bytes, reduce_row_bytes: The working memory that each side needs for a row, as a budget counts it.
+    """
 
     def __init__(self, spec: ShuffleSpec, schema: pa.Schema) -> None:
         self.spec, self.num_parts = spec, count_parts(spec.partitioner)
@@ -36,132 +47,176 @@ class BoundSpec:
         self.keys = resolve_names(schema.names, spec.by)
         self.combiner = None
         if spec.aggregator is not None:
-            self.combiner = combiner = Combiner(schema, self.keys, spec.aggregator)
-            self.schema = combiner.schema
-            inputs = pa.schema([schema.field(name) for name in combiner.input_names])
-            self.block_schema = combiner.state_schema if spec.map_side_combine else inputs
+            self.combiner = Combiner(schema, self.keys, spec.aggregator)
+            self.schema = self.combiner.schema
+            if spec.map_side_combine:
+                self.block_schema = self.combiner.state_schema
+            else:
+                self.block_schema = pa.schema([schema.field(name) for name in self.combiner.input_names])
+
         self._key_order = [SortColumn(key, spec.key_ordering == "descending") for key in self.keys]
-        self._chosen_order = parse_sort_by(spec.sort_by, self.schema.names)
+        self._sort_by = parse_sort_by(spec.sort_by, self.schema.names)
+        self.order = list(self._sort_by)
         # Groups are always sorted, since the order in which they appear would depend on what was spilled.
-        self.order = self._chosen_order + (self._key_order if spec.key_ordering or self.combiner else [])
-        working = self.combiner.row_bytes if self.combiner else _SORTING_BYTES * bool(self.order)
-        self.reduce_row_bytes = working // _COPIES
+        if spec.key_ordering or self.combiner:
+            self.order += self._key_order
+        # Planning a sort of no rows raises the error for a type that has no order.
+        plan_table_sort(pa.Table.from_batches([], self.schema), self.order)
+
+        self.reduce_row_bytes = 0
+        if self.combiner:
+            self.reduce_row_bytes = self.combiner.row_bytes // _COPIES_IN_BUDGET
+        elif self.order:
+            self.reduce_row_bytes = _SORT_BYTES_PER_ROW // _COPIES_IN_BUDGET
         self.map_row_bytes = self.reduce_row_bytes if spec.map_side_combine else 0
-        table_keys(pa.Table.from_batches([], self.schema), self.order)  # Refuses a type that has no order.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BoundSpec, (self.spec, self.input_schema)
 
     @property
     def ordered_inputs(self) -> list[str]:
-        """The input columns whose order decides the result."""
-        names = [
-            column.name
-            for column in self.order[
-                : len(self._chosen_order) + len(self.keys) * bool(self.spec.key_ordering)
-            ]
-        ]
+        """The input columns whose order decides the result: those sorted by, and those of a minimum or maximum."""
+        sorted_names = [column.name for column in self._sort_by]
+        if self.spec.key_ordering:
+            sorted_names += self.keys
         if self.combiner is None:
-            return names
+            return sorted_names
         return [
-            column for name, column in self.combiner.picked.items() if name in names or name not in self.keys
+            input_name
+            for output_name, input_name in self.combiner.picked.items()
+            if output_name in sorted_names or output_name not in self.keys
         ]
 
     def map(self, table: pa.Table, ids: Ids | None, rows_before: int = 0) -> tuple[pa.Table, Ids]:
-        """Return a table's block and its ids. ``rows_before`` is for error messages."""
+        """Run the map side: return the rows to shuffle, and the partition of each.
+
+        ``ids`` overrides the partitioner. ``rows_before`` is added to the row number in an error message.
+        """
         if not table.num_rows:
             return pa.Table.from_batches([], self.block_schema), np.empty(0, np.int32)
-        firsts = None
         try:
             if self.combiner:
                 table = self.combiner.made_alike(table)
-            if self.combiner and self.spec.map_side_combine:
-                by_part = (
-                    ids is not None and ids.min() != ids.max()
-                )  # They may send one key to several parts.
-                table = self.combiner.with_whole_keys(table)
-                codes = None if by_part else narrow_keys(table.select(self.combiner.keys))
-                num_keys = 0 if by_part else self.combiner.guess_keys(table, codes)
-                most_keys = _CACHED_KEYS if codes is None else _CACHED_CODES
-                if num_keys * _WORTHWHILE_ROWS_PER_KEY > table.num_rows:
-                    table = self.combiner.uncombined(table)
-                elif by_part or (ids is None and 1 < self.num_parts < most_keys < num_keys):
-                    ids = self._assign(table) if ids is None else ids
-                    routing = Routing(ids, self.num_parts)
-                    table, moved = self.combiner.combine(routing.move_table(table), False, routing.bounds)
-                    ids = routing.move_numpy(ids)[moved]
-                else:
-                    table, firsts = self.combiner.combine(
-                        table, merging=False, codes=codes, expected=num_keys
-                    )
-                    ids = None if ids is None else ids[firsts]
-            return table, self._assign(table) if ids is None else ids
+                if self.spec.map_side_combine:
+                    return self._combine_on_map_side(self.combiner, table, ids)
+            return table, self._resolve_ids(table, ids)
         except RefusedKeyError as error:
-            row = error.row if firsts is None else int(firsts[error.row])
-            raise error.shifted(rows_before + row - error.row) from None
+            raise error.shifted(rows_before) from None
 
-    def _assign(self, table: pa.Table) -> Ids:
+    def _combine_on_map_side(
+        self, combiner: Combiner, table: pa.Table, ids: Ids | None
+    ) -> tuple[pa.Table, Ids]:
+        """Return aggregation states and their partitions, by the method that suits the number of distinct keys."""
+        table = combiner.concat_key_chunks(table)
+        if (
+            ids is not None and ids.min() != ids.max()
+        ):  # The caller's ids may send one key to several partitions.
+            return self._combine_each_partition(combiner, table, ids)
+
+        integer_keys = try_integer_keys(table.select(combiner.keys))
+        num_keys = combiner.estimate_distinct_keys(table, integer_keys)
+        if num_keys * _MIN_ROWS_PER_KEY > table.num_rows:
+            states = combiner.make_state_per_row(table)
+            return states, self._resolve_ids(states, ids)
+
+        max_cached_keys = _MAX_CACHED_KEYS if integer_keys is None else _MAX_CACHED_INTEGER_KEYS
+        if ids is None and 1 < self.num_parts < max_cached_keys < num_keys:
+            return self._combine_each_partition(combiner, table, self._resolve_ids(table, None))
+
+        states, first_rows = combiner.combine(
+            table, merging=False, sort_keys=integer_keys, expected_keys=num_keys
+        )
+        if ids is not None:
+            return states, ids[first_rows]
+        try:
+            return states, self._resolve_ids(states, None)
+        except RefusedKeyError as error:  # The message should name a row of the input, not of the states.
+            raise error.shifted(int(first_rows[error.row]) - error.row) from None
+
+    def _combine_each_partition(self, combiner: Combiner, table: pa.Table, ids: Ids) -> tuple[pa.Table, Ids]:
+        routing = Routing(ids, self.num_parts)
+        states, first_rows = combiner.combine(routing.move_table(table), merging=False, bounds=routing.bounds)
+        return states, routing.move_numpy(ids)[first_rows]
+
+    def _resolve_ids(self, table: pa.Table, ids: Ids | None) -> Ids:
+        """Return the caller's ids, or else the partitioner's, with unplaced rows in the extra last partition."""
+        if ids is not None:
+            return ids
         if not self.keys:
             raise TypeError("a shuffle needs either key columns, as in by=['id'], or ready ids")
         partitioner = self.spec.partitioner
-        ids = partitioner.assign(table.select(self.keys), types=self.spec.types)
+        assigned = partitioner.assign(table.select(self.keys), types=self.spec.types)
         if partitioner.unplaced is not None:
-            ids[ids < 0] = partitioner.num_partitions
-        return ids
+            assigned[assigned < 0] = partitioner.num_partitions
+        return assigned
 
     def reduce(self, table: pa.Table, routing: Routing) -> tuple[pa.Table, RowIndices]:
-        """Return the finished rows of the partitions that ``routing`` makes of a table, and their bounds."""
-        if (combiner := self.combiner) is None:
-            routing.sort(table_keys(table, self.order))
+        """Run the reduce side in memory: return the finished partitions side by side, and their bounds."""
+        combiner = self.combiner
+        if combiner is None:
+            routing.sort(plan_table_sort(table, self.order))
             return routing.move_table(table), routing.bounds
         table = routing.move_table(table)
-
-        def aggregate(bounds: RowIndices) -> tuple[pa.Table, RowIndices]:
-            if bounds[0] == bounds[-1]:
-                return pa.Table.from_batches([], self.schema), np.diff(bounds)
-            piece, bounds = table[bounds[0] : bounds[-1]], bounds - bounds[0]
-            descending = self._key_order[0].descending
-            states, firsts = combiner.combine(
-                piece, self.spec.map_side_combine, bounds, descending=descending
-            )
-            # The first rows are in order by part, which is all that this search needs.
-            results, bounds = combiner.finish(states), firsts.searchsorted(bounds)
-            if self._chosen_order:
-                sort_rows(table_keys(results, self._chosen_order), rows := np.arange(len(firsts)), bounds)
-                results = take_table(results, rows)
-            return results, np.diff(bounds)
-
-        tables, sizes = zip(*run_each(aggregate, routing.whole_parts()), strict=True)
+        results = run_each(
+            lambda bounds: self._aggregate(combiner, table, bounds), routing.split_into_tasks()
+        )
+        tables, sizes = zip(*results, strict=True)
         return pa.concat_tables(tables), np.cumsum(np.concatenate([[0], *sizes]))
 
-    def reduce_stream(self, tables: Iterable[pa.Table], limit: int, disk: Disk) -> Iterator[pa.Table]:
-        """Yield the finished rows of one partition, working on about ``limit`` bytes of it at a time."""
+    def _aggregate(
+        self, combiner: Combiner, table: pa.Table, bounds: RowIndices
+    ) -> tuple[pa.Table, RowIndices]:
+        """Aggregate the partitions between ``bounds``. Return their sorted results, and how many rows each has."""
+        start, stop = bounds[0], bounds[-1]
+        if start == stop:
+            return pa.Table.from_batches([], self.schema), np.diff(bounds)
+        bounds = bounds - start
+        states, first_rows = combiner.combine(
+            table[start:stop],
+            merging=self.spec.map_side_combine,
+            bounds=bounds,
+            descending=self._key_order[0].descending,
+        )
+        results = combiner.finish(states)
+        # The first rows ascend from partition to partition, which is all that this search needs.
+        result_bounds = first_rows.searchsorted(bounds)
+        if self._sort_by:
+            rows = np.arange(results.num_rows)
+            sort_rows(plan_table_sort(results, self._sort_by), rows, result_bounds)
+            results = take_table(results, rows)
+        return results, np.diff(result_bounds)
+
+    def reduce_stream(self, tables: Iterable[pa.Table], max_bytes: int, disk: Disk) -> Iterator[pa.Table]:
+        """Run the reduce side on one partition that does not fit in memory, about ``max_bytes`` of it at a time."""
         if not self.order:
             return iter(tables)
-        chunks = merge_small_tables(tables, limit, self.reduce_row_bytes)
-        if (combiner := self.combiner) is None:
+        chunks = merge_small_tables(tables, max_bytes, self.reduce_row_bytes)
+        combiner = self.combiner
+        if combiner is None:
             return sort_stream(chunks, self.order, disk)
-        states = sort_stream(self._combined(combiner, chunks, limit), self._key_order, disk)
+        states = sort_stream(self._combine_chunks(combiner, chunks, max_bytes), self._key_order, disk)
         results = map(combiner.finish, combiner.combine_sorted(states, merging=True))
-        if self._chosen_order:
-            return sort_stream(merge_small_tables(results, limit, _SORTING_BYTES), self._chosen_order, disk)
+        if self._sort_by:
+            return sort_stream(
+                merge_small_tables(results, max_bytes, _SORT_BYTES_PER_ROW), self._sort_by, disk
+            )
         return results
 
-    def _combined(self, combiner: Combiner, chunks: Iterable[pa.Table], limit: int) -> Iterator[pa.Table]:
+    def _combine_chunks(
+        self, combiner: Combiner, chunks: Iterable[pa.Table], max_bytes: int
+    ) -> Iterator[pa.Table]:
         """Yield states. While they stay few, as those of a hot key do, they merge here and never reach the disk."""
-        waiting: list[pa.Table] = []
+        pending: list[pa.Table] = []
 
-        def is_over(size: int) -> bool:
-            return (
-                sum(estimate_bytes(table) + table.num_rows * self.reduce_row_bytes for table in waiting)
-                > size
-            )
+        def count_pending_bytes() -> int:
+            return sum(estimate_bytes(table) + table.num_rows * self.reduce_row_bytes for table in pending)
 
         for chunk in chunks:
-            waiting.append(combiner.combine(chunk, self.spec.map_side_combine)[0])
-            if len(waiting) > 1 and (len(waiting) > 16 or is_over(limit // 2)):
-                waiting.append(combiner.combine(drain_into_table(waiting), merging=True)[0])
-            if len(waiting) == 1 and is_over(limit // 4):
-                yield waiting.pop()
-        if waiting:
-            yield drain_into_table(waiting)
+            pending.append(combiner.combine(chunk, merging=self.spec.map_side_combine).states)
+            has_too_many = len(pending) > _MAX_PENDING_STATE_TABLES
+            if has_too_many or (len(pending) > 1 and count_pending_bytes() > max_bytes // 2):
+                pending.append(combiner.combine(drain_into_table(pending), merging=True).states)
+            if len(pending) == 1 and count_pending_bytes() > max_bytes // 4:
+                yield pending.pop()
+        if pending:
+            yield drain_into_table(pending)

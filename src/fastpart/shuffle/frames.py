@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,12 @@ from fastpart.shuffle.routing import Routing
 Slicer = Callable[[int, int], Any]
 
 # Below this many rows, a library's own take costs less than a visit to each column.
-_FEW_ROWS = 20_000
+_MIN_SCATTER_ROWS = 20_000
 
 
 class Frame(ABC):
+    """Wraps one library's table, which it never changes. `as_frame` picks the subclass."""
+
     def __init__(self, data: Any) -> None:
         self.data = data
 
@@ -32,12 +35,12 @@ class Frame(ABC):
 
     @abstractmethod
     def move(self, routing: Routing) -> Slicer:
-        """Move the rows, and return a function from a start and a stop to those of the moved rows."""
+        """Move the rows, and return a function that slices the moved rows from a start to a stop."""
 
     def keys(self, by: Any) -> list[Any]:
         """Return what ``by`` stands for, as arguments for ``assign``."""
         if by is None:
-            return [self.own_key()]
+            return [self.default_key()]
         items = list(by) if isinstance(by, list | tuple) else [by]
         if not items:
             raise ValueError("by names no key column")
@@ -47,21 +50,24 @@ class Frame(ABC):
             raise TypeError(
                 "by takes column names or whole columns; to pass a list of values, write by=[values]"
             )
-        return [column for item in items for column in (self.select([item]) if np.isscalar(item) else [item])]
+        columns = []
+        for item in items:
+            columns += self.select([item]) if np.isscalar(item) else [item]
+        return columns
 
     def has_labels(self, labels: list[Any]) -> bool:
         """Tell whether these values, which are not all strings, name columns."""
         return False
 
-    def own_key(self) -> Any:
+    def default_key(self) -> Any:
         """Return the key to use when the caller names none."""
         raise TypeError("say which columns are the key, as in by=['id']")
 
 
 class _Arrow(Frame):
     def select(self, names: list[Any]) -> list[Any]:
-        own = self.data.schema.names
-        return [self.data.select([find_column(own, name) for name in names])]
+        all_names = self.data.schema.names
+        return [self.data.select([find_column(all_names, name) for name in names])]
 
     def move(self, routing: Routing) -> Slicer:
         if isinstance(self.data, pa.Table):
@@ -69,7 +75,7 @@ class _Arrow(Frame):
         elif routing.num_rows and self.data.num_columns:
             columns = routing.move_table(pa.Table.from_batches([self.data])).columns
             moved = pa.RecordBatch.from_arrays(
-                [concat_chunks(each.chunks) for each in columns], schema=self.data.schema
+                [concat_chunks(column.chunks) for column in columns], schema=self.data.schema
             )
         else:
             moved = self.data
@@ -78,27 +84,31 @@ class _Arrow(Frame):
 
 class _Pandas(Frame):
     def select(self, names: list[Any]) -> list[Any]:
-        return [self._column(name) for name in names]
+        return [self._find_series(name) for name in names]
 
     def has_labels(self, labels: list[Any]) -> bool:
         return len(set(labels)) == len(labels) and all(label in self.data.columns for label in labels)
 
-    def _column(self, name: Any) -> Any:
+    def _find_series(self, name: Any) -> Any:
         labels, levels = list(self.data.columns), list(self.data.index.names)
         if isinstance(name, Hashable) and labels.count(name) == 1:
             return self.data.iloc[:, labels.index(name)]
         if name is not None and name in levels and name not in labels:
             return self.data.index.get_level_values(name).to_series()
-        named = [level for level in levels if level is not None and level not in labels]
-        at = find_column([str(label) for label in labels + named], name)
-        return self.data.iloc[:, at] if at < len(labels) else self._column(named[at - len(labels)])
+        named_levels = [level for level in levels if level is not None and level not in labels]
+        position = find_column([str(label) for label in labels + named_levels], name)
+        if position < len(labels):
+            return self.data.iloc[:, position]
+        return self._find_series(named_levels[position - len(labels)])
 
     def move(self, routing: Routing) -> Slicer:
         pandas, data = sys.modules["pandas"], self.data
-        if len(data) < _FEW_ROWS or type(data) is not pandas.DataFrame:
+        if len(data) < _MIN_SCATTER_ROWS or type(data) is not pandas.DataFrame:
             rows = data.take(routing.order).iloc
         else:
-            arrays = routing.each(lambda each: self._move(routing, each), [each for _, each in data.items()])
+            arrays = routing.map_columns(
+                partial(self._move_column, routing), [series for _, series in data.items()]
+            )
             # A Series that states its dtype keeps pandas from inferring another for objects.
             columns = [pandas.Series(array, dtype=array.dtype, copy=False) for array in arrays]
             moved = pandas.DataFrame(dict(enumerate(columns)), index=pandas.RangeIndex(len(data)), copy=False)
@@ -109,19 +119,19 @@ class _Pandas(Frame):
     def _move_index(self, routing: Routing, index: Any) -> Any:
         pandas = sys.modules["pandas"]
         if isinstance(index, pandas.RangeIndex):
-            plain = index.start == 0 and index.step == 1
-            labels = routing.order if plain else index.start + index.step * routing.order
+            is_default = index.start == 0 and index.step == 1
+            labels = routing.order if is_default else index.start + index.step * routing.order
             return pandas.Index(labels, name=index.name, copy=False)
         if isinstance(index, pandas.MultiIndex):
-            codes = [routing.move_numpy(np.asarray(each)) for each in index.codes]
+            codes = [routing.move_numpy(np.asarray(level_codes)) for level_codes in index.codes]
             return pandas.MultiIndex(index.levels, codes, names=index.names, verify_integrity=False)
-        labels = self._move(routing, index)
+        labels = self._move_column(routing, index)
         return pandas.Index(labels, dtype=index.dtype, name=index.name, copy=False, tupleize_cols=False)
 
     @staticmethod
-    def _move(routing: Routing, column: Any) -> Any:
+    def _move_column(routing: Routing, column: Any) -> Any:
         pandas, dtype, array = sys.modules["pandas"], column.dtype, column.array
-        kinds = pandas.arrays
+        classes = pandas.arrays
         if isinstance(dtype, np.dtype):
             return routing.move_numpy(column.to_numpy())
         if isinstance(dtype, pandas.CategoricalDtype):
@@ -129,48 +139,49 @@ class _Pandas(Frame):
         if isinstance(dtype, pandas.DatetimeTZDtype):
             ticks = routing.move_numpy(array.view("i8"))
             return pandas.array(ticks.view(f"M8[{dtype.unit}]"), copy=False).view(dtype)
-        if type(array) in (kinds.IntegerArray, kinds.FloatingArray, kinds.BooleanArray):
+        if type(array) in (classes.IntegerArray, classes.FloatingArray, classes.BooleanArray):
             values = array.to_numpy(dtype.numpy_dtype, na_value=dtype.type(0))
             return type(array)(routing.move_numpy(values), routing.move_numpy(array.isna()))
-        if type(array) in (kinds.ArrowExtensionArray, kinds.ArrowStringArray):
+        if type(array) in (classes.ArrowExtensionArray, classes.ArrowStringArray):
             return pandas.array(dtype.__from_arrow__(routing.move_arrow(array.__arrow_array__())), copy=False)
         return array.take(routing.order)
 
 
 class _Polars(Frame):
     def select(self, names: list[Any]) -> list[Any]:
-        own = self.data.columns
-        return [self.data.to_series(find_column(own, name)) for name in names]
+        all_names = self.data.columns
+        return [self.data.to_series(find_column(all_names, name)) for name in names]
 
     def move(self, routing: Routing) -> Slicer:
         polars = sys.modules["polars"]
-        if len(self.data) < _FEW_ROWS or not self.data.width:
+        if len(self.data) < _MIN_SCATTER_ROWS or not self.data.width:
             moved = self.data[routing.order]
         else:
-            columns = routing.each(lambda each: self._move(routing, each), self.data.get_columns())
+            columns = routing.map_columns(partial(self._move_column, routing), self.data.get_columns())
             moved = polars.DataFrame(dict(zip(self.data.columns, columns, strict=True)))
         return lambda start, stop: moved.slice(start, stop - start)
 
     @staticmethod
-    def _move(routing: Routing, series: Any) -> Any:
+    def _move_column(routing: Routing, series: Any) -> Any:
         polars, dtype = sys.modules["polars"], series.dtype
-        # These go to Arrow and back unchanged and without a copy.
-        flat = dtype.is_temporal() or dtype in (polars.String, polars.Binary, polars.Boolean)
-        if not flat and not (dtype.is_numeric() and not str(dtype).endswith("Int128")):
+        # Only these types go to Arrow and back unchanged and without a copy.
+        is_number = dtype.is_numeric() and not str(dtype).endswith("Int128")
+        if not (is_number or dtype.is_temporal() or dtype in (polars.String, polars.Binary, polars.Boolean)):
             return series.gather(routing.order)
         return polars.Series(routing.move_arrow(pa.chunked_array(series)))
 
 
 class _NumPy(Frame):
     def select(self, names: list[Any]) -> list[Any]:
-        if not (own := self.data.dtype.names):
+        all_names = self.data.dtype.names
+        if not all_names:
             raise TypeError(
                 "this array has no named columns; pass the key columns themselves, as in by=[keys]"
             )
-        return [self.data[own[find_column(own, name)]] for name in names]
+        return [self.data[all_names[find_column(all_names, name)]] for name in names]
 
-    def own_key(self) -> Any:
-        return self.data if self.data.ndim == 1 and not self.data.dtype.names else super().own_key()
+    def default_key(self) -> Any:
+        return self.data if self.data.ndim == 1 and not self.data.dtype.names else super().default_key()
 
     def move(self, routing: Routing) -> Slicer:
         # A subclass, such as a masked array, holds more than its buffer.
@@ -188,7 +199,7 @@ class _Column(Frame):
     def select(self, names: list[Any]) -> list[Any]:
         return self._table.select(names)
 
-    def own_key(self) -> Any:
+    def default_key(self) -> Any:
         return self.data
 
     def move(self, routing: Routing) -> Slicer:

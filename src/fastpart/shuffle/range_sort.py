@@ -1,4 +1,9 @@
-"""Sorts a table in memory into ranges, if numbers can stand for its keys and for the bounds."""
+"""A faster path for sorting one table into ranges in memory, when integers can stand for its keys.
+
+The usual path encodes the keys twice: once to find each row's range, and once to sort it. This one packs the keys and
+the range bounds together, once. If a single integer key is in order already, it moves no row at all. The `sort` cases
+of bench/test_untuned.py show the gain.
+"""
 
 import numpy as np
 import pyarrow as pa
@@ -6,43 +11,59 @@ import pyarrow as pa
 from fastpart._arrow.take import RowIndices
 from fastpart._kernels.rules.sampling import ascends
 from fastpart.keys.order import plain_integers
-from fastpart.keys.packing import packed_keys
+from fastpart.keys.sort_keys import try_integer_keys
 from fastpart.partitioners import RangePartitioner
 from fastpart.shuffle.bound_spec import BoundSpec
-from fastpart.shuffle.ordering import SortKey
+from fastpart.shuffle.ordering import SortPass
 from fastpart.shuffle.routing import Routing
 
 
-def sorted_into_ranges(sides: BoundSpec, table: pa.Table) -> tuple[pa.Table, RowIndices] | None:
-    """Return what the shuffle would, and the partitions' bounds; or None if it is no such sort, or has nothing to gain."""
-    spec, ranges = sides.spec, sides.spec.partitioner
-    is_sort = spec.key_ordering and not (spec.sort_by or sides.combiner) and spec.types is None
-    if not (
-        is_sort and isinstance(ranges, RangePartitioner) and ranges.order == "sql" and len(ranges.bounds)
+def try_sort_into_ranges(bound_spec: BoundSpec, table: pa.Table) -> tuple[pa.Table, RowIndices] | None:
+    """Return what `BoundSpec.map` and `BoundSpec.reduce` would give for a table, or None if this path cannot help."""
+    spec, partitioner = bound_spec.spec, bound_spec.spec.partitioner
+    if not spec.key_ordering or bound_spec.combiner or spec.types is not None:
+        return None
+    if (
+        not isinstance(partitioner, RangePartitioner)
+        or partitioner.order != "sql"
+        or not len(partitioner.bounds)
     ):
         return None
-    keys, descending = table.select(sides.keys), spec.key_ordering == "descending"
-    is_struct = (
-        keys.num_columns > 1 and pa.types.is_struct(ranges.bounds.type) and not ranges.bounds.null_count
-    )
-    limits = ranges.bounds.flatten() if is_struct else [ranges.bounds]
-    if [each.type for each in limits] != keys.schema.types:
+    keys, descending = table.select(bound_spec.keys), spec.key_ordering == "descending"
+    bounds = _tabulate_bounds(partitioner.bounds, keys.schema)
+    if bounds is None:
         return None
-    if (plain := plain_integers(*keys.columns)) is not None:
-        own = plain_integers(*limits)
-        if (
-            own is None
-            or descending
-            or not ranges.ascending
-            or not ascends(plain.astype(np.int64, copy=False))
-        ):
+
+    values = plain_integers(*keys.columns)
+    if (
+        values is not None
+    ):  # The column is its own sort key, so only rows that are in order have anything to gain.
+        bound_values = plain_integers(*bounds.columns)
+        if bound_values is None or descending or not partitioner.ascending:
             return None
-        return table, np.concatenate([[0], plain.searchsorted(own, "right"), [len(table)]])
-    both = [pa.chunked_array([*column.chunks, own]) for column, own in zip(keys.columns, limits, strict=True)]
-    if (codes := packed_keys(pa.Table.from_arrays(both, sides.keys))) is None:
+        if not ascends(values.astype(np.int64, copy=False)):
+            return None
+        return table, np.concatenate([[0], values.searchsorted(bound_values, "right"), [len(table)]])
+
+    # Packed keys are comparable only within one table, so the bounds are appended to the keys.
+    packed = try_integer_keys(pa.concat_tables([keys, bounds]))
+    if packed is None:
         return None
-    codes, own = codes[: len(table)], codes[len(table) :]
-    by_codes = RangePartitioner(own, ranges.ascending, ranges.order, ties=ranges.ties)
-    routing = Routing(by_codes.assign(codes), sides.num_parts)
-    routing.sort([SortKey(codes, descending)])
+    packed_keys, packed_bounds = packed[: len(table)], packed[len(table) :]
+    packed_partitioner = RangePartitioner(
+        packed_bounds, partitioner.ascending, partitioner.order, ties=partitioner.ties
+    )
+    routing = Routing(packed_partitioner.assign(packed_keys), bound_spec.num_parts)
+    routing.sort([SortPass(packed_keys, descending)])
     return routing.move_table(table), routing.bounds
+
+
+def _tabulate_bounds(bounds: pa.Array, key_schema: pa.Schema) -> pa.Table | None:
+    """Return the range bounds as a table with the keys' schema, or None if their types differ from the keys'."""
+    if len(key_schema) > 1 and pa.types.is_struct(bounds.type) and not bounds.null_count:
+        columns = bounds.flatten()
+    else:
+        columns = [bounds]
+    if [column.type for column in columns] != key_schema.types:
+        return None
+    return pa.Table.from_arrays(columns, schema=key_schema)

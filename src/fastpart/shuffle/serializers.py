@@ -9,6 +9,7 @@ from fastpart._arrow.batches import trim_buffers
 from fastpart._checks import check_choice
 
 CODECS = {"arrow": None, "lz4": "lz4", "zstd": "zstd"}
+_ALIGNMENT_BYTES = 16
 
 
 @runtime_checkable
@@ -42,7 +43,9 @@ class ArrowSerializer:
         if batch.schema.equals(schema):
             return batch.replace_schema_metadata(schema.metadata)
         # An extension type that is not registered comes back as its storage.
-        columns = [column.view(kind) for column, kind in zip(batch.columns, schema.types, strict=True)]
+        columns = [
+            column.view(data_type) for column, data_type in zip(batch.columns, schema.types, strict=True)
+        ]
         return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
@@ -59,9 +62,9 @@ def as_serializer(serializer: str | Serializer) -> Serializer:
 
 
 def align_buffer(data: Any) -> pa.Buffer:
-    """Return received bytes at an address that Arrow's functions accept, which takes a copy if they are not there."""
+    """Return received bytes as a buffer that is aligned as Arrow's functions need, copying them only if necessary."""
     buffer = pa.py_buffer(data)
-    if buffer.address % 16 == 0:
+    if buffer.address % _ALIGNMENT_BYTES == 0:
         return buffer
     aligned = pa.allocate_buffer(buffer.size)
     memoryview(aligned).cast("B")[:] = memoryview(buffer).cast("B")

@@ -1,29 +1,18 @@
 """`Shuffle`: a stream of batches in, partitions out, within a memory limit."""
 
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice, repeat
+from itertools import islice
 from typing import Any, Self
 
 import pyarrow as pa
 
-from fastpart._arrow.batches import (
-    as_table,
-    conform_to_schema,
-    copy_table,
-    drain_into_table,
-    estimate_bytes,
-    list_buffer_sharing_columns,
-    merge_small_tables,
-    slice_by_bytes,
-)
+from fastpart._arrow.batches import as_table, conform_to_schema, drain_into_table
 from fastpart._arrow.take import RowIndices
 from fastpart._checks import check_count
 from fastpart._runtime.budget import Budget, SpillDir
-from fastpart._runtime.threads import run_each, work_and_fetch
 from fastpart.io.scan.inferred_types import check_keys, check_order
 from fastpart.io.scan.opening import is_sequence, iter_sources
 from fastpart.io.scan.source import InMemory
@@ -32,20 +21,12 @@ from fastpart.keys.names import Names, SortBy, resolve_names
 from fastpart.partitioners import Partitioner
 from fastpart.shuffle.aggregate.combiner import Aggregations
 from fastpart.shuffle.bound_spec import BoundSpec
-from fastpart.shuffle.routing import Ids, checked_ids, count_parts
+from fastpart.shuffle.memory.partitions import ContiguousPartitions
+from fastpart.shuffle.routing import Ids, count_parts, normalize_ids
 from fastpart.shuffle.serializers import Serializer
 from fastpart.shuffle.spec import ShuffleSpec
-from fastpart.shuffle.spill.blocks import Block
-from fastpart.shuffle.spill.disk import CLOSED, Disk
-from fastpart.shuffle.spill.partitions import HeldPartitions, RoutedPartitions, SpilledPartitions
-from fastpart.shuffle.spill.runs import RunReader
-from fastpart.shuffle.spill.store import Stats, Store, Unrouted
-
-# Unless they are to be combined, rows gain nothing from blocks larger than this.
-_PLAIN_BLOCK_BYTES = 4 << 20
-_FEW_CHUNKS, _RECENT_DICTIONARIES = 8, 64
-# A block is routed as it comes, which frees its input, if each part then gets a slice that is worth keeping track of.
-_SLICE_BYTES, _PARTS_PER_THREAD = 16 << 10, 2
+from fastpart.shuffle.spill.store import CLOSED_MESSAGE, BlockStore, Partitions, Stats
+from fastpart.shuffle.writing import BlockWriter
 
 
 class Shuffle:
@@ -93,57 +74,78 @@ class Shuffle:
         spill_dir: SpillDir = None,
     ) -> None:
         spec = ShuffleSpec(
-            partitioner, by, types, key_ordering, sort_by, aggregator, map_side_combine, serializer
+            partitioner,
+            by,
+            types=types,
+            key_ordering=key_ordering,
+            sort_by=sort_by,
+            aggregator=aggregator,
+            map_side_combine=map_side_combine,
+            serializer=serializer,
         )
-        self._start(
-            spec,
-            None if schema is None else BoundSpec(spec, pa.schema(schema)),
-            Budget.of(memory_limit, spill_dir),
-        )
+        bound_spec = None if schema is None else BoundSpec(spec, pa.schema(schema))
+        self._open(spec, Budget.of(memory_limit, spill_dir))
+        if bound_spec is not None:
+            self._bind(bound_spec)
 
     @classmethod
     def of(
-        cls, sides: BoundSpec, budget: Budget, *, read_by_threads: bool = False, is_trusting: bool = False
+        cls,
+        bound_spec: BoundSpec,
+        budget: Budget,
+        *,
+        read_by_threads: bool = False,
+        is_trusting: bool = False,
     ) -> Self:
-        """Open a shuffle whose settings have been checked. If threads read each partition once, they finish it too.
+        """Open a shuffle whose settings have been checked.
 
-        If it ``is_trusting``, no writer fills a batch's memory again.
+        Args:
+            read_by_threads: Whether each partition will be read once, by one of several threads.
+            is_trusting: Whether the caller promises never to overwrite the memory of a batch that it wrote.
         """
         shuffle = cls.__new__(cls)
-        shuffle._start(sides.spec, sides, budget)
-        shuffle._is_trusting = is_trusting
-        shuffle._routes_blocks = (
-            read_by_threads
-            and sides.combiner is None
-            and shuffle._num_parts >= _PARTS_PER_THREAD * budget.threads
-        )
+        shuffle._open(bound_spec.spec, budget)
+        shuffle._bind(bound_spec, read_by_threads=read_by_threads, inputs_are_immutable=is_trusting)
         return shuffle
 
-    def _start(self, spec: ShuffleSpec, sides: BoundSpec | None, budget: Budget) -> None:
-        self._spec, self._sides = spec, sides
+    def _open(self, spec: ShuffleSpec, budget: Budget) -> None:
+        self._spec = spec
         self.serializer, self.memory_limit = spec.serializer, budget.limit
         self._num_parts = count_parts(spec.partitioner)
-        self._share_out(budget.for_columns(len(sides.block_schema) if sides else 1))
-        self._partitions: HeldPartitions | RoutedPartitions | SpilledPartitions | None = None
-        self._finished = self._closed = self._routes_blocks = self._is_trusting = False
+        self._store = BlockStore(self._num_parts, budget, self.serializer)
+        # These two are set once the input's schema is known, and the third once writing has ended.
+        self._bound_spec: BoundSpec | None = None
+        self._writer: BlockWriter | None = None
+        self._partitions: Partitions | None = None
+        self._is_finished = self._is_closed = False
         self._failure: BaseException | None = None
-        self._dictionaries: deque[pa.Array] = deque(maxlen=_RECENT_DICTIONARIES)
-        self._writers = 0
+        self._active_writes = 0
         self._lock = threading.Lock()
 
-    def _share_out(self, budget: Budget) -> None:
-        self._budget, self._disk = budget, Disk(budget.spill_dir, self.serializer, budget.segment)
-        self._store = Store(self._num_parts, budget, self._disk)
+    def _bind(
+        self, bound_spec: BoundSpec, *, read_by_threads: bool = False, inputs_are_immutable: bool = False
+    ) -> None:
+        """Fix the schema. The store is still empty, so it can be replaced if wide rows need another budget."""
+        budget = self._store.budget.for_columns(len(bound_spec.block_schema))
+        if budget is not self._store.budget:
+            self._store = BlockStore(self._num_parts, budget, self.serializer)
+        self._writer = BlockWriter(
+            bound_spec,
+            self._store,
+            read_by_threads=read_by_threads,
+            inputs_are_immutable=inputs_are_immutable,
+        )
+        self._bound_spec = bound_spec  # Last, since other threads test it without the lock.
 
     @property
     def schema(self) -> pa.Schema | None:
         """The schema of the partitions, once that of the input is known."""
-        return self._sides and self._sides.schema
+        return None if self._bound_spec is None else self._bound_spec.schema
 
     @property
     def block_schema(self) -> pa.Schema | None:
         """The schema of what `map_side` returns and `write_block` takes."""
-        return self._sides and self._sides.block_schema
+        return None if self._bound_spec is None else self._bound_spec.block_schema
 
     @property
     def stats(self) -> Stats:
@@ -168,46 +170,33 @@ class Shuffle:
             OSError: Rows cannot be spilled.
         """
         with self._writing(source):
-            rows_before = 0
-            tables = self._tables(data, hasattr(ids, "__len__"))
-            blocks = zip(tables, repeat(False)) if isinstance(data, pa.Table) else self._gathered(tables)
-
-            def add(block: tuple[pa.Table, bool]) -> None:
-                nonlocal rows_before
-                table, owned = block
-                sides = self._bind(table.schema)
-                self._add(table, self._checked(ids, table), source, sides.map, owned, rows_before)
-                rows_before += table.num_rows
-
-            held = list(islice(blocks, 1))
-            while held:
-                if self._is_trusting and self._routes_blocks:  # A spare thread may then read on.
-                    work_and_fetch(add, held, blocks)
-                else:
-                    add(held.pop())
-                    held += islice(blocks, 1)
+            tables = self._read_input(data, must_be_one_table=hasattr(ids, "__len__"))
+            # Reading the first table fixes the schema, which the writer needs.
+            first = list(islice(tables, 1))
+            if first:
+                assert self._writer is not None
+                self._writer.write_tables(
+                    _prepend(first, tables), ids, source, is_stream=not isinstance(data, pa.Table)
+                )
         return self
 
     def map_side(self, data: Any, ids: Any = None) -> tuple[pa.Table, Ids]:
         """Return the block that `write` would store for a table, and each of its rows' partition. Nothing is kept."""
-        if not (tables := list(self._tables(data, False))):
+        tables = list(self._read_input(data, must_be_one_table=False))
+        if not tables:
             raise ValueError("map_side needs a table")
         table = drain_into_table(tables)
-        return self._bind(table.schema).map(table, self._checked(ids, table))
+        row_ids = None if ids is None else normalize_ids(ids, table.num_rows, self._spec.partitioner)
+        return self._bind_if_unbound(table.schema).map(table, row_ids)
 
     def write_block(self, block: pa.Table | pa.RecordBatch, ids: Any, *, source: int = 0) -> Self:
         """Add rows that `map_side` made, perhaps in another process, with one partition for all or for each."""
         with self._writing(source):
-            if self._sides is None:
+            if self._bound_spec is None or self._writer is None:
                 raise ValueError("write_block needs the schema of the input; pass it to Shuffle as schema=")
-            table = conform_to_schema(as_table(block), self._sides.block_schema)
-            self._add(
-                table,
-                checked_ids(ids, table.num_rows, self._num_parts, self._has_unplaced),
-                source,
-                None,
-                False,
-                0,
+            table = conform_to_schema(as_table(block), self._bound_spec.block_schema)
+            self._writer.write_mapped(
+                table, normalize_ids(ids, table.num_rows, self._spec.partitioner), source
             )
         return self
 
@@ -215,43 +204,45 @@ class Shuffle:
         """End the writing, as the first read would. Rows that were not spilled are put in order now."""
         with self._lock:
             self._check_open()
-            if self._writers:
+            if self._active_writes:
                 raise ValueError("the shuffle cannot be read while a write is under way")
-            if not self._finished and self._sides:
+            if not self._is_finished and self._bound_spec is not None:
                 with self._closing_on_failure():
-                    rows = self._store.seal(self._sides.reduce_row_bytes)
-                    if isinstance(rows, RunReader):
-                        self._partitions = SpilledPartitions(rows, self._sides, self._disk, self._budget)
-                    elif isinstance(rows, list):
-                        self._partitions = RoutedPartitions(rows, self._sides)
-                    elif rows is not None:
-                        self._partitions = HeldPartitions(*self._sides.reduce(*rows))
-            self._finished = True
+                    self._partitions = self._store.finish(self._bound_spec)
+            self._is_finished = True
         return self
 
     def read(self, partition: int) -> pa.RecordBatchReader:
         """Return a stream of one partition. After a spill, reading them in rising order is quickest."""
-        rows = self._get(partition)
+        rows = self._read_partition(partition)
         if isinstance(rows, pa.Table):
             return rows.to_reader()
-        return pa.RecordBatchReader.from_batches(self.schema, self._batches(rows))
+        return pa.RecordBatchReader.from_batches(self.schema, self._stream_batches(rows))
 
     def __getitem__(self, partition: int) -> pa.Table:
-        rows = self._get(partition)
-        return rows if isinstance(rows, pa.Table) else pa.Table.from_batches(self._batches(rows), self.schema)
+        rows = self._read_partition(partition)
+        if isinstance(rows, pa.Table):
+            return rows
+        return pa.Table.from_batches(self._stream_batches(rows), self.schema)
 
     def __len__(self) -> int:
         return self._num_parts
 
     def __iter__(self) -> Iterator[pa.Table]:
         for partition in range(len(self)):
-            held = self._partitions  # Most of a small partition's time would go to checks.
-            yield held.get(partition) if isinstance(held, HeldPartitions) else self[partition]
+            partitions = self._partitions
+            if isinstance(
+                partitions, ContiguousPartitions
+            ):  # The checks would cost more than a small slice does.
+                yield partitions.get(partition)
+            else:
+                yield self[partition]
 
     def close(self) -> None:
         """Free the rows and remove the temporary files. Tables that were read stay valid."""
-        self._closed, self._partitions = True, None
-        self._dictionaries.clear()
+        self._is_closed, self._partitions = True, None
+        if self._writer is not None:
+            self._writer.close()
         self._store.close()
 
     def __enter__(self) -> Self:
@@ -261,116 +252,50 @@ class Shuffle:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        schema = self._sides and self._sides.input_schema
-        limit = self._budget.limit if self._budget.is_stated else None
-        return partial(
-            Shuffle, schema=schema, memory_limit=limit, spill_dir=self._budget.spill_dir, **vars(self._spec)
-        ), ()
+        budget = self._store.budget
+        reopen = partial(
+            Shuffle,
+            schema=None if self._bound_spec is None else self._bound_spec.input_schema,
+            memory_limit=budget.limit if budget.is_stated else None,
+            spill_dir=budget.spill_dir,
+            **vars(self._spec),
+        )
+        return reopen, ()
 
     def __repr__(self) -> str:
         return f"<Shuffle by {self._spec.partitioner!r}: {self.stats.rows_in} rows in>"
 
-    @property
-    def _has_unplaced(self) -> bool:
-        return self._spec.partitioner.unplaced is not None
-
-    def _checked(self, ids: Any, table: pa.Table) -> Ids | None:
-        return None if ids is None else checked_ids(ids, table.num_rows, self._num_parts, self._has_unplaced)
-
-    def _bind(self, schema: pa.Schema) -> BoundSpec:
-        if self._sides is None:
+    def _bind_if_unbound(self, schema: pa.Schema) -> BoundSpec:
+        if self._bound_spec is None:
             with self._lock:
                 self._check_open()
-                if self._sides is None:
-                    sides = BoundSpec(self._spec, schema)
-                    if (budget := self._budget.for_columns(len(sides.block_schema))) is not self._budget:
-                        self._share_out(budget)
-                    self._sides = sides
-        return self._sides
+                if self._bound_spec is None:
+                    self._bind(BoundSpec(self._spec, schema))
+        assert self._bound_spec is not None
+        return self._bound_spec
 
-    def _tables(self, data: Any, is_one: bool) -> Iterator[pa.Table]:
+    def _read_input(self, data: Any, must_be_one_table: bool) -> Iterator[pa.Table]:
+        """Yield whatever `write` takes as tables of the input's schema."""
         spec = self._spec
         for source in iter_sources(data, spec.by):
-            if is_one and (is_sequence(data) or not isinstance(source, InMemory)):
+            if must_be_one_table and (is_sequence(data) or not isinstance(source, InMemory)):
                 raise TypeError("an array of ids goes with one table or batch, not with a stream")
-            sides = self._bind(source.schema)
+            bound_spec = self._bind_if_unbound(source.schema)
             if source.inferred_types:
-                check_order(source, sides.ordered_inputs)
-            if source.inferred_types and spec.by:
-                check_keys(source, resolve_names(source.schema.names, spec.by), spec.types, spec.partitioner)
+                check_order(source, bound_spec.ordered_inputs)
+                if spec.by:
+                    check_keys(
+                        source, resolve_names(source.schema.names, spec.by), spec.types, spec.partitioner
+                    )
             for table in source.tables():
                 self._check_open()
-                yield conform_to_schema(table, sides.input_schema)
+                yield conform_to_schema(table, bound_spec.input_schema)
 
-    def _gathered(self, tables: Iterable[pa.Table]) -> Iterator[tuple[pa.Table, bool]]:
-        """Join small tables, as copies, since a stream may fill the same memory again. Say which are such copies."""
-        most = (
-            self._budget.block if self._spec.map_side_combine else min(self._budget.block, _PLAIN_BLOCK_BYTES)
-        )
-        if self._is_trusting and self._routes_blocks:
-            yield from zip(merge_small_tables(tables, self._budget.block), repeat(False))
-            return
-        kept = 0  # The rows of copies that are yet to be passed on.
-
-        def keep(part: pa.Table) -> pa.Table:
-            nonlocal kept
-            kept += len(part)
-            return copy_table(part, self._dictionaries)
-
-        for table in merge_small_tables(tables, most, keep=keep):
-            owned, kept = kept > 0 and all(each.num_chunks <= _FEW_CHUNKS for each in table.columns[:1]), 0
-            yield table, owned
-
-    def _add(
-        self,
-        table: pa.Table,
-        ids: Ids | None,
-        source: int,
-        map_side: Callable[[pa.Table, Ids | None, int], tuple[pa.Table, Ids]] | None,
-        owned: bool,
-        rows_before: int,
-    ) -> None:
-        """Store a table in blocks, of which the threads prepare one each at a time."""
-        combining = map_side is not None and self._spec.map_side_combine
-        row_bytes = self._bind(table.schema).map_row_bytes if combining else 0
-        # Combined blocks should be large, but not so large that one thread gets all the work.
-        share = (estimate_bytes(table) + table.num_rows * row_bytes) * 5 // (4 * self._budget.threads)
-        routes = (
-            self._routes_blocks
-            and not self._store.has_spilled
-            and estimate_bytes(table) >= _SLICE_BYTES * self._num_parts
-        )
-        limit = self._budget.block
-        limit = limit if routes or owned else min(limit, max(share, _PLAIN_BLOCK_BYTES))
-        # Routing is itself a copy, but for the text and the dictionaries that rows point to.
-        is_moved_out = routes and (self._is_trusting or not list_buffer_sharing_columns(table.schema))
-
-        def slices() -> Iterator[slice]:
-            start = 0
-            for piece, _ in slice_by_bytes(table, limit, row_bytes):
-                yield slice(start, start := start + piece.num_rows)
-
-        def prepare(rows: slice) -> Block | Unrouted:
-            block = table[rows]
-            own_ids: Any = None if ids is None else ids[rows]
-            if not (owned or combining or is_moved_out):
-                block = copy_table(block, self._dictionaries)
-            if map_side is not None:
-                block, own_ids = map_side(block, own_ids, rows_before + rows.start)
-            if routes:
-                return Block.of(block, own_ids, self._num_parts)
-            return Unrouted(copy_table(block, self._dictionaries) if combining else block, own_ids)
-
-        pending = slices()
-        while wave := list(islice(pending, self._budget.threads)):
-            for rows, block in zip(wave, run_each(prepare, wave), strict=True):
-                self._store.add(block, source, rows.stop - rows.start)
-
-    def _get(self, partition: int) -> pa.Table | Iterator[pa.Table]:
-        try:
-            partition = range(len(self))[check_count(partition, "a partition", low=-(2**63), high=2**63)]
-        except IndexError:
-            raise IndexError(f"there is no partition {partition}; they are 0..{len(self) - 1}") from None
+    def _read_partition(self, partition: int) -> pa.Table | Iterator[pa.Table]:
+        partition = check_count(partition, "a partition", low=-(2**63), high=2**63)
+        if not -len(self) <= partition < len(self):
+            raise IndexError(f"there is no partition {partition}; they are 0..{len(self) - 1}")
+        partition %= len(self)
         partitions = self.finish()._partitions
         self._check_open()
         if partitions is None or not self._store.sizes[partition]:
@@ -378,33 +303,33 @@ class Shuffle:
         with self._closing_on_failure():
             return partitions.get(partition)
 
-    def _batches(self, tables: Iterator[pa.Table]) -> Iterator[pa.RecordBatch]:
+    def _stream_batches(self, tables: Iterator[pa.Table]) -> Iterator[pa.RecordBatch]:
         with self._closing_on_failure():
             for table in tables:
                 yield from table.to_batches()
 
     def _check_open(self) -> None:
-        if self._closed:
-            raise self._failure or ValueError(CLOSED)
+        if self._is_closed:
+            raise self._failure or ValueError(CLOSED_MESSAGE)
 
     @contextmanager
     def _writing(self, source: int) -> Iterator[None]:
         check_count(source, "source", low=0)
         with self._lock:
             self._check_open()
-            if self._finished:
+            if self._is_finished:
                 raise ValueError("the shuffle has been read or finished, and takes no more rows")
-            self._writers += 1
+            self._active_writes += 1
         try:
             with self._closing_on_failure():
                 yield
         finally:
             with self._lock:
-                self._writers -= 1
+                self._active_writes -= 1
 
     @contextmanager
     def _closing_on_failure(self) -> Iterator[None]:
-        """Rows may have been lost, so nothing more may be read. Other threads then see the first failure."""
+        """Close the shuffle on an error, since rows may have been lost. Other threads then see the first error."""
         try:
             yield
         except GeneratorExit:
@@ -412,7 +337,13 @@ class Shuffle:
         except BaseException as error:
             if self._failure is not None and self._failure is not error and isinstance(error, Exception):
                 raise self._failure from None
-            if not self._closed:
+            if not self._is_closed:
                 self._failure = error
             self.close()
             raise
+
+
+def _prepend(first: list[pa.Table], rest: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    """Yield the one table in ``first``, and then the rest. `itertools.chain` would keep the first table alive."""
+    yield first.pop()
+    yield from rest

@@ -14,9 +14,9 @@ from fastpart.shuffle.serializers import as_serializer
 
 @dataclass(frozen=True)
 class ShuffleSpec:
-    """The options are those of `Shuffle`."""
+    """The options of `Shuffle`, checked and normalized. It is immutable, and knows no schema (see `BoundSpec`)."""
 
-    partitioner: Any  # A count becomes a partitioner, and the rest likewise takes its one form.
+    partitioner: Any  # A count becomes a partitioner.
     by: Any = ()
     types: Types = None
     key_ordering: str | None = None
@@ -26,11 +26,14 @@ class ShuffleSpec:
     serializer: Any = "arrow"
 
     def __post_init__(self) -> None:
-        # The caller may go on to change a list or a dict that it passed.
-        own = vars(self)
-        own.update({name: copy(value) for name, value in own.items() if isinstance(value, list | dict)})
-        own.update(partitioner=as_partitioner(self.partitioner), serializer=as_serializer(self.serializer))
-        own.update(by=tuple(as_names(self.by)), sort_by=tuple(parse_sort_by(self.sort_by)))
+        fields = vars(self)  # A frozen dataclass refuses ordinary assignment.
+        for name, value in fields.items():
+            if isinstance(value, list | dict):  # The caller may go on to change it.
+                fields[name] = copy(value)
+        fields["partitioner"] = as_partitioner(self.partitioner)
+        fields["serializer"] = as_serializer(self.serializer)
+        fields["by"] = tuple(as_names(self.by))
+        fields["sort_by"] = tuple(parse_sort_by(self.sort_by))
         check_choice(self.key_ordering, "key_ordering", (None, *DIRECTIONS))
         if self.map_side_combine and self.aggregator is None:
             raise ValueError("map_side_combine needs an aggregator")

@@ -10,7 +10,7 @@ from fastpart._arrow.take import RowIndices
 from fastpart.keys.names import SortBy, parse_sort_by
 from fastpart.partitioners import Partitioner, as_partitioner
 from fastpart.shuffle.frames import Slicer, as_frame
-from fastpart.shuffle.ordering import sort_keys
+from fastpart.shuffle.ordering import plan_sort
 from fastpart.shuffle.routing import Routing, count_parts
 
 
@@ -30,7 +30,7 @@ class Parts(Sequence[Any]):
 
     def __getitem__(self, part: Any) -> Any:
         if isinstance(part, slice):
-            return [self[each] for each in range(len(self))[part]]
+            return [self[index] for index in range(len(self))[part]]
         try:
             part = range(len(self))[part]
         except IndexError:
@@ -84,5 +84,5 @@ def split(
     if len(ids) != len(frame):
         raise ValueError(f"the key has {len(ids)} rows, but the data has {len(frame)}")
     routing = Routing(ids, num_parts)
-    routing.sort(sort_keys(sort_columns, frame.select))
+    routing.sort(plan_sort(sort_columns, frame.select))
     return Parts(frame.move(routing), routing.bounds)

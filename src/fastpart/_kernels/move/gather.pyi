@@ -3,12 +3,14 @@ from typing import Any, Self, final
 import pyarrow as pa
 from numpy.typing import NDArray
 
-FORMS: tuple[int, int, int, int, int, int]
+LAYOUTS: tuple[int, int, int, int, int, int]
 
 @final
-class Joiner:
-    def __new__(cls, batches: list[pa.RecordBatch], nodes: NDArray[Any], firsts: NDArray[Any]) -> Self: ...
-    def joined(
+class Gatherer:
+    def __new__(
+        cls, batches: list[pa.RecordBatch], nodes: NDArray[Any], root_nodes: NDArray[Any]
+    ) -> Self: ...
+    def gather(
         self,
         schema: pa.Schema,
         columns: NDArray[Any],

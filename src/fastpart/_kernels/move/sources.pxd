@@ -5,7 +5,7 @@ cdef enum:
     VIEW_WIDTH = 16
 
 
-cdef enum Item:
+cdef enum ItemKind:
     VALUE  # Copied as it is.
     VIEW  # A string view, renumbered to follow the buffers of the chunks before it.
     BIT  # Written as a byte.
@@ -28,7 +28,7 @@ cdef class ColumnChunks:
     cdef Chunk *chunks
     cdef Py_ssize_t count
     cdef object owners
-    cdef Item item
+    cdef ItemKind item
     cdef int64_t num_rows
     cdef readonly int64_t width
 

@@ -7,7 +7,7 @@ from libc.stdlib cimport calloc, free
 from fastpart._kernels.core.bits cimport read32, read64
 
 cdef enum:
-    STEP = 1024  # Rows between looks at whether any is too wide already.
+    SCAN_ROWS = 1024  # The search for the narrowest width can stop after each so many rows.
 
 
 cdef const uint8_t *address_of(object buffer, int64_t needed, int64_t *size=NULL) except? NULL:
@@ -25,7 +25,7 @@ cdef const uint8_t *address_of(object buffer, int64_t needed, int64_t *size=NULL
 
 
 cdef class ColumnChunks:
-    """One buffer of a column, over all of its chunks."""
+    """One buffer of a column, over all of its chunks. It keeps their arrays alive, and never changes once built."""
 
     def __cinit__(self, list owners not None, int64_t width):
         if width < 0:
@@ -85,39 +85,43 @@ def row_numbers(int64_t rows):
     return source
 
 
-def value_source(list arrays not None, int64_t width, bint narrows=False):
-    """Read pyarrow arrays of a fixed width in bytes; if it ``narrows``, only the bytes that signed integers need."""
+def value_source(list arrays not None, int64_t width, bint narrow=False):
+    """Read pyarrow arrays of a fixed width in bytes; with ``narrow``, only the low bytes that signed integers need."""
     cdef ColumnChunks source = arrow_source(arrays, width, VALUE)
-    if narrows and (width == 4 or width == 8):
+    if narrow and (width == 4 or width == 8):
         with nogil:
-            source.width = needed_width(source.chunks, source.count, width)
+            source.width = find_narrowest_width(source.chunks, source.count, width)
     return source
 
 
-cdef inline uint64_t magnitudes(const uint8_t *items, int64_t rows, int64_t width) noexcept nogil:
+cdef inline uint64_t merge_magnitudes(const uint8_t *items, int64_t rows, int64_t width) noexcept nogil:
+    """Return all the values ORed together, with negative ones inverted, so that the top bit set is the widest's."""
     cdef int64_t row
-    cdef uint64_t wide = 0
-    cdef uint32_t narrow = 0
+    cdef uint64_t bits64 = 0
+    cdef uint32_t bits32 = 0
     for row in range(rows):
         if width == 8:
-            wide |= read64(items + 8 * row) ^ <uint64_t>(<int64_t>read64(items + 8 * row) >> 63)
+            bits64 |= read64(items + 8 * row) ^ <uint64_t>(<int64_t>read64(items + 8 * row) >> 63)
         else:
-            narrow |= read32(items + 4 * row) ^ <uint32_t>(<int32_t>read32(items + 4 * row) >> 31)
-    return wide | narrow
+            bits32 |= read32(items + 4 * row) ^ <uint32_t>(<int32_t>read32(items + 4 * row) >> 31)
+    return bits64 | bits32
 
 
-cdef int64_t needed_width(const Chunk *chunks, int64_t count, int64_t width) noexcept nogil:
-    cdef int64_t at, row, rows
+cdef int64_t find_narrowest_width(const Chunk *chunks, int64_t count, int64_t width) noexcept nogil:
+    cdef int64_t index, row, rows, chunk_rows
     cdef uint64_t seen = 0
-    for at in range(count):
-        row = 0
-        while (rows := min(chunks[at].stop_row - chunks[at].first_row - row, STEP)) > 0:
-            seen |= (magnitudes(chunks[at].items + 8 * row, rows, 8) if width == 8
-                     else magnitudes(chunks[at].items + 4 * row, rows, 4))
+    for index in range(count):
+        row, chunk_rows = 0, chunks[index].stop_row - chunks[index].first_row
+        while row < chunk_rows:
+            rows = min(chunk_rows - row, SCAN_ROWS)
+            seen |= (merge_magnitudes(chunks[index].items + 8 * row, rows, 8) if width == 8
+                     else merge_magnitudes(chunks[index].items + 4 * row, rows, 4))
             if seen >> (4 * width - 1):
                 return width
             row += rows
-    return 4 if seen >> 15 else 2 if seen >> 7 else 1
+    if seen >> 15:
+        return 4
+    return 2 if seen >> 7 else 1
 
 
 def view_source(list arrays not None):
@@ -130,7 +134,7 @@ def text_source(list arrays not None, bint large):
     return arrow_source(arrays, 8 if large else 4, TEXT)
 
 
-cdef ColumnChunks arrow_source(list arrays, int64_t width, Item item):
+cdef ColumnChunks arrow_source(list arrays, int64_t width, ItemKind item):
     cdef ColumnChunks source = ColumnChunks(arrays, width)
     cdef bint text = item == TEXT
     cdef Chunk *chunk
@@ -150,16 +154,18 @@ cdef ColumnChunks arrow_source(list arrays, int64_t width, Item item):
     return source
 
 
-def bit_source(list arrays not None, Py_ssize_t which):
+def bit_source(list arrays not None, Py_ssize_t buffer_index):
     """Read a bitmap of pyarrow arrays: buffer 0 for validity, or 1 for booleans."""
     cdef ColumnChunks source = ColumnChunks(arrays, 1)
     cdef Chunk *chunk
     cdef int64_t rows
     source.item = BIT
     for array in source.owners:
-        if rows := len(array):
+        rows = len(array)
+        if rows:
             chunk = source.add(rows)
             chunk.first_bit = array.offset
-            if (bitmap := array.buffers()[which]) is not None:
+            bitmap = array.buffers()[buffer_index]
+            if bitmap is not None:
                 chunk.items = address_of(bitmap, (chunk.first_bit + rows + 7) // 8)
     return source

@@ -94,9 +94,9 @@ cdef inline bint lacks_zero(const uint8_t *text, int64_t length) noexcept nogil:
 
 
 cdef inline bint put_escaped(const Writer *writer, int64_t *cursor, const uint8_t *text, int64_t length) noexcept nogil:
-    cdef int64_t at
-    for at in range(length):
-        if not put_byte(writer, cursor, text[at]) or (text[at] == 0 and not put_byte(writer, cursor, 255)):
+    cdef int64_t position
+    for position in range(length):
+        if not put_byte(writer, cursor, text[position]) or (text[position] == 0 and not put_byte(writer, cursor, 255)):
             return False
     return True
 
@@ -113,7 +113,7 @@ cdef inline bint put_values(
     cdef bint as_utf16 = writer.order.is_jvm and kind == Kind.STRING and writer.data != NULL
     cdef bint fitted = True
     cdef uint16_t end = 0
-    cdef int64_t at, cursor
+    cdef int64_t position, cursor
     cdef Py_ssize_t row
     as_utf16 = as_utf16 and not all_texts(block, is_ascii)
     for row in range(block.count):
@@ -126,8 +126,8 @@ cdef inline bint put_values(
             else:
                 fitted &= put_escaped(writer, &cursor, texts[row], block.lengths[row])
             if as_utf16:
-                for at in range(cursors[row], cursor):
-                    writer.data[at] = utf16_rank(writer.data[at])
+                for position in range(cursors[row], cursor):
+                    writer.data[position] = utf16_rank(writer.data[position])
             fitted &= put(writer, &cursor, &end, 2)
         elif kind == Kind.DECIMAL:
             fitted &= put_code(writer, &cursor, halves[2 * row + 1] ^ <uint64_t>INT64_MIN)

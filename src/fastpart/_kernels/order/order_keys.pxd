@@ -1,4 +1,4 @@
-"""Reads what ``fastpart.keys.order_keys`` returns: uint64 numbers, or strings with 64-bit offsets."""
+"""Reads what ``make_sort_keys`` returns: uint64 numbers, or strings with 64-bit offsets."""
 
 from libc.stdint cimport int64_t, uint8_t
 

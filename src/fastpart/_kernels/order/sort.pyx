@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+from libc.stdint cimport UINT64_MAX, int32_t, int64_t, uint8_t, uint64_t
 from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memcpy
 
@@ -26,14 +26,15 @@ ctypedef fused number:
     int64_t
 
 cdef enum:
-    FEW = 24  # Insertion sorts this many rows faster than another radix pass would.
+    INSERTION_SORT_ROWS = 24  # Insertion sorts this many rows faster than another radix pass would.
+    # A pass over rows that fit the CPU cache can use more bits, and so more buckets, than one over more rows.
     CACHED_ROWS = 1 << 16
     CACHED_BITS = 16
     UNCACHED_BITS = 9
-    # A string is sorted by one word at a time: seven of its bytes, then how many are left, up to MORE.
+    # A string is sorted by one word at a time: seven of its bytes, then how many are left, up to HAS_MORE_BYTES.
     WORD_BYTES = 7
-    MORE = 8
-    LOOK_AHEAD = 16
+    HAS_MORE_BYTES = 8
+    LOOK_AHEAD = 16  # How many rows ahead the offsets are prefetched.
 
 
 cdef struct Entry:
@@ -42,6 +43,7 @@ cdef struct Entry:
 
 
 cdef struct Tie:
+    # A range of entries whose strings are equal in their first `depth` bytes.
     int64_t start
     int64_t stop
     int64_t depth
@@ -49,80 +51,80 @@ cdef struct Tie:
 
 cdef inline void insertion_sort(const Entry *entries, Entry *out, int64_t count) noexcept nogil:
     """Sort into ``out``, which may be the input."""
-    cdef int64_t at, place
+    cdef int64_t index, position
     cdef Entry entry
-    for at in range(count):
-        entry, place = entries[at], at
-        while place and out[place - 1].word > entry.word:
-            out[place] = out[place - 1]
-            place -= 1
-        out[place] = entry
+    for index in range(count):
+        entry, position = entries[index], index
+        while position and out[position - 1].word > entry.word:
+            out[position] = out[position - 1]
+            position -= 1
+        out[position] = entry
 
 
 cdef Outcome radix_sort(Entry *entries, Entry *spare, int64_t count) noexcept nogil:
-    """Deal the entries into about as many buckets as there are rows, over the range that they really span."""
+    """Distribute the entries over about one bucket for each row, across the range of their values, and recurse."""
     cdef uint64_t low = entries[0].word, high = low, word, bucket, buckets
-    cdef int64_t at, start = 0, size, largest = 0
-    cdef bint falls = False
+    cdef int64_t index, start = 0, size, largest = 0
+    cdef bint is_unsorted = False
     cdef int bits, shift
-    if count <= FEW:
+    if count <= INSERTION_SORT_ROWS:
         insertion_sort(entries, entries, count)
         return DONE
-    for at in range(count):
-        word = entries[at].word
-        falls |= word < high
+    for index in range(count):
+        word = entries[index].word
+        is_unsorted |= word < high
         low, high = min(low, word), max(high, word)
-    if not falls:
+    if not is_unsorted:
         return DONE
     bits = min(65 - leading_zeros(count), CACHED_BITS) if count <= 2 * CACHED_ROWS else UNCACHED_BITS
     shift = max(64 - leading_zeros(high - low) - bits, 0)
     buckets = ((high - low) >> shift) + 1
-    cdef int64_t *places = <int64_t *>calloc(buckets, sizeof(int64_t))
-    if not places:
+    cdef int64_t *positions = <int64_t *>calloc(buckets, sizeof(int64_t))
+    if not positions:
         return NO_MEMORY
-    for at in range(count):
-        places[(entries[at].word - low) >> shift] += 1
+    for index in range(count):
+        positions[(entries[index].word - low) >> shift] += 1
     for bucket in range(buckets):
-        size = places[bucket]
-        places[bucket] = start
+        size = positions[bucket]
+        positions[bucket] = start
         start += size
         largest = max(largest, size)
-    for at in range(count):
-        bucket = (entries[at].word - low) >> shift
-        spare[places[bucket]] = entries[at]
-        prefetch(spare + places[bucket] + 4)
-        places[bucket] += 1
+    for index in range(count):
+        bucket = (entries[index].word - low) >> shift
+        spare[positions[bucket]] = entries[index]
+        prefetch(spare + positions[bucket] + 4)
+        positions[bucket] += 1
     cdef Outcome outcome = DONE
-    if shift and largest > FEW:
+    if shift and largest > INSERTION_SORT_ROWS:
         start = 0
         for bucket in range(buckets):
-            if places[bucket] - start > FEW and outcome == DONE:
-                outcome = radix_sort(spare + start, entries + start, places[bucket] - start)
-            start = places[bucket]
-    free(places)
+            if positions[bucket] - start > INSERTION_SORT_ROWS and outcome == DONE:
+                outcome = radix_sort(spare + start, entries + start, positions[bucket] - start)
+            start = positions[bucket]
+    free(positions)
     if outcome == DONE:
-        insertion_sort(spare, entries, count)  # No entry is more than FEW places from home.
+        insertion_sort(spare, entries, count)  # No entry is more than INSERTION_SORT_ROWS from its sorted position.
     return outcome
 
 
 cdef inline Outcome load_words(const Keys *keys, uint64_t flip, Entry *entries, int64_t count,
                                int64_t depth) noexcept nogil:
-    cdef int64_t at, begin, size, left
+    cdef int64_t index, begin, size, left
     cdef uint64_t word
-    for at in range(count):
-        if at + LOOK_AHEAD < count:
-            prefetch(keys.items + 8 * entries[at + LOOK_AHEAD].row)
-        begin = string_at(keys, entries[at].row, &size)
+    for index in range(count):
+        if index + LOOK_AHEAD < count:
+            prefetch(keys.items + 8 * entries[index + LOOK_AHEAD].row)
+        begin = string_at(keys, entries[index].row, &size)
         if begin < 0 or size < depth:
             return DAMAGED
         begin += depth
-        left, word = min(size - depth, MORE), 0
+        left, word = min(size - depth, HAS_MORE_BYTES), 0
         if begin + 8 <= keys.text_size:
             word = read64(keys.text + begin)
         elif left:
             memcpy(&word, keys.text + begin, left)
         word = swap64(word) & ~(<uint64_t>-1 >> 8 * min(left, WORD_BYTES))
-        entries[at].word = (word | left) ^ flip
+        entries[index].word = (word | left) ^ flip
     return DONE
 
 
@@ -143,7 +145,7 @@ cdef Outcome sort_strings(const Keys *keys, uint64_t flip, Entry *entries, Entry
             stop = start + 1
             while stop < tie.stop and entries[stop].word == entries[start].word:
                 stop += 1
-            if stop - start > 1 and <uint8_t>(entries[start].word ^ flip) == MORE:
+            if stop - start > 1 and <uint8_t>(entries[start].word ^ flip) == HAS_MORE_BYTES:
                 if pending == capacity:
                     capacity = 2 * capacity + 64
                     grown = <Tie *>realloc(ties, capacity * sizeof(Tie))
@@ -163,36 +165,36 @@ cdef Outcome sort_strings(const Keys *keys, uint64_t flip, Entry *entries, Entry
 
 cdef Outcome sort_part(const Keys *keys, uint64_t flip, int64_t *rows, int64_t count,
                        Entry *entries) noexcept nogil:
-    cdef int64_t at, row
+    cdef int64_t index, row
     cdef Outcome outcome
-    for at in range(count):
-        row = entries[at].row = rows[at]
+    for index in range(count):
+        row = entries[index].row = rows[index]
         if <uint64_t>row >= <uint64_t>keys.rows:
             return DAMAGED
         if keys.text_size < 0:
-            entries[at].word = read64(keys.items + 8 * row) ^ flip
+            entries[index].word = read64(keys.items + 8 * row) ^ flip
     if keys.text_size < 0:
         outcome = radix_sort(entries, entries + count, count)
     else:
         outcome = sort_strings(keys, flip, entries, entries + count, count)
-    for at in range(count):
-        rows[at] = entries[at].row
+    for index in range(count):
+        rows[index] = entries[index].row
     return outcome
 
 
 def sort_parts(keys, int64_t[::1] rows, bounds, bint descending=False):
     """Reorder each ``rows[bounds[i]:bounds[i + 1]]`` by the keys of those rows; ties keep their order."""
-    cdef const int64_t[::1] cuts = np.array(bounds, np.int64)
+    cdef const int64_t[::1] part_bounds = np.array(bounds, np.int64)
     cdef Keys view = read_keys(keys)
-    cdef uint64_t flip = -<uint64_t>descending
-    cdef int64_t part, count, longest = longest_part(cuts, rows.shape[0])
+    cdef uint64_t flip = UINT64_MAX if descending else 0  # Inverting every bit reverses the order.
+    cdef int64_t part, count, longest = longest_part(part_bounds, rows.shape[0])
     cdef int64_t[::1] scratch = np.empty(4 * longest, np.int64)
     cdef Outcome outcome = DONE
     with nogil:
-        for part in range(cuts.shape[0] - 1):
-            count = cuts[part + 1] - cuts[part]
+        for part in range(part_bounds.shape[0] - 1):
+            count = part_bounds[part + 1] - part_bounds[part]
             if count > 1 and outcome == DONE:
-                outcome = sort_part(&view, flip, &rows[cuts[part]], count, <Entry *>&scratch[0])
+                outcome = sort_part(&view, flip, &rows[part_bounds[part]], count, <Entry *>&scratch[0])
     check_outcome(outcome)
 
 
@@ -203,23 +205,27 @@ def argsort(keys, bint descending=False):
     return rows
 
 
-def match_sorted(const int64_t[::1] ours, const int64_t[::1] theirs):
-    """Both ascend. Return, for each of ours, how many of theirs are lower and how many equal, and if always 1."""
-    lower_array, equal_array = pooled(2 * ours.shape[0], np.int64).reshape(2, -1)
+def match_sorted(const int64_t[::1] left_keys, const int64_t[::1] right_keys):
+    """Match the keys of a merge join, which ascend on both sides.
+
+    Return, for each left key, how many right keys are lower and how many are equal; and whether exactly one is equal
+    for every left key.
+    """
+    lower_array, equal_array = pooled(2 * left_keys.shape[0], np.int64).reshape(2, -1)
     cdef int64_t[::1] lower = lower_array, equal = equal_array
-    cdef int64_t row, start = 0, stop = 0, others = 0
+    cdef int64_t row, start = 0, stop = 0, mismatches = 0
     with nogil:
-        for row in range(ours.shape[0]):
-            if not row or ours[row] != ours[row - 1]:
+        for row in range(left_keys.shape[0]):
+            if not row or left_keys[row] != left_keys[row - 1]:
                 start = stop
-                while start < theirs.shape[0] and theirs[start] < ours[row]:
+                while start < right_keys.shape[0] and right_keys[start] < left_keys[row]:
                     start += 1
                 stop = start
-                while stop < theirs.shape[0] and theirs[stop] == ours[row]:
+                while stop < right_keys.shape[0] and right_keys[stop] == left_keys[row]:
                     stop += 1
-                others |= stop - start - 1
+                mismatches |= stop - start - 1  # It stays 0 while each key has one match.
             lower[row], equal[row] = start, stop - start
-    return lower_array, equal_array, not others
+    return lower_array, equal_array, not mismatches
 
 
 def run_heads(const number[::1] values):

@@ -21,9 +21,9 @@ _LOOPS = """
 def fold_values(groups, skipped, items, empty, out):
     for row in range(len(groups)):
         if not skipped[row]:
-            at = groups[row]
-            if empty[at]:
-                empty[at] = False
+            group = groups[row]
+            if empty[group]:
+                empty[group] = False
                 {combiner} = create_combiner(items[0][row])
             else:
                 {combiner} = merge_value({combiner}, items[0][row])
@@ -31,9 +31,9 @@ def fold_values(groups, skipped, items, empty, out):
 def fold_combiners(groups, skipped, items, empty, out):
     for row in range(len(groups)):
         if not skipped[row]:
-            at = groups[row]
-            if empty[at]:
-                empty[at] = False
+            group = groups[row]
+            if empty[group]:
+                empty[group] = False
                 {combiner} = {item}
             else:
                 {combiner} = merge_combiners({combiner}, {item})
@@ -43,8 +43,8 @@ def finish_all(skipped, items, out):
         if not skipped[row]:
             {result} = finish({item})
 """
-_WIDENING_ROUNDS = 8
-_compiling = threading.Lock()
+_MAX_WIDENING_ROUNDS = 8  # A combiner's type soon stops widening; this only bounds the loop.
+_compile_lock = threading.Lock()
 
 
 class Aggregator:
@@ -94,19 +94,26 @@ class Aggregator:
         return f"Aggregator({', '.join(names)})"
 
 
-def user_function(aggregator: Aggregator, column: str, kind: pa.DataType) -> Function:
-    if pa.types.is_boolean(kind) or kind == pa.uint64():
-        value = "bool" if pa.types.is_boolean(kind) else "uint64"
-    elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
-        value = "int64" if pa.types.is_integer(kind) else "float64"
+def bind_aggregator(aggregator: Aggregator, column: str, data_type: pa.DataType) -> Function:
+    """Compile an aggregator for a column of ``data_type``."""
+    if pa.types.is_boolean(data_type):
+        dtype = "bool"
+    elif data_type == pa.uint64():
+        dtype = "uint64"
+    elif pa.types.is_integer(data_type):
+        dtype = "int64"
+    elif pa.types.is_floating(data_type):
+        dtype = "float64"
     else:
-        raise TypeError(f"an Aggregator takes integers, floats or booleans, but column {column!r} is {kind}")
-    with _compiling:
-        compiled = _compile(aggregator, value)
+        raise TypeError(
+            f"an Aggregator takes integers, floats or booleans, but column {column!r} is {data_type}"
+        )
+    with _compile_lock:
+        compiled = _compile(aggregator, dtype)
     return Function([compiled], compiled.result.type, compiled.finish)
 
 
-class _Shape:
+class _ValueType:
     """A number or a tuple of numbers: as numba's type, as NumPy fields and as an Arrow column."""
 
     def __init__(self, numba_type: Any, role: str) -> None:
@@ -114,36 +121,44 @@ class _Shape:
         self._is_tuple = isinstance(numba_type, types.Tuple | types.UniTuple)
         fields = [types.unliteral(field) for field in (numba_type if self._is_tuple else [numba_type])]
         if not fields or not all(
-            isinstance(each, types.Integer | types.Float | types.Boolean) for each in fields
+            isinstance(field, types.Integer | types.Float | types.Boolean) for field in fields
         ):
             raise TypeError(
                 f"an Aggregator's {role} must be a number or a tuple of numbers, not {numba_type}"
             )
         self._dtypes = [np.dtype(str(field)) for field in fields]
-        kinds = [pa.from_numpy_dtype(dtype) for dtype in self._dtypes]
-        self.type = (
-            pa.struct([(f"_{at + 1}", kind) for at, kind in enumerate(kinds)]) if self._is_tuple else kinds[0]
-        )
+        arrow_types = [pa.from_numpy_dtype(dtype) for dtype in self._dtypes]
+        if self._is_tuple:  # The fields are named as those of a Scala tuple are.
+            self.type = pa.struct(
+                [(f"_{number}", field) for number, field in enumerate(arrow_types, start=1)]
+            )
+        else:
+            self.type = arrow_types[0]
 
-    def spelled(self, arrays: str, index: str) -> str:
-        fields = [f"{arrays}[{at}][{index}]" for at in range(len(self._dtypes))]
+    def format_element(self, arrays: str, index: str) -> str:
+        """Return source code for one element of the field arrays, such as ``(out[0][row], out[1][row],)``."""
+        fields = [f"{arrays}[{field}][{index}]" for field in range(len(self._dtypes))]
         return f"({', '.join(fields)},)" if self._is_tuple else fields[0]
 
-    def zeros(self, rows: int) -> _Fields:
+    def allocate(self, rows: int) -> _Fields:
         return tuple(np.zeros(rows, dtype) for dtype in self._dtypes)
 
     def read(self, column: pa.ChunkedArray) -> tuple[NDArray[np.bool_], _Fields]:
-        """Return which rows are null, and the fields. All are read-only, so that numba compiles for one kind."""
+        """Return which rows are null, and the fields. All are read-only, so that numba compiles each loop once."""
         array = one_array(column.cast(self.type))
         nulls = null_mask(array)
-        fields = [array.field(at) for at in range(len(self._dtypes))] if self._is_tuple else [array]
-        arrays = [np.zeros(len(array), np.bool_) if nulls is None else nulls] + [
-            to_numbers(field.cast(pa.uint8()) if dtype.kind == "b" else field, dtype)
-            for field, dtype in zip(fields, self._dtypes, strict=True)
-        ]
-        for each in arrays:
-            each.flags.writeable = False
-        return arrays[0], tuple(arrays[1:])
+        if nulls is None:
+            nulls = np.zeros(len(array), np.bool_)
+        nulls.flags.writeable = False
+        fields = []
+        for index, dtype in enumerate(self._dtypes):
+            field = array.field(index) if self._is_tuple else array
+            if dtype.kind == "b":  # Arrow packs booleans into bits.
+                field = field.cast(pa.uint8())
+            values = to_numbers(field, dtype)
+            values.flags.writeable = False
+            fields.append(values)
+        return nulls, tuple(fields)
 
     def write(self, nulls: NDArray[np.bool_], fields: _Fields) -> pa.Array:
         if self._is_tuple:
@@ -151,48 +166,55 @@ class _Shape:
         return from_numbers(fields[0], nulls)
 
 
-class _Compiled:
-    """An aggregator's loops for one type of value."""
+class _CompiledAggregator:
+    """An aggregator's compiled loops for one type of value. It is a `State`, and holds no rows."""
 
     def __init__(self, aggregator: Aggregator, dtype: str) -> None:
         numba = require("numba", "jit")
-        self._names: dict[str, Any] = {name: function.compiled() for name, function in aggregator._functions}
+        self._namespace: dict[str, Any] = {
+            name: function.compiled() for name, function in aggregator._functions
+        }
         value = numba.from_dtype(np.dtype(dtype))
-        # A combiner may start as an integer and become a float, so its type is widened until it stays the same.
-        combiner = self._returns("create_combiner", value)
-        for _ in range(_WIDENING_ROUNDS):
-            _Shape(combiner, "combiner")
-            merged = (
-                self._returns("merge_value", combiner, value),
-                self._returns("merge_combiners", combiner, combiner),
-            )
-            wider = self._names["merge_value"].typingctx.unify_types(combiner, *merged)
+        combiner = self._infer_combiner_type(value)
+        self._value, self._combiner = _ValueType(value, "value"), _ValueType(combiner, "combiner")
+        self._has_finish = "finish" in self._namespace
+        self.result = (
+            _ValueType(self._infer_return_type("finish", combiner), "result")
+            if self._has_finish
+            else self._combiner
+        )
+        self.type = self._combiner.type
+        source = _LOOPS.format(
+            combiner=self._combiner.format_element("out", "group"),
+            item=self._combiner.format_element("items", "row"),
+            result=self.result.format_element("out", "row"),
+        )
+        exec(source, self._namespace)
+        self._fold_values, self._fold_combiners, self._finish_all = (
+            compile_function(self._namespace[name])
+            for name in ("fold_values", "fold_combiners", "finish_all")
+        )
+
+    def _infer_combiner_type(self, value: Any) -> Any:
+        """A combiner may start as an integer and become a float, so its type is widened until it stays the same."""
+        combiner = self._infer_return_type("create_combiner", value)
+        for _ in range(_MAX_WIDENING_ROUNDS):
+            _ValueType(combiner, "combiner")  # Raises if it is not a number or a tuple of numbers.
+            after_value = self._infer_return_type("merge_value", combiner, value)
+            after_merge = self._infer_return_type("merge_combiners", combiner, combiner)
+            wider = self._namespace["merge_value"].typingctx.unify_types(combiner, after_value, after_merge)
             if wider is None:
                 raise TypeError(
                     f"an Aggregator's functions must return one kind of combiner, but create_combiner gives "
-                    f"{combiner}, merge_value {merged[0]} and merge_combiners {merged[1]}"
+                    f"{combiner}, merge_value {after_value} and merge_combiners {after_merge}"
                 )
             if wider == combiner:
                 break
             combiner = wider
-        self._value, self._combiner = _Shape(value, "value"), _Shape(combiner, "combiner")
-        self._finishes = "finish" in self._names
-        self.result = (
-            _Shape(self._returns("finish", combiner), "result") if self._finishes else self._combiner
-        )
-        self.type = self._combiner.type
-        source = _LOOPS.format(
-            combiner=self._combiner.spelled("out", "at"),
-            item=self._combiner.spelled("items", "row"),
-            result=self.result.spelled("out", "row"),
-        )
-        exec(source, self._names)
-        self._fold_values, self._fold_combiners, self._finish_all = (
-            compile_function(self._names[name]) for name in ("fold_values", "fold_combiners", "finish_all")
-        )
+        return combiner
 
-    def _returns(self, name: str, *arguments: Any) -> Any:
-        function = self._names[name]
+    def _infer_return_type(self, name: str, *arguments: Any) -> Any:
+        function = self._namespace[name]
         refusals: tuple[type[BaseException], ...] = (*compile_errors(), TypeError)
         try:
             function.compile(arguments)
@@ -204,18 +226,20 @@ class _Compiled:
         return function.overloads[arguments].signature.return_type
 
     def fold(self, groups: Groups, column: pa.ChunkedArray, merging: bool) -> Deferred:
-        shape, loop = (self._combiner, self._fold_combiners) if merging else (self._value, self._fold_values)
-        empty, out = np.ones(groups.count, np.bool_), self._combiner.zeros(groups.count)
-        loop(groups.ids, *shape.read(column), empty, out)
+        empty, out = np.ones(groups.count, np.bool_), self._combiner.allocate(groups.count)
+        if merging:
+            self._fold_combiners(groups.ids, *self._combiner.read(column), empty, out)
+        else:
+            self._fold_values(groups.ids, *self._value.read(column), empty, out)
         return lambda: self._combiner.write(empty, out)
 
     def finish(self, column: pa.ChunkedArray) -> Any:
-        if not self._finishes:
+        if not self._has_finish:
             return column
         nulls, items = self._combiner.read(column)
-        out = self.result.zeros(len(nulls))
+        out = self.result.allocate(len(nulls))
         self._finish_all(nulls, items, out)
         return self.result.write(nulls, out)
 
 
-_compile = lru_cache(maxsize=64)(_Compiled)
+_compile = lru_cache(maxsize=64)(_CompiledAggregator)

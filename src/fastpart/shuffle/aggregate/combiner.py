@@ -1,11 +1,15 @@
-"""Combines a table's rows by key: values into states, states into fewer states, and states into results."""
+"""Combines a table's rows by key: values into states, states into fewer states, and states into results.
+
+A state is a partial aggregate, such as the sum and the count from which a mean is finished.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from fastpart._arrow.take import RowIndices, concat_chunks, take_array, take_table
 from fastpart._checks import check_choice
@@ -14,68 +18,94 @@ from fastpart._kernels.order.sort import sort_parts
 from fastpart.keys.buffers import from_numbers, null_mask, to_numbers
 from fastpart.keys.casts import change_form
 from fastpart.keys.names import find_column
-from fastpart.keys.order import plain_integers
+from fastpart.keys.sort_keys import make_sort_keys
 from fastpart.keys.types import contains_type, decoded_form, plain_type
-from fastpart.shuffle.aggregate.aggregator import Aggregator, user_function
-from fastpart.shuffle.aggregate.functions import NAMES, Function, Groups, named_function
-from fastpart.shuffle.ordering import comparable
+from fastpart.shuffle.aggregate.aggregator import Aggregator, bind_aggregator
+from fastpart.shuffle.aggregate.functions import FUNCTION_NAMES, Function, Groups, bind_named_function
 
 Aggregations = str | Aggregator | Mapping[str, Any]
 
-_GROUPING_BYTES = 96  # For each row, if every key is new: two hash tables, an id and a first row.
-_MIN_SAMPLED_ROWS = 1 << 14
+_GROUPING_BYTES_PER_ROW = 96  # If every key is new: two hash tables, a group id and a first row.
+_STATE_COPIES = 3  # How many copies of a state column can exist while it is computed.
+_MIN_ROWS_TO_SAMPLE = 1 << 14  # Grouping fewer rows costs little more than sampling them.
+
+
+class CombinedRows(NamedTuple):
+    states: pa.Table  # One row for each group.
+    first_rows: RowIndices  # The input row where each group first appears.
+
+
+class _Output(NamedTuple):
+    """One result column, as the caller asked for it."""
+
+    name: str
+    column: str
+    function: Any  # A name, or an `Aggregator`.
+
+
+class _Aggregation(NamedTuple):
+    """One result column, bound to the input's schema."""
+
+    input_name: str | None  # None for a count of rows.
+    function: Function
 
 
 class Combiner:
+    """The aggregations of one shuffle, bound to its input's schema. It holds no rows, so threads may share it.
+
+    Attributes:
+        input_names: The columns that it reads, with the keys first.
+        state_schema: The keys, and then the states of each aggregation.
+        schema: The keys, and then the results.
+        picked: For each output whose values come unchanged from an input (a key, a minimum or a maximum), the
+            name of that input.
+        row_bytes: The working memory that combining needs for each row.
+    """
+
     def __init__(self, schema: pa.Schema, keys: Sequence[str], aggregations: Aggregations) -> None:
         self.keys = list(dict.fromkeys(keys))
-        self._inputs: list[str | None] = []
-        self._functions: list[Function] = []
-        key_fields = [schema.field(key) for key in self.keys]
-        states, results = [], []
-        self.picked = {
-            key: key for key in self.keys
-        }  # The results that are values of an input column, with its name.
+        self.picked = {key: key for key in self.keys}
+        self.input_names = list(self.keys)
         self.calls_user_functions = False
-        for name, column, function in _outputs(schema, self.keys, aggregations):
-            at = None if (column, function) == ("*", "count") else find_column(schema.names, column)
-            kind = pa.int32() if at is None else _grouped_type(schema.types[at])
-            if isinstance(function, Aggregator):
-                bound, self.calls_user_functions = user_function(function, column, kind), True
-            else:
-                check_choice(function, f"the function for {name!r}, if it is no fp.Aggregator,", NAMES)
-                bound = named_function(function, column, kind)
-            self._inputs.append(None if at is None else schema.names[at])
-            self._functions.append(bound)
-            if function in ("min", "max") and at is not None:
-                self.picked[name] = schema.names[at]
-            states += [(f"{name}: state {step}", state.type) for step, state in enumerate(bound.states)]
-            results.append((name, bound.type))
-        self.state_schema, self.schema = pa.schema(key_fields + states), pa.schema(key_fields + results)
-        if twice := [name for name in self.schema.names if self.schema.names.count(name) > 1]:
-            raise ValueError(
-                f"the output would have two columns named {twice[0]!r}; name the result, as in "
-                f"{{'total': ({twice[0]!r}, 'sum')}}"
-            )
-        self.input_names = list(
-            dict.fromkeys(self.keys + [name for name in self._inputs if name is not None])
-        )
-        self.row_bytes = _GROUPING_BYTES + sum(3 * _width(kind) for _, kind in states)
+        self._aggregations: list[_Aggregation] = []
+        state_fields, result_fields = [], []
+        for output in _parse_outputs(schema, self.keys, aggregations):
+            aggregation = _bind_output(output, schema)
+            input_name, function = aggregation
+            self._aggregations.append(aggregation)
+            if input_name is not None and input_name not in self.input_names:
+                self.input_names.append(input_name)
+            if input_name is not None and output.function in ("min", "max"):
+                self.picked[output.name] = input_name
+            if isinstance(output.function, Aggregator):
+                self.calls_user_functions = True
+            for index, state in enumerate(function.states):
+                state_fields.append(pa.field(f"{output.name}: state {index}", state.type))
+            result_fields.append(pa.field(output.name, function.type))
+        key_fields = [schema.field(key) for key in self.keys]
+        self.state_schema = pa.schema(key_fields + state_fields)
+        self.schema = pa.schema(key_fields + result_fields)
+        _check_unique_names(self.schema.names)
+        state_bytes = sum(_estimate_width(field.type) for field in state_fields)
+        self.row_bytes = _GROUPING_BYTES_PER_ROW + _STATE_COPIES * state_bytes
 
     def made_alike(self, table: pa.Table) -> pa.Table:
-        """Return the columns that matter, with one NaN and one zero in the keys, so that a group has one home."""
+        """Select the input columns, and normalize NaN and -0.0 in the keys so that equal keys get one partition."""
         table = table.select(self.input_names)
-        for at, field in enumerate(table.schema):
-            if at < len(self.keys) and contains_type(field.type, pa.types.is_floating):
-                chunks = [_alike(chunk) for chunk in table.column(at).chunks]
-                table = table.set_column(at, field, pa.chunked_array(chunks, field.type))
+        for index in range(len(self.keys)):
+            field = table.field(index)
+            if contains_type(field.type, pa.types.is_floating):
+                chunks = [_normalize_floats(chunk) for chunk in table.column(index).chunks]
+                table = table.set_column(index, field, pa.chunked_array(chunks, field.type))
         return table
 
-    def with_whole_keys(self, table: pa.Table) -> pa.Table:
-        """Join the chunks of the key columns of what `made_alike` gave, or else each later step would."""
-        for at, column in enumerate(table.columns[: len(self.keys)]):
-            if column.num_chunks > 1 and (whole := concat_chunks(column.chunks)) is not None:
-                table = table.set_column(at, table.field(at), whole)
+    def concat_key_chunks(self, table: pa.Table) -> pa.Table:
+        """Concatenate each key column's chunks once, or else every later step would. The keys must come first."""
+        for index, column in enumerate(table.columns[: len(self.keys)]):
+            if column.num_chunks > 1:
+                array = concat_chunks(column.chunks)
+                if array is not None:
+                    table = table.set_column(index, table.field(index), array)
         return table
 
     def combine(
@@ -84,89 +114,109 @@ class Combiner:
         merging: bool,
         bounds: Any = None,
         *,
-        codes: Any = None,
-        expected: float = 0,
+        sort_keys: Any = None,
+        expected_keys: float = 0,
         descending: bool | None = None,
-    ) -> tuple[pa.Table, RowIndices]:
-        """Return a row of states for each key in each part, and where the keys first appear.
+    ) -> CombinedRows:
+        """Return one row of states for each key in each partition.
 
-        They come in that order, or sorted if ``descending`` is stated. ``codes`` may give the keys, if `comparable`,
-        and ``expected`` their number.
+        Args:
+            table: Input rows, or states if ``merging`` is set.
+            bounds: Where each partition starts, and where the last one ends. By default there is one partition.
+            sort_keys: The rows' keys from `make_sort_keys`, if the caller has them already.
+            expected_keys: About how many distinct keys a partition has, to size the hash table.
+            descending: The direction in which to sort each partition's groups. By default they come in the order
+                in which they first appear.
         """
-        keys, bounds = table.select(self.keys), [0, table.num_rows] if bounds is None else bounds
-        codes = comparable(keys) if codes is None else codes
-        ids, firsts = group_rows(codes, bounds, int(expected))
+        keys = table.select(self.keys)
+        if bounds is None:
+            bounds = [0, table.num_rows]
+        if sort_keys is None:
+            sort_keys = make_sort_keys(keys, comparable="within_table")
+        group_ids, first_rows = group_rows(sort_keys, bounds, int(expected_keys))
         if descending is not None:
-            sort_parts(codes, firsts, firsts.searchsorted(bounds), descending)
-            ranks = np.empty(len(firsts), np.int32)
-            ranks[ids[firsts]] = np.arange(len(firsts), dtype=np.int32)
-            ids = ranks.take(ids)
-        groups = Groups(ids, len(firsts), descending is not None)
-        return self._fold(table, take_table(keys, firsts), groups, merging), firsts
+            sort_parts(sort_keys, first_rows, first_rows.searchsorted(bounds), descending)
+            ranks = np.empty(len(first_rows), np.int32)
+            ranks[group_ids[first_rows]] = np.arange(len(first_rows), dtype=np.int32)
+            group_ids = ranks.take(group_ids)
+        groups = Groups(group_ids, len(first_rows), are_sorted=descending is not None)
+        return CombinedRows(self._fold(table, take_table(keys, first_rows), groups, merging), first_rows)
 
-    def guess_keys(self, table: pa.Table, codes: Any) -> float:
-        """Return about how many keys there are, from the repeats in a sample. Hot keys make it an underestimate."""
-        rows = table.num_rows
-        if rows < _MIN_SAMPLED_ROWS:
+    def estimate_distinct_keys(self, table: pa.Table, sort_keys: Any) -> float:
+        """Estimate the number of keys from the repeats in a sample; or return 0 if the table is too small to matter.
+
+        Hot keys make it an underestimate. ``sort_keys`` are the rows' integer keys, or None.
+        """
+        num_rows = table.num_rows
+        if num_rows < _MIN_ROWS_TO_SAMPLE:
             return 0
-        drawn = np.random.default_rng(0).integers(0, rows, 16 * math.isqrt(rows))
-        sample = drawn[group_rows(drawn.view(np.uint64), [0, len(drawn)])[1]]
-        keys = comparable(take_table(table.select(self.keys), sample)) if codes is None else codes[sample]
-        _, distinct = group_rows(keys, [0, len(sample)])
-        # If a row shares its key with r others, about r * n**2 / (2 * rows) of n sampled rows repeat a key.
-        return rows / (1 + (len(sample) - len(distinct)) * 2 * rows / len(sample) ** 2)
+        drawn = np.random.default_rng(0).integers(0, num_rows, 16 * math.isqrt(num_rows))
+        _, first_draws = group_rows(drawn.view(np.uint64), [0, len(drawn)])
+        sample = drawn[first_draws]  # No row is in it twice.
+        if sort_keys is None:
+            sample_keys = make_sort_keys(
+                take_table(table.select(self.keys), sample), comparable="within_table"
+            )
+        else:
+            sample_keys = sort_keys[sample]
+        _, distinct = group_rows(sample_keys, [0, len(sample)])
+        # If a row shares its key with r others, about r * n**2 / (2 * num_rows) of n sampled rows repeat a key.
+        others_per_row = (len(sample) - len(distinct)) * 2 * num_rows / len(sample) ** 2
+        return num_rows / (1 + others_per_row)
 
-    def uncombined(self, table: pa.Table) -> pa.Table:
-        """Give each row a state of its own."""
+    def make_state_per_row(self, table: pa.Table) -> pa.Table:
+        """Turn values into states without grouping them."""
         groups = Groups(np.arange(table.num_rows, dtype=np.int32), table.num_rows)
-        return self._fold(table, table.select(self.keys), groups, False)
+        return self._fold(table, table.select(self.keys), groups, merging=False)
 
     def _fold(self, table: pa.Table, keys: pa.Table, groups: Groups, merging: bool) -> pa.Table:
-        old_states, later = iter(table.columns[len(self.keys) :]), []
-        for name, function in zip(self._inputs, self._functions, strict=True):
+        """Return ``keys``, which has a row for each group, with the groups' states beside it."""
+        old_states = iter(table.columns[len(self.keys) :])
+        deferred = []
+        for input_name, function in self._aggregations:
             if merging:
-                later += [state.fold(groups, next(old_states), True) for state in function.states]
+                deferred += [state.fold(groups, next(old_states), merging=True) for state in function.states]
+                continue
+            if input_name is None:  # Any column without nulls serves to count rows.
+                values = pa.chunked_array([from_numbers(groups.ids)])
             else:
-                values = (
-                    pa.chunked_array([from_numbers(groups.ids)]) if name is None else _decoded(table[name])
-                )
-                later += [state.fold(groups, values, False) for state in function.states]
-        return pa.Table.from_arrays(keys.columns + [state() for state in later], schema=self.state_schema)
+                values = _decode_column(table[input_name])
+            deferred += [state.fold(groups, values, merging=False) for state in function.states]
+        states = [compute() for compute in deferred]
+        return pa.Table.from_arrays(keys.columns + states, schema=self.state_schema)
 
     def combine_sorted(self, tables: Iterable[pa.Table], merging: bool) -> Iterator[pa.Table]:
-        """Combine rows that come in key order. Each table's last key is held back, since the next may go on with it."""
-        last = None
+        """Combine rows that come in key order. A table's last key is held back, since the next may continue it."""
+        held_back = None
         for table in filter(len, tables):
             keys = table.select(self.keys)
-            plain = plain_integers(*keys.columns)
-            ids, firsts = group_runs(
-                comparable(keys) if plain is None else plain.astype(np.int64, copy=False).view(np.uint64)
+            group_ids, first_rows = _group_adjacent_rows(keys)
+            states = self._fold(
+                table, take_table(keys, first_rows), Groups(group_ids, len(first_rows)), merging
             )
-            states = self._fold(table, take_table(keys, firsts), Groups(ids, len(firsts)), merging)
-            if last is not None:
-                seam = pa.concat_tables([last, states.slice(0, 1)])
-                seam = (
-                    seam
-                    if len(group_runs(comparable(seam.select(self.keys)))[1]) > 1
-                    else self.combine(seam, merging=True)[0]
-                )
-                states = pa.concat_tables([seam, states.slice(1)])
-            last = states.slice(states.num_rows - 1)
+            if held_back is not None:
+                boundary = pa.concat_tables([held_back, states.slice(0, 1)])
+                _, distinct = _group_adjacent_rows(boundary.select(self.keys))
+                if len(distinct) == 1:
+                    boundary = self.combine(boundary, merging=True).states
+                states = pa.concat_tables([boundary, states.slice(1)])
+            held_back = states.slice(states.num_rows - 1)
             if states.num_rows > 1:
                 yield states.slice(0, states.num_rows - 1)
-        if last is not None:
-            yield last
+        if held_back is not None:
+            yield held_back
 
     def finish(self, table: pa.Table) -> pa.Table:
-        keys, states = table.columns[: len(self.keys)], iter(table.columns[len(self.keys) :])
-        results = [function.finish(*(next(states) for _ in function.states)) for function in self._functions]
-        return pa.Table.from_arrays(keys + results, schema=self.schema)
+        """Turn states into results."""
+        columns = table.columns[: len(self.keys)]
+        states = iter(table.columns[len(self.keys) :])
+        for _, function in self._aggregations:
+            function_states = [next(states) for _ in function.states]
+            columns.append(function.finish(*function_states))
+        return pa.Table.from_arrays(columns, schema=self.schema)
 
 
-def _outputs(
-    schema: pa.Schema, keys: list[str], aggregations: Aggregations
-) -> Iterator[tuple[str, str, Any]]:
-    """Yield each result's name, its column and its function."""
+def _parse_outputs(schema: pa.Schema, keys: list[str], aggregations: Aggregations) -> Iterator[_Output]:
     if isinstance(aggregations, str | Aggregator):
         aggregations = {name: aggregations for name in schema.names if name not in keys}
         if not aggregations:
@@ -175,47 +225,82 @@ def _outputs(
         raise TypeError(
             f"aggregator must be like {{'amount': 'sum'}} or an fp.Aggregator, got {aggregations!r}"
         )
-    for name, wanted in aggregations.items():
-        if isinstance(wanted, tuple) and len(wanted) == 2:
-            yield name, *wanted
+    for name, request in aggregations.items():
+        if isinstance(request, tuple) and len(request) == 2:
+            yield _Output(name, *request)
             continue
         column = schema.names[find_column(schema.names, name)]
-        if isinstance(wanted, list):
-            yield from (
-                (f"{column}_{each if isinstance(each, str) else at}", column, each)
-                for at, each in enumerate(wanted)
-            )
+        if isinstance(request, list):
+            for index, function in enumerate(request):
+                suffix = function if isinstance(function, str) else index
+                yield _Output(f"{column}_{suffix}", column, function)
         else:
-            yield column, column, wanted
+            yield _Output(column, column, request)
 
 
-def _width(kind: pa.DataType) -> int:
+def _bind_output(output: _Output, schema: pa.Schema) -> _Aggregation:
+    if (output.column, output.function) == ("*", "count"):
+        input_name, data_type = None, pa.int32()
+    else:
+        field = schema.field(find_column(schema.names, output.column))
+        input_name, data_type = field.name, _choose_value_type(field.type)
+    if isinstance(output.function, Aggregator):
+        return _Aggregation(input_name, bind_aggregator(output.function, output.column, data_type))
+    check_choice(
+        output.function, f"the function for {output.name!r}, if it is no fp.Aggregator,", FUNCTION_NAMES
+    )
+    return _Aggregation(input_name, bind_named_function(output.function, output.column, data_type))
+
+
+def _check_unique_names(names: list[str]) -> None:
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(
+                f"the output would have two columns named {name!r}; name the result, as in "
+                f"{{'total': ({name!r}, 'sum')}}"
+            )
+
+
+def _group_adjacent_rows(keys: pa.Table) -> tuple[NDArray[np.int32], RowIndices]:
+    """Return each row's group and each group's first row, given that equal keys are adjacent."""
+    sort_keys = make_sort_keys(keys, comparable="within_table", allow_signed=True)
+    if isinstance(sort_keys, np.ndarray) and sort_keys.dtype != np.uint64:
+        sort_keys = sort_keys.astype(np.int64, copy=False).view(np.uint64)  # Only equality matters here.
+    return group_runs(sort_keys)
+
+
+def _estimate_width(data_type: pa.DataType) -> int:
     try:
-        return kind.byte_width
+        return data_type.byte_width
     except ValueError:
-        return 8 * max(kind.num_fields, 1)
+        return 8 * max(data_type.num_fields, 1)
 
 
-def _grouped_type(kind: pa.DataType) -> pa.DataType:
-    """Return a form that pyarrow's group-by takes."""
-    kind = decoded_form(kind)
-    return plain_type(kind) if pa.types.is_decimal(kind) and kind.byte_width < 16 else kind
+def _choose_value_type(data_type: pa.DataType) -> pa.DataType:
+    """Return a type for the same values that pyarrow's group-by takes."""
+    data_type = decoded_form(data_type)
+    if pa.types.is_decimal(data_type) and data_type.byte_width < 16:
+        return plain_type(data_type)
+    return data_type
 
 
-def _decoded(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    if (kind := _grouped_type(column.type)) == column.type:
+def _decode_column(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    data_type = _choose_value_type(column.type)
+    if data_type == column.type:
         return column
-    return pa.chunked_array([change_form(chunk, kind, "") for chunk in column.chunks], kind)
+    return pa.chunked_array([change_form(chunk, data_type, "") for chunk in column.chunks], data_type)
 
 
-def _alike(array: pa.Array) -> pa.Array:
-    kind = array.type
-    if pa.types.is_floating(kind):
-        values = to_numbers(array, f"f{kind.byte_width}")
+def _normalize_floats(array: pa.Array) -> pa.Array:
+    """Replace every NaN by the same NaN, and -0.0 by 0.0, at any depth."""
+    data_type = array.type
+    if pa.types.is_floating(data_type):
+        values = to_numbers(array, f"f{data_type.byte_width}")
         with np.errstate(invalid="ignore"):
             return from_numbers(np.where(np.isnan(values), np.nan, values + 0), null_mask(array))
-    if not contains_type(kind, pa.types.is_floating):
+    if not contains_type(data_type, pa.types.is_floating):
         return array
-    if pa.types.is_dictionary(kind):
-        return pa.DictionaryArray.from_arrays(array.indices, _alike(array.dictionary), ordered=kind.ordered)
-    return take_array(array, np.arange(len(array)), _alike)
+    if pa.types.is_dictionary(data_type):
+        dictionary = _normalize_floats(array.dictionary)
+        return pa.DictionaryArray.from_arrays(array.indices, dictionary, ordered=data_type.ordered)
+    return take_array(array, np.arange(len(array)), _normalize_floats)

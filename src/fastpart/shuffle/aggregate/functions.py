@@ -18,48 +18,59 @@ from fastpart._kernels.aggregate.combine import SUM_BYTES, round_sums, sum_float
 from fastpart._kernels.order.sort import argsort
 from fastpart._kernels.rules.sampling import count_ids
 from fastpart.errors import SumOverflowError
-from fastpart.keys import order_keys
 from fastpart.keys.buffers import from_numbers, from_parts, null_mask, one_array, to_numbers
+from fastpart.keys.sort_keys import make_sort_keys
 
-Deferred = Callable[[], Any]
+FUNCTION_NAMES = ("sum", "min", "max", "count", "mean")
 
-_MAX_DIGITS, _LONG_DIGITS = 38, 20
+Deferred = Callable[[], Any]  # Computes a column when it is called.
+
+_MAX_DIGITS = 38  # The greatest precision of Spark's decimals.
 _COUNT_DIGITS = 18  # No key has more rows than this many digits can count.
+_UINT64_DIGITS = 20
 
 
 class Groups:
-    """Each row's group, numbered from 0 as they appear unless ``are_ranked``.
+    """Each row's group id, and the aggregations that have been asked of pyarrow for those groups.
 
-    What `ask` is given is answered by one pyarrow group-by.
+    All requests are answered together by one group-by, when the first result is needed. Groups are numbered from 0
+    in the order in which they appear, or in key order if they ``are_sorted``.
     """
 
-    def __init__(self, ids: NDArray[np.int32], count: int, are_ranked: bool = False) -> None:
-        self.ids, self.count, self._are_rows = ids, count, count == len(ids) and not are_ranked
-        self._asked: list[tuple[pa.ChunkedArray, str]] = []
-        self._answers: pa.Table | None = None
+    def __init__(self, ids: NDArray[np.int32], count: int, are_sorted: bool = False) -> None:
+        self.ids, self.count = ids, count
+        self._is_each_row_a_group = count == len(ids) and not are_sorted
+        self._requests: list[tuple[pa.ChunkedArray, str]] = []
+        self._results: pa.Table | None = None
 
-    def ask(self, column: pa.ChunkedArray, function: str) -> Deferred:
-        if self._are_rows:  # Each row is a group of its own.
-            return lambda: column.is_valid().cast(pa.int64()) if function == "count" else column
-        name = f"{len(self._asked)}_{function}"
-        self._asked.append((column, function))
-        return lambda: self._answer()[name]
+    def request(self, column: pa.ChunkedArray, function: str) -> Deferred:
+        """Ask for pyarrow's aggregate ``function`` of a column, for each group."""
+        if self._is_each_row_a_group:
+            if function == "count":
+                return lambda: column.is_valid().cast(pa.int64())
+            return lambda: column
+        result_name = f"{len(self._requests)}_{function}"  # As pyarrow names it.
+        self._requests.append((column, function))
+        return lambda: self._run_group_by()[result_name]
 
-    def _answer(self) -> pa.Table:
-        if self._answers is None:
-            columns = {str(at): column for at, (column, _) in enumerate(self._asked)}
-            table = pa.Table.from_arrays(
-                [from_numbers(self.ids), *columns.values()], names=["group", *columns]
-            )
-            wanted = [(str(at), function) for at, (_, function) in enumerate(self._asked)]
-            answers = table.group_by("group", use_threads=False).aggregate(wanted)
-            places = np.empty(self.count, np.int32)
-            places[to_numbers(one_array(answers["group"]), np.int32)] = np.arange(self.count, dtype=np.int32)
-            self._answers = answers.take(from_numbers(places))
-        return self._answers
+    def _run_group_by(self) -> pa.Table:
+        if self._results is None:
+            columns, aggregations = {"group": from_numbers(self.ids)}, []
+            for index, (column, function) in enumerate(self._requests):
+                columns[str(index)] = column
+                aggregations.append((str(index), function))
+            table = pa.Table.from_arrays(list(columns.values()), names=list(columns))
+            results = table.group_by("group", use_threads=False).aggregate(aggregations)
+            # pyarrow returns the groups in an order of its own.
+            rows = np.empty(self.count, np.int32)
+            rows[to_numbers(one_array(results["group"]), np.int32)] = np.arange(self.count, dtype=np.int32)
+            self._results = results.take(from_numbers(rows))
+        return self._results
 
 
 class State(Protocol):
+    """One column of partial aggregates: its type, and how it is computed."""
+
     @property
     def type(self) -> pa.DataType: ...
 
@@ -68,6 +79,8 @@ class State(Protocol):
 
 
 class Function(NamedTuple):
+    """An aggregate function, bound to the type of its values."""
+
     states: list[State]
     type: pa.DataType
     finish: Callable[..., Any]  # From a column of each state to a column of results.
@@ -78,10 +91,10 @@ class _Count:
 
     def fold(self, groups: Groups, column: pa.ChunkedArray, merging: bool) -> Deferred:
         if merging:
-            sums = _add_up(groups, one_array(column))
-            return lambda: from_numbers(sums.view(np.int64)[::2])
+            sums = _sum_in_128_bits(groups, one_array(column))
+            return lambda: from_numbers(sums.view(np.int64)[::2])  # The low halves.
         if column.null_count or not pa.types.is_primitive(column.type):
-            return groups.ask(column, "count")
+            return groups.request(column, "count")
         return lambda: from_numbers(count_ids(groups.ids, groups.count))
 
 
@@ -93,19 +106,23 @@ class _WideSum:
 
     def fold(self, groups: Groups, column: pa.ChunkedArray, merging: bool) -> Deferred:
         if self.type.byte_width > 16:
-            total = groups.ask(column.cast(self.type), "sum")
+            total = groups.request(column.cast(self.type), "sum")
             return lambda: total().cast(self.type)
-        is_narrow = pa.types.is_integer(column.type) and column.type != pa.uint64()
-        is_ready = pa.types.is_decimal128(column.type)  # The scale is the same.
-        array = one_array(column if is_ready else column.cast(pa.int64() if is_narrow else self.type))
+        if pa.types.is_integer(column.type) and column.type != pa.uint64():
+            column = column.cast(pa.int64())
+        elif not pa.types.is_decimal128(column.type):  # A decimal128 has the sum's scale already.
+            column = column.cast(self.type)
+        array = one_array(column)
         nulls = null_mask(array)
-        empty = None if nulls is None else count_ids(groups.ids[~nulls], groups.count) == 0
-        sums = _add_up(groups, array, nulls)
-        return lambda: from_parts(self.type, groups.count, empty, sums)
+        is_all_null = None if nulls is None else count_ids(groups.ids[~nulls], groups.count) == 0
+        sums = _sum_in_128_bits(groups, array, nulls)
+        return lambda: from_parts(self.type, groups.count, is_all_null, sums)
 
 
-def _add_up(groups: Groups, array: pa.Array, nulls: NDArray[np.bool_] | None = None) -> NDArray[np.uint8]:
-    """Return each group's sum in 128 bits. pyarrow's group-by would hash the groups' numbers all over again."""
+def _sum_in_128_bits(
+    groups: Groups, array: pa.Array, nulls: NDArray[np.bool_] | None = None
+) -> NDArray[np.uint8]:
+    """Return each group's sum in 128 bits. pyarrow's group-by would hash the group ids all over again."""
     width = array.type.byte_width
     sums = np.frombuffer(pa.allocate_buffer(16 * groups.count), np.uint8)
     valid = None if nulls is None else (~nulls).view(np.uint8)
@@ -114,6 +131,8 @@ def _add_up(groups: Groups, array: pa.Array, nulls: NDArray[np.bool_] | None = N
 
 
 class _FloatSum:
+    """Floats, added in a fixed-point form that gives the same sum in any order. It also counts them."""
+
     type = pa.binary(SUM_BYTES)
 
     def fold(self, groups: Groups, column: pa.ChunkedArray, merging: bool) -> Deferred:
@@ -126,34 +145,40 @@ class _FloatSum:
 
 
 @dataclass(frozen=True)
-class _Extreme:
+class _MinOrMax:
     type: pa.DataType
-    function: str
+    function: str  # "min" or "max"
 
     def fold(self, groups: Groups, column: pa.ChunkedArray, merging: bool) -> Deferred:
         if pa.types.is_floating(self.type):
-            coded = groups.ask(_ordered_bits(one_array(column), f"i{self.type.byte_width}"), self.function)
-            return lambda: _ordered_bits(one_array(coded()), f"f{self.type.byte_width}")
+            coded = groups.request(
+                _flip_float_bits(one_array(column), f"i{self.type.byte_width}"), self.function
+            )
+            return lambda: _flip_float_bits(one_array(coded()), f"f{self.type.byte_width}")
         if pa.types.is_duration(self.type):
-            ticks = groups.ask(column.cast(pa.int64()), self.function)
+            ticks = groups.request(column.cast(pa.int64()), self.function)
             return lambda: ticks().cast(self.type)
         if self.type.num_fields or isinstance(self.type, pa.BaseExtensionType):
             return self._fold_by_rank(groups, column)
-        return groups.ask(column, self.function)
+        return groups.request(column, self.function)
 
     def _fold_by_rank(self, groups: Groups, column: pa.ChunkedArray) -> Deferred:
         """pyarrow cannot compare these. Of equal values the first wins, and a null only where all are null."""
-        rows = argsort(order_keys(column), self.function == "max")
+        rows = argsort(make_sort_keys(column, comparable="within_table"), descending=self.function == "max")
         ranks = np.empty_like(rows)
         ranks[rows] = np.arange(len(rows))
-        ranks += len(rows) * to_numbers(one_array(column.is_null()).cast(pa.uint8()), np.bool_)
-        best = groups.ask(from_numbers(ranks), "min")
-        return lambda: pa.chunked_array(
-            take_chunks(column.chunks, rows[to_numbers(one_array(best()), np.int64) % len(rows)])
-        )
+        is_null = to_numbers(one_array(column.is_null()).cast(pa.uint8()), np.bool_)
+        ranks[is_null] += len(rows)  # Nulls rank after every value.
+        best_ranks = groups.request(from_numbers(ranks), "min")
+
+        def take_best_values() -> pa.ChunkedArray:
+            best_rows = rows[to_numbers(one_array(best_ranks()), np.int64) % len(rows)]
+            return pa.chunked_array(take_chunks(column.chunks, best_rows))
+
+        return take_best_values
 
 
-def _ordered_bits(array: pa.Array, into: str) -> pa.Array:
+def _flip_float_bits(array: pa.Array, dtype: str) -> pa.Array:
     """Turn floats into integers of the same order, with -0.0 below 0.0 and NaN on top, or turn them back."""
     width = array.type.byte_width
     values = to_numbers(array, f"f{width}")
@@ -161,7 +186,7 @@ def _ordered_bits(array: pa.Array, into: str) -> pa.Array:
         values = np.where(np.isnan(values), np.nan, values)
     bits = values.view(f"i{width}")
     flipped = bits ^ ((bits >> (8 * width - 1)) & np.iinfo(bits.dtype).max)
-    return from_numbers(flipped.view(into), null_mask(array))
+    return from_numbers(flipped.view(dtype), null_mask(array))
 
 
 def _finish_floats(sums: pa.ChunkedArray, mean: bool) -> pa.Array:
@@ -169,16 +194,16 @@ def _finish_floats(sums: pa.ChunkedArray, mean: bool) -> pa.Array:
     return from_numbers(totals / np.maximum(counts, 1) if mean else totals, counts == 0)
 
 
-def _fits_a_long(sums: pa.Array) -> bool:
-    high = to_numbers(sums, "V16").view(np.int64)[1::2]
-    return not len(high) or (high.min() >= -1 and high.max() <= 0)
+def _has_64_bit_magnitudes(decimals: pa.Array) -> bool:
+    high_halves = to_numbers(decimals, "V16").view(np.int64)[1::2]
+    return not len(high_halves) or (high_halves.min() >= -1 and high_halves.max() <= 0)
 
 
-def _decimal(digits: int, scale: int) -> pa.DataType:
+def _bounded_decimal(digits: int, scale: int) -> pa.DataType:
     return pa.decimal128(min(digits, _MAX_DIGITS), min(scale, _MAX_DIGITS))
 
 
-def _decimal_mean(total: pa.ChunkedArray, count: pa.ChunkedArray, scale: int) -> pa.ChunkedArray:
+def _divide_decimals(total: pa.ChunkedArray, count: pa.ChunkedArray, scale: int) -> pa.ChunkedArray:
     # The quotient is cut off 20 digits past the values' own, which cannot change how it rounds. Where the count is 0,
     # the total is null.
     wide = total.cast(pa.decimal256(_MAX_DIGITS + _COUNT_DIGITS, total.type.scale))
@@ -187,58 +212,69 @@ def _decimal_mean(total: pa.ChunkedArray, count: pa.ChunkedArray, scale: int) ->
     )
 
 
-def named_function(name: str, column: str, kind: pa.DataType) -> Function:
-    """Return one of `NAMES` for values of type ``kind``. The results have Spark SQL's types."""
+def _cast_result(values: pa.Array | pa.ChunkedArray, result_type: pa.DataType, name: str, column: str) -> Any:
+    """Cast wide decimals to the function's result type, or raise `SumOverflowError`."""
+    differs_only_in_precision = (
+        pa.types.is_decimal128(values.type)
+        and pa.types.is_decimal128(result_type)
+        and result_type.scale == values.type.scale
+    )
+    if differs_only_in_precision and result_type.precision >= _UINT64_DIGITS:
+        chunks = values.chunks if isinstance(values, pa.ChunkedArray) else [values]
+        if all(map(_has_64_bit_magnitudes, chunks)):  # This is many times quicker than the cast's own check.
+            return pa.chunked_array([chunk.view(result_type) for chunk in chunks], result_type)
+    try:
+        return values.cast(result_type)
+    except pa.ArrowInvalid:
+        advice = "cast the column to a wider decimal or to a float"
+        raise SumOverflowError(f"the {name} of column {column!r} overflows {result_type}; {advice}") from None
+
+
+def bind_named_function(name: str, column: str, data_type: pa.DataType) -> Function:
+    """Return one of `FUNCTION_NAMES` for values of ``data_type``. The results have Spark SQL's types."""
     if name == "count":
         return Function([_Count()], pa.int64(), lambda count: count)
     if name in ("min", "max"):
-        return Function([_Extreme(kind, name)], kind, lambda extreme: extreme)
-    if pa.types.is_floating(kind):
-        return Function([_FloatSum()], pa.float64(), lambda sums: _finish_floats(sums, name == "mean"))
+        return Function([_MinOrMax(data_type, name)], data_type, lambda extreme: extreme)
+    if pa.types.is_floating(data_type):
+        return Function([_FloatSum()], pa.float64(), lambda sums: _finish_floats(sums, mean=name == "mean"))
+    if pa.types.is_integer(data_type):
+        return _bind_integer_sum_or_mean(name, column, data_type)
+    if pa.types.is_decimal(data_type) and 0 <= data_type.scale <= data_type.precision <= _MAX_DIGITS:
+        return _bind_decimal_sum_or_mean(name, column, data_type)
+    raise TypeError(
+        f"cannot take the {name} of column {column!r}, which is {data_type}; "
+        f"it takes integers, floats and decimals of up to {_MAX_DIGITS} digits"
+    )
 
-    def narrowed(wide: pa.ChunkedArray, narrow: pa.DataType) -> pa.ChunkedArray:
-        if (
-            pa.types.is_decimal128(wide.type)
-            and pa.types.is_decimal128(narrow)
-            and narrow.scale == wide.type.scale
-        ):
-            parts = wide.chunks if isinstance(wide, pa.ChunkedArray) else [wide]
-            if narrow.precision >= _LONG_DIGITS and all(
-                map(_fits_a_long, parts)
-            ):  # Many times quicker to see.
-                return pa.chunked_array([part.view(narrow) for part in parts], narrow)
-        try:
-            return wide.cast(narrow)
-        except pa.ArrowInvalid:
-            advice = "cast the column to a wider decimal or to a float"
-            raise SumOverflowError(f"the {name} of column {column!r} overflows {narrow}; {advice}") from None
 
-    if pa.types.is_integer(kind):
-        total = _WideSum(pa.decimal128(_MAX_DIGITS, 0))
-        if name == "mean":
-            return Function(
-                [total, _Count()],
-                pa.float64(),
-                lambda total, count: pc.divide(total.cast(pa.float64()), count.cast(pa.float64())),
-            )
-        result = kind if kind == pa.uint64() else pa.int64()
-    elif pa.types.is_decimal(kind) and 0 <= kind.scale <= kind.precision <= _MAX_DIGITS:
-        fits = kind.precision + _COUNT_DIGITS <= _MAX_DIGITS
-        total = _WideSum(_decimal(_MAX_DIGITS, kind.scale) if fits else pa.decimal256(76, kind.scale))
-        if name == "mean":
-            result = _decimal(kind.precision + 4, kind.scale + 4)
-            return Function(
-                [total, _Count()],
-                result,
-                lambda total, count: narrowed(_decimal_mean(total, count, result.scale), result),
-            )
-        result = _decimal(kind.precision + 10, kind.scale)
-    else:
-        raise TypeError(
-            f"cannot take the {name} of column {column!r}, which is {kind}; "
-            f"it takes integers, floats and decimals of up to {_MAX_DIGITS} digits"
+def _bind_integer_sum_or_mean(name: str, column: str, data_type: pa.DataType) -> Function:
+    wide_sum = _WideSum(pa.decimal128(_MAX_DIGITS, 0))
+    if name == "mean":
+        return Function(
+            [wide_sum, _Count()],
+            pa.float64(),
+            lambda total, count: pc.divide(total.cast(pa.float64()), count.cast(pa.float64())),
         )
-    return Function([total], result, lambda total: narrowed(total, result))
+    sum_type = pa.uint64() if data_type == pa.uint64() else pa.int64()
+    return Function([wide_sum], sum_type, lambda total: _cast_result(total, sum_type, name, column))
 
 
-NAMES = ("sum", "min", "max", "count", "mean")
+def _bind_decimal_sum_or_mean(name: str, column: str, data_type: pa.DataType) -> Function:
+    """As in Spark, a sum gains 10 digits of precision, and a mean 4 of precision and 4 of scale."""
+    precision, scale = data_type.precision, data_type.scale
+    if precision + _COUNT_DIGITS <= _MAX_DIGITS:
+        wide_sum = _WideSum(pa.decimal128(_MAX_DIGITS, scale))
+    else:
+        wide_sum = _WideSum(pa.decimal256(76, scale))
+    if name == "mean":
+        mean_type = _bounded_decimal(precision + 4, scale + 4)
+        return Function(
+            [wide_sum, _Count()],
+            mean_type,
+            lambda total, count: _cast_result(
+                _divide_decimals(total, count, mean_type.scale), mean_type, name, column
+            ),
+        )
+    sum_type = _bounded_decimal(precision + 10, scale)
+    return Function([wide_sum], sum_type, lambda total: _cast_result(total, sum_type, name, column))

@@ -1,1 +1,1 @@
-"""Where a shuffle keeps its rows: in memory while they fit, and then in runs on disk."""
+"""A shuffle's rows once they pass the memory limit: when they spill, the runs on disk, and how those are read."""

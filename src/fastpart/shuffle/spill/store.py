@@ -1,8 +1,9 @@
 """Holds a shuffle's blocks in memory, and spills them when they pass their share of the limit."""
 
+import logging
 import threading
 from collections import Counter
-from operator import itemgetter
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +13,21 @@ from fastpart._arrow.batches import drain_into_table, estimate_bytes, estimate_o
 from fastpart._arrow.take import RowIndices
 from fastpart._runtime.budget import Budget
 from fastpart._runtime.threads import run_each
-from fastpart.shuffle.routing import Ids, Routing
-from fastpart.shuffle.spill.blocks import Block
+from fastpart.shuffle.bound_spec import BoundSpec
+from fastpart.shuffle.memory.blocks import RoutedBlock, UnroutedBlock
+from fastpart.shuffle.memory.partitions import ContiguousPartitions, RoutedPartitions
+from fastpart.shuffle.routing import Routing
+from fastpart.shuffle.serializers import Serializer
 from fastpart.shuffle.spill.disk import Disk
-from fastpart.shuffle.spill.runs import SOURCE_BITS, RunReader, Runs, Slices
+from fastpart.shuffle.spill.partitions import SpilledPartitions
+from fastpart.shuffle.spill.runs import SOURCE_BITS, Runs, Slices
 
-_ROUTING_BYTES = 8  # For each row that waits: its id, and later its place.
+logger = logging.getLogger(__name__)
+
+CLOSED_MESSAGE = "the shuffle is closed"
+_ROUTING_BYTES_PER_ROW = 8  # The row's partition id, and later its position.
+
+Partitions = ContiguousPartitions | RoutedPartitions | SpilledPartitions
 
 
 class Stats(NamedTuple):
@@ -31,23 +41,36 @@ class Stats(NamedTuple):
     spills: int
 
 
-class Unrouted(NamedTuple):
-    table: pa.Table
-    ids: Ids
+class _HeldBlock(NamedTuple):
+    source: int
+    block: RoutedBlock | UnroutedBlock
 
 
-class Store:
-    def __init__(self, num_parts: int, budget: Budget, disk: Disk) -> None:
-        self._num_parts, self._budget, self._disk = num_parts, budget, disk
-        self._held: list[tuple[int, Block | Unrouted]] = []
+class _TakenRows(NamedTuple):
+    table: pa.Table  # In order of source, and then as they were written.
+    routing: Routing
+    rows_by_source: dict[int, int]
+
+
+class BlockStore:
+    """A shuffle's rows between its map side and its reduce side: blocks in memory, and runs on disk.
+
+    Any number of threads may add blocks. The one that passes the limit spills all that are held, as one run. If that
+    fails, those rows are lost, so the caller must close the store.
+    """
+
+    def __init__(self, num_parts: int, budget: Budget, serializer: Serializer) -> None:
+        self.num_parts, self.budget = num_parts, budget
+        self._disk = Disk(budget.spill_dir, serializer, budget.segment)
+        self._held: list[_HeldBlock] = []
         self._held_bytes = 0
         self._runs: Runs | None = None
-        self._holding = threading.Lock()
+        self._held_lock = threading.Lock()
         # Runs must reach the file in the order in which their blocks were taken.
-        self._spilling = threading.Lock()
+        self._spill_lock = threading.Lock()
         self._sizes: RowIndices | None = None
         self._counts = dict.fromkeys(Stats._fields, 0)
-        self._sealed = False
+        self._is_sealed = False
 
     @property
     def stats(self) -> Stats:
@@ -55,110 +78,127 @@ class Store:
 
     @property
     def sizes(self) -> RowIndices:
-        """The rows in each part, of those that have been routed."""
+        """The number of rows in each partition. It is complete only after `finish`."""
         if self._sizes is None:
-            self._sizes = np.zeros(self._num_parts, np.int64)
+            self._sizes = np.zeros(self.num_parts, np.int64)
         return self._sizes
 
     @property
     def has_spilled(self) -> bool:
         return self._runs is not None
 
-    def add(self, block: Block | Unrouted, source: int, rows_in: int) -> None:
+    def add(self, block: RoutedBlock | UnroutedBlock, source: int, rows_in: int) -> None:
+        """Hold a block that the map side made from ``rows_in`` rows, and spill if the limit is now passed."""
         table = block.table
-        # A spill gives narrowed numbers their width back, so they count in full.
-        weight = block.weight if isinstance(block, Block) else estimate_bytes(table)
-        with self._holding:
-            if self._sealed:
+        # A spill widens narrowed columns again, so they count in full.
+        num_bytes = block.full_bytes if isinstance(block, RoutedBlock) else estimate_bytes(table)
+        with self._held_lock:
+            if self._is_sealed:
                 raise ValueError("the shuffle has been finished or closed, and takes no more rows")
-            self._held.append((source, block))
-            self._held_bytes += weight + estimate_overhead_bytes(table) + _ROUTING_BYTES * len(table)
-            self._count(rows_in=rows_in, rows_shuffled=len(table), bytes_shuffled=weight)
-        if self._held_bytes > self._budget.held:
-            with self._spilling:  # Writers wait here while the disk is behind.
-                if self._held_bytes > self._budget.held:
+            self._held.append(_HeldBlock(source, block))
+            self._held_bytes += (
+                num_bytes + estimate_overhead_bytes(table) + _ROUTING_BYTES_PER_ROW * len(table)
+            )
+            self._add_to_stats(rows_in=rows_in, rows_shuffled=len(table), bytes_shuffled=num_bytes)
+        if self._held_bytes > self.budget.held:
+            with self._spill_lock:  # Writers wait here while the disk is behind.
+                if self._held_bytes > self.budget.held:
                     self._spill()
 
-    def seal(self, row_bytes: int) -> tuple[pa.Table, Routing] | list[Block] | RunReader | None:
-        """Take no more rows. Return all of them with their routing, or a reader if they are on disk, or None.
-
-        Blocks that were routed as they came are returned as they are.
-
-        ``row_bytes`` is added to each row's weight, for the caller's working memory.
-        """
-        with self._holding:
-            self._sealed = True
-        with self._spilling:
-            needed = self._held_bytes + row_bytes * self._counts["rows_shuffled"]
-            if self._runs is None and needed <= self._budget.held:
-                if any(isinstance(block, Block) for _, block in self._held):
-                    return self._routed()
-                return self._take()[:2] if self._held else None
-            if self._held:
+    def finish(self, bound_spec: BoundSpec) -> Partitions | None:
+        """Take no more blocks, and return the partitions, or None if no block was added."""
+        with self._held_lock:
+            self._is_sealed = True
+        with self._spill_lock:
+            num_rows, row_bytes = self._counts["rows_shuffled"], bound_spec.reduce_row_bytes
+            fits_in_memory = self._held_bytes + row_bytes * num_rows <= self.budget.held
+            if self._held and (self.has_spilled or not fits_in_memory):
                 self._spill()
-            if self._runs is None:
+            if self._runs is not None:
+                working_bytes = self.sizes * (row_bytes + _ROUTING_BYTES_PER_ROW)
+                reader = self._runs.open_reader(self.budget.group, working_bytes)
+                return SpilledPartitions(reader, bound_spec, self._disk, self.budget)
+            if not self._held:
                 return None
-            return self._runs.reader(self._budget.group, self.sizes * (row_bytes + _ROUTING_BYTES))
+            logger.debug("Shuffled %d rows into %d partitions in memory", num_rows, self.num_parts)
+            if any(isinstance(held.block, RoutedBlock) for held in self._held):
+                return RoutedPartitions(self._take_routed_blocks(), bound_spec.order)
+            taken = self._take_rows()
+            return ContiguousPartitions(*bound_spec.reduce(taken.table, taken.routing))
 
     def close(self) -> None:
-        with self._holding:
-            self._sealed, self._held, self._held_bytes = True, [], 0
+        with self._held_lock:
+            self._is_sealed, self._held, self._held_bytes = True, [], 0
         self._disk.close()
 
-    def _count(self, **amounts: int) -> None:
+    def _add_to_stats(self, **amounts: int) -> None:
         for name, amount in amounts.items():
             self._counts[name] += amount
 
-    def _routed(self) -> list[Block]:
-        def route(block: Block | Unrouted) -> Block:
-            return block if isinstance(block, Block) else Block.of(*block, self._num_parts)
+    def _take_routed_blocks(self) -> list[RoutedBlock]:
+        """Remove the held blocks, and return them in order of source, all routed."""
 
-        blocks = run_each(route, (block for _, block in sorted(self._held, key=itemgetter(0))))
+        def route(held: _HeldBlock) -> RoutedBlock:
+            if isinstance(held.block, RoutedBlock):
+                return held.block
+            return RoutedBlock.route(held.block.table, held.block.ids, self.num_parts)
+
+        blocks = run_each(route, sorted(self._held, key=attrgetter("source")))
         self._held = []
         self._sizes = np.diff(sum(block.bounds for block in blocks))
         return blocks
 
-    def _take(self) -> tuple[pa.Table, Routing, dict[int, int]]:
-        """Return the held rows by source, their routing, and how many came from each source."""
-        with self._holding:
+    def _take_rows(self) -> _TakenRows:
+        """Remove the held blocks, and return their rows as one table."""
+        with self._held_lock:
             held, self._held, self._held_bytes = self._held, [], 0
-        if not held:
-            raise ValueError("the shuffle is closed")
-        held.sort(key=itemgetter(0))
+        if not held:  # Another thread closed the store.
+            raise ValueError(CLOSED_MESSAGE)
+        held.sort(key=attrgetter("source"))
         held.reverse()
-        tables, ids, sources = [], [], Counter[int]()
-        while held:  # Each block is freed before the next is restored.
+        tables, ids, rows_by_source = [], [], Counter[int]()
+        while held:  # Popping frees each narrowed block before the next is widened.
             source, block = held.pop()
-            sources[source] += len(block.table)
-            if isinstance(block, Block):
-                block = Unrouted(
-                    block.restored(), np.arange(self._num_parts, dtype=np.int32).repeat(np.diff(block.bounds))
-                )
+            rows_by_source[source] += len(block.table)
+            if isinstance(block, RoutedBlock):
+                block_ids = np.arange(self.num_parts, dtype=np.int32).repeat(np.diff(block.bounds))
+                block = UnroutedBlock(block.restore_types(), block_ids)
             tables.append(block.table)
             ids.append(block.ids)
-        routing = Routing(np.concatenate(ids), self._num_parts)
+        routing = Routing(np.concatenate(ids), self.num_parts)
         self._sizes = self.sizes + np.diff(routing.bounds)
-        return drain_into_table(tables), routing, sources
+        return _TakenRows(drain_into_table(tables), routing, rows_by_source)
 
     def _spill(self) -> None:
-        table, routing, sources = self._take()
-        slices, table = _slices(routing, sources), routing.move_table(table)
-        del routing
+        table, routing, rows_by_source = self._take_rows()
+        slices = _find_slices(routing, rows_by_source)
+        table = routing.move_table(table)
+        del routing  # Its memory is freed before the write.
         if self._runs is None:
-            self._runs = Runs(self._disk, table.schema, self._num_parts)
-        before = self._runs.file.size
+            self._runs = Runs(self._disk, table.schema, self.num_parts)
+        size_before = self._runs.file.size
         self._runs.add(table, slices)
-        with self._holding:
-            self._count(rows_spilled=table.num_rows, bytes_spilled=self._runs.file.size - before, spills=1)
+        bytes_written = self._runs.file.size - size_before
+        with self._held_lock:
+            self._add_to_stats(rows_spilled=table.num_rows, bytes_spilled=bytes_written, spills=1)
+        logger.debug(
+            "Spill %d: wrote %d rows, %d bytes; the shuffle may hold %d bytes in memory",
+            self._counts["spills"],
+            table.num_rows,
+            bytes_written,
+            self.budget.held,
+        )
 
 
-def _slices(routing: Routing, sources: dict[int, int]) -> Slices:
-    begins = np.zeros(routing.num_rows + 1, np.bool_)
-    begins[routing.bounds] = True
-    by_row = np.repeat(np.array(list(sources), np.int32), list(sources.values()))
-    if len(sources) > 1:
-        by_row = routing.move_numpy(by_row)
-        begins[1:-1] |= by_row[1:] != by_row[:-1]
-    bounds = np.flatnonzero(begins)
-    parts = np.searchsorted(routing.bounds, bounds[:-1], side="right") - 1
-    return Slices(parts << SOURCE_BITS | by_row[bounds[:-1]], np.diff(bounds))
+def _find_slices(routing: Routing, rows_by_source: dict[int, int]) -> Slices:
+    """Return the ranges of routed rows that share a partition and a source."""
+    is_bound = np.zeros(routing.num_rows + 1, np.bool_)
+    is_bound[routing.bounds] = True
+    row_sources = np.repeat(np.array(list(rows_by_source), np.int32), list(rows_by_source.values()))
+    if len(rows_by_source) > 1:
+        row_sources = routing.move_numpy(row_sources)
+        is_bound[1:-1] |= row_sources[1:] != row_sources[:-1]
+    bounds = np.flatnonzero(is_bound)
+    starts = bounds[:-1]
+    parts = np.searchsorted(routing.bounds, starts, side="right") - 1
+    return Slices(labels=parts << SOURCE_BITS | row_sources[starts], sizes=np.diff(bounds))

@@ -1,0 +1,1 @@
+"""A shuffle's rows while they fit in memory."""

@@ -12,6 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastpart as fp
+from fastpart.shuffle.bound_spec import BoundSpec
+from fastpart.shuffle.routing import Routing
+from fastpart.shuffle.spec import ShuffleSpec
 from tests.shuffle.columns import every_type, sql_rank, sql_sorted
 
 NAN = float("nan")
@@ -301,3 +304,11 @@ def test_keys_that_each_come_once_keep_their_own_values(ordering):
         {"key": key, "value_min": key * 3 if key % 2 else None, "value_count": key % 2}
         for key in sorted(range(1000), reverse=ordering == "descending")
     ]
+
+
+def test_the_map_side_combines_within_more_partitions_than_the_partitioner_has():
+    table = pa.table({"k": [7, 7, 7, 8], "v": [1, 2, 4, 8]})
+    bound_spec = BoundSpec(ShuffleSpec(1, "k", aggregator="sum", map_side_combine=True), table.schema)
+    states, ids = bound_spec.map(table, np.array([0, 0, 2, 2], np.int32))
+    rows, bounds = bound_spec.reduce(states, Routing(ids, 3))
+    assert (rows.to_pydict(), bounds.tolist()) == ({"k": [7, 7, 8], "v": [3, 4, 8]}, [0, 1, 1, 3])

@@ -134,7 +134,8 @@ class BoundSpec:
             raise error.shifted(int(first_rows[error.row]) - error.row) from None
 
     def _combine_each_partition(self, combiner: Combiner, table: pa.Table, ids: Ids) -> tuple[pa.Table, Ids]:
-        routing = Routing(ids, self.num_parts)
+        # A caller that aggregates its partitions where they are has more of them than the partitioner knows of.
+        routing = Routing(ids, max(self.num_parts, int(ids.max()) + 1))
         states, first_rows = combiner.combine(routing.move_table(table), merging=False, bounds=routing.bounds)
         return states, routing.move_numpy(ids)[first_rows]
 

@@ -1,4 +1,5 @@
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import polars as pl
@@ -91,3 +92,48 @@ def test_bad_input():
 def test_a_refused_integer_names_its_column():
     with pytest.raises(pl.exceptions.ComputeError, match="'slot'"):
         pl.DataFrame({"slot": [0, 9]}).select(pl.col("slot").fastpart.assign(fp.PartitionIdPassthrough(4)))
+
+
+@pytest.mark.parametrize("engine", ["in-memory", "streaming"])
+@pytest.mark.parametrize("rows", [1, 7, 8, 9, 17, 1023, 1024, 1025, 100_003, 450_001])
+@pytest.mark.parametrize("dtype", [pl.String, pl.Categorical], ids=str)
+@pytest.mark.parametrize("algorithm", ["murmur2", "crc32"])
+def test_exactly_the_unplaced_keys_get_null_ids(algorithm, dtype, rows, engine):
+    """The chunks start at odd bits of their own bitmaps and of the result's. CRC32 gives a null a partition."""
+    null_rows = np.random.default_rng(rows).integers(0, rows + 3, rows // 5 + 1)
+    keys = (pl.int_range(rows + 3, eager=True) % 100).scatter(null_rows, None).cast(pl.String).cast(dtype)
+    keys = pl.concat([pl.Series(["a", "b"], dtype=dtype), keys[3:], keys[1:30]], rechunk=False).alias("key")
+    expected = fp.KafkaPartitioner(9, algorithm, unplaced=-1).assign(keys)
+    query = keys.to_frame().lazy().select(pl.col("key").fastpart.assign(fp.KafkaPartitioner(9, algorithm)))
+    ids = query.collect(engine=engine).to_series()
+    assert ids.null_count() == (keys.null_count() if algorithm == "murmur2" else 0)
+    np.testing.assert_array_equal(ids.fill_null(-1), expected)
+
+
+@pytest.mark.parametrize("dtype", [pl.String, pl.Categorical, pl.Object, pl.Null], ids=str)
+def test_a_null_key_of_any_form_gets_a_null_id(dtype):
+    values = [None, None] if dtype == pl.Null else ["abc", None]
+    frame = pl.DataFrame(pl.Series("key", values, dtype))
+    ids = frame.select(pl.col("key").fastpart.assign(fp.KafkaPartitioner(200))).to_series()
+    assert ids.to_list() == [None if value is None else 107 for value in values]
+
+
+def test_ids_outlive_their_thread_and_later_calls():
+    """Results of these sizes share slabs of memory, which are reused once all results in them are freed."""
+    ids = pl.col("key").fastpart.assign(SPARK)
+
+    def compute(seed):
+        kept = []
+        for step, rows in enumerate([20_000, 100_000, 250_000, 300_000, 17_000] * 4):
+            frame = pl.DataFrame({"key": np.arange(rows) * seed + step})
+            result = frame.select(ids)
+            if step % 3 == 0:
+                kept.append((frame, result))
+        return kept
+
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(compute, [1, 2, 3]))
+    results.append(compute(4))
+    for kept in results:
+        for frame, result in kept:
+            np.testing.assert_array_equal(result.to_series(), SPARK.assign(frame))

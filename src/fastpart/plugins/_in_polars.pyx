@@ -11,11 +11,12 @@ from fastpart._kernels.core.bits cimport read64
 from fastpart._kernels.keys.columns cimport count_nodes, describe_buffers
 from fastpart._kernels.core.arrow_c_data cimport ArrowArray, ArrowSchema
 from fastpart._kernels.rules.driver cimport Rule, place_chunks
+from fastpart.plugins._id_memory cimport allocate_block, pthread_key_create, pthread_key_t, release_block, release_slab
+from fastpart.plugins._id_validity cimport copy_validity, find_first_null, mark_nulls, may_hold_nulls
 
 
 cdef extern from *:
     """
-    #include <sys/mman.h>
     static _Thread_local char last_error[2048];
     static int is_imported;
     /* A plan from another process opens this library without importing it. */
@@ -27,22 +28,16 @@ cdef extern from *:
         if (!is_imported) strcpy(last_error, "this plan was made with another installation of fastpart");
         return is_imported;
     }
-    #ifndef MADV_HUGEPAGE
-    #define MADV_HUGEPAGE MADV_NORMAL
-    #endif
     """
     char last_error[2048]
     bint is_imported
     bint import_self() nogil
-    int madvise(void *, size_t, int) nogil
-    int MADV_HUGEPAGE
     int PyBUF_WRITE
 
 cdef enum:
     MOST_TYPE_BYTES = 1024
-    # Polars runs an eager query's column as one call on one thread, so so many rows go to the threaded `assign`.
+    # Polars runs an eager query's column as one call on one thread, so a long one goes to the threaded `assign`.
     THREADED_ROWS = 400_000
-    PAGE = 1 << 16
     NULLABLE = 2
 
 cdef struct Series:
@@ -61,6 +56,10 @@ cdef struct Result:
 cdef struct Ids:
     const uint8_t *buffers[2]
     int64_t padding[6]  # The ids follow, and after them their validity.
+
+cdef pthread_key_t slab_key  # Finds each thread's slab; see `_id_memory.pxd`.
+if pthread_key_create(&slab_key, release_slab) != 0:
+    raise MemoryError("the process has no thread-local keys left")
 
 is_imported = True
 
@@ -101,7 +100,7 @@ cdef public void _polars_plugin_field_place(
 
 
 cdef void release_array(ArrowArray *array) noexcept nogil:
-    free(array.private_data)
+    release_block(array.private_data)
     array.release = NULL
 
 
@@ -221,15 +220,13 @@ cdef int place_in_python(
         return -1
 
 
-cdef int64_t mark_nulls(const int32_t *ids, int64_t length, uint8_t *validity) noexcept nogil:
-    cdef int64_t row, nulls = 0
-    for row in range(length):
-        nulls += ids[row] < 0
-    if nulls:
-        memset(validity, 0, length // 8 + 1)
-        for row in range(length):
-            validity[row >> 3] |= (ids[row] >= 0) << (row & 7)
-    return nulls
+cdef bint may_have_null_keys(const Series *inputs, size_t count) noexcept nogil:
+    cdef size_t column, chunk
+    for column in range(count):
+        for chunk in range(inputs[column].num_chunks):
+            if may_hold_nulls(inputs[column].schema, inputs[column].chunks[chunk]):
+                return True
+    return False
 
 
 cdef void place(Series *inputs, size_t count, const uint8_t *spec, size_t spec_size, Series *out) noexcept nogil:
@@ -241,18 +238,21 @@ cdef void place(Series *inputs, size_t count, const uint8_t *spec, size_t spec_s
         length = length_of(inputs + at) if length == 1 else length
     for at in range(count):
         is_native = is_native and length_of(inputs + at) == length and spell(inputs[at].schema, types, &size)
-    cdef size_t room = sizeof(Ids) + 4 * length + length // 8 + 1
-    cdef Ids *memory = <Ids *>malloc(room)
+    # Only a null key gets a null id. Look now, because `place_in_python` takes the arrays over.
+    cdef bint has_null_keys = may_have_null_keys(inputs, count)
+    cdef Ids *memory = <Ids *>allocate_block(slab_key, sizeof(Ids) + 4 * length + length // 8 + 1)
     cdef Result *result = <Result *>calloc(1, sizeof(Result))
     cdef int32_t *ids = <int32_t *>(memory + 1)
+    cdef uint8_t *validity = <uint8_t *>(ids + length)
+    cdef int64_t num_copied_nulls = 0
     cdef Binding *binding = NULL
     cdef int has_unplaced = -1
     if memory == NULL or result == NULL:
         fail("there is no memory for the ids")
     else:
-        if length >= THREADED_ROWS:  # As NumPy does, or clearing small pages takes longer than placing the keys.
-            madvise(<void *>((<size_t>memory + PAGE) // PAGE * PAGE), room - PAGE, MADV_HUGEPAGE)
-        elif is_native:
+        if has_null_keys and count == 1:
+            num_copied_nulls = copy_validity(inputs.schema, inputs.chunks, inputs.num_chunks, length, validity)
+        if is_native and length < THREADED_ROWS:
             binding = find(spec, spec_size, types, size)
             binding = binding if binding != NULL else bind(inputs, count, spec, spec_size, types, size)
         if binding != NULL and binding.rule != NULL and place_natively(binding, inputs, count, ids, length):
@@ -261,11 +261,17 @@ cdef void place(Series *inputs, size_t count, const uint8_t *spec, size_t spec_s
             has_unplaced = place_in_python(inputs, count, spec, spec_size, ids, length)
         let_go(binding)
     if has_unplaced < 0:
-        free(memory)
+        release_block(memory)
         free(result)
         return
-    cdef int64_t nulls = mark_nulls(ids, length, <uint8_t *>(ids + length)) if has_unplaced else 0
-    memory.buffers[0], memory.buffers[1] = <uint8_t *>(ids + length) if nulls else NULL, <uint8_t *>ids
+    cdef int64_t nulls = 0
+    if has_unplaced and num_copied_nulls:
+        # A rule treats all nulls alike, so one tells whether they have a partition, as they do under Kafka's CRC32.
+        if ids[find_first_null(validity)] < 0:
+            nulls = num_copied_nulls
+    elif has_unplaced and has_null_keys:
+        nulls = mark_nulls(ids, length, validity)
+    memory.buffers[0], memory.buffers[1] = validity if nulls else NULL, <uint8_t *>ids
     result.array = ArrowArray(length, nulls, 0, 2, 0, &memory.buffers[0], NULL, NULL, release_array, memory)
     result.chunk = &result.array
     describe_ids(&result.schema, inputs.schema.name if count else NULL)

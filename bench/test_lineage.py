@@ -155,6 +155,16 @@ def test_join(race, table, contender):
     assert np.asarray(joined["amount"]) @ np.asarray(joined["weight"]) == pc.sum(table["amount"]).as_py()
 
 
+@pytest.mark.parametrize("contender", ["fastpart", "fastpart with a task for each partition"])
+def test_small_job(race, table, parts, contender, monkeypatch):
+    if contender != "fastpart":
+        monkeypatch.setattr("fastpart.lineage.jobs.explain_need_for_tasks", lambda *_: "it is being compared")
+    rows = table.select(["id", "amount"])[:20_000]
+    totals = fp.Dataset.from_table(rows, 2 * parts).combine_by_key("id", {"amount": "sum"})
+    result = race("combine_by_key of 20,000 rows in 400 partitions", contender, totals.collect)
+    assert pc.sum(result["amount"]) == pc.sum(rows["amount"])
+
+
 def rows_in_each(dataset, client):
     counts = dataset.map_partitions(lambda batches: pa.table({"rows": [sum(map(len, batches))]}))
     return counts.collect(client)["rows"].to_numpy()

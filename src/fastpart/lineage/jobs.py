@@ -111,7 +111,10 @@ class Job:
     def collect(self, node: Node) -> pa.Table:
         """Return all of a plan's rows, in order."""
         slices = self.run(node, read_partition, small_job_task=lambda result: [TableSlice(result.rows)])
-        return pa.concat_tables([part.rows for part in slices]) if slices else node.schema.empty_table()
+        tables = [part.rows for part in slices]
+        if len(tables) == 1:
+            return tables[0]
+        return pa.concat_tables(tables) if tables else node.schema.empty_table()
 
     def sample(self, ranges: PendingRanges) -> None:
         """Find a sort's bounds in a job of their own."""

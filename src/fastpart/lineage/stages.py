@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, Literal, TypeVar
 
 from fastpart.lineage.dependencies import ShuffleDependency
@@ -72,25 +71,29 @@ def cut_stages(last: Node | PendingRanges) -> list[Stage]:
             return target.keys
         return target.parent if isinstance(target, ShuffleDependency) else target
 
-    @cache
-    def list_nodes(target: Any) -> tuple[Node, ...]:
-        return tuple(list_parents_first(find_last_node(target), lambda node: node.narrow_parents))
+    nodes_by_target: dict[Any, list[Node]] = {}
+    needed_by_target: dict[Any, list[Any]] = {}
 
-    def list_needed_targets(target: Any) -> list[Any]:
-        dependencies = [dependency for node in list_nodes(target) for dependency in node.dependencies]
+    def visit_target(target: Any) -> list[Any]:
+        """Record the nodes of a target's stage, and return the targets that it waits for."""
+        nodes = nodes_by_target[target] = list_parents_first(
+            find_last_node(target), lambda node: node.narrow_parents
+        )
+        dependencies = [dependency for node in nodes for dependency in node.dependencies]
         needed: list[Any] = [link for link in dependencies if isinstance(link, ShuffleDependency)]
         if isinstance(target, ShuffleDependency) and isinstance(target.rule, PendingRanges):
             needed.append(target.rule)
+        needed_by_target[target] = needed
         return needed
 
     stages: dict[Any, Stage] = {}
-    for target in list_parents_first(last, list_needed_targets):
+    for target in list_parents_first(last, visit_target):
         stages[target] = Stage(
             id=len(stages),
             node=find_last_node(target),
-            parents=tuple(stages[needed] for needed in list_needed_targets(target)),
+            parents=tuple(stages[needed] for needed in needed_by_target[target]),
             output=None if isinstance(target, Node) else target,
-            nodes=list_nodes(target),
+            nodes=tuple(nodes_by_target[target]),
         )
     return list(stages.values())
 

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -143,6 +142,8 @@ class Program:
 
 
 def _read_on_new_thread(batches: Any) -> Batches:
+    from concurrent.futures import ThreadPoolExecutor  # Few plans are this deep, and the import takes time.
+
     with ThreadPoolExecutor(1, "fastpart-deep") as thread:
         try:
             while (batch := thread.submit(next, batches, None).result()) is not None:

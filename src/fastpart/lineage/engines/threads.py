@@ -238,6 +238,8 @@ class ThreadEngine:
 
 def _count_memory_holders(stages: list[Stage]) -> int:
     """Return the most that hold rows at one time: each live shuffle is one, and a stage's sorts together are one."""
+    if len(stages) == 1:
+        return 1
     released_after = Counter(find_last_readers(stages).values())
     live_shuffles = peak = 0
     for stage in stages:

@@ -53,7 +53,7 @@ class Scan(ABC):
         return PartitionedTable.concat(run_each(read_partition, range(len(self.sizes))))
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class TableSlice:
     """Rows in memory, on their way to a task or back from one."""
 

@@ -53,7 +53,10 @@ def _split_by_bucket(table: StoredTable, keys: pa.Table) -> dict[int, pa.Table]:
         return dict.fromkeys(range(len(table.buckets)), keys) if keys.num_rows else {}
     # A key that has no bucket gets -1, and its rows lie in the last group.
     ids = spec.partitioner.assign(keys, types=spec.types) % len(table.buckets)
-    return {bucket: take_table(keys, np.flatnonzero(ids == bucket)) for bucket in sorted(set(ids.tolist()))}
+    buckets = sorted(set(ids.tolist()))
+    if len(buckets) == 1:
+        return dict.fromkeys(buckets, keys)
+    return {bucket: take_table(keys, np.flatnonzero(ids == bucket)) for bucket in buckets}
 
 
 def _add_opposite_zeros(keys: pa.Table) -> pa.Table:

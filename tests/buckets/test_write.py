@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastpart as fp
+from fastpart.io.formats.registry import get_format
 from fastpart.io.manifest import Manifest
-from fastpart.io.sink import CODECS
 from fastpart.io.storage.location import locate
 from fastpart.layouts import layout_in
 from fastpart.layouts.spark import SparkLayout
@@ -311,7 +311,12 @@ def test_folders_read_back_with_the_types_that_were_written(values):
     assert fp.skew(done.path, rule, "place").sizes.tolist() == fp.skew(table, rule, "place").sizes.tolist()
 
 
-@given(st.integers(0, 99_999), st.integers(0, 2000), st.sampled_from(CODECS["parquet"]), st.uuids().map(str))
+@given(
+    st.integers(0, 99_999),
+    st.integers(0, 2000),
+    st.sampled_from(get_format("parquet").codecs),
+    st.uuids().map(str),
+)
 def test_a_file_name_gives_back_its_bucket(bucket, number, codec, job):
     assert bucket_of(file_name(job, bucket, number, codec)) == bucket
 

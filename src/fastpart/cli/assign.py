@@ -2,12 +2,18 @@
 
 import sys
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from fastpart.cli import options
 from fastpart.cli.terminal import binary_output, progress_bar
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from fastpart.io.scan.files import Files
+    from fastpart.io.storage.location import Location
 
 
 @click.command(short_help="Add each row's partition as a column.")
@@ -49,70 +55,93 @@ def assign(
 
     from fastpart._runtime.budget import Budget
     from fastpart._runtime.progress import ProgressMeter
-    from fastpart.errors import RefusedKeyError
     from fastpart.io.commit.single_file import whole_file
-    from fastpart.io.formats.base import format_from_name
     from fastpart.io.formats.parquet.writer import ParquetOptions
+    from fastpart.io.formats.registry import FALLBACK_FORMAT
     from fastpart.io.sink import Sink, wrap_without_closing, write_file
     from fastpart.io.storage.location import locate
-    from fastpart.io.text_types import advise_null_value, with_nulls_for
-    from fastpart.keys import cast_key
     from fastpart.keys.buffers import from_numbers
     from fastpart.keys.names import has_column
     from fastpart.keys.row_numbers import map_numbered
 
     budget = Budget.of(settings["memory_limit"], settings["spill_dir"])
-    typed = options.open_keyed(source, by, settings)
-    if has_column(typed.schema.names, column):
+    files = options.open_keyed(source, by, settings)
+    if has_column(files.schema.names, column):
         raise ValueError(
             f"{locate(source)} already has a column {column!r}; give the new one another name with --column"
         )
-    output = None if output == "-" else output
-    written = [locate(path) for path in (output, save_partitioner) if path]
-    for place in written:
-        typed.check_apart_from(place)
-    if len(written) == 2 and written[0].holds(written[1]):
-        raise ValueError(f"-o and --save-partitioner both name {written[0]}; give each a file of its own")
-    format = format_from_name(written[0].name) if output else "csv"
-    # Columns pass through as they were, but CSV keys keep the type that was given where the output has types.
-    rows = typed if typed.format == "csv" and format != "csv" else typed.as_stored()
-    if format == "parquet":
-        rows = rows.carried({each.name: each.type for each in rows.schema if each.name not in rows.keys})
+    output_file = locate(output) if output and output != "-" else None
+    partitioner_file = locate(save_partitioner) if save_partitioner else None
+    _check_outputs(files, output_file, partitioner_file)
+    rows = _choose_output_types(files, output_file)
     schema = rows.schema.append(pa.field(column, pa.int32()))
 
-    def cast(values: pa.Array, key: str) -> pa.Array:
-        kind = typed.schema.field(key).type
-        if typed.format == "csv" and values.type != kind:
-            values = with_nulls_for(values, kind, typed.files[0].csv.null_value)
-        try:
-            return cast_key(values, kind, key)
-        except RefusedKeyError as error:
-            advice = advise_null_value(values[error.row].as_py()) if typed.format == "csv" else ""
-            raise RefusedKeyError(key, error.row, error.problem + advice) from None
-
-    def with_ids(batch: pa.RecordBatch) -> pa.RecordBatch:
-        keys = [cast(batch.column(key), key) for key in rows.keys]
+    def add_partition_ids(batch: pa.RecordBatch) -> pa.RecordBatch:
+        keys = [_cast_key_column(files, key, batch.column(key)) for key in rows.keys]
         ids = partitioner.assign(pa.RecordBatch.from_arrays(keys, rows.keys), types=settings["key_types"])
         return pa.RecordBatch.from_arrays([*batch.columns, from_numbers(ids)], schema=schema)
 
-    with progress_bar(wanted=bool(output) or not sys.stdout.isatty()) as progress, ExitStack() as stack:
-        partitioner = options.choose_partitioner(typed, settings, progress)
+    prints_rows_to_terminal = output_file is None and sys.stdout.isatty()
+    with progress_bar(wanted=not prints_rows_to_terminal) as progress, ExitStack() as stack:
+        partitioner = options.choose_partitioner(files, settings, progress)
         meter = ProgressMeter(progress, "Assigning", rows.size)
-        batches = map_numbered(with_ids, rows.batches(budget=budget, meter=meter))
-        if save_partitioner:
-            stack.enter_context(whole_file(save_partitioner)).write(partitioner.to_json().encode())
-        if output:
-            style = ParquetOptions(delta_encoding=bool(settings["delta_encoding"]))
+        batches = map_numbered(add_partition_ids, rows.batches(budget=budget, meter=meter))
+        if partitioner_file is not None:  # It is published when the stack exits, so only if the rows are too.
+            stack.enter_context(whole_file(partitioner_file)).write(partitioner.to_json().encode())
+        if output_file is not None:
             write_file(
-                written[0],
+                output_file,
                 schema,
                 batches,
                 settings["compression"],
                 row_group_bytes=budget.row_group,
-                parquet=style,
+                parquet=ParquetOptions(delta_encoding=bool(settings["delta_encoding"])),
             )
         else:
-            Sink.of("csv", settings["compression"]).write(
-                lambda _: wrap_without_closing(binary_output()), schema, batches
-            )
+            sink = Sink.of(FALLBACK_FORMAT, settings["compression"])
+            sink.write(lambda _: wrap_without_closing(binary_output()), schema, batches)
             sys.stdout.flush()
+
+
+def _check_outputs(
+    files: "Files", output_file: "Location | None", partitioner_file: "Location | None"
+) -> None:
+    """Refuse outputs that would replace an input, or each other."""
+    for location in (output_file, partitioner_file):
+        if location is not None:
+            files.check_apart_from(location)
+    if output_file is not None and partitioner_file is not None and output_file.holds(partitioner_file):
+        raise ValueError(f"-o and --save-partitioner both name {output_file}; give each a file of its own")
+
+
+def _choose_output_types(files: "Files", output_file: "Location | None") -> "Files":
+    """Columns are copied as they are stored, but CSV keys take the type that was given if the output stores types."""
+    from fastpart.io.formats.base import format_from_name
+    from fastpart.io.formats.registry import FALLBACK_FORMAT, get_format
+
+    format = FALLBACK_FORMAT if output_file is None else format_from_name(output_file.name)
+    if format is None:  # Writing it will fail, with an error that says how to name it.
+        return files
+    output_format = get_format(format)
+    keys_gain_types = output_format.stores_types and not files.file_format.stores_types
+    rows = files if keys_gain_types else files.as_stored()
+    if output_format.takes_passthrough:
+        rows = rows.carried({field.name: field.type for field in rows.schema if field.name not in rows.keys})
+    return rows
+
+
+def _cast_key_column(files: "Files", key: str, values: "pa.Array") -> "pa.Array":
+    """Cast a key column, which may have been read as it is stored, to the type that it is hashed as."""
+    from fastpart.errors import RefusedKeyError
+    from fastpart.io.text_types import advise_null_value, with_nulls_for
+    from fastpart.keys import cast_key
+
+    key_type = files.schema.field(key).type
+    is_untyped_text = not files.file_format.stores_types
+    if is_untyped_text and values.type != key_type:
+        values = with_nulls_for(values, key_type, files.files[0].csv.null_value)
+    try:
+        return cast_key(values, key_type, key)
+    except RefusedKeyError as error:
+        advice = advise_null_value(values[error.row].as_py()) if is_untyped_text else ""
+        raise RefusedKeyError(key, error.row, error.problem + advice) from None

@@ -1,5 +1,5 @@
-"""One way in (`sources`), one way out (`sink`) and one commit (`commit`), on any pyarrow filesystem."""
+"""Reads rows (`scan`), writes files (`sink`) and commits them (`commit`), in any of `formats` and on any `storage`."""
 
-from fastpart.io.options import CsvOptions
+from fastpart.io.formats.csv.options import CsvOptions
 
 __all__ = ["CsvOptions"]

@@ -27,17 +27,19 @@ def folder_name(column: str, value: str | None) -> str:
     >>> folder_name("city", "../é")
     'city=..%2Fé'
     """
-    column, value = (
-        _ESCAPED.sub(lambda char: f"%{ord(char[0]):02X}", text) for text in (column, value or "")
-    )
-    return f"{column}={value or NULL_FOLDER}"
+    escaped_value = _escape(value) if value else NULL_FOLDER
+    return f"{_escape(column)}={escaped_value}"
+
+
+def _escape(text: str) -> str:
+    return _ESCAPED.sub(lambda match: f"%{ord(match[0]):02X}", text)
 
 
 def folder_values(relative_path: str) -> dict[str, str | None]:
     """Return what the ``column=value`` folders above a file say."""
-    pairs = (folder.partition("=") for folder in relative_path.split("/")[:-1])
-    return {
-        unquote(column): None if value in (NULL_FOLDER, "") else unquote(value)
-        for column, equals, value in pairs
-        if column and equals
-    }
+    values = {}
+    for folder in relative_path.split("/")[:-1]:
+        column, equals_sign, value = folder.partition("=")
+        if column and equals_sign:
+            values[unquote(column)] = None if value in (NULL_FOLDER, "") else unquote(value)
+    return values

@@ -1,204 +1,205 @@
-"""The one way out: batches become Parquet, Arrow IPC, CSV or text files, of bounded size if need be."""
+"""Writes batches as files of any format, of bounded size if need be. Every data file is written through here."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
 from fastpart._arrow.batches import as_table, cast_rows, estimate_bytes, merge_small_tables, slice_by_bytes
-from fastpart._arrow.metadata import drop_stale_metadata
 from fastpart._checks import check_choice
 from fastpart._runtime.budget import ROW_GROUP_BYTES
 from fastpart._runtime.threads import work_and_fetch
 from fastpart._sizes import format_size
 from fastpart.io.commit.single_file import whole_file
-from fastpart.io.formats.base import COMPRESSIONS, format_from_name, suffix_of
-from fastpart.io.formats.csv.writer import text_writer
-from fastpart.io.formats.parquet.writer import ParquetFiles, ParquetOptions
-from fastpart.io.options import EXTENSIONS, FORMATS
+from fastpart.io.formats.base import format_from_name, suffix_of
+from fastpart.io.formats.compression import CODECS_BY_SUFFIX
+from fastpart.io.formats.interface import FileFormat, FileWriter, WriteOptions, WriteTable
+from fastpart.io.formats.job_cache import JobCache
+from fastpart.io.formats.parquet.writer import ParquetOptions
+from fastpart.io.formats.registry import DEFAULT_FORMAT, FORMATS, get_format
 from fastpart.io.storage.location import Location
-from fastpart.keys.types import decoded_form, map_type
 
-Write = Callable[[pa.Table], object]
+logger = logging.getLogger(__name__)
 
-# Each format's default comes first.
-CODECS = {
-    "parquet": ("snappy", "zstd", "gzip", "none"),
-    "arrow": ("none", "zstd", "lz4"),
-    **dict.fromkeys(["csv", "text"], ("none", *COMPRESSIONS.values())),
-}
-_ROW_GROUP_ROWS = 1 << 20
-_SHARED_BYTES = 1 << 18  # Less is written sooner than another thread wakes.
-# Under a cap, a row group is this share of it, so that files end close to it.
-_GROUPS_PER_CAP = 4
-_FOOTER_BYTES_PER_CHUNK = 400
-_last_job: tuple[pa.Schema, "Sink", pa.Schema, ParquetFiles | None] | None = None
+_MAX_ROW_GROUP_ROWS = 1 << 20
+_MIN_OVERLAPPED_BYTES = 1 << 18  # Writing less takes less time than waking a thread to prepare the next rows.
+_MIN_ROW_GROUPS_PER_FILE = 4  # Under a limit on the size of files, so that they end close to it.
+_FOOTER_BYTES_PER_COLUMN_CHUNK = 400  # An estimate, for keeping to that limit.
+
+
+class FileSize(NamedTuple):
+    num_rows: int
+    num_bytes: int
 
 
 @dataclass(frozen=True)
 class Sink:
-    """How files are written. It pickles, and holds nothing open."""
+    """How one job's files are written.
 
-    format: str = "parquet"
+    It holds no open file, only the writer that it has prepared for the job's schema, which is dropped on pickling.
+    Threads may share it. A failed write leaves it usable, and leaves the unfinished file to whoever created it.
+    """
+
+    format: str = DEFAULT_FORMAT
     compression: str = "snappy"
     row_group_bytes: int = ROW_GROUP_BYTES
     max_file_bytes: int | None = None
     parquet: ParquetOptions = ParquetOptions()  # noqa: RUF009
     delimiter: str = ","
+    # Copies that are made by `replace` share it.
+    _writers: JobCache[FileWriter] = field(default_factory=JobCache, repr=False, compare=False, kw_only=True)
 
     @classmethod
     def of(cls, format: str, compression: str | None, **settings: Any) -> Self:
         """Check a caller's options."""
         check_choice(format, "format", FORMATS)
-        compression = CODECS[format][0] if compression is None else compression
-        check_choice(compression, f"the compression of {format} files", CODECS[format])
+        codecs = get_format(format).codecs
+        if compression is None:
+            compression = codecs[0]
+        check_choice(compression, f"the compression of {format} files", codecs)
         return cls(format, compression, **settings)
 
-    def fitting(self, target: Location) -> Self:
-        """Keep files to what the target's store can copy."""
-        if (limit := target.store.max_file_bytes) is None:
-            return self
-        return replace(self, max_file_bytes=min(self.max_file_bytes or limit, limit))
+    @property
+    def file_format(self) -> FileFormat:
+        return get_format(self.format)
 
     @property
     def extension(self) -> str:
-        endings = {
-            codec: f".{ending}" for ending, codec in COMPRESSIONS.items() if self.format in ("csv", "text")
-        }
-        return EXTENSIONS[self.format] + endings.get(self.compression, "")
+        """The end of the files' names, such as ".parquet" or ".csv.gz"."""
+        extension = f".{self.file_format.suffixes[0]}"
+        if self.file_format.is_text:
+            for suffix, codec in CODECS_BY_SUFFIX.items():
+                if codec == self.compression:
+                    return f"{extension}.{suffix}"
+        return extension
+
+    def fitting(self, target: Location) -> Self:
+        """Return a sink whose files are no larger than the target's store can copy."""
+        limit = target.store.max_file_bytes
+        if limit is None:
+            return self
+        return replace(self, max_file_bytes=min(self.max_file_bytes or limit, limit))
 
     def write(
         self, create: Callable[[int], AbstractContextManager[Any]], schema: pa.Schema, batches: Iterable[Any]
-    ) -> list[tuple[int, int]]:
-        """Write at least one file, to the stream that ``create(number)`` opens. Return each one's rows and bytes."""
-        schema, parquet = self._prepared(schema)
-        parts = _Ahead(cast_rows(batch, schema) for batch in batches if len(batch))
-        rest = self._units(parts, parquet)
-        held = list(islice(rest, 1)) or [pa.Table.from_batches([], schema)]
-        written: list[tuple[int, int]] = []
-        while held:
-            # Parquet's options depend on whether the first rows are all.
-            if is_all := parquet is not None and not parts.peek(1):
-                held.extend(islice(rest, 2 - len(held)))
-                is_all = len(held) == 1
-            with create(len(written)) as stream:
-                rows = footer = 0
-                with (
-                    parquet.writer(stream, held, is_all)
-                    if parquet
-                    else self._encoder(stream, schema) as write
-                ):
-                    while held:
-                        size = estimate_bytes(held[0]) if self.max_file_bytes or not is_all else 0
-                        footer += _FOOTER_BYTES_PER_CHUNK * len(schema)
-                        if (
-                            rows
-                            and self.max_file_bytes
-                            and stream.tell() + size + footer > self.max_file_bytes
-                        ):
-                            break
-                        rows += held[0].num_rows
-                        if size > _SHARED_BYTES and len(held) == 1:
-                            work_and_fetch(write, held, rest, is_serial=True)
-                        else:
-                            write(held.pop(0))
-                            held.extend(islice(rest, 1 - len(held)))
-                written.append((rows, stream.tell()))
-        return written
+    ) -> list[FileSize]:
+        """Write at least one file, each to the stream that ``create(number)`` opens."""
+        writer = self._prepare_writer(schema)
+        has_row_groups = self.file_format.has_row_groups
+        inputs = _PeekableIterator(cast_rows(batch, writer.schema) for batch in batches if len(batch))
+        tables = self._make_row_groups(inputs, writer) if has_row_groups else self._slice_batches(inputs)
+        # The next tables to write. Nothing else refers to them, so each is freed as soon as it is written.
+        pending = list(islice(tables, 1)) or [pa.Table.from_batches([], writer.schema)]
+        sizes: list[FileSize] = []
+        while pending:
+            # A writer has more choice of encodings if it knows that it has seen all of the file's rows.
+            is_whole_file = False
+            if has_row_groups and not inputs.peek(1):
+                pending.extend(islice(tables, 2 - len(pending)))
+                is_whole_file = len(pending) == 1
+            with create(len(sizes)) as stream:
+                with self._compress(stream) as output, writer.open(output, pending, is_whole_file) as write:
+                    num_rows = self._fill_file(stream, write, pending, tables, is_whole_file)
+                sizes.append(FileSize(num_rows, stream.tell()))
+        return sizes
 
-    def _prepared(self, schema: pa.Schema) -> tuple[pa.Schema, ParquetFiles | None]:
-        """Return the schema that is written. A job's files all have one, so the last answer is kept."""
-        global _last_job
-        last = _last_job
-        if last is None or last[0] is not schema or last[1] != self:
-            written = self._writable(schema)
-            parquet = (
-                ParquetFiles(written, self.compression, self.parquet, self.row_group_bytes)
-                if self.format == "parquet"
-                else None
+    def _prepare_writer(self, schema: pa.Schema) -> FileWriter:
+        """Return the writer for a schema. All of a job's files have the same one, so it is made once."""
+        options = WriteOptions(self.compression, self.row_group_bytes, self.delimiter, self.parquet)
+        key = id(schema), self.format, options
+        writer = self._writers.get(key)
+        if writer is None:
+            logger.debug(
+                "writing %s files with compression %s, in parts of up to %d bytes",
+                self.format,
+                self.compression,
+                self._max_table_bytes,
             )
-            last = _last_job = schema, self, written, parquet
-        return last[2:]
+            writer = self.file_format.make_writer(schema, options)
+            self._writers.add(key, writer, keep_alive=schema)
+        return writer
 
-    def _writable(self, schema: pa.Schema) -> pa.Schema:
-        def writable(kind: pa.DataType) -> pa.DataType:
-            # An IPC file allows one dictionary a column, and each slice of a view would write the text of all.
-            return kind if self.format == "parquet" and pa.types.is_dictionary(kind) else decoded_form(kind)
+    @property
+    def _max_table_bytes(self) -> int:
+        """The most that is written at once."""
+        if not self.max_file_bytes:
+            return self.row_group_bytes
+        return min(self.row_group_bytes, self.max_file_bytes // _MIN_ROW_GROUPS_PER_FILE)
 
-        def roomy(kind: pa.DataType) -> pa.DataType:
-            """Batches may each bring their own members, more in all than narrow codes can tell apart."""
-            is_narrow = pa.types.is_dictionary(kind) and kind.index_type.bit_width < 32
-            return pa.dictionary(pa.int32(), kind.value_type, kind.ordered) if is_narrow else writable(kind)
+    def _slice_batches(self, inputs: "_PeekableIterator") -> Iterator[pa.Table]:
+        for batch in inputs:
+            for part, _ in slice_by_bytes(batch, self._max_table_bytes):
+                yield as_table(part)
 
-        if self.format in ("csv", "text"):
-            return schema
-        # Polars' metadata lists an Enum's members, and goes with the width of its codes.
-        fields = [
-            each.with_type(
-                map_type(
-                    each.type, writable if _has_polars_metadata(each) or self.format != "parquet" else roomy
-                )
-            )
-            for each in schema
-        ]
-        return drop_stale_metadata(pa.schema(fields, schema.metadata))
+    def _make_row_groups(self, inputs: "_PeekableIterator", writer: FileWriter) -> Iterator[pa.Table]:
+        max_bytes = self._max_table_bytes
 
-    def _units(self, parts: "_Ahead", parquet: ParquetFiles | None) -> Iterator[pa.Table]:
-        """Yield what is written in one go: for Parquet, row groups."""
-        size = min(self.row_group_bytes, (self.max_file_bytes or 1 << 62) // _GROUPS_PER_CAP)
-        if not parquet:
-            yield from (as_table(piece) for part in parts for piece, _ in slice_by_bytes(part, size))
-            return
-        # Most files are one small batch, which need not be weighed.
-        is_small = any(
-            len(first) <= _ROW_GROUP_ROWS and first.get_total_buffer_size() <= size for first in parts.peek(1)
-        )
-        is_one = is_small and len(parts.peek(2)) == 1
-        groups = (
-            map(as_table, parts)
-            if is_one
-            else merge_small_tables(parts, size, max_rows=_ROW_GROUP_ROWS, cuts=True)
-        )
-        yield from map(parquet.tidied, groups)
+        def fits_one_group(batch: Any) -> bool:
+            return len(batch) <= _MAX_ROW_GROUP_ROWS and batch.get_total_buffer_size() <= max_bytes
 
-    @contextmanager
-    def _encoder(self, stream: pa.NativeFile, schema: pa.Schema) -> Iterator[Write]:
-        codec = None if self.compression == "none" else self.compression
-        with ExitStack() as stack:
-            if self.format == "arrow":
-                ipc = pa.ipc.IpcWriteOptions(compression=codec)
-                yield stack.enter_context(pa.ipc.new_file(stream, schema, options=ipc)).write_table
+        row_groups: Iterable[pa.Table]
+        # Most files are one small batch, whose size need not be estimated closely.
+        if all(map(fits_one_group, inputs.peek(1))) and len(inputs.peek(2)) == 1:
+            row_groups = map(as_table, inputs)
+        else:
+            row_groups = merge_small_tables(inputs, max_bytes, max_rows=_MAX_ROW_GROUP_ROWS, cuts=True)
+        return map(writer.prepare_row_group, row_groups)
+
+    def _compress(self, stream: pa.NativeFile) -> AbstractContextManager[pa.NativeFile]:
+        """Text files are compressed as a whole. Other formats compress within the file."""
+        if self.compression != "none" and self.file_format.is_text:
+            return pa.CompressedOutputStream(wrap_without_closing(stream), self.compression)
+        return nullcontext(stream)
+
+    def _fill_file(
+        self,
+        stream: pa.NativeFile,
+        write: WriteTable,
+        pending: list[pa.Table],
+        tables: Iterator[pa.Table],
+        is_whole_file: bool,
+    ) -> int:
+        """Write the pending tables and then the others, until the file is full or all are written. Return its rows."""
+        num_rows = footer_bytes = 0
+        while pending:
+            table_bytes = 0 if is_whole_file else estimate_bytes(pending[0])
+            footer_bytes += _FOOTER_BYTES_PER_COLUMN_CHUNK * pending[0].num_columns
+            if (
+                num_rows
+                and self.max_file_bytes
+                and stream.tell() + table_bytes + footer_bytes > self.max_file_bytes
+            ):
+                break
+            num_rows += pending[0].num_rows
+            if table_bytes > _MIN_OVERLAPPED_BYTES and len(pending) == 1:
+                work_and_fetch(write, pending, tables, is_serial=True)
             else:
-                if codec:
-                    stream = stack.enter_context(
-                        pa.CompressedOutputStream(wrap_without_closing(stream), codec)
-                    )
-                yield text_writer(stream, schema, self.delimiter if self.format == "csv" else None)
+                write(pending.pop(0))
+                if not pending:
+                    pending.extend(islice(tables, 1))
+        return num_rows
 
 
-def _has_polars_metadata(field: pa.Field) -> bool:
-    return any(key.startswith(b"_PL_") for key in field.metadata or ()) or any(
-        _has_polars_metadata(field.type.field(at)) for at in range(field.type.num_fields)
-    )
-
-
-class _Ahead:
-    """An iterator that can show what is to come."""
+class _PeekableIterator:
+    """Holds the items of an iterator that have been looked at but not yet taken."""
 
     def __init__(self, items: Iterator[Any]) -> None:
-        self._items, self._next = items, list[Any]()
+        self._items = items
+        self._peeked: list[Any] = []
 
     def peek(self, count: int) -> list[Any]:
-        self._next += islice(self._items, max(count - len(self._next), 0))
-        return self._next[:count]
+        """Return the next items, or as many as there are, without taking them."""
+        self._peeked += islice(self._items, max(count - len(self._peeked), 0))
+        return self._peeked[:count]
 
     def __iter__(self) -> Iterator[Any]:
         while self.peek(1):
-            yield self._next.pop(0)
+            yield self._peeked.pop(0)
 
 
 def wrap_without_closing(stream: Any) -> pa.NativeFile:
@@ -212,25 +213,28 @@ def write_file(
     file: Location, schema: pa.Schema, batches: Iterable[Any], compression: str | None = None, **settings: Any
 ) -> None:
     """Write one file in the format that its name gives. It appears whole or not at all."""
-    if (format := format_from_name(file.name)) is None:
+    format = format_from_name(file.name)
+    if format is None:
         raise ValueError(
             f"cannot tell a format from the name {file.name!r}; end it in .parquet, .arrow or .csv"
         )
-    if format in ("csv", "text"):
-        named = COMPRESSIONS.get(file.name.rpartition(".")[2], "none")
-        if compression not in (None, named):
+    if get_format(format).is_text:
+        named_codec = CODECS_BY_SUFFIX.get(file.name.rpartition(".")[2], "none")
+        if compression not in (None, named_codec):
             raise ValueError(
                 f"a {format} file's name gives its compression, and {file.name!r} does not say {compression}"
             )
-        compression = named
-    sink = Sink.of(format, compression, delimiter="\t" if suffix_of(file.name) == "tsv" else ",", **settings)
+        compression = named_codec
+    delimiter = "\t" if suffix_of(file.name) == "tsv" else ","
+    sink = Sink.of(format, compression, delimiter=delimiter, **settings)
 
-    def create(number: int) -> pa.NativeFile:
-        if number:
+    def create(number: int) -> AbstractContextManager[pa.NativeFile]:
+        if number > 0:
             raise ValueError(
                 f"{file} would pass {format_size(file.store.max_file_bytes or 0)}, the most for one file on a store"
             )
-        return stack.enter_context(whole_file(file))
+        # The file is published only when the stack exits, once it is known that no second file is needed.
+        return nullcontext(stack.enter_context(whole_file(file)))
 
     with ExitStack() as stack:
-        sink.fitting(file).write(lambda number: nullcontext(create(number)), schema, batches)
+        sink.fitting(file).write(create, schema, batches)

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 import fastpart as fp
 from fastpart.cli import cli
-from fastpart.io.formats.parquet.passthrough import as_carried, carrier, is_passthrough
+from fastpart.io.formats.parquet.passthrough import carrier, cast_to_passthrough, is_passthrough
 from fastpart.io.options import ReadOptions
 from fastpart.io.scan.files import open_files
 from fastpart.keys.types import plain_type
@@ -159,4 +159,4 @@ def test_a_decimal_that_belies_its_precision_is_refused():
     wide = pa.Array.from_buffers(PRICE, 1, [None, pa.py_buffer(np.array([5, 7]))])
     field = carrier(pa.field("a", PRICE), (), True)
     with pytest.raises(ValueError, match="column 'a'"):
-        as_carried(wide, field, None)
+        cast_to_passthrough(wide, field, None)

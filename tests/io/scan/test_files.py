@@ -11,6 +11,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fastpart import AmbiguousKeyError
 from fastpart._runtime.budget import Budget
 from fastpart._runtime.progress import ProgressMeter
+from fastpart.io.formats.parquet import format as parquet_format
 from fastpart.io.storage.location import locate
 from tests.io.files import opened, read_all, write_file
 
@@ -168,3 +169,14 @@ def test_a_dictionary_may_hold_its_nulls_as_an_entry(tmp_path):
     batch = pa.record_batch({"k": pa.array(["b", None, "a", "b"]).dictionary_encode(null_encoding="encode")})
     write_file(tmp_path / "out.parquet", batch.schema, [batch])
     assert pq.read_table(tmp_path / "out.parquet").to_pydict() == batch.to_pydict()
+
+
+def test_a_schema_is_parsed_once_for_each_source(tmp_path, monkeypatch):
+    for number in range(5):
+        pq.write_table(pa.table({"id": [number]}), tmp_path / f"{number}.parquet")
+    parsed, parse = [], parquet_format.read_logical_types
+    monkeypatch.setattr(parquet_format, "read_logical_types", lambda file: parsed.append(file) or parse(file))
+    monkeypatch.setenv("FASTPART_NUM_THREADS", "1")
+    for count in (1, 2):
+        assert read_all(opened(tmp_path))["id"].to_pylist() == list(range(5))
+        assert len(parsed) == count

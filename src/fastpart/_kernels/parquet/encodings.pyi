@@ -1,7 +1,7 @@
 from typing import Any
 
-FINDINGS: tuple[int, int, int, int]
+FLAGS: tuple[int, int, int, int]
 
-def survey(
-    batches: list[Any], groups: int, is_all: bool, may_step: bool, only_nan: bool = False
+def analyze_leaves(
+    batches: list[Any], num_groups: int, is_whole_file: bool, may_use_delta: bool, only_nan: bool = False
 ) -> bytes: ...

@@ -1,51 +1,72 @@
-"""A file, folder or glob as one table, cut into pieces that can each be read alone."""
+"""A file, folder or glob as one source, cut into fragments that can each be read alone."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
 from fastpart._arrow.batches import Batches
-from fastpart._arrow.metadata import drop_stale_metadata
-from fastpart._arrow.schemas import merge_schemas
 from fastpart._runtime.budget import DEFAULT_BUDGET, Budget
 from fastpart._runtime.progress import ProgressMeter
 from fastpart._runtime.threads import run_each
-from fastpart.errors import AmbiguousKeyError
 from fastpart.io import text_types
-from fastpart.io.formats.base import (
-    UNOPENED,
-    FileMetadata,
-    detect_format,
-    format_from_name,
-    inspect_file,
-    read_first_dictionary,
-)
-from fastpart.io.formats.csv.reader import HEADER_HINT, LINE_COLUMN
+from fastpart.io.formats.base import UNOPENED, detect_format, format_from_name, inspect_file
+from fastpart.io.formats.interface import FileFormat
+from fastpart.io.formats.registry import DEFAULT_FORMAT, get_format
 from fastpart.io.options import CsvOptions, ReadOptions
-from fastpart.io.partition_paths import folder_values, is_hidden
+from fastpart.io.partition_paths import is_hidden
+from fastpart.io.scan.column_mapping import ScanCache
+from fastpart.io.scan.file_schemas import (
+    MergedSchema,
+    OpenedFile,
+    PartitionColumns,
+    add_partition_columns,
+    find_partition_columns,
+    merge_file_schemas,
+)
 from fastpart.io.scan.fragments import Fragment, choose_passthrough_schema, plan_prefetch
-from fastpart.io.scan.inferred_types import COMPARED, ORDERED, InferredType
+from fastpart.io.scan.inferred_types import COMPARED, ORDERED, InferredType, check_merged_type
 from fastpart.io.scan.snapshots import Snapshot, retry_after_commits, take_snapshot
 from fastpart.io.scan.source import Source
 from fastpart.io.storage.location import Location, PathLike, locate
-from fastpart.keys import Types, spark_type_name
+from fastpart.keys import Types
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import Names, find_column, has_column, resolve_names
 from fastpart.keys.types import plain_type
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Files(Source):
-    """Files that share a schema. Columns from ``column=value`` folders come last."""
+    """Files that share a format and a schema. Columns from ``column=value`` folders come last.
+
+    It holds nothing open, so it can be read again after a failure.
+
+    Attributes:
+        format: The name of the format.
+        files: One fragment for each file. They share one `ScanCache`.
+        stored_schema: The schema before any column was given a type.
+        folders: The folders that were named whole, and not through a file or a glob.
+    """
 
     format: str
     files: tuple[Fragment, ...]
-    stored_schema: pa.Schema  # Before any column was given a type.
-    folders: tuple[Location, ...]  # Those that were named whole.
+    stored_schema: pa.Schema
+    folders: tuple[Location, ...]
+
+    def __post_init__(self) -> None:
+        if self.files and self.files[0].cache is None:
+            cache = ScanCache()
+            object.__setattr__(self, "files", tuple(replace(file, cache=cache) for file in self.files))
+
+    @property
+    def file_format(self) -> FileFormat:
+        return get_format(self.format)
 
     @property
     def size(self) -> int:
@@ -54,28 +75,32 @@ class Files(Source):
     @property
     def is_blank(self) -> bool:
         """Whether no file has so much as a header, which is what a failed export leaves."""
-        if self.format == "text":
+        if not self.file_format.stores_column_names:
             return not any(batch.num_rows for batch in self.batches())
         return bool(self.files) and all(
             not file.size or (file.is_open and not file.contents.schema) for file in self.files
         )
 
     def pieces(self, target_bytes: int = 0, *, on_average: bool = False) -> list[Fragment]:
-        """Cut Parquet files into runs of row groups of ``target_bytes``, at least or ``on_average``; other files stay whole."""
-        pieces = []
+        """Cut the files into fragments of at least ``target_bytes``, or of that size ``on_average``.
+
+        Only row groups are parted, so a file without them stays whole.
+        """
+        fragments = []
         for file in self.files:
-            groups = file.contents.row_groups
-            if not groups:
-                pieces.append(file)
+            row_groups = file.contents.row_groups
+            if not row_groups:
+                fragments.append(file)
                 continue
             start = size = excess = 0
-            for stop, (_, group_bytes) in enumerate(groups, 1):
-                size += group_bytes
-                if size + excess >= target_bytes or stop == len(groups):
-                    pieces.append(replace(file, size=size, row_groups=range(start, stop)))
-                    excess = (size + excess) % target_bytes if on_average else 0
+            for stop, row_group in enumerate(row_groups, 1):
+                size += row_group.stored_bytes
+                if size + excess >= target_bytes or stop == len(row_groups):
+                    fragments.append(replace(file, size=size, row_groups=range(start, stop)))
+                    if on_average:  # What this fragment has too much, the next may have too little.
+                        excess = (size + excess) % target_bytes
                     start, size = stop, 0
-        return pieces
+        return fragments
 
     def batches(
         self,
@@ -89,70 +114,76 @@ class Files(Source):
 
     def with_types(self, types: Types, *, by_position: bool = False) -> Self:
         source = super().with_types(types, by_position=by_position)
-        kinds = zip(self.schema.names, types_in_order(types, self.schema.names, self.keys), strict=True)
-        stated = {name for name, kind in kinds if kind is not None}
-        return (
-            source._with_pieces(schema=source.schema, typed=self.files[0].typed | stated)
-            if stated and self.files
-            else source
-        )
+        stated = _list_stated_columns(self, types)
+        if not stated or not self.files:
+            return source
+        return source._update_fragments(schema=source.schema, typed=self.files[0].typed | stated)
 
     def only_measured(self) -> Self:
-        """Return a source that reads other columns than the keys as they are stored, whatever they mean."""
+        """Return a source that checks only its keys, and reads other columns as they are stored, whatever they mean."""
+        if not self.file_format.has_logical_types:
+            return self
 
-        def unchecked(file: Fragment) -> Fragment:
-            old, keys = (
-                file.contents.meaning,
-                [name for name in file.contents.schema.names if has_column(self.keys, name)],
-            )
-            meaning = replace(
-                old, old_dates=old.old_dates.intersection(keys), int96=old.int96.intersection(keys)
-            )
-            return replace(
-                file,
-                contents=replace(file.contents, meaning=meaning),
-                typed=file.typed | (old.opaque.keys() - keys),
-            )
+        def check_only_keys(file: Fragment) -> Fragment:
+            keys = [name for name in file.contents.schema.names if has_column(self.keys, name)]
+            old = file.contents.meaning
+            new = replace(old, old_dates=old.old_dates.intersection(keys), int96=old.int96.intersection(keys))
+            typed = file.typed | (old.opaque.keys() - keys)
+            return replace(file, contents=replace(file.contents, meaning=new), typed=typed)
 
-        return replace(self, files=tuple(map(unchecked, self.files))) if self.format == "parquet" else self
+        return replace(self, files=tuple(map(check_only_keys, self.files)))
 
     def with_keys(self, names: Names | None) -> Self:
         source = super().with_keys(names)
-        return source if source.keys == self.keys else source._with_pieces(keys=source.keys)
+        return source if source.keys == self.keys else source._update_fragments(keys=source.keys)
 
     def with_null_for_empty(self) -> Self:
         """Read every empty CSV field as Spark does, and as a key must be: as null."""
-        return self._with_pieces(keys=tuple(self.schema.names)) if self.format == "csv" else self
+        if self.file_format.stores_types:
+            return self
+        return self._update_fragments(keys=tuple(self.schema.names))
 
     def as_stored(self) -> Self:
         """Return a source whose keys have the types that they have in the files."""
-        stored = zip(self.schema, self.stored_schema, strict=True)
-        schema = pa.schema(
-            [old if new.name in self.keys else new for new, old in stored], self.stored_schema.metadata
-        )
-        return replace(self, schema=schema)._with_pieces(schema=schema)
+        fields = [
+            stored if column.name in self.keys else column
+            for column, stored in zip(self.schema, self.stored_schema, strict=True)
+        ]
+        return self._with_schema(pa.schema(fields, self.stored_schema.metadata))
 
-    def carried(self, kinds: Mapping[str, pa.DataType]) -> Self:
-        """Read columns that a Parquet writer will store as ``kinds`` in the forms that are cheapest for both."""
-        schema = choose_passthrough_schema(self.files, self.schema, kinds)
-        return self if schema is self.schema else replace(self, schema=schema)._with_pieces(schema=schema)
+    def carried(self, written_types: Mapping[str, pa.DataType]) -> Self:
+        """Read the columns that a Parquet writer will store as ``written_types`` in passthrough forms, where that pays."""
+        schema = choose_passthrough_schema(self.files, self.schema, written_types)
+        return self if schema is self.schema else self._with_schema(schema)
 
     def under(self, schema: pa.Schema) -> Self:
         """Read the files as those of a table that has these columns."""
         return replace(self, schema=schema, files=tuple(file.under(schema) for file in self.files))
 
-    def _with_pieces(self, **changes: Any) -> Self:
+    def _with_schema(self, schema: pa.Schema) -> Self:
+        return replace(self, schema=schema)._update_fragments(schema=schema)
+
+    def _update_fragments(self, **changes: Any) -> Self:
         return replace(self, files=tuple(replace(file, **changes) for file in self.files))
 
     def check_apart_from(self, output: Location) -> None:
         """Refuse an output that is or holds one of these files, or that would be read with them next time."""
-        # Only a file that exists can be at risk, and following every input's links is slow.
-        for file in self.files if not output.os_path or os.path.lexists(output.path) else ():
-            if output.holds(file.file):
-                raise ValueError(f"the output {output} is, or holds, the input {file.file}; write elsewhere")
+        # Only an output that exists can hold an input, and following every input's links is slow.
+        if not output.os_path or os.path.lexists(output.path):
+            for file in self.files:
+                if output.holds(file.file):
+                    raise ValueError(
+                        f"the output {output} is, or holds, the input {file.file}; write elsewhere"
+                    )
         for folder in self.folders:
             if folder.holds(output) and not is_hidden(output.name):
                 raise ValueError(f"the output {output} lies in the input folder {folder}; write elsewhere")
+
+
+class _ListedFile(NamedTuple):
+    location: Location
+    name: str  # Its path under the snapshot's root.
+    size: int
 
 
 def open_files(
@@ -166,12 +197,12 @@ def open_files(
     Names that Spark ignores, such as ``_SUCCESS``, are left out. CSV columns are text, unless ``types`` names them or
     they are inferred, which reads all the files once. The types of ``keys`` are never inferred.
     """
-    places = locate_all(path, reading.filesystem)
-    return retry_after_commits(lambda: open_snapshots(take_snapshots(places), reading, keys, types))
+    locations = locate_all(path, reading.filesystem)
+    return retry_after_commits(lambda: open_snapshots(take_snapshots(locations), reading, keys, types))
 
 
 def refuse_blank_sources(inputs: Iterable[Files]) -> None:
-    """Call this before a write of no rows replaces those of a table."""
+    """Call this before a write of no rows relocations those of a table."""
     for files in inputs:
         if files.is_blank:
             raise ValueError(
@@ -182,128 +213,118 @@ def refuse_blank_sources(inputs: Iterable[Files]) -> None:
 
 def locate_all(path: PathLike | Location | Iterable[PathLike | Location], filesystem: Any) -> list[Location]:
     paths = path if isinstance(path, Iterable) and not isinstance(path, str) else [path]
-    if not (places := [locate(one, filesystem) for one in paths]):
+    locations = [locate(single_path, filesystem) for single_path in paths]
+    if not locations:
         raise ValueError("no paths were given")
-    return places
+    return locations
 
 
-def take_snapshots(places: list[Location]) -> list[Snapshot]:
-    return places[0].each(take_snapshot, places)
+def take_snapshots(locations: list[Location]) -> list[Snapshot]:
+    return locations[0].each(take_snapshot, locations)
 
 
 def files_with_known_schema(snapshot: Snapshot, schema: pa.Schema) -> Files:
     """Return a table's Parquet files, whose columns are known without opening any."""
-    csv = CsvOptions()
+    csv, cache = CsvOptions(), ScanCache()
     files = tuple(
-        Fragment(snapshot.root / name, name, "parquet", size, UNOPENED, schema, csv)
+        Fragment(snapshot.root / name, name, DEFAULT_FORMAT, size, UNOPENED, schema, csv, cache=cache)
         for name, size in snapshot.files.items()
         if size
     )
-    return Files(schema=schema, format="parquet", files=files, stored_schema=schema, folders=(snapshot.root,))
+    return Files(
+        schema=schema, format=DEFAULT_FORMAT, files=files, stored_schema=schema, folders=(snapshot.root,)
+    )
 
 
 def open_snapshots(
-    snapshots: list[Snapshot], reading: ReadOptions, keys: Sequence[str] = (), types: Types = None
+    snapshots: list[Snapshot],
+    reading: ReadOptions,
+    keys: Sequence[str] = (),
+    types: Types = None,
+    *,
+    cache: ScanCache | None = None,
 ) -> Files:
-    listed = ((each.root / name, name, size) for each in snapshots for name, size in each.files.items())
-    if not (found := list({str(entry[0]): entry for entry in listed}.values())):
+    """Open listed files as one source, as `open_files` does. A job that opens its files one by one gives a ``cache``."""
+    cache = cache or ScanCache()
+    file_format, listed = _choose_format(_list_distinct_files(snapshots), reading.format, keys)
+    opened = _read_all_metadata(listed, file_format, reading.csv, cache)
+    merged = merge_file_schemas(opened, file_format, keys)
+    partitions = find_partition_columns([file.name for file in listed], snapshots)
+    schema = add_partition_columns(merged.schema, partitions)
+    keys = _resolve_columns(schema, keys, types, file_format)
+
+    format, typed = file_format.name, frozenset(partitions.declared_types)
+    fragments = tuple(
+        Fragment(
+            location,
+            name,
+            format,
+            size,
+            file.metadata,
+            schema,
+            reading.csv,
+            keys=keys,
+            typed=typed,
+            cache=cache,
+        )
+        for (location, name, size), file in zip(listed, opened, strict=True)
+    )
+    folders = tuple(snapshot.root for snapshot in snapshots if snapshot.is_folder)
+    as_stored = Files(
+        schema=schema, keys=keys, format=format, files=fragments, stored_schema=schema, folders=folders
+    )
+
+    untyped = _list_untyped_columns(as_stored, partitions, types)
+    inferred = _infer_types(as_stored, untyped, partitions, merged, reads_rows=reading.infer_types)
+    checks = _make_type_checks(as_stored, untyped, partitions, merged)
+    files = replace(as_stored.with_types(inferred), inferred_types=checks)
+    return files.with_types(types, by_position=reading.types_by_position)
+
+
+def _list_distinct_files(snapshots: list[Snapshot]) -> list[_ListedFile]:
+    by_path = {}
+    for snapshot in snapshots:
+        for name, size in snapshot.files.items():
+            location = snapshot.root / name
+            by_path[str(location)] = _ListedFile(location, name, size)
+    if not by_path:
         raise FileNotFoundError(f"{snapshots[0].root} holds no data files")
-    # Spark skips a file of no bytes. One that is named as text is an empty partition.
-    found = [each for each in found if each[2] or format_from_name(each[0].name) in ("csv", "text")] or found
-    filled = [each for each in found if each[2]] or found
-    format = reading.format or common_format([file for file, _, _ in filled], keys)
-    found = found if format in ("csv", "text") else filled
-    contents = run_each(
-        lambda entry: inspect_file(entry[0], format, reading.csv), found, waits=found[0][0].store.has_latency
+    return list(by_path.values())
+
+
+def _choose_format(
+    listed: list[_ListedFile], given_format: str | None, keys: Sequence[str]
+) -> tuple[FileFormat, list[_ListedFile]]:
+    """Return the format, and the files to read in it.
+
+    Spark skips a file of no bytes, but one that is named as text is an empty partition. If all the files would be
+    skipped, none is, so that the error names one.
+    """
+    kept = [file for file in listed if file.size or _is_named_as_text(file.name)] or listed
+    not_empty = [file for file in kept if file.size] or kept
+    file_format = get_format(given_format or common_format([file.location for file in not_empty], keys))
+    if not file_format.is_text:
+        kept = not_empty
+    logger.debug(
+        "reading %d files as %s (%s), starting with %s; skipped %d of no bytes",
+        len(kept),
+        file_format.title,
+        "as given" if given_format else "detected",
+        kept[0].name,
+        len(listed) - len(kept),
     )
-    described = [(file, about) for (file, _, _), about in zip(found, contents, strict=True) if about.schema]
-    described = [
-        (file, about)
-        for file, about in described
-        if about.row_groups is None or any(rows for rows, _ in about.row_groups)
-    ] or described[:1]
-    schema, kinds = (
-        _common_schema(described, format) if described else (pa.schema(dict.fromkeys(keys, pa.string())), {})
-    )
-    folders = _folder_columns([name for _, name, _ in found])
-    declared = _declared_types(snapshots, folders)
-    in_files = {}  # A column in both the files and the folders' names is the folders', as in Spark.
-    for name in folders:
-        added = pa.field(name, declared.get(name, pa.string()))
-        if has_column(schema.names, name):
-            in_files[name] = schema.types[at := find_column(schema.names, name)]
-            schema = drop_stale_metadata(schema.set(at, added), [name])
-        else:
-            schema = schema.append(added)
-    try:
-        keys = tuple(resolve_names(schema.names, keys))
-        resolve_names(schema.names, types if isinstance(types, Mapping) else None)
-    except ValueError as error:
-        raise ValueError(f"{error}. {HEADER_HINT}" if format == "csv" else str(error)) from None
-    files = tuple(
-        Fragment(file, name, format, size, about, schema, reading.csv, keys=keys, typed=frozenset(declared))
-        for (file, name, size), about in zip(found, contents, strict=True)
-    )
-    named = tuple(each.root for each in snapshots if each.is_folder)
-    text = Files(schema=schema, keys=keys, format=format, files=files, stored_schema=schema, folders=named)
-    stated = zip(schema.names, types_in_order(types, schema.names, keys), strict=True)
-    guessed = [
-        name
-        for name, kind in stated
-        if kind is None and name not in declared and (format == "csv" or name in folders)
-    ]
-    free = [name for name in guessed if name not in keys]
-    inferred = {
-        name: text_types.folder_type(folders[name], in_files.get(name)) for name in free if name in folders
-    }
-    if reading.infer_types and (free := [name for name in free if name not in folders]):
-        inferred |= text_types.infer_types(text.batches(free), free)
-    inferred_types: dict[str, tuple[InferredType, ...]] = {
-        name: (partial(_doubt_width, name, each),)
-        for name, each in kinds.items()
-        if len(each) > 1 and name not in folders
-    }
-    inferred_types |= {name: (partial(_doubt_text, text, name, folders.get(name)),) for name in guessed}
-    return replace(text.with_types(inferred), inferred_types=inferred_types).with_types(
-        types, by_position=reading.types_by_position
-    )
+    return file_format, kept
 
 
-def _doubt_text(text: Files, name: str, values: pa.Array | None, column: pa.Field, use: Any) -> pa.DataType:
-    # An inferred type groups and sorts its values rightly, and can only get a partitioner's ids wrong.
-    if use not in (COMPARED, ORDERED) or plain_type(column.type) == pa.string():
-        chunks = [values] if values is not None else (batch.column(0) for batch in text.batches([name]))
-        text_types.check_plain_text(column.name, name, chunks, is_key=use != ORDERED)
-    return column.type
-
-
-def _doubt_width(name: str, kinds: list[pa.DataType], column: pa.Field, use: Any) -> pa.DataType:
-    choices = list(
-        dict.fromkeys(spark_type_name(kind) for kind in [column.type, *kinds] if kind != pa.null())
-    )
-    if use not in (COMPARED, ORDERED) and len(choices) > 1:
-        finding = f"key {column.name!r} is {' in some files and '.join(choices)} in others, and each type lands in different partitions"
-        raise AmbiguousKeyError(finding, name, choices)
-    return column.type
-
-
-def _declared_types(snapshots: list[Snapshot], columns: Mapping[str, pa.Array]) -> dict[str, pa.DataType]:
-    """Return the types of those folder columns on which the manifests of all the roots agree."""
-    tables = [each.manifest.folder_types if each.manifest else {} for each in snapshots] if columns else []
-    stated = {
-        name: {
-            next((kind for own, kind in types.items() if own.lower() == name.lower()), None)
-            for types in tables
-        }
-        for name in columns
-    }
-    return {name: kinds.pop() for name, kinds in stated.items() if len(kinds) == 1 and None not in kinds}
+def _is_named_as_text(path: str) -> bool:
+    format = format_from_name(path.rpartition("/")[2])
+    return format is not None and get_format(format).is_text
 
 
 def common_format(files: list[Location], keys: Sequence[str]) -> str:
-    examples = dict(zip(files[0].each(detect_format, files), files, strict=True))
-    if "text" in examples and not all(has_column([LINE_COLUMN], key) for key in keys):
-        examples["csv"] = examples.pop("text")  # Spreadsheets save tab-separated tables as .txt.
+    """Detect the one format of some files that must have these key columns. Raise if they have several."""
+    detected = dict(zip(files[0].each(detect_format, files), files, strict=True))
+    examples = {get_format(format).choose_for_keys(keys): file for format, file in detected.items()}
     if len(examples) > 1:
         shown = " and ".join(map(str, examples.values()))
         raise ValueError(
@@ -312,37 +333,91 @@ def common_format(files: list[Location], keys: Sequence[str]) -> str:
     return next(iter(examples))
 
 
-def _common_schema(
-    files: list[tuple[Location, FileMetadata]], format: str
-) -> tuple[pa.Schema, dict[str, list[pa.DataType]]]:
-    if format == "csv":  # A first row that was taken for a header would else add columns.
-        widest, most = max(files, key=lambda pair: len(pair[1].schema))
-        for file, about in files:
-            if odd := [name for name in about.schema.names if not has_column(most.schema.names, name)]:
-                raise ValueError(
-                    f"{widest} and {file} have unlike columns: {odd} are not in both. {HEADER_HINT}"
-                )
-    schema, kinds = merge_schemas([(file, about.schema) for file, about in files])
-    for at, column in enumerate(schema if len(files) > 1 else ()):
-        if (
-            pa.types.is_dictionary(column.type) and not column.metadata
-        ):  # Polars' metadata lists an Enum's members.
-            holders = (
-                [pair for pair in files if column.name in pair[1].schema.names] if column.type.ordered else []
-            )
-            found = [read_first_dictionary(file, about, column.name) for file, about in holders]
-            members = [each for each in found if each is not None]
-            is_ordered = bool(members) and all(each.equals(members[0]) for each in members)
-            schema = schema.set(
-                at, column.with_type(pa.dictionary(pa.int32(), column.type.value_type, is_ordered))
-            )
-    return schema, kinds
+def _read_all_metadata(
+    listed: list[_ListedFile], file_format: FileFormat, csv: CsvOptions, cache: ScanCache
+) -> list[OpenedFile]:
+    def open_file(file: _ListedFile) -> OpenedFile:
+        return OpenedFile(
+            file.location, inspect_file(file.location, file_format.name, csv, cache=cache.schemas)
+        )
+
+    return run_each(open_file, listed, waits=listed[0].location.store.has_latency)
 
 
-def _folder_columns(file_names: list[str]) -> dict[str, pa.Array]:
-    """Return each file's value of the columns that folder names hold."""
-    values = list(map(folder_values, file_names))
-    for name, own in zip(file_names, values, strict=True):
-        if own.keys() != values[0].keys():
-            raise ValueError(f"{file_names[0]} and {name} lie under unlike partition folders")
-    return {column: pa.array([own[column] for own in values], pa.string()) for column in values[0]}
+def _resolve_columns(
+    schema: pa.Schema, keys: Sequence[str], types: Types, file_format: FileFormat
+) -> tuple[str, ...]:
+    """Return the keys as the schema spells them. Raise if it lacks a key, or a column that ``types`` names."""
+    try:
+        resolved = resolve_names(schema.names, keys)
+        if isinstance(types, Mapping):
+            resolve_names(schema.names, types)
+    except ValueError as error:
+        hint = file_format.missing_column_hint
+        raise ValueError(f"{error}. {hint}" if hint else str(error)) from None
+    return tuple(resolved)
+
+
+def _list_stated_columns(files: Files, types: Types) -> set[str]:
+    names = files.schema.names
+    stated_types = types_in_order(types, names, files.keys)
+    return {name for name, stated in zip(names, stated_types, strict=True) if stated is not None}
+
+
+def _list_untyped_columns(files: Files, partitions: PartitionColumns, types: Types) -> list[str]:
+    """Return the columns that are text only because neither the files, a manifest nor the caller gives them a type."""
+    typed = _list_stated_columns(files, types) | partitions.declared_types.keys()
+    untyped = [name for name in files.schema.names if name not in typed]
+    if files.file_format.stores_types:
+        return [name for name in untyped if name in partitions.values]
+    return untyped
+
+
+def _infer_types(
+    files: Files, untyped: list[str], partitions: PartitionColumns, merged: MergedSchema, *, reads_rows: bool
+) -> dict[str, pa.DataType]:
+    """Infer the types of partition columns from their values, and of the others if it ``reads_rows``; never of keys."""
+    inferred, to_read = {}, []
+    file_names = merged.schema.names
+    for name in untyped:
+        if name in files.keys:
+            continue
+        if name in partitions.values:
+            type_in_files = None
+            if has_column(file_names, name):
+                type_in_files = merged.schema.types[find_column(file_names, name)]
+            inferred[name] = text_types.folder_type(partitions.values[name], type_in_files)
+        elif reads_rows:
+            to_read.append(name)
+    if to_read:
+        inferred |= text_types.infer_types(files.batches(to_read), to_read)
+    if inferred:
+        logger.debug("inferred the types %s", inferred)
+    return inferred
+
+
+def _make_type_checks(
+    files: Files, untyped: list[str], partitions: PartitionColumns, merged: MergedSchema
+) -> dict[str, tuple[InferredType, ...]]:
+    """Return the checks to run if a column whose type is inferred, or differs among the files, is used as a key."""
+    checks: dict[str, tuple[InferredType, ...]] = {}
+    for name, types in merged.types_in_files.items():
+        if len(types) > 1 and name not in partitions.values:
+            checks[name] = (partial(check_merged_type, name, types),)
+    for name in untyped:
+        checks[name] = (partial(_check_text_column, files, name, partitions.values.get(name)),)
+    return checks
+
+
+def _check_text_column(
+    files: Files, name: str, partition_values: pa.Array | None, column: pa.Field, use: Any
+) -> pa.DataType:
+    """The `InferredType` check for untyped text: refuse it if it reads as numbers or dates."""
+    # An inferred type groups and sorts its values rightly, and can only get a partitioner's ids wrong.
+    if use in (COMPARED, ORDERED) and plain_type(column.type) != pa.string():
+        return column.type
+    chunks: Iterable[pa.Array] = [partition_values]
+    if partition_values is None:
+        chunks = (batch.column(0) for batch in files.batches([name]))
+    text_types.check_plain_text(column.name, name, chunks, is_key=use != ORDERED)
+    return column.type

@@ -1,10 +1,8 @@
 """A file, or some row groups of one, read under the schema of the source that it belongs to."""
 
-from collections import deque
+import logging
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from operator import is_
-from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,143 +12,157 @@ from fastpart._runtime.budget import DEFAULT_BUDGET, Budget
 from fastpart._runtime.progress import ProgressMeter
 from fastpart.errors import FileChangedError, RefusedKeyError
 from fastpart.io import text_types
-from fastpart.io.formats.base import FileMetadata, inspect_file, read_file
+from fastpart.io.formats.base import inspect_file, read_file
+from fastpart.io.formats.csv.options import CsvOptions
+from fastpart.io.formats.interface import FileFormat, FileMetadata
 from fastpart.io.formats.parquet.passthrough import (
-    as_carried,
     carrier,
-    coded_leaves,
+    cast_to_passthrough,
+    has_passthrough_text,
     is_passthrough,
-    may_carry,
-    meant_type,
 )
-from fastpart.io.formats.parquet.reader import Coded, repeating_leaves
-from fastpart.io.options import CsvOptions
+from fastpart.io.formats.registry import get_format
 from fastpart.io.partition_paths import folder_values
-from fastpart.io.storage.fetch import Fetch, ReadAhead, coalesced
+from fastpart.io.scan.column_mapping import (
+    ColumnMapping,
+    MappedColumn,
+    ScanCache,
+    can_be_read_as,
+    choose_dictionary_columns,
+)
+from fastpart.io.scan.prefetch import Prefetch, ReadStep, plan_column_fetches
+from fastpart.io.storage.fetch import Fetch, ReadAhead
 from fastpart.io.storage.location import Location
-from fastpart.keys import logical_type, spark_type_name
+from fastpart.keys import spark_type_name
 from fastpart.keys.buffers import from_numbers
 from fastpart.keys.casts import cast_exactly, change_form
 from fastpart.keys.names import find_column, has_column, match_names, resolve_names
-from fastpart.keys.types import is_alike, is_alike_by_name, widen_types, with_new_fields
+from fastpart.keys.types import is_alike, with_new_fields
 
-_FETCHES_AHEAD = 4  # The largest fetch is this share of the room for all.
-_TAKE_INTO_MANIFEST = "Select the columns to read; or have the manifest take it in, by a compaction in place or a write with add_columns=True"
+logger = logging.getLogger(__name__)
 
-
-class _Visit(NamedTuple):
-    """Row groups that are read in one go: from a fetch, or else from the file."""
-
-    row_groups: Sequence[int] | None
-    fetch: Fetch | None
-
-
-class _Fit(NamedTuple):
-    """How a file's columns become the wanted ones."""
-
-    schema: pa.Schema
-    fields: list[tuple[pa.Field, str | None]]  # Each with its name in the file, if it is there.
-    ready: list[pa.DataType | None]  # A column that is read as this needs no check and no cast.
-    positions: list[int]
-    coded: Coded
-    is_direct: bool  # Whether a batch that is read with the wanted schema is ready too.
-
-
-_fitted_lately: deque[tuple[Any, Any, _Fit]] = deque(maxlen=8)
+_MIN_FETCHES_AHEAD = 4  # Each fetch is small enough that so many fit in the memory for prefetching.
+_NEW_COLUMN_HINT = "Select the columns to read; or have the manifest take it in, by a compaction in place or a write with add_columns=True"
 
 
 @dataclass(frozen=True)
 class Fragment:
-    """One file, or some row groups of one. It pickles, and holds nothing open."""
+    """One file, or some row groups of one. It pickles and holds nothing open, so a failed read can be tried again.
+
+    Attributes:
+        file: The file.
+        name: Its path under the source's folder.
+        format: The name of its format.
+        size: The stored bytes of these row groups.
+        contents: The file's metadata, or `UNOPENED`.
+        schema: That of the whole source.
+        csv: The options for reading text.
+        row_groups: The row groups, or None for the whole file.
+        keys: The source's key columns, in which an empty CSV field is null.
+        typed: The columns that were given a type, and so may be cast to it from any other.
+        ahead: The fetches that `plan_prefetch` has planned. They are valid only within one process.
+        cache: What it shares with the other fragments of its source. `Files` sets it.
+    """
 
     file: Location
-    name: str  # The path under the source's folder.
+    name: str
     format: str
-    size: int  # Stored bytes.
+    size: int
     contents: FileMetadata = field(repr=False)
-    schema: pa.Schema = field(repr=False)  # Of the whole source.
+    schema: pa.Schema = field(repr=False)
     csv: CsvOptions = field(repr=False)
     row_groups: range | None = None
     keys: tuple[str, ...] = field(default=(), repr=False)
-    typed: frozenset[str] = field(default=frozenset(), repr=False)  # Columns that were given a type.
-    ahead: tuple[ReadAhead, list[_Visit]] | None = field(default=None, repr=False)  # Only within one process.
+    typed: frozenset[str] = field(default=frozenset(), repr=False)
+    ahead: Prefetch | None = field(default=None, repr=False)
+    cache: ScanCache | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def file_format(self) -> FileFormat:
+        return get_format(self.format)
 
     @property
     def is_open(self) -> bool:
-        """Whether `contents` is known. A table's manifest spares its files that until they are read."""
+        """Whether `contents` is known. The files of a table with a manifest are not opened until they are read."""
         return self.contents.stamp is not None
 
     def opened(self, *, keeps_footer: bool = False) -> "Fragment":
+        """Return this fragment with its file's metadata, and the footer too if it ``keeps_footer``."""
         if self.is_open and (not keeps_footer or self.contents.footer is not None):
             return self
-        found = inspect_file(
-            self.file, self.format, self.csv, keeps_footer or not self.file.store.has_latency
-        )
-        if self.is_open and found.stamp != self.contents.stamp:
+        keeps_footer = keeps_footer or not self.file.store.has_latency
+        schemas = self.cache.schemas if self.cache else None
+        metadata = inspect_file(self.file, self.format, self.csv, keeps_footer, schemas)
+        if not self.is_open:
+            return replace(self, contents=metadata).under(self.schema)
+        if metadata.stamp != self.contents.stamp:
             raise FileChangedError(
                 f"{self.file} has changed or gone since it was listed; open its table again"
             )
-        if self.is_open:
-            return replace(self, contents=replace(self.contents, footer=found.footer))
-        return replace(self, contents=found).under(self.schema)
+        return replace(self, contents=replace(self.contents, footer=metadata.footer))
 
     def under(self, schema: pa.Schema) -> "Fragment":
-        """Return a piece of a table that has these columns, or refuse a file whose own do not fit them."""
-        piece, typed = (
-            self if schema is self.schema else replace(self, schema=schema),
-            set(folder_values(self.name)),
-        )
+        """Return this fragment as part of a table that has these columns. Raise if the file's own do not fit them."""
+        fragment = self if schema is self.schema else replace(self, schema=schema)
+        typed = list(folder_values(self.name))
         if not typed and not self.contents.meaning.opaque and self.contents.schema.equals(schema):
-            return piece
-        kinds, own_kinds = dict(zip(schema.names, schema.types, strict=True)), self.contents.schema.types
-        for name, at in piece.own_columns(None).items():
-            own, kind = own_kinds[at], kinds[name]
-            if pa.types.is_duration(kind) and own in (
-                kind,
-                pa.int64(),
-            ):  # Parquet holds an interval as a count.
-                typed |= {name} if own == kind else set()
-            elif own != kind and name not in self.typed and not _fits(own, kind):
-                remedy = f". {_TAKE_INTO_MANIFEST}" if _fits(own, with_new_fields(kind, own)) else ""
+            return fragment
+        table_types = dict(zip(schema.names, schema.types, strict=True))
+        file_types = self.contents.schema.types
+        for name, position in fragment.own_columns(None).items():
+            file_type, table_type = file_types[position], table_types[name]
+            # Parquet holds Spark's interval as a count, which may or may not have been read as a duration.
+            is_interval = pa.types.is_duration(table_type)
+            if file_type == table_type:
+                if is_interval:
+                    typed.append(name)
+            elif is_interval and file_type == pa.int64():
+                continue
+            elif name not in self.typed and not can_be_read_as(file_type, table_type):
+                has_new_fields = can_be_read_as(file_type, with_new_fields(table_type, file_type))
+                hint = f". {_NEW_COLUMN_HINT}" if has_new_fields else ""
                 raise ValueError(
-                    f"column {name!r} of {self.file} is {own}, but the table's is {kind}{remedy}"
+                    f"column {name!r} of {self.file} is {file_type}, but the table's is {table_type}{hint}"
                 )
         return replace(
-            piece, typed=self.typed | {name for name in schema.names if has_column(list(typed), name)}
+            fragment, typed=self.typed | {name for name in schema.names if has_column(typed, name)}
         )
 
     @property
     def partition(self) -> Hashable:
-        """What is equal for pieces that have the same `partition_values`."""
+        """A value that is equal for fragments that have the same `partition_values`."""
         return self.name.rpartition("/")[0]
 
     def partition_values(self, schema: pa.Schema) -> dict[str, pa.Scalar]:
         """Return the values that the names of its folders give any of these columns."""
         texts = folder_values(self.name)
-        names = list(texts)
-        return {
-            each.name: self._conform(
-                pa.array([texts[names[find_column(names, each.name)]]], pa.string()), each, 0
-            )[0]
-            for each in schema
-            if names and has_column(names, each.name)
-        }
+        if not texts:
+            return {}
+        names, values = list(texts), {}
+        for column in schema:
+            if has_column(names, column.name):
+                text = texts[names[find_column(names, column.name)]]
+                values[column.name] = self._conform(pa.array([text], pa.string()), column, rows_before=0)[0]
+        return values
 
     @property
     def num_rows(self) -> int | None:
-        """The number of rows, where the format records it."""
-        groups = self.contents.row_groups
-        return None if groups is None else sum(groups[at][0] for at in self.row_groups or range(len(groups)))
+        """The number of rows, if the format records it."""
+        sizes = self.contents.row_groups
+        if sizes is None:
+            return None
+        return sum(sizes[index].num_rows for index in self.row_groups or range(len(sizes)))
 
     @property
     def first_row(self) -> int:
         """The position of its first row in the file."""
-        groups = self.contents.row_groups or ()
-        return sum(rows for rows, _ in groups[: self.row_groups[0]]) if self.row_groups else 0
+        if not self.row_groups or not self.contents.row_groups:
+            return 0
+        return sum(size.num_rows for size in self.contents.row_groups[: self.row_groups.start])
 
     def count_rows(self) -> int | None:
         """Return how many rows `batches` yields, if that is known without reading them."""
-        return self.opened().num_rows if self.format == "parquet" else None
+        return self.opened().num_rows if self.file_format.has_row_groups else None
 
     def batches(
         self,
@@ -161,170 +173,164 @@ class Fragment:
     ) -> Batches:
         """Yield the rows in order, with the source's schema or only ``columns`` of it.
 
-        ``meter`` gains `size` in all.
+        The progress ``meter`` advances by `size` in all.
         """
         if not self.is_open:
             yield from self.opened().batches(columns, budget=budget, meter=meter)
             return
-        about = self.contents
-        if not about.schema or (num_rows := self.num_rows) == 0:
+        num_rows = self.num_rows
+        if not self.contents.schema or num_rows == 0:
             return
-        fit = self._fit(columns)
-        folders = self.partition_values(fit.schema)
+        mapping = self._get_mapping(columns)
+        constants = self.partition_values(mapping.schema)
         rows_before = self.first_row
-        unread = float(self.size)
-        for batch in self._read(columns, budget, fit):
-            yield self._rebuilt(batch, fit, folders, rows_before)
+        unreported_bytes = float(self.size)
+        for batch in self._read(columns, budget, mapping):
+            yield self._apply_mapping(batch, mapping, constants, rows_before)
             rows_before += batch.num_rows
             if meter:
-                share = self.size * len(batch) / num_rows if num_rows else min(batch.nbytes, unread / 2)
-                meter.add(share)
-                unread -= share
-        if meter:
-            meter.add(unread)
-
-    def _fit(self, columns: Sequence[str] | None) -> _Fit:
-        """Match the file's columns to those that are wanted. A table's files nearly all match alike."""
-        about = self.contents
-        same = self.schema, about.schema, about.meaning, about.stored
-        equal = (
-            None if columns is None else list(columns),
-            list(folder_values(self.name)),
-            self.typed,
-        )
-        for old_same, old_equal, fit in tuple(_fitted_lately):
-            if all(map(is_, same, old_same)) and equal == old_equal:
-                return fit
-        schema, names = select_fields(self.schema, columns), about.schema.names
-        spelled = {name: names[at] for name, at in self.own_columns(columns).items()}
-        if columns is None and len(spelled) < len(names):
-            self._refuse_other_columns()
-        for name, own in spelled.items():
-            if own in about.meaning.opaque and name not in self.typed:
-                kind = spark_type_name(about.schema.field(own).type)
-                raise ValueError(
-                    f"column {name!r} of {self.file} is {about.meaning.opaque[own]}, which fastpart cannot keep; leave it "
-                    f"out, or take its stored values with types={kind!r}"
+                # Without a number of rows, the share is a guess that never reaches the end.
+                share = (
+                    self.size * len(batch) / num_rows if num_rows else min(batch.nbytes, unreported_bytes / 2)
                 )
-        fields = [(each, spelled.get(each.name)) for each in schema]
-        coded = {
-            own: coded_leaves(each.type) if each.type.num_fields or "." in own else None
-            for each, own in fields
-            if own
-            and is_passthrough(each)
-            and any(coded_leaves(each.type))
-            and is_alike(about.schema.field(own).type, meant_type(each))
-        }
-        is_trusted = self._needs_no_conversion()
-        fit = _Fit(
+                meter.add(share)
+                unreported_bytes -= share
+        if meter:
+            meter.add(unreported_bytes)
+
+    def own_columns(self, columns: Sequence[str] | None) -> dict[str, int]:
+        """Return the position in the file's schema of each wanted column that is read from the file."""
+        names, folder_columns = self.schema.names, list(folder_values(self.name))
+        positions = dict(zip(names, match_names(self.contents.schema.names, names), strict=True))
+        found = {}
+        for name in select_fields(self.schema, columns).names:
+            position = positions[name]
+            if position is not None and not (folder_columns and has_column(folder_columns, name)):
+                found[name] = position
+        return found
+
+    def _get_mapping(self, columns: Sequence[str] | None) -> ColumnMapping:
+        if self.cache is None:
+            return self._map_columns(columns)
+        # Files with equal schemas share these very objects, and comparing them by value would be slow.
+        shared = self.schema, self.contents.schema, self.contents.meaning, self.contents.stored
+        wanted = None if columns is None else tuple(columns)
+        key = (*map(id, shared), wanted, tuple(folder_values(self.name)), self.typed)
+        mapping = self.cache.mappings.get(key)
+        if mapping is None:
+            mapping = self._map_columns(columns)
+            self.cache.mappings.add(key, mapping, keep_alive=shared)
+        return mapping
+
+    def _map_columns(self, columns: Sequence[str] | None) -> ColumnMapping:
+        """Match the file's columns to those that are wanted. Raise if any would be lost or misread."""
+        schema, file_names = select_fields(self.schema, columns), self.contents.schema.names
+        names_in_file = {name: file_names[position] for name, position in self.own_columns(columns).items()}
+        if columns is None and len(names_in_file) < len(file_names):
+            self._refuse_other_columns()
+        unsupported = self.contents.meaning.opaque
+        for name, name_in_file in names_in_file.items():
+            if name_in_file in unsupported and name not in self.typed:
+                stored_type = spark_type_name(self.contents.schema.field(name_in_file).type)
+                raise ValueError(
+                    f"column {name!r} of {self.file} is {unsupported[name_in_file]}, which fastpart cannot keep; leave it "
+                    f"out, or take its stored values with types={stored_type!r}"
+                )
+        mapped = [MappedColumn(column, names_in_file.get(column.name)) for column in schema]
+        trusts_types = self._needs_no_conversion()
+        are_all_stored = 0 < len(names_in_file) == len(schema) and not self.contents.meaning.counted
+        return ColumnMapping(
             schema,
-            fields,
-            schema.types if is_trusted else [None] * len(schema),
-            self._positions(columns),
-            coded,
-            is_trusted and 0 < len(spelled) == len(schema) and not about.meaning.counted,
+            mapped,
+            positions=self._find_stored_positions(columns),
+            dictionary_columns=choose_dictionary_columns(mapped, self.contents.schema),
+            trusts_types=trusts_types,
+            trusts_batches=trusts_types and are_all_stored,
         )
-        _fitted_lately.appendleft((same, equal, fit))
-        return fit
 
     def _refuse_other_columns(self) -> None:
         for name in self.contents.schema.names:
             if not has_column(self.schema.names, name):
                 raise ValueError(
-                    f"{self.file} has a column {name!r} that the table's manifest lacks. {_TAKE_INTO_MANIFEST}"
+                    f"{self.file} has a column {name!r} that the table's manifest lacks. {_NEW_COLUMN_HINT}"
                 )
 
     def _needs_no_conversion(self) -> bool:
         """Tell whether a column that is read with the wanted type has the wanted values too."""
-        return self.format != "csv" and not (self.contents.meaning.old_dates or self.contents.meaning.int96)
+        logical_types = self.contents.meaning
+        return self.file_format.stores_types and not (logical_types.old_dates or logical_types.int96)
 
-    def _rebuilt(
-        self, batch: pa.RecordBatch, fit: _Fit, folders: dict[str, pa.Scalar], rows_before: int
-    ) -> pa.RecordBatch:
-        if fit.is_direct and (own_schema := batch.schema).equals(fit.schema):
-            has_marks = own_schema.equals(fit.schema, check_metadata=True)
-            return batch if has_marks else pa.RecordBatch.from_arrays(batch.columns, schema=fit.schema)
-        stored, arrays, counts = iter(batch.columns), [], self.contents.meaning.counted
-        for (wanted, own), ready in zip(fit.fields, fit.ready, strict=True):
-            if own is None:
-                value = folders.get(wanted.name)
-                column = pa.nulls(len(batch), wanted.type) if value is None else pa.repeat(value, len(batch))
-            elif counted := counts.get(own):
-                values = counted[rows_before : rows_before + len(batch)]
-                column = from_numbers(np.arange(values.start, values.stop, values.step, dtype=np.int64))
-            else:
-                column = next(stored)
-            is_ready = ready is not None and column.type.equals(ready)
-            arrays.append(column if is_ready else self._conform(column, wanted, rows_before, own))
-        return pa.RecordBatch.from_arrays(arrays, schema=fit.schema) if arrays else batch.select([])
-
-    def plan_visits(self, columns: Sequence[str] | None, most: int) -> Iterator[_Visit]:
-        """Cut the reading into fetches of up to ``most`` bytes. What is larger by itself is streamed."""
-        about = self.contents
-        if not self.file.store.has_latency or not about.schema or about.spans is None:
-            is_fetched = self.file.store.has_latency and about.row_groups is None and self.size <= most
-            yield _Visit(
-                self.row_groups, Fetch(self.file, about.stamp, ((0, self.size),)) if is_fetched else None
-            )
-            return
-        spans, total = about.spans[:, self._positions(columns)], 0
-        runs: list[list[int]] = []
-        sizes = (spans[..., 1] - spans[..., 0]).sum(1).tolist()
-        for group in range(len(sizes)) if self.row_groups is None else self.row_groups:
-            if not runs or (total := total + sizes[group]) > most:
-                runs.append([])
-                total = sizes[group]
-            runs[-1].append(group)
-        for run in runs:
-            fetch = Fetch(
-                self.file,
-                about.stamp,
-                coalesced([about.tail, *spans[run].reshape(-1, 2).tolist()]),
-            )
-            yield _Visit(run, fetch if sizes[run[0]] <= most else None)
-
-    def own_columns(self, columns: Sequence[str] | None) -> dict[str, int]:
-        """Return where in the file's own schema those of the wanted columns are that come from it."""
-        own, folders = self.contents.schema.names, list(folder_values(self.name))
-        positions = dict(zip(names := self.schema.names, match_names(own, names), strict=True))
-        return {
-            name: at
-            for name in select_fields(self.schema, columns).names
-            if (at := positions[name]) is not None and not (folders and has_column(folders, name))
-        }
-
-    def _positions(self, columns: Sequence[str] | None) -> list[int]:
+    def _find_stored_positions(self, columns: Sequence[str] | None) -> list[int]:
         """Return where in the file the wanted columns lie; one at least, since its rows must be counted."""
-        own = self.contents.schema.names
-        if len(set(own)) < len(own) and columns is None:
-            return list(range(len(own)))
-        places = {name: at for at, name in enumerate(self.contents.stored or own)}
-        return [places[own[at]] for at in self.own_columns(columns).values() if own[at] in places] or [0]
+        names = self.contents.schema.names
+        if len(set(names)) < len(names) and columns is None:
+            return list(range(len(names)))
+        stored_positions = {name: position for position, name in enumerate(self.contents.stored or names)}
+        wanted = [names[position] for position in self.own_columns(columns).values()]
+        return [stored_positions[name] for name in wanted if name in stored_positions] or [0]
 
-    def _read(self, columns: Sequence[str] | None, budget: Budget, fit: _Fit) -> Batches:
-        ahead, visits = (
-            self.ahead
-            or plan_prefetch([self], columns, budget.in_transit)[0].ahead
-            or (None, [_Visit(self.row_groups, None)])
-        )
-        for groups, fetch in visits:
-            fetched = ahead.take(fetch) if ahead and fetch else None
+    def plan_reads(self, columns: Sequence[str] | None, max_bytes: int) -> Iterator[ReadStep]:
+        """Cut the reading of a remote file into fetches of up to ``max_bytes``. What cannot be cut so is streamed."""
+        metadata, is_remote = self.contents, self.file.store.has_latency
+        if is_remote and metadata.schema and metadata.column_ranges is not None:
+            positions = self._find_stored_positions(columns)
+            yield from plan_column_fetches(self.file, metadata, positions, self.row_groups, max_bytes)
+        elif is_remote and metadata.row_groups is None and self.size <= max_bytes:
+            yield ReadStep(self.row_groups, Fetch(self.file, metadata.stamp, ((0, self.size),)))
+        else:
+            yield ReadStep(self.row_groups, fetch=None)
+
+    def _read(self, columns: Sequence[str] | None, budget: Budget, mapping: ColumnMapping) -> Batches:
+        prefetch = self.ahead
+        if prefetch is None and self.file.store.has_latency:
+            (planned,) = plan_prefetch([self], columns, budget.in_transit)
+            prefetch = planned.ahead
+        steps = prefetch.steps if prefetch else [ReadStep(self.row_groups, fetch=None)]
+        for row_groups, fetch in steps:
+            prefetched = prefetch.queue.take(fetch) if prefetch and fetch else None
             yield from read_file(
                 self.file,
                 self.contents,
                 self.format,
                 self.csv,
-                fit.positions,
-                groups,
+                mapping.positions,
+                row_groups,
                 budget,
-                fetched,
-                fit.coded,
+                prefetched,
+                mapping.dictionary_columns,
             )
+
+    def _apply_mapping(
+        self, batch: pa.RecordBatch, mapping: ColumnMapping, constants: dict[str, pa.Scalar], rows_before: int
+    ) -> pa.RecordBatch:
+        """Give a batch from the file the wanted schema, with ``constants`` for the partition columns."""
+        read_schema = batch.schema
+        if mapping.trusts_batches and read_schema.equals(mapping.schema):
+            if read_schema.equals(mapping.schema, check_metadata=True):
+                return batch
+            return pa.RecordBatch.from_arrays(batch.columns, schema=mapping.schema)
+        read_columns, range_indexes = iter(batch.columns), self.contents.meaning.counted
+        arrays = []
+        for wanted, name_in_file in mapping.columns:
+            if name_in_file is None:
+                value = constants.get(wanted.name)
+                column = pa.nulls(len(batch), wanted.type) if value is None else pa.repeat(value, len(batch))
+            elif name_in_file in range_indexes:
+                values = range_indexes[name_in_file][rows_before : rows_before + len(batch)]
+                column = from_numbers(np.arange(values.start, values.stop, values.step, dtype=np.int64))
+            else:
+                column = next(read_columns)
+            if not (mapping.trusts_types and column.type.equals(wanted.type)):
+                column = self._conform(column, wanted, rows_before, name_in_file)
+            arrays.append(column)
+        return pa.RecordBatch.from_arrays(arrays, schema=mapping.schema) if arrays else batch.select([])
 
     def _conform(
         self, column: pa.Array, wanted: pa.Field, rows_before: int, own: str | None = None
     ) -> pa.Array:
-        if self.format == "csv" and own and (wanted.name in self.keys or column.type != wanted.type):
+        """Check a column and cast it to a wanted field. ``own`` is its name in the file, if it was read from there."""
+        is_untyped_text = bool(own) and not self.file_format.stores_types
+        if is_untyped_text and (wanted.name in self.keys or column.type != wanted.type):
             column = text_types.with_nulls_for(column, wanted.type, self.csv.null_value)
         try:
             if own:
@@ -332,53 +338,72 @@ class Fragment:
             if column.type == wanted.type:
                 return column
             if is_passthrough(wanted):
-                return as_carried(
+                return cast_to_passthrough(
                     column, wanted, lambda plain: self._conform(column, plain, rows_before, own)
                 )
-            if own and self.format == "parquet":  # As its writer meant it.
+            if own and self.file_format.has_logical_types:  # First, to the type that its writer meant.
                 column = change_form(column, self.contents.schema.field(own).type, wanted.name)
             return self._cast(column, wanted)
         except RefusedKeyError as error:
-            advice = (
-                text_types.advise_null_value(column[error.row].as_py())
-                if own and self.format == "csv"
-                else ""
-            )
+            advice = text_types.advise_null_value(column[error.row].as_py()) if is_untyped_text else ""
             raise ValueError(f"in {self.file}, {error.shifted(rows_before)}{advice}") from None
         except ValueError as error:
             raise ValueError(f"in {self.file}, {error}") from error
 
     def _cast(self, column: pa.Array, wanted: pa.Field) -> pa.Array:
-        return (cast_exactly if wanted.name in self.typed else change_form)(column, wanted.type, wanted.name)
-
-
-def _fits(own: pa.DataType, kind: pa.DataType) -> bool:
-    wide = widen_types(kind, logical_type(own))
-    return is_alike_by_name(own, kind) or (wide is not None and is_alike(wide, kind))
+        if wanted.name in self.typed:
+            return cast_exactly(column, wanted.type, wanted.name)
+        return change_form(column, wanted.type, wanted.name)
 
 
 def choose_passthrough_schema(
-    pieces: Sequence[Fragment], schema: pa.Schema, kinds: Mapping[str, pa.DataType], *, narrows: bool = True
+    fragments: Sequence[Fragment],
+    schema: pa.Schema,
+    written_types: Mapping[str, pa.DataType],
+    *,
+    narrows: bool = True,
 ) -> pa.Schema:
-    """Have the columns that will be written as ``kinds`` carried where that pays, going by the largest of the files."""
-    if not pieces or pieces[0].format != "parquet" or len(set(schema.names)) < len(schema):
+    """Give passthrough forms to those columns that will be written as ``written_types`` and that gain by it.
+
+    Decimals become decimal64 only if it ``narrows``. If no column changes, the result is ``schema`` itself.
+    """
+    if (
+        not fragments
+        or not fragments[0].file_format.takes_passthrough
+        or len(set(schema.names)) < len(schema)
+    ):
         return schema
-    fields = {each.name: each for each in schema}
-    kinds = {name: kind for name, kind in kinds.items() if is_alike(fields[name].type, kind)}
-    repeats = {}
-    if texts := [name for name, kind in kinds.items() if may_carry(kind) and may_carry(fields[name].type)]:
-        largest = max(pieces, key=lambda piece: piece.size).opened(keeps_footer=True)
-        stored = largest.contents.stored or largest.contents.schema.names
-        found = dict(zip(stored, repeating_leaves(largest.contents.footer), strict=False))
-        names = largest.contents.schema.names
-        repeats = {name: found.get(names[at], ()) for name, at in largest.own_columns(texts).items()}
-    changed = {
-        name: own
-        for name, kind in kinds.items()
-        if (name in repeats or pa.types.is_decimal(kind))
-        and is_passthrough(own := carrier(fields[name].with_type(kind), repeats.get(name, ()), narrows))
+    fields = {column.name: column for column in schema}
+    candidates = {
+        name: written for name, written in written_types.items() if is_alike(fields[name].type, written)
     }
-    return pa.schema((fields | changed).values(), schema.metadata) if changed else schema
+    text_columns = [
+        name
+        for name, written in candidates.items()
+        if has_passthrough_text(written) and has_passthrough_text(fields[name].type)
+    ]
+    repetitive = _find_repetitive_text(fragments, text_columns) if text_columns else {}
+    changed = {}
+    for name, written in candidates.items():
+        if name in repetitive or pa.types.is_decimal(written):
+            column = carrier(fields[name].with_type(written), repetitive.get(name, ()), narrows)
+            if is_passthrough(column):
+                changed[name] = column
+    if not changed:
+        return schema
+    logger.debug("reading the columns %s as dictionaries or decimal64", list(changed))
+    return pa.schema((fields | changed).values(), schema.metadata)
+
+
+def _find_repetitive_text(fragments: Sequence[Fragment], columns: list[str]) -> dict[str, Sequence[bool]]:
+    """Tell for each leaf of these columns whether it repeats, going by the largest file."""
+    largest = max(fragments, key=lambda fragment: fragment.size).opened(keeps_footer=True)
+    leaf_flags = largest.file_format.find_repetitive_text(largest.contents)
+    file_names = largest.contents.schema.names
+    return {
+        name: leaf_flags.get(file_names[position], ())
+        for name, position in largest.own_columns(columns).items()
+    }
 
 
 def select_fields(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
@@ -387,11 +412,16 @@ def select_fields(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema
     return pa.schema([schema.field(name) for name in dict.fromkeys(resolve_names(schema.names, columns))])
 
 
-def plan_prefetch(pieces: Sequence[Fragment], columns: Sequence[str] | None, room: int) -> list[Fragment]:
-    """Return pieces that, when these columns are read in this order, fetch up to ``room`` bytes ahead from a store."""
-    if not any(piece.file.store.has_latency for piece in pieces):
-        return list(pieces)
-    pieces = pieces[0].file.each(Fragment.opened, pieces)
-    visits = [list(piece.plan_visits(columns, room // _FETCHES_AHEAD)) for piece in pieces]
-    ahead = ReadAhead([fetch for own in visits for _, fetch in own if fetch], room)
-    return [replace(piece, ahead=(ahead, own)) for piece, own in zip(pieces, visits, strict=True)]
+def plan_prefetch(
+    fragments: Sequence[Fragment], columns: Sequence[str] | None, max_bytes: int
+) -> list[Fragment]:
+    """Return fragments that fetch up to ``max_bytes`` ahead from a store, when these columns are read in this order."""
+    if not any(fragment.file.store.has_latency for fragment in fragments):
+        return list(fragments)
+    fragments = fragments[0].file.each(Fragment.opened, fragments)
+    plans = [list(fragment.plan_reads(columns, max_bytes // _MIN_FETCHES_AHEAD)) for fragment in fragments]
+    queue = ReadAhead([step.fetch for steps in plans for step in steps if step.fetch], max_bytes)
+    return [
+        replace(fragment, ahead=Prefetch(queue, steps))
+        for fragment, steps in zip(fragments, plans, strict=True)
+    ]

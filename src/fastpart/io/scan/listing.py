@@ -38,21 +38,21 @@ def walk(folder: Location, *, sizes: bool = True) -> Listing:
     found = Listing()
     if not folder.os_path:
         for name, info in folder.entries(recursive=True).items():
-            parts = name.split("/")
-            if (shown := len(list(takewhile(lambda part: not is_hidden(part), parts)))) < len(parts):
-                found.hidden.add("/".join(parts[: shown + 1]))
+            hidden_path = _find_hidden_prefix(name)
+            if hidden_path is not None:
+                found.hidden.add(hidden_path)
             elif info.is_file:
                 found.data[name] = info.size
         return found
-    waiting = [""]
-    while waiting:
-        prefix = waiting.pop()
+    unvisited = [""]
+    while unvisited:
+        prefix = unvisited.pop()
         with suppress(FileNotFoundError), os.scandir(f"{folder.path}/{prefix}") as entries:
             for entry in entries:
                 if is_hidden(entry.name):
                     found.hidden.add(prefix + entry.name)
                 elif entry.is_dir():
-                    waiting.append(f"{prefix}{entry.name}/")
+                    unvisited.append(f"{prefix}{entry.name}/")
                     if entry.is_symlink():
                         found.links.add(prefix + entry.name)
                 elif entry.is_file():
@@ -61,12 +61,19 @@ def walk(folder: Location, *, sizes: bool = True) -> Listing:
     return found
 
 
+def _find_hidden_prefix(path: str) -> str | None:
+    """Return a path up to its first hidden file or folder, if it has one."""
+    parts = path.split("/")
+    for index, part in enumerate(parts):
+        if is_hidden(part):
+            return "/".join(parts[: index + 1])
+    return None
+
+
 def tables_above(folder: Location) -> list[Location]:
     """Return the folders that this one could be a partition folder of, nearest first."""
-    return [
-        place.parent
-        for place in takewhile(lambda each: is_partition_folder(each.name), [folder, *folder.parents])
-    ]
+    partition_folders = takewhile(lambda place: is_partition_folder(place.name), [folder, *folder.parents])
+    return [place.parent for place in partition_folders]
 
 
 def list_matches(folder: Location, pattern: list[str], sizes: bool) -> Listing:
@@ -77,15 +84,15 @@ def list_matches(folder: Location, pattern: list[str], sizes: bool) -> Listing:
     entries = folder.entries()
     found = list_matches(folder, rest, sizes) if first == "**" else Listing()
     found.hidden.update(filter(is_hidden, entries))
-    if "metadata" in entries and "data" in entries:
+    if "metadata" in entries and "data" in entries:  # As in an Iceberg table.
         refuse_foreign_table_above(folder / "data")
     chosen = [name for name in entries if name == first or (not is_hidden(name) and fnmatchcase(name, first))]
-    found.data.update({name: entries[name].size for name in chosen if entries[name].is_file and not rest})
+    if not rest:
+        found.data.update({name: entries[name].size for name in chosen if entries[name].is_file})
     folders = [name for name in chosen if entries[name].type == fs.FileType.Directory]
     found.links.update(name for name in folders if folder.os_path and os.path.islink((folder / name).path))
-    below = folder.each(
-        lambda name: list_matches(folder / name, pattern if first == "**" else rest, sizes), folders
-    )
+    pattern_below = pattern if first == "**" else rest
+    below = folder.each(lambda name: list_matches(folder / name, pattern_below, sizes), folders)
     for name, listing in zip(folders, below, strict=True):
         found.add(f"{name}/", listing)
     return found

@@ -1,4 +1,4 @@
-"""The one way in: whatever a caller passes as rows becomes a `Source`."""
+"""Turns whatever a caller passes as rows into a `Source`."""
 
 import os
 import sys
@@ -15,7 +15,12 @@ from fastpart._arrow.batches import as_table, conform_to_schema
 from fastpart._checks import is_a
 from fastpart.errors import NonKeyColumn
 from fastpart.io.options import ReadOptions
-from fastpart.io.scan.inferred_types import check_keys, doubt_values, may_be_a_guess, merge_inferred_types
+from fastpart.io.scan.inferred_types import (
+    check_keys,
+    check_python_values,
+    may_be_a_guess,
+    merge_inferred_types,
+)
 from fastpart.io.scan.source import InMemory, Source, Stream
 from fastpart.keys import Types, key_table, parse_type
 from fastpart.keys.columns import read_column, types_in_order
@@ -23,18 +28,21 @@ from fastpart.keys.names import Names, as_names, resolve_names
 from fastpart.keys.row_numbers import map_numbered
 from fastpart.keys.types import contains_type, plain_type
 
-_LAZY = [
+# Queries that give their rows in parts, each as a module and a class in it.
+_LAZY_CLASSES = [
     ("polars", "LazyFrame"),
     ("pyarrow.dataset", "Dataset"),
     ("pyarrow.dataset", "Scanner"),
     ("duckdb", "DuckDBPyRelation"),
 ]
-_LAZY_ROWS = 1 << 16
+_SCAN_BATCH_ROWS = 1 << 16  # For a pyarrow dataset, whose scanner cannot size its batches in bytes.
 
 
 def is_path(data: Any) -> bool:
     """Tell whether this is a path, or a list of them."""
-    return isinstance(data[0] if isinstance(data, list | tuple) and data else data, str | os.PathLike)
+    if isinstance(data, list | tuple) and data:
+        data = data[0]
+    return isinstance(data, str | os.PathLike)
 
 
 def is_sequence(data: Any) -> bool:
@@ -58,7 +66,7 @@ def open_source(
     If the other columns are ``only_measured``, text may stand in for Python objects that Arrow cannot hold.
     """
 
-    def checked(source: Source) -> Source:
+    def cast_and_check(source: Source) -> Source:
         source = source.with_keys(keys).with_types(types, by_position=options.types_by_position)
         check_inferred_types(source, partitioner)
         return source
@@ -70,8 +78,9 @@ def open_source(
         files = open_files(data, options, keys, types)
         check_inferred_types(files, partitioner)
         return files.only_measured() if only_measured else files
-    parts = map(checked, iter_sources(data, keys, types, only_measured))
-    if (first := next(parts, None)) is None:
+    parts = map(cast_and_check, iter_sources(data, keys, types, only_measured))
+    first = next(parts, None)
+    if first is None:
         raise ValueError("the source has no batches and so no columns; give a pyarrow RecordBatchReader")
     if not is_sequence(data):
         return first
@@ -87,18 +96,17 @@ def check_inferred_types(source: Source, partitioner: Any) -> None:
 
 def load_source(data: Any, types: Types = None) -> InMemory:
     """Read all of what `iter_sources` takes into one table."""
-    parts = [
-        (source, list(source.tables()))
-        for source in (each.with_types(types) for each in iter_sources(data, (), types))
-    ]
-    schema = open_source([source for source, _ in parts]).schema
-    tables = [conform_to_schema(table, schema) for _, own in parts for table in own]
+    sources: list[Source] = []
+    tables: list[pa.Table] = []
+    for source in iter_sources(data, (), types):
+        source = source.with_types(types)
+        sources.append(source)
+        tables += source.tables()
+    schema = open_source(sources).schema
+    tables = [conform_to_schema(table, schema) for table in tables]
     table = pa.concat_tables(tables) if tables else pa.Table.from_batches([], schema)
-    return InMemory(
-        schema=schema,
-        table=table,
-        inferred_types=merge_inferred_types(source.inferred_types for source, _ in parts),
-    )
+    inferred_types = merge_inferred_types(source.inferred_types for source in sources)
+    return InMemory(schema=schema, table=table, inferred_types=inferred_types)
 
 
 def iter_sources(
@@ -130,7 +138,7 @@ def iter_sources(
         schema = _from_polars(sys.modules["polars"].DataFrame(schema=data.collect_schema())).schema
         yield Stream(schema=schema, start=partial(_polars_batches, data))
     elif is_a(data, "pyarrow.dataset", "Dataset"):
-        scan = partial(data.to_batches, batch_size=_LAZY_ROWS, batch_readahead=1, fragment_readahead=1)
+        scan = partial(data.to_batches, batch_size=_SCAN_BATCH_ROWS, batch_readahead=1, fragment_readahead=1)
         yield Stream(schema=data.schema, start=scan)
     elif is_a(data, "pyarrow.dataset", "Scanner"):
         yield Stream(schema=data.projected_schema, start=data.to_batches)
@@ -150,26 +158,29 @@ def iter_sources(
 def is_streamed(keys: Any) -> bool:
     """Tell whether keys that were given without ``by`` come in parts."""
     if isinstance(keys, list | tuple):
-        return bool(keys) and (_is_frame(keys[0]) or _is_lazy(keys[0]) or _is_columns(keys[0]))
-    return isinstance(keys, Iterator) or _is_lazy(keys) or _is_columns(keys)
+        return bool(keys) and (_is_frame(keys[0]) or _is_lazy(keys[0]) or _is_dict_of_columns(keys[0]))
+    return isinstance(keys, Iterator) or _is_lazy(keys) or _is_dict_of_columns(keys)
 
 
 def read_key_columns(keys: Any, types: Types) -> pa.Table:
     """Read a column, a table or a tuple of columns as ``assign`` would."""
     if is_a(keys, "pandas", "DataFrame") and keys.columns.empty:
         keys = keys.index
-    are_columns = isinstance(keys, tuple) and keys and not isinstance(keys[0], str | bytes | tuple)
-    return key_table(keys if are_columns and hasattr(keys[0], "__len__") else [keys], types)
+    if isinstance(keys, tuple) and keys:
+        is_tuple_of_columns = hasattr(keys[0], "__len__") and not isinstance(keys[0], str | bytes | tuple)
+        if is_tuple_of_columns:
+            return key_table(keys, types)
+    return key_table([keys], types)
 
 
 def iter_key_tables(data: Any, by: Names | None, types: Types) -> Iterator[pa.Table]:
     """Yield the key columns of a source, part by part. Without ``by``, all that it holds is the key."""
 
-    def parts(data: Any) -> Iterator[Any]:
+    def iter_parts(data: Any) -> Iterator[Any]:
         if by is None and not is_streamed(data):
             yield data
         elif is_sequence(data):
-            yield from chain.from_iterable(map(parts, data))
+            yield from chain.from_iterable(map(iter_parts, data))
         else:
             (source,) = iter_sources(data, as_names(by), types)
             keys = source.schema.names if by is None else resolve_names(source.schema.names, by, as_key=True)
@@ -177,7 +188,7 @@ def iter_key_tables(data: Any, by: Names | None, types: Types) -> Iterator[pa.Ta
             empty = pa.Table.from_batches([], source.schema)
             yield from (table.select(keys) for table in chain([empty], source.tables()))
 
-    return map_numbered(lambda part: read_key_columns(part, types), parts(data))
+    return map_numbered(lambda part: read_key_columns(part, types), iter_parts(data))
 
 
 def _is_frame(data: Any) -> bool:
@@ -189,20 +200,22 @@ def _is_series(data: Any) -> bool:
     return is_a(data, "pandas", "Series") or is_a(data, "polars", "Series")
 
 
-def _is_columns(data: Any) -> bool:
+def _is_dict_of_columns(data: Any) -> bool:
     """A dict of plain values is one struct, not a table."""
     return isinstance(data, Mapping) and all(
-        hasattr(each, "__len__") and not isinstance(each, str | bytes) for each in data.values()
+        hasattr(value, "__len__") and not isinstance(value, str | bytes) for value in data.values()
     )
 
 
 def _is_lazy(data: Any) -> bool:
     is_ours = isinstance(data, pa.RecordBatchReader | Source) or hasattr(data, "__fastpart_source__")
-    return is_ours or any(is_a(data, *kind) for kind in _LAZY)
+    return is_ours or any(is_a(data, module, name) for module, name in _LAZY_CLASSES)
 
 
 def _from_polars(frame: Any, names: Sequence[str] | None = None) -> pa.Table:
-    for name in frame.columns if names is None else resolve_names(frame.columns, names):
+    """Convert a frame. Raise if any of its columns, or of those in ``names``, holds Python objects."""
+    checked_names = frame.columns if names is None else resolve_names(frame.columns, names)
+    for name in checked_names:
         if isinstance(frame[name].dtype, sys.modules["polars"].Object):  # It would export their addresses.
             raise TypeError(f"column {name!r} holds Python objects, which Arrow cannot; convert it first")
     return frame.to_arrow()  # Its stream has string views, which few of pyarrow's functions take.
@@ -215,54 +228,65 @@ def _polars_batches(query: Any) -> Iterator[pa.RecordBatch]:
 def _from_pandas(frame: Any, keys: Sequence[str], types: Types, only_measured: bool) -> InMemory:
     """Named levels of the index become the last columns. One without a name only numbers the rows."""
     index = frame.index
-    levels = [at for at, name in enumerate(index.names) if name is not None and name not in frame.columns]
-    named = [*frame.items(), *((index.names[at], index.get_level_values(at)) for at in levels)]
+    levels = [
+        level for level, name in enumerate(index.names) if name is not None and name not in frame.columns
+    ]
+    named = list(frame.items())
+    named += [(index.names[level], index.get_level_values(level)) for level in levels]
     columns = {str(name): column for name, column in named}
     if len(columns) < len(named):
         raise ValueError(f"the frame has two columns of one name: {[name for name, _ in named]}")
-    exact = _read_as_keys(columns, keys, types)
-    if not exact and len(levels) in (0, index.nlevels) and len({type(name) for name, _ in named}) < 2:
-        with suppress(pa.ArrowException, OverflowError):  # Column by column, the one at fault is named.
+    converted = _read_as_keys(columns, keys, types)
+    has_mixed_name_types = len({type(name) for name, _ in named}) > 1
+    keeps_all_levels_or_none = len(levels) in (0, index.nlevels)
+    if not converted and keeps_all_levels_or_none and not has_mixed_name_types:
+        with suppress(pa.ArrowException, OverflowError):  # The conversion below names the column at fault.
             # Its metadata lets to_pandas restore the dtypes and the index.
-            return _with_doubts(pa.Table.from_pandas(frame, preserve_index=bool(levels)), columns)
-    return _from_columns(columns, exact, keys if only_measured else None)
+            return _with_type_checks(pa.Table.from_pandas(frame, preserve_index=bool(levels)), columns)
+    return _from_columns(columns, converted, keys if only_measured else None)
 
 
 def _read_as_keys(columns: dict[str, Any], keys: Sequence[str], types: Types) -> dict[str, pa.ChunkedArray]:
     """Convert what pyarrow would get wrong: columns of a stated type, and keys that are tuples."""
-    keys, exact = resolve_names(list(columns), keys), {}
-    for (name, column), kind in zip(columns.items(), types_in_order(types, list(columns), keys), strict=True):
-        if (
-            kind is not None
-            and contains_type(parse_type(kind), pa.types.is_struct)
-            and not may_be_a_guess(column)
-        ):
-            continue  # It is cast later, by name or by position as the caller needs.
-        if kind is not None or (
-            name in keys and may_be_a_guess(column) and isinstance(next(iter(column), 0), tuple)
-        ):
-            exact[name] = read_column(column, kind, name if name in keys else NonKeyColumn(name))
-    return exact
+    keys = resolve_names(list(columns), keys)
+    stated_types = types_in_order(types, list(columns), keys)
+    converted = {}
+    for (name, column), stated_type in zip(columns.items(), stated_types, strict=True):
+        if stated_type is None:
+            is_converted = (
+                name in keys and may_be_a_guess(column) and isinstance(next(iter(column), None), tuple)
+            )
+        else:
+            # A column that has Arrow structs already is cast later, by name or by position as the caller needs.
+            is_converted = not contains_type(parse_type(stated_type), pa.types.is_struct) or may_be_a_guess(
+                column
+            )
+        if is_converted:
+            converted[name] = read_column(column, stated_type, name if name in keys else NonKeyColumn(name))
+    return converted
 
 
-def _from_columns(columns: dict[str, Any], exact: dict[str, Any], needed: Sequence[str] | None) -> InMemory:
-    """Convert the other columns. One that is not ``needed`` may become its text."""
+def _from_columns(
+    columns: dict[str, Any], converted: dict[str, Any], needed: Sequence[str] | None
+) -> InMemory:
+    """Convert the columns that are not yet ``converted``. One that is not ``needed`` may become its text."""
     arrays = {}
     for name, column in columns.items():
         if is_a(column, "polars", "Series"):
             column = _from_polars(column.to_frame(name)).column(0)
         try:
-            arrays[name] = pa.table({name: exact.get(name, column)}).column(0)
+            arrays[name] = pa.table({name: converted.get(name, column)}).column(0)
         except (pa.ArrowException, OverflowError) as error:
             if needed is None or name in resolve_names(list(columns), needed):
                 raise TypeError(f"column {name!r} has no one Arrow type: {error}") from error
             arrays[name] = pa.array(map(str, column), pa.string())
-    return _with_doubts(pa.table(arrays), {name: each for name, each in columns.items() if name not in exact})
+    unchecked = {name: column for name, column in columns.items() if name not in converted}
+    return _with_type_checks(pa.table(arrays), unchecked)
 
 
-def _with_doubts(table: pa.Table, columns: dict[str, Any]) -> InMemory:
+def _with_type_checks(table: pa.Table, columns: dict[str, Any]) -> InMemory:
     inferred_types = {
-        name: (partial(doubt_values, column),)
+        name: (partial(check_python_values, column),)
         for name, column in columns.items()
         if may_be_a_guess(column) and plain_type(table.schema.field(name).type) != pa.string()
     }

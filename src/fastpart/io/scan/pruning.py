@@ -1,17 +1,17 @@
 """Tells which buckets, partition folders and row groups can hold the rows that are wanted.
 
 Pruning must never change an answer. So a filter is used only where it is made of these forms, joined by and, or and not:
-a column compared with a literal of its own kind, ``isin`` such literals, and tests for null. A part that names only
+a column compared with a literal of a matching type, ``isin`` such literals, and tests for null. A part that names only
 partition columns may have any form, since it is evaluated on their very values. Any other part may be true or false.
 """
 
+import logging
 import operator
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import groupby
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -21,15 +21,12 @@ from numpy.typing import NDArray
 from fastpart import _compute as pc
 from fastpart._arrow.expressions import ExpressionTree, Term, evaluate
 from fastpart._arrow.take import to_mask
-from fastpart.io.formats.parquet.statistics import (
-    ColumnStatistics,
-    RowGroupStatistics,
-    comparable_type,
-    has_usable_statistics,
-    read_statistics,
-)
+from fastpart.io.formats.interface import ColumnStatistics, RowGroupStatistics
+from fastpart.io.formats.parquet.statistics import comparable_type, has_usable_statistics
 from fastpart.io.scan.fragments import Fragment
 from fastpart.keys.types import plain_type
+
+logger = logging.getLogger(__name__)
 
 _ORDERINGS = {
     "less": operator.lt,
@@ -50,11 +47,14 @@ _MAX_DEPTH = 64  # Of and, or and not within each other. What lies deeper is not
 
 
 class RowFilter(Protocol):
+    """Describes the wanted rows well enough to rule out row groups by their statistics."""
+
     @property
     def schema(self) -> pa.Schema:
         """The columns that decide, in their plain types."""
 
-    def may_be_in(self, row_groups: list[RowGroupStatistics]) -> list[bool]: ...
+    def may_be_in(self, row_groups: list[RowGroupStatistics]) -> list[bool]:
+        """Tell for each row group whether it may hold a wanted row."""
 
 
 class _ValueSet(NamedTuple):
@@ -64,15 +64,17 @@ class _ValueSet(NamedTuple):
     @classmethod
     def of(cls, values: pa.Array | pa.ChunkedArray) -> Self:
         chunks = getattr(values, "chunks", [values])
-        kind = comparable_type(values.type)
-        distinct = {value for chunk in chunks for value in chunk.view(kind).to_pylist()}
+        column_type = comparable_type(values.type)
+        distinct = {value for chunk in chunks for value in chunk.view(column_type).to_pylist()}
         return cls(sorted(distinct - {None}), None in distinct)
 
     def may_be_in(self, column: ColumnStatistics) -> bool:
         if self.has_null and column.has_nulls:
             return True
-        at = len(self.values) if column.least is None else bisect_left(self.values, column.least)
-        return at < len(self.values) and self.values[at] <= column.greatest
+        if column.least is None:
+            return False
+        index = bisect_left(self.values, column.least)
+        return index < len(self.values) and self.values[index] <= column.greatest
 
 
 @dataclass(frozen=True)
@@ -84,11 +86,14 @@ class KeyFilter:
 
     @classmethod
     def of(cls, keys: pa.Table) -> Self:
-        schema = pa.schema([each for each in keys.schema if has_usable_statistics(each.type)])
+        schema = pa.schema([field for field in keys.schema if has_usable_statistics(field.type)])
         return cls(schema, {name: _ValueSet.of(keys[name]) for name in schema.names})
 
     def may_be_in(self, row_groups: list[RowGroupStatistics]) -> list[bool]:
-        return [all(self.values[name].may_be_in(own) for name, own in known.items()) for known in row_groups]
+        return [self._may_be_in_group(statistics) for statistics in row_groups]
+
+    def _may_be_in_group(self, statistics: RowGroupStatistics) -> bool:
+        return all(self.values[name].may_be_in(column) for name, column in statistics.items())
 
 
 class _Outcomes(NamedTuple):
@@ -116,17 +121,20 @@ class ExpressionFilter:
     def may_be_in(self, row_groups: list[RowGroupStatistics]) -> list[bool]:
         return self._may_be_true(partial(self._test_statistics, row_groups), len(row_groups))
 
-    def may_be_under(self, pieces: Sequence[Fragment]) -> list[bool]:
-        """Tell for each piece whether the condition can be true in its partition folder."""
-        examples = {piece.partition: piece for piece in pieces}
-        values = [piece.partition_values(self.schema) for piece in examples.values()]
-        names = [name for name in self.schema.names if values and all(name in own for own in values)]
-        if not names:
-            return [True] * len(pieces)
-        folders = pa.table({name: pa.array([own[name] for own in values]) for name in names})
+    def may_be_under(self, fragments: Sequence[Fragment]) -> list[bool]:
+        """Tell for each fragment whether the condition can be true in its partition folder."""
+        examples = {fragment.partition: fragment for fragment in fragments}
+        rows = [fragment.partition_values(self.schema) for fragment in examples.values()]
+        names = [name for name in self.schema.names if all(name in row for row in rows)]
+        if not rows or not names:
+            return [True] * len(fragments)
+        folders = pa.table({name: pa.array([row[name] for row in rows]) for name in names})
         verdicts = self._may_be_true(partial(self._test_folders, folders), len(folders))
+        logger.debug(
+            "skipping %d of %d partition folders by the filter", verdicts.count(False), len(verdicts)
+        )
         by_partition = dict(zip(examples, verdicts, strict=True))
-        return [by_partition[piece.partition] for piece in pieces]
+        return [by_partition[fragment.partition] for fragment in fragments]
 
     def values_of(self, name: str) -> pa.Array | None:
         """Return all the values of a column for which the condition can be true, or None if it does not list them."""
@@ -152,14 +160,19 @@ class ExpressionFilter:
                 return test(term) or unknown
             if depth > _MAX_DEPTH:
                 return unknown
-            true, false = np.array([find_outcomes(each, depth + 1) for each in term.arguments]).swapaxes(0, 1)
+            arguments = [find_outcomes(argument, depth + 1) for argument in term.arguments]
             if term.function == "invert":
-                return _Outcomes(false[0], true[0])
+                (argument,) = arguments
+                return _Outcomes(true=argument.false, false=argument.true)
+            true: Any = np.array([argument.true for argument in arguments])
+            false: Any = np.array([argument.false for argument in arguments])
             if term.function == "and":
-                return _Outcomes(true.all(0), false.any(0))
-            return _Outcomes(true.any(0), false.all(0))
+                return _Outcomes(true.all(axis=0), false.any(axis=0))
+            return _Outcomes(true.any(axis=0), false.all(axis=0))
 
-        return (unknown if self._tree is None else find_outcomes(self._tree.root, 0)).true.tolist()
+        if self._tree is None:
+            return [True] * count
+        return find_outcomes(self._tree.root, 0).true.tolist()
 
     def _test_folders(self, folders: pa.Table, term: Term) -> _Outcomes | None:
         assert self._tree is not None
@@ -170,27 +183,27 @@ class ExpressionFilter:
         return None
 
     def _test_statistics(self, row_groups: list[RowGroupStatistics], term: Term) -> _Outcomes | None:
-        if term.steps.start not in self._tests_by_step:
-            read = _read_column_test(term, self.schema)
-            self._tests_by_step[term.steps.start] = read and (read, _ValueSet.of(read.literals))
-        if (found := self._tests_by_step[term.steps.start]) is None:
+        step = term.steps.start
+        if step not in self._tests_by_step:
+            test = _read_column_test(term, self.schema)
+            self._tests_by_step[step] = None if test is None else (test, _ValueSet.of(test.literals))
+        parsed = self._tests_by_step[step]
+        if parsed is None:
             return None
-        test, literals = found
-        pairs = [
-            _find_outcomes(test.function, literals, known[test.column])
-            if test.column in known
-            else (True, True)
-            for known in row_groups
-        ]
-        return _Outcomes(*np.array(pairs, np.bool_).reshape(-1, 2).T)
+        test, literals = parsed
+        true, false = np.ones((2, len(row_groups)), np.bool_)
+        for index, statistics in enumerate(row_groups):
+            if test.column in statistics:
+                true[index], false[index] = _find_outcomes(test.function, literals, statistics[test.column])
+        return _Outcomes(true, false)
 
     def _list_values(self, term: Term, name: str, depth: int) -> pa.Array | None:
         if term.function in ("and", "or") and depth <= _MAX_DEPTH:
-            each = [self._list_values(argument, name, depth + 1) for argument in term.arguments]
-            listed = [values for values in each if values is not None]
+            by_argument = [self._list_values(argument, name, depth + 1) for argument in term.arguments]
+            listed = [values for values in by_argument if values is not None]
             if term.function == "and":
                 return min(listed, key=len, default=None)
-            return pa.concat_arrays(listed) if len(listed) == len(each) else None
+            return pa.concat_arrays(listed) if len(listed) == len(by_argument) else None
         test = _read_column_test(term, self.schema)
         if test is not None and test.column == name and test.function in ("equal", "is_in", "is_null"):
             with suppress(pa.ArrowException):  # The column's type cannot hold a literal.
@@ -205,38 +218,48 @@ def _read_column_test(term: Term, schema: pa.Schema) -> _ColumnTest | None:
         function, arguments = "equal", [term, Term(literal=pa.scalar(True))]
     if function in _MIRRORED and arguments[0].literal is not None:
         function, arguments = _MIRRORED[function], arguments[::-1]
-    if not arguments or (column := arguments[0].column) not in schema.names:
+    if not arguments or arguments[0].column not in schema.names:
         return None
-    kind = schema.field(column).type
-    if not has_usable_statistics(kind):
+    column = arguments[0].column
+    column_type = schema.field(column).type
+    if not has_usable_statistics(column_type):
         return None
     if function in ("is_null", "is_valid"):
-        literals = pa.nulls(1, kind)
+        literals = pa.nulls(1, column_type)
     elif function == "is_in" and term.options is not None:
-        literals = _make_comparable(term.options["value_set"].values, kind)
+        literals = _make_comparable(term.options["value_set"].values, column_type)
     elif function in _MIRRORED and arguments[1].literal is not None and arguments[1].literal.is_valid:
-        literals = _make_comparable(pa.repeat(arguments[1].literal, 1), kind)
+        literals = _make_comparable(pa.repeat(arguments[1].literal, 1), column_type)
     else:
         return None
     return None if literals is None else _ColumnTest(str(column), function, literals)
 
 
-def _make_comparable(literals: pa.Array, kind: pa.DataType) -> pa.Array | None:
+def _make_comparable(literals: pa.Array, column_type: pa.DataType) -> pa.Array | None:
     """Return literals in a type that compares with a column's statistics exactly as Arrow compares them with its rows."""
-    types, own = pa.types, plain_type(literals.type)
-    if types.is_integer(own) and (types.is_integer(kind) or types.is_decimal(kind)):
-        is_safe, kind = True, own
-    elif types.is_decimal(own):
-        is_safe, kind = types.is_decimal(kind), own
-    elif types.is_timestamp(kind):
-        is_safe = (types.is_timestamp(own) and bool(own.tz) == bool(kind.tz)) or (
-            own == pa.date32() and not kind.tz
-        )
+    common_type = _find_common_type(plain_type(literals.type), column_type)
+    if common_type is None:
+        return None
+    try:
+        return literals.cast(common_type)
+    except pa.ArrowException:
+        return None
+
+
+def _find_common_type(literal_type: pa.DataType, column_type: pa.DataType) -> pa.DataType | None:
+    types = pa.types
+    # Python compares integers and decimals exactly, whatever their widths.
+    if types.is_integer(literal_type) and (types.is_integer(column_type) or types.is_decimal(column_type)):
+        return literal_type
+    if types.is_decimal(literal_type):
+        return literal_type if types.is_decimal(column_type) else None
+    if types.is_timestamp(column_type) and types.is_timestamp(literal_type):
+        is_safe = bool(literal_type.tz) == bool(column_type.tz)
+    elif types.is_timestamp(column_type):
+        is_safe = literal_type == pa.date32() and not column_type.tz
     else:
-        is_safe = own == kind
-    with suppress(pa.ArrowException):
-        return literals.cast(kind) if is_safe else None
-    return None
+        is_safe = literal_type == column_type
+    return column_type if is_safe else None
 
 
 def _find_outcomes(function: str, literals: _ValueSet, column: ColumnStatistics) -> tuple[bool, bool]:
@@ -254,24 +277,47 @@ def _find_outcomes(function: str, literals: _ValueSet, column: ColumnStatistics)
     if function in _ORDERINGS:
         at_ends = [_ORDERINGS[function](end, literal) for end in (column.least, column.greatest)]
         return any(at_ends), not all(at_ends)
-    may_equal, may_differ = literals.may_be_in(column), not column.least == column.greatest == literal
+    may_equal = literals.may_be_in(column)
+    may_differ = column.least != literal or column.greatest != literal
     return (may_equal, may_differ) if function == "equal" else (may_differ, may_equal)
 
 
-def prune_row_groups(piece: Fragment, wanted: Sequence[RowFilter]) -> list[Fragment]:
-    """Open a piece, and return its runs of row groups that can hold rows of all that is ``wanted``."""
-    if not wanted or piece.format != "parquet":
-        return [piece.opened()]
-    piece = piece.opened(keeps_footer=True)
-    sizes = piece.contents.row_groups or ()
-    groups = list(piece.row_groups or range(len(sizes)))
-    for each in wanted:
-        verdicts = each.may_be_in(read_statistics(piece, each.schema, groups))
-        groups = [group for group, is_kept in zip(groups, verdicts, strict=True) if is_kept]
-    runs = (
-        [group for _, group in run] for _, run in groupby(enumerate(groups), lambda pair: pair[1] - pair[0])
-    )
+def prune_row_groups(fragment: Fragment, wanted: Sequence[RowFilter]) -> list[Fragment]:
+    """Open a fragment, and return its runs of row groups that may hold rows that pass all the ``wanted`` filters."""
+    if not wanted or not fragment.file_format.has_row_groups:
+        return [fragment.opened()]
+    fragment = fragment.opened(keeps_footer=True)
+    sizes = fragment.contents.row_groups or ()
+    candidates = fragment.row_groups or range(len(sizes))
+    kept = list(candidates)
+    for row_filter in wanted:
+        schema = row_filter.schema
+        columns = {
+            position: schema.field(name) for name, position in fragment.own_columns(schema.names).items()
+        }
+        verdicts = row_filter.may_be_in(
+            fragment.file_format.read_statistics(fragment.contents, columns, kept)
+        )
+        kept = [index for index, may_match in zip(kept, verdicts, strict=True) if may_match]
+    if len(kept) < len(candidates):
+        num_skipped = len(candidates) - len(kept)
+        logger.debug(
+            "skipping %d of %d row groups of %s by their statistics",
+            num_skipped,
+            len(candidates),
+            fragment.name,
+        )
     return [
-        replace(piece, row_groups=range(run[0], run[-1] + 1), size=sum(sizes[at][1] for at in run))
-        for run in runs
+        replace(fragment, row_groups=run, size=sum(sizes[index].stored_bytes for index in run))
+        for run in _find_consecutive_runs(kept)
     ]
+
+
+def _find_consecutive_runs(indices: list[int]) -> list[range]:
+    runs: list[range] = []
+    for index in indices:
+        if runs and runs[-1].stop == index:
+            runs[-1] = range(runs[-1].start, index + 1)
+        else:
+            runs.append(range(index, index + 1))
+    return runs

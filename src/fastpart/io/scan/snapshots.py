@@ -22,8 +22,10 @@ from fastpart.io.scan.listing import Listing, list_matches, tables_above
 from fastpart.io.storage.location import Location
 
 _WILDCARD = re.compile(r"[*?\[]")
-_ATTEMPTS, _FIRST_PAUSE_SECONDS = 9, 0.01
-_ATTEMPTS_FOR_EQUAL_LISTINGS = 3
+# The pause doubles after each attempt, so a reader waits a few seconds in all.
+_MAX_ATTEMPTS = 9
+_FIRST_PAUSE_SECONDS = 0.01
+_ATTEMPTS_FOR_EQUAL_LISTINGS = 3  # After so many, listings that only gain files are accepted too.
 _WRITE_ID = re.compile(r"[0-9a-f]{12}(?![0-9a-f])")  # The end of the UUID in the names of one write's files.
 
 Result = TypeVar("Result")
@@ -68,7 +70,8 @@ def take_snapshot(location: Location, *, allows_damage: bool = False) -> Snapsho
         raise ValueError(f"{location} is a pipe or a device, which cannot be read twice; save it to a file")
     root, exists = location, info.type == fs.FileType.Directory
     while not exists and _WILDCARD.search(root.path):
-        exists = (root := root.parent).is_folder()
+        root = root.parent
+        exists = root.is_folder()
     if not exists:
         raise FileNotFoundError(f"there is no file or folder {location}")
     pattern = [part for part in location.path[len(root.path) :].split("/") if part]
@@ -83,7 +86,7 @@ def take_snapshot(location: Location, *, allows_damage: bool = False) -> Snapsho
 
 def retry_after_commits(read: Callable[[], Result]) -> Result:
     """Call a function that takes a snapshot and opens its files; and again, if a commit has removed one in between."""
-    for attempt in range(_ATTEMPTS - 1):
+    for attempt in range(_MAX_ATTEMPTS - 1):
         try:
             return read()
         except FileChangedError as error:
@@ -93,40 +96,50 @@ def retry_after_commits(read: Callable[[], Result]) -> Result:
 
 
 def _list_one_state(root: Location, pattern: list[str]) -> Snapshot:
-    """No listing is atomic. If two agree, they are what was there when the journals were read between them.
+    """List a folder as it was at one moment, though no single listing is atomic.
 
-    In a table that keeps gaining files, none may agree. If no file has gone either, the first is made up to whole writes.
+    It is listed before and after its journals and manifest are read. If the two listings agree, they are what was
+    there in between. In a table that keeps gaining files, they may never agree. If no file has gone either, the first
+    listing is used, with the rest of the files of each write that it saw a part of.
     """
-    before, commit_files, has_lost_files = list_matches(root, pattern, True), set[str](), True
+    before = list_matches(root, pattern, sizes=True)
+    commit_files: set[str] = set()
+    has_lost_files = True  # Until two listings have shown otherwise.
     last_manifest = None
-    for attempt in range(_ATTEMPTS):
+    for attempt in range(_MAX_ATTEMPTS):
         commit_files |= {name for name in before.hidden if is_commit_file(name)}
         if attempt:  # A writer is at work, whose journal a listing may miss.
             commit_files.add(JOURNAL)
-        check = partial(refuse_foreign_table_above, root, next(iter(before.data), ""))
-        (commits, manifest), _ = root.together(partial(_read_state, root, before, commit_files), check)
+        example_file = next(iter(before.data), "")
+        refuse_foreign_table = partial(refuse_foreign_table_above, root, example_file)
+        read_state = partial(_read_state, root, before, commit_files)
+        (commits, manifest), _ = root.together(read_state, refuse_foreign_table)
+        # Sizes are slow to list, and the first attempt nearly always succeeds without those of this listing.
         after = list_matches(root, pattern, sizes=attempt > 0)
         has_all_journals = not any(map(is_commit_file, after.hidden - commit_files))
-        is_equal = before.data.keys() == after.data.keys() and (MANIFEST in before.hidden) == (
-            MANIFEST in after.hidden
-        )
+        agree_on_manifest = (MANIFEST in before.hidden) == (MANIFEST in after.hidden)
+        is_equal = agree_on_manifest and before.data.keys() == after.data.keys()
         has_only_gained = before.data.keys() <= after.data.keys()
         is_steady = has_only_gained and not has_lost_files and manifest == last_manifest
         if has_all_journals and (is_equal or (is_steady and attempt >= _ATTEMPTS_FOR_EQUAL_LISTINGS - 1)):
             refuse_foreign_table_below(root, [*before.hidden, *before.data])
             files = before.data if is_equal else _complete_writes(before.data, after.data, commits)
             return Snapshot(root, dict(sorted(files.items())), manifest=manifest, open_commits=tuple(commits))
+        logger.debug("listing %s again, since it changed during attempt %d", root, attempt + 1)
         has_lost_files, last_manifest = not has_only_gained, manifest
         if has_lost_files:
             time.sleep(_FIRST_PAUSE_SECONDS * 2**attempt)
-        before = list_matches(root, pattern, True) if has_lost_files or not attempt else after
+        can_reuse_listing = (
+            attempt > 0 and not has_lost_files
+        )  # It has sizes, and no pause has made it stale.
+        before = after if can_reuse_listing else list_matches(root, pattern, sizes=True)
     raise OSError(f"the files of {root} keep changing; read them when the writer has done")
 
 
 def _read_state(
     root: Location, listing: Listing, commit_files: Iterable[str]
 ) -> tuple[list[OpenCommit], Manifest | None]:
-    """Read the journals that bear on a folder, and then the manifest that goes with them."""
+    """Read the journals that affect a folder, and then the manifest that goes with them."""
     folders = [root, *(root / name for name in listing.links)]
     above, below = root.together(
         partial(find_commits_above, folders), partial(find_commits_below, root, commit_files)
@@ -151,12 +164,16 @@ def _complete_writes(
 ) -> dict[str, int]:
     """Add the later files of each write that the first listing saw a part of. It had ended, or a journal tells of it."""
 
-    def write_of(path: str) -> str:
-        return (_WRITE_ID.findall(path.rpartition("/")[2]) or [path])[-1]
+    def find_write_id(path: str) -> str:
+        ids = _WRITE_ID.findall(path.rpartition("/")[2])
+        return ids[-1] if ids else path
 
-    committed = [name for commit in commits if commit.journal.committed for name in commit.journal.add]
-    seen = set(map(write_of, [*before, *committed]))
-    return {name: size for name, size in after.items() if write_of(name) in seen}
+    seen_files = list(before)
+    for commit in commits:
+        if commit.journal.committed:
+            seen_files += commit.journal.add
+    seen_writes = set(map(find_write_id, seen_files))
+    return {name: size for name, size in after.items() if find_write_id(name) in seen_writes}
 
 
 def _leave_out_uncommitted(snapshot: Snapshot, allows_damage: bool) -> dict[str, int]:
@@ -166,20 +183,24 @@ def _leave_out_uncommitted(snapshot: Snapshot, allows_damage: bool) -> dict[str,
         return files
     parts = {name: name.rpartition("/") for name in files}
     real_folders = {folder: (root / folder).real().path.rstrip("/") for folder, _, _ in parts.values()}
-    real_paths = {name: f"{real_folders[folder]}/{own}" for name, (folder, _, own) in parts.items()}
+    real_paths = {name: f"{real_folders[folder]}/{base}" for name, (folder, _, base) in parts.items()}
     listed = set(real_paths.values())
     left_out: set[str] = set()
     for commit in snapshot.open_commits:
         names, problem = _list_left_out(commit, listed)
-        # A commit that has gone on since may have explained it.
+        # If the journal has changed since it was read, the problem may only be the commit's own progress.
         if problem and not allows_damage and Journal.read(commit.table) == commit.journal:
             raise describe_damage(commit.table, commit.journal, problem)
         left_out.update(map(commit.real_path, names))
+    logger.debug("skipping %d files of %s, since a commit is unfinished", len(left_out & listed), root)
     return {name: size for name, size in files.items() if real_paths[name] not in left_out}
 
 
 def _list_left_out(commit: OpenCommit, listed: set[str]) -> tuple[Iterable[str], str | None]:
-    """Also return what is wrong with the side that readers see, since someone may have tidied up after a crash."""
+    """Return the files that readers must skip, and what is wrong with the others, if anything.
+
+    Something can be wrong because someone may have removed or replaced files after a crash.
+    """
     table, journal = commit.table, commit.journal
     kept = journal.add if journal.committed else journal.remove
     unseen = [name for name in kept if commit.real_path(name) not in listed and not name.endswith(".crc")]
@@ -190,11 +211,8 @@ def _list_left_out(commit: OpenCommit, listed: set[str]) -> tuple[Iterable[str],
         return journal.add, problem
     old = {name: stamp for name, stamp in journal.remove.items() if commit.real_path(name) in listed}
     changed = compare_files(table, old).changed
-    if (
-        changed
-        and len(changed) == len(old)
-        and all(now.size == old[name].size for name, now in changed.items())
-    ):
+    have_same_sizes = all(stamp.size == old[name].size for name, stamp in changed.items())
+    if changed and len(changed) == len(old) and have_same_sizes:
         # These may be the old files after a copy of the table, or new ones that have taken their names.
         problem = f"{min(changed)} has been changed since"
     return old.keys() - changed.keys(), problem

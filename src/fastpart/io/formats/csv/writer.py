@@ -1,13 +1,15 @@
-"""Writes rows as CSV or lines of text that read back as they were."""
+"""Writes rows as CSV that reads back as they were."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
 import pyarrow as pa
 
 from fastpart import _compute as pc
+from fastpart.io.formats.interface import FileWriter, WriteTable
 from fastpart.io.text_types import times_as_text
 from fastpart.keys import cast_key
 from fastpart.keys.casts import decode
@@ -16,67 +18,69 @@ from fastpart.keys.casts import decode
 _PLAIN_NAME = re.compile(r'(?!sep=|[ \ufeff])[^,;\t|"\r\n]+')
 
 
-def text_writer(
-    stream: pa.NativeFile, schema: pa.Schema, delimiter: str | None
-) -> Callable[[pa.Table], None]:
-    """Return a function that writes tables as CSV or, without a ``delimiter``, as lines."""
-    if delimiter is None and len(schema) != 1:
-        raise ValueError(f"lines of text hold one column, not {len(schema)}; write CSV or Parquet")
-    unwritten = [] if delimiter is None else [_csv_header(schema, delimiter)]
+class CsvWriter(FileWriter):
+    def __init__(self, schema: pa.Schema, delimiter: str) -> None:
+        self.schema = schema
+        self._delimiter = delimiter
+        self._header = _encode_header(schema, delimiter)
 
-    def write(table: pa.Table) -> None:
-        # The header waits for the first rows, so that an early refusal leaves none.
-        unwritten.extend(
-            _text_lines(batch) if delimiter is None else _csv_rows(batch, delimiter)
-            for batch in table.to_batches()
-        )
-        while unwritten:
-            stream.write(unwritten.pop(0))
+    @contextmanager
+    def open(
+        self, stream: pa.NativeFile, first_tables: list[pa.Table], is_whole_file: bool
+    ) -> Iterator[WriteTable]:
+        # The header waits for the first rows, so that nothing reaches standard output if those are refused.
+        unwritten = [self._header]
 
-    return write
+        def write(table: pa.Table) -> None:
+            unwritten.extend(_encode_rows(batch, self._delimiter) for batch in table.to_batches())
+            while unwritten:
+                stream.write(unwritten.pop(0))
+
+        yield write
 
 
-def _csv_header(schema: pa.Schema, delimiter: str) -> bytes:
+def _encode_header(schema: pa.Schema, delimiter: str) -> bytes:
     for field in schema:
         if pa.types.is_nested(field.type) and not pa.types.is_run_end_encoded(field.type):
             raise TypeError(
                 f"CSV cannot hold column {field.name!r} of type {field.type}; write Parquet or Arrow"
             )
-    names = (
-        name if _PLAIN_NAME.fullmatch(name) else '"' + name.replace('"', '""') + '"' for name in schema.names
-    )
-    return delimiter.join(names).encode() + b"\n"
+    return delimiter.join(map(_quote_name, schema.names)).encode() + b"\n"
 
 
-def _csv_rows(batch: pa.RecordBatch, delimiter: str) -> pa.Buffer:
+def _quote_name(name: str) -> str:
+    if _PLAIN_NAME.fullmatch(name):
+        return name
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _encode_rows(batch: pa.RecordBatch, delimiter: str) -> pa.Buffer:
     """Return rows as CSV, with quotes only where they are needed: pyarrow's writer quotes all text."""
     fields = [
-        _quoted(_as_text(column, name), delimiter)
+        _quote_values(format_values(column, name), delimiter)
         for name, column in zip(batch.schema.names, batch.columns, strict=True)
     ]
     if all(field.null_count for field in fields):  # A row of nulls must not read back as a blank one.
-        fields[0] = pc.if_else(reduce(pc.or_, map(pc.is_valid, fields)), fields[0], _text('""'))
-    fields[-1] = _joined(fields[-1], _text(""), between="\n")
-    return _characters(_joined(*fields, between=delimiter))
+        fields[0] = pc.if_else(reduce(pc.or_, map(pc.is_valid, fields)), fields[0], _text_scalar('""'))
+    fields[-1] = _join_values(fields[-1], _text_scalar(""), between="\n")
+    return _value_bytes(_join_values(*fields, between=delimiter))
 
 
-def _text_lines(batch: pa.RecordBatch) -> pa.Buffer:
-    """Return one column as lines. A null is an empty line, as in Spark."""
-    lines = _as_text(batch.column(0), batch.schema.names[0])
-    if _holds_any(lines, "\r\n"):
-        raise ValueError(f"a value of {batch.schema.names[0]!r} holds a line break; write CSV or Parquet")
-    return _characters(_joined(lines, _text(""), between="\n"))
+def join_lines(lines: pa.Array) -> pa.Buffer:
+    """Return text values as lines. A null becomes an empty line."""
+    return _value_bytes(_join_values(lines, _text_scalar(""), between="\n"))
 
 
-def _text(value: str) -> pa.Scalar:
+def _text_scalar(value: str) -> pa.Scalar:
     return pa.scalar(value, pa.large_string())
 
 
-def _joined(*parts: Any, between: str) -> pa.Array:
-    return pc.binary_join_element_wise(*parts, _text(between), null_handling="replace")
+def _join_values(*parts: Any, between: str) -> pa.Array:
+    return pc.binary_join_element_wise(*parts, _text_scalar(between), null_handling="replace")
 
 
-def _as_text(column: pa.Array, name: str) -> pa.Array:
+def format_values(column: pa.Array, name: str) -> pa.Array:
+    """Return a column as text that reads back as the same values."""
     column = decode(column)
     if column.type == pa.uuid():
         column = cast_key(column, "string", name)
@@ -94,7 +98,8 @@ def _as_text(column: pa.Array, name: str) -> pa.Array:
         ) from error
 
 
-def _characters(text: pa.Array) -> pa.Buffer:
+def _value_bytes(text: pa.Array) -> pa.Buffer:
+    """Return the bytes of all the values of a large_string array, without copying them."""
     _, offsets, data = text.buffers()
     if data is None or not len(text):
         return pa.py_buffer(b"")
@@ -102,15 +107,17 @@ def _characters(text: pa.Array) -> pa.Buffer:
     return data[ends[text.offset] : ends[-1]]
 
 
-def _holds_any(text: pa.Array, marks: str) -> bool:
-    characters = _characters(text).to_pybytes()
-    return any(mark in characters for mark in marks.encode())
+def contains_any(text: pa.Array, wanted: str) -> bool:
+    characters = _value_bytes(text).to_pybytes()
+    return any(byte in characters for byte in wanted.encode())
 
 
-def _quoted(text: pa.Array, delimiter: str) -> pa.Array:
-    """Quote values that hold a mark of CSV, and empty ones, which would read back as null."""
-    marks = f'"\r\n{delimiter}'
-    if not _holds_any(text, marks) and pc.min(pc.binary_length(text)).as_py() != 0:
+def _quote_values(text: pa.Array, delimiter: str) -> pa.Array:
+    """Quote values that hold a quote, a line end or the delimiter, and empty ones, which would read back as null."""
+    special = f'"\r\n{delimiter}'
+    if not contains_any(text, special) and pc.min(pc.binary_length(text)).as_py() != 0:
         return text
-    quoted = _joined(_text('"'), pc.replace_substring(text, '"', '""'), _text('"'), between="")
-    return pc.if_else(pc.match_substring_regex(text, f"^$|[{marks}]"), quoted, text)
+    quoted = _join_values(
+        _text_scalar('"'), pc.replace_substring(text, '"', '""'), _text_scalar('"'), between=""
+    )
+    return pc.if_else(pc.match_substring_regex(text, f"^$|[{special}]"), quoted, text)

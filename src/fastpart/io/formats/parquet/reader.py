@@ -1,30 +1,71 @@
-"""Reads Parquet files through pyarrow."""
+"""Reads Parquet files through pyarrow, in batches of a bounded number of bytes.
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import compress, islice, pairwise, starmap
+pyarrow sizes its batches in rows, and a row may have any size. So the number of rows is first estimated from the
+footer, and then corrected after each batch.
+"""
 
-import numpy as np
+import logging
+from collections.abc import Iterator, Sequence
+from itertools import chain, compress
+from typing import NamedTuple
+
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from fastpart import _compute as pc
 from fastpart._arrow.take import dictionaries_in
 from fastpart._runtime.budget import Budget
 from fastpart._runtime.spill_files import SpillFolder
 from fastpart._runtime.threads import spare_threads
+from fastpart.io.formats.interface import DictionaryColumns, ReadRequest
+from fastpart.io.formats.parquet.column_chunks import (
+    has_varied_indices,
+    is_dictionary_text,
+    list_leaves_by_column,
+    may_repeat_long_entries,
+)
 
-# The columns that are read as dictionaries, each nested one with a flag for each of its leaves.
-Coded = Mapping[str, Sequence[bool] | None]
+logger = logging.getLogger(__name__)
 
-_FEW_ROWS, _CAREFUL_ROWS, _MAX_BATCH_ROWS = 512, 32, 1 << 18
-_LEAST_BUFFER_BYTES = 16 << 10
-_PAGE_BYTES, _COPIES_OF_PAGE, _FEW_BANDS = 1 << 20, 3, 2
-_SHARED_BYTES = 2 << 20  # Less is decoded sooner than another thread wakes.
-_SHORT_DICTIONARY, _SAMPLED_GROUPS = 128, 4
-_CODED_BYTES = 2  # For each row, with its share of the dictionary.
-_SURPRISE = 4  # A batch may be this many times its planned size.
-_WIDTHS = {"INT64": 8, "DOUBLE": 8, "INT96": 8, "BOOLEAN": 0, "FIXED_LEN_BYTE_ARRAY": 16}
+# For each leaf that is read, by its position: the bytes that a row of it decodes to, or None if that varies.
+LeafWidths = dict[int, int | None]
+
+_MAX_BATCH_ROWS = 1 << 18
+_MAX_OVERSHOOT = 4  # A batch may be this many times its planned size.
+_PROBE_ROWS = 32  # The size of a batch while a few rows to come may be very large.
+# Decoding fewer bytes, or batches of fewer rows, takes less time than waking another thread.
+_MIN_THREADED_BYTES = 2 << 20
+_MIN_THREADED_ROWS = 512
+_LOCAL_BUFFER_BYTES = 2 << 20  # For all columns together.
+_REMOTE_BUFFER_FACTOR = 4  # The columns share the buffer, and each refill is a request.
+_MIN_COLUMN_BUFFER_BYTES = 16 << 10
+# A leaf that is being read holds about three pages: one compressed, one decompressed, and its dictionary.
+_PAGES_PER_OPEN_LEAF = 3
+_PAGE_BYTES = 1 << 20  # Most writers' default.
+_MAX_UNSPILLED_COLUMN_SETS = 2  # Exceeding the decoders' budget by this factor costs less than a spill.
+# The least that a value of each physical type decodes to. The others take 4 bytes, for a number or an offset.
+_DECODED_BYTES = {"INT64": 8, "DOUBLE": 8, "INT96": 8, "BOOLEAN": 0, "FIXED_LEN_BYTE_ARRAY": 16}
+
+
+class _RowGroupRun(NamedTuple):
+    """Row groups that are small enough to be decoded together, or one larger one."""
+
+    row_groups: list[int]
+    num_rows: int
+
+
+class _DecodedSize(NamedTuple):
+    """What the footer says of some leaves of a run.
+
+    Attributes:
+        num_rows: Its rows.
+        num_bytes: An estimate of their decoded size.
+        safe_batch_rows: If a dictionary has been read, how many rows of its longest entry a batch can hold.
+    """
+
+    num_rows: int
+    num_bytes: int
+    safe_batch_rows: int | None
 
 
 def open_parquet(
@@ -33,291 +74,289 @@ def open_parquet(
     footer: pq.FileMetaData | None = None,
     coded: Sequence[int | str] = (),
 ) -> pq.ParquetFile:
+    """Open a file with a buffer for each column. The ``coded`` columns or leaves are read as dictionaries."""
     return pq.ParquetFile(
         stream,
         metadata=footer,
         read_dictionary=coded or None,
-        pre_buffer=False,  # Else all that has been read stays in memory.
-        buffer_size=max(buffer_bytes, _LEAST_BUFFER_BYTES),
+        pre_buffer=False,  # Otherwise all that has been read stays in memory.
+        buffer_size=max(buffer_bytes, _MIN_COLUMN_BUFFER_BYTES),
         coerce_int96_timestamp_unit="us",  # Nanoseconds wrap round outside the years 1677 to 2262.
         page_checksum_verification=True,
     )
 
 
-def group_sizes(about: pq.FileMetaData, file_bytes: int | None) -> tuple[tuple[int, int], ...]:
-    """Return each row group's rows and stored bytes: exactly, or far sooner as its share of ``file_bytes``."""
-    groups = list(map(about.row_group, range(about.num_row_groups)))
-    if file_bytes is not None:
-        return tuple(
-            (group.num_rows, file_bytes * group.num_rows // max(about.num_rows, 1)) for group in groups
-        )
-    return tuple(
-        (group.num_rows, sum(group.column(at).total_compressed_size for at in range(group.num_columns)))
-        for group in groups
+def read_parquet(stream: pa.NativeFile, request: ReadRequest) -> Iterator[pa.RecordBatch]:
+    """Yield the wanted columns. Raise if a row group has fewer rows than the footer says."""
+    buffer_bytes = _REMOTE_BUFFER_FACTOR * request.buffer_bytes or _LOCAL_BUFFER_BYTES
+    parquet = _open_with_dictionaries(
+        stream, buffer_bytes // len(request.columns), request.metadata.footer, request.dictionary_columns
     )
-
-
-def repeating_leaves(about: pq.FileMetaData) -> list[list[bool]]:
-    """Tell for each leaf of each column whether it is text that is little but codes, in a few row groups all over."""
-    count = about.num_row_groups
-    groups = map(
-        about.row_group, {count * at // _SAMPLED_GROUPS for at in range(_SAMPLED_GROUPS * bool(count))}
-    )
-    if not (large := [group for group in groups if group.num_rows >= _FEW_ROWS]):
-        return []
-    flags = (
-        all(
-            chunk.physical_type == "BYTE_ARRAY"
-            and chunk.has_dictionary_page
-            and chunk.total_uncompressed_size < _CODED_BYTES * chunk.num_values
-            for chunk in (group.column(at) for group in large)
-        )
-        for at in range(about.num_columns)
-    )
-    return [
-        list(islice(flags, len(leaves)))
-        for leaves in _leaves_by_column(open_parquet(pa.BufferReader(b""), footer=about))
-    ]
-
-
-def _leaves_by_column(parquet: pq.ParquetFile) -> list[range]:
-    paths = parquet.reader.column_paths
-    firsts = [at for at, path in enumerate(paths) if not at or len(path) == 1 or path[0] != paths[at - 1][0]]
-    return list(starmap(range, pairwise([*firsts, len(paths)])))
-
-
-def first_entries(
-    stream: pa.NativeFile, about: pq.FileMetaData, group: int, leaves: list[int]
-) -> list[pa.Array]:
-    """Return the dictionaries that some leaves have in a row group."""
-    reader = pq.ParquetFile(
-        stream, metadata=about, read_dictionary=leaves, pre_buffer=False, buffer_size=_LEAST_BUFFER_BYTES
-    ).reader
-
-    first = next(reader.iter_batches(1, [group], leaves, use_threads=False))
-    return [found for column in first.columns for found in dictionaries_in(column)]
-
-
-def read_parquet(
-    stream: pa.NativeFile,
-    footer: pq.FileMetaData | None,
-    columns: Sequence[int],
-    row_groups: Sequence[int] | None,
-    budget: Budget,
-    buffer_bytes: int,
-    coded: Coded,
-) -> Iterator[pa.RecordBatch]:
-    as_codes: list[int | str] = [name for name, leaves in coded.items() if leaves is None]
-    if len(as_codes) < len(coded):
-        parquet = open_parquet(stream, footer=footer)
-        footer, paths = parquet.metadata, parquet.reader.column_paths
-        for own in _leaves_by_column(parquet):
-            as_codes += compress(own, coded.get(paths[own[0]][0]) or ())
-    parquet = open_parquet(stream, buffer_bytes // len(columns), footer, as_codes)
-    schema, about, paths = parquet.schema_arrow, parquet.metadata, parquet.reader.column_paths
-    names = schema.names
-    stored = sorted(set(columns))
-    wanted = {names[at] for at in stored}
-    if len(set(names)) < len(names):
-        stored, wanted = list(range(len(names))), set(names)
-    # By leaf, because pyarrow takes a dot in a name for a path into a struct.
-    leaves = [at for at, path in enumerate(paths) if path[0] in wanted]
-    order = [stored.index(at) for at in columns]
-    is_ordered = order == list(range(len(stored)))
-    kinds = dict(zip(names, schema.types, strict=True)) if len(set(names)) == len(names) else {}
-    widths = {at: _width(kinds.get(paths[at][0])) for at in leaves}
-    row_bytes = None if None in widths.values() else sum(filter(None, widths.values()))
-    for run, missing in _runs(
-        about, range(about.num_row_groups) if row_groups is None else row_groups, row_bytes, budget
-    ):
-        rows = missing
-        for batch in _read_in_bands(stream, parquet, run, widths, budget):
-            missing -= batch.num_rows
-            yield batch if is_ordered else batch.select(order)
-        if missing:
+    decoded_columns, widths = _choose_leaves(parquet, request.columns)
+    wanted_order = [decoded_columns.index(position) for position in request.columns]
+    is_in_order = wanted_order == list(range(len(decoded_columns)))
+    footer = parquet.metadata
+    row_groups = range(footer.num_row_groups) if request.row_groups is None else request.row_groups
+    for run in _combine_small_row_groups(footer, row_groups, widths, request.budget.batch):
+        rows_read = 0
+        for batch in _read_run(stream, parquet, run.row_groups, widths, request.budget):
+            rows_read += batch.num_rows
+            yield batch if is_in_order else batch.select(wanted_order)
+        if rows_read != run.num_rows:
+            others = " and on" if len(run.row_groups) > 1 else ""
             raise ValueError(
-                f"row group {run[0]}{' and on' * (len(run) > 1)} holds {rows - missing} of its {rows} rows"
+                f"row group {run.row_groups[0]}{others} holds {rows_read} of its {run.num_rows} rows"
             )
 
 
-def _width(kind: pa.DataType | None) -> int | None:
-    """Return the bytes that each row of a column is read into, if they are all the same."""
-    if kind is not None and (
-        pa.types.is_primitive(kind) or pa.types.is_decimal(kind) or pa.types.is_dictionary(kind)
+def _open_with_dictionaries(
+    stream: pa.NativeFile, buffer_bytes: int, footer: pq.FileMetaData | None, columns: DictionaryColumns
+) -> pq.ParquetFile:
+    as_dictionaries: list[int | str] = [name for name, leaf_flags in columns.items() if leaf_flags is None]
+    if len(as_dictionaries) < len(
+        columns
+    ):  # The others go by their leaves' positions, which the footer gives.
+        parquet = open_parquet(stream, footer=footer)
+        footer, paths = parquet.metadata, parquet.reader.column_paths
+        for leaves in list_leaves_by_column(parquet):
+            column_name, *_ = paths[leaves.start]
+            as_dictionaries += compress(leaves, columns.get(column_name) or ())
+    return open_parquet(stream, buffer_bytes, footer, as_dictionaries)
+
+
+def _choose_leaves(parquet: pq.ParquetFile, columns: Sequence[int]) -> tuple[list[int], LeafWidths]:
+    """Return the positions of the columns that will be decoded, in the file's order, and their leaves.
+
+    Columns are asked for by leaf, because pyarrow takes a dot in a name for a path into a struct.
+    """
+    schema, paths = parquet.schema_arrow, parquet.reader.column_paths
+    names = schema.names
+    if len(set(names)) < len(names):  # A path does not tell which column it belongs to, so all are decoded.
+        return list(range(len(names))), dict.fromkeys(range(len(paths)))
+    positions, types = sorted(set(columns)), schema.types
+    widths_by_name = {names[position]: _fixed_width(types[position]) for position in positions}
+    widths = {leaf: widths_by_name[path[0]] for leaf, path in enumerate(paths) if path[0] in widths_by_name}
+    return positions, widths
+
+
+def _fixed_width(data_type: pa.DataType) -> int | None:
+    """Return the bytes that each row of a column decodes to, if they are all the same."""
+    if (
+        pa.types.is_primitive(data_type)
+        or pa.types.is_decimal(data_type)
+        or pa.types.is_dictionary(data_type)
     ):
-        return 0 if kind == pa.null() else kind.bit_width // 8
+        return 0 if data_type == pa.null() else data_type.bit_width // 8
     return None
 
 
-def _runs(
-    about: pq.FileMetaData, groups: Sequence[int], row_bytes: int | None, budget: Budget
-) -> Iterator[tuple[list[int], int]]:
-    """Yield row groups, small ones several at a time, with their number of rows."""
+def _sum_fixed_widths(widths: LeafWidths) -> int:
+    return sum(filter(None, widths.values()))
+
+
+def _combine_small_row_groups(
+    footer: pq.FileMetaData, row_groups: Sequence[int], widths: LeafWidths, max_bytes: int
+) -> Iterator[_RowGroupRun]:
+    """Yield the row groups that have rows, small ones several at a time."""
+    row_bytes = None if None in widths.values() else _sum_fixed_widths(widths)
     run: list[int] = []
-    rows, size, most = 0, 0, budget.batch
-    for at in groups:
-        group = about.row_group(at)
-        weight = group.total_byte_size if row_bytes is None else row_bytes * group.num_rows
-        if run and (rows + group.num_rows > _MAX_BATCH_ROWS or size + weight > most):
-            yield run, rows
-            run, rows, size = [], 0, 0
+    run_rows = run_bytes = 0
+    for index in row_groups:
+        group = footer.row_group(index)
+        group_bytes = group.total_byte_size if row_bytes is None else row_bytes * group.num_rows
+        if run and (run_rows + group.num_rows > _MAX_BATCH_ROWS or run_bytes + group_bytes > max_bytes):
+            yield _RowGroupRun(run, run_rows)
+            run, run_rows, run_bytes = [], 0, 0
         if group.num_rows:
-            run.append(at)
-            rows, size = rows + group.num_rows, size + weight
+            run.append(index)
+            run_rows += group.num_rows
+            run_bytes += group_bytes
     if run:
-        yield run, rows
-
-
-def _read_in_bands(
-    stream: pa.NativeFile,
-    parquet: pq.ParquetFile,
-    run: list[int],
-    widths: dict[int, int | None],
-    budget: Budget,
-) -> Iterator[pa.RecordBatch]:
-    """Each open column holds a page and a dictionary. If all together are too many, bands of them go through a file."""
-    about, paths = parquet.metadata.row_group(run[0]), parquet.reader.column_paths
-    bands: list[list[int]] = [[]]
-    held = 0
-    for at in widths if about.total_byte_size * _COPIES_OF_PAGE > budget.decoders else ():
-        size = _COPIES_OF_PAGE * min(about.column(at).total_uncompressed_size, _PAGE_BYTES)
-        if bands[-1] and held + size > budget.decoders and paths[at][0] != paths[bands[-1][-1]][0]:
-            bands.append([])
-            held = 0
-        bands[-1].append(at)
-        held += size
-    if len(bands) <= _FEW_BANDS:
-        yield from _read_run(stream, parquet, run, widths, budget.batch, budget.at_worst)
-        return
-    with SpillFolder(budget.spill_dir) as folder:
-        file = folder.create_file()
-        readers: list[Iterator[pa.RecordBatch]] = []
-        for band in bands:
-            batches = _read_run(
-                stream,
-                parquet,
-                run,
-                {at: widths[at] for at in band},
-                budget.batch * len(band) // len(widths),
-                0,
-            )
-            extents = [file.write_table(batch) for batch in batches]
-            readers.append(batch for extent in extents for batch in file.read_table(extent).to_batches())
-        yield from _side_by_side(readers)
-
-
-def _side_by_side(readers: list[Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
-    """Join streams of the same rows' columns, whose batches may end at different rows."""
-    parts = [next(reader) for reader in readers]
-    schema, rows = pa.schema([field for part in parts for field in part.schema]), min(map(len, parts))
-    while True:
-        yield pa.RecordBatch.from_arrays(
-            [column for part in parts for column in part.slice(0, rows).columns], schema=schema
-        )
-        parts = [part.slice(rows) for part in parts]
-        for at, reader in enumerate(readers):
-            if not len(parts[at]):
-                if (more := next(reader, None)) is None:
-                    return
-                parts[at] = more
-        rows = min(map(len, parts))
+        yield _RowGroupRun(run, run_rows)
 
 
 def _read_run(
+    stream: pa.NativeFile, parquet: pq.ParquetFile, row_groups: list[int], widths: LeafWidths, budget: Budget
+) -> Iterator[pa.RecordBatch]:
+    """Read some row groups. If the decoders of all the columns do not fit in memory, spill a set of columns at a time."""
+    column_sets = _split_columns(parquet, row_groups[0], widths, budget.decoders)
+    if len(column_sets) <= _MAX_UNSPILLED_COLUMN_SETS:
+        yield from _decode(stream, parquet, row_groups, widths, budget.batch, budget.at_worst)
+        return
+    logger.debug(
+        "spilling row group %d in %d sets of columns, since %d columns cannot be decoded at once in %d bytes",
+        row_groups[0],
+        len(column_sets),
+        len(widths),
+        budget.decoders,
+    )
+    with SpillFolder(budget.spill_dir) as folder:
+        file = folder.create_file()
+        readers: list[Iterator[pa.RecordBatch]] = []
+        for leaves in column_sets:
+            set_widths = {leaf: widths[leaf] for leaf in leaves}
+            batch_bytes = budget.batch * len(leaves) // len(widths)
+            batches = _decode(stream, parquet, row_groups, set_widths, batch_bytes, worst_case_bytes=0)
+            extents = [file.write_table(batch) for batch in batches]
+            readers.append(batch for extent in extents for batch in file.read_table(extent).to_batches())
+        yield from _zip_columns(readers)
+
+
+def _split_columns(
+    parquet: pq.ParquetFile, row_group: int, widths: LeafWidths, max_bytes: int
+) -> list[list[int]]:
+    """Cut the leaves into sets whose decoders fit ``max_bytes``. The leaves of one column stay together."""
+    group = parquet.metadata.row_group(row_group)
+    if group.total_byte_size * _PAGES_PER_OPEN_LEAF <= max_bytes:
+        return [list(widths)]
+    column_names = [path[0] for path in parquet.reader.column_paths]
+    column_sets: list[list[int]] = []
+    leaves: list[int] = []
+    set_bytes = 0
+    for leaf in widths:
+        leaf_bytes = _PAGES_PER_OPEN_LEAF * min(group.column(leaf).total_uncompressed_size, _PAGE_BYTES)
+        if leaves and set_bytes + leaf_bytes > max_bytes and column_names[leaf] != column_names[leaves[-1]]:
+            column_sets.append(leaves)
+            leaves, set_bytes = [], 0
+        leaves.append(leaf)
+        set_bytes += leaf_bytes
+    return [*column_sets, leaves]
+
+
+def _zip_columns(readers: list[Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
+    """Join streams that have different columns of the same rows. Their batches may end at different rows."""
+    parts = [next(reader) for reader in readers]
+    schema = pa.schema([field for part in parts for field in part.schema])
+    while True:
+        num_rows = min(map(len, parts))
+        columns = [column for part in parts for column in part.slice(0, num_rows).columns]
+        yield pa.RecordBatch.from_arrays(columns, schema=schema)
+        del columns  # Or else the used batches would stay in memory while the next are read.
+        parts = [part.slice(num_rows) for part in parts]
+        for index, reader in enumerate(readers):
+            if not len(parts[index]):
+                parts[index] = next(reader, None)
+                if parts[index] is None:
+                    return
+
+
+def _decode(
     stream: pa.NativeFile,
     parquet: pq.ParquetFile,
-    run: list[int],
-    widths: dict[int, int | None],
+    row_groups: list[int],
+    widths: LeafWidths,
     batch_bytes: int,
-    worst_bytes: int,
+    worst_case_bytes: int,
 ) -> Iterator[pa.RecordBatch]:
-    """Size each batch by what has come so far, and by what the footer says may be yet to come."""
-    reader, leaves = parquet.reader, list(widths)
-    uneven = [at for at, width in widths.items() if width is None]
-    most, alarm, fixed = _MAX_BATCH_ROWS, _SURPRISE * batch_bytes, sum(filter(None, widths.values()))
-    rows_left = bytes_left = 0
-    is_probed = False
-    for group in run:
-        about = parquet.metadata.row_group(group)
-        chunks = {at: about.column(at) for at in uneven}
-        rows_left += about.num_rows
-        bytes_left += fixed * about.num_rows + sum(
-            max(chunk.total_uncompressed_size, chunk.num_values * _WIDTHS.get(chunk.physical_type, 4))
-            for chunk in chunks.values()
-        )
-        # A dictionary's long entry may be repeated in every row of a batch, however small the chunk is.
-        texts = {
-            at: chunk
-            for at, chunk in chunks.items()
-            if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page
-        }
-        if coded := [
-            at
-            for at, chunk in texts.items()
-            if chunk.total_uncompressed_size * chunk.num_values * len(run)
-            > max(alarm, worst_bytes * _has_varied_codes(chunk))
-            and _may_repeat_much(chunk)
-        ]:
-            entries = first_entries(stream, parquet.metadata, group, coded)
-            longest = sum(
-                pc.max(pc.binary_length(each.cast(pa.large_binary()))).as_py() or 0 for each in entries
-            )
-            repeats = max(chunk.num_values for chunk in texts.values()) / about.num_rows
-            most, is_probed = min(most, int(alarm / max(longest * repeats, 1)) + 1), True
-    is_even = not uneven
-    rows = min(
-        most,
-        most // _SURPRISE + 1 if is_probed else most,
-        _round(batch_bytes * rows_left // max(bytes_left, 1)),
+    """Yield batches, each sized by the rows that have come so far and by what the footer says may be yet to come."""
+    reader = parquet.reader
+    variable_leaves = [leaf for leaf, width in widths.items() if width is None]
+    max_bytes = _MAX_OVERSHOOT * batch_bytes
+    size = _estimate_decoded_size(stream, parquet, row_groups, widths, max_bytes, worst_case_bytes)
+    max_rows = size.safe_batch_rows or _MAX_BATCH_ROWS
+    first_rows = _choose_first_batch_rows(size, batch_bytes, has_fixed_width=not variable_leaves)
+    use_threads = (
+        size.num_bytes > _MIN_THREADED_BYTES
+        and min(size.num_rows, max_rows) > _MIN_THREADED_ROWS
+        and spare_threads() > 1
     )
-    rows = rows_left if is_even and bytes_left <= batch_bytes else rows
-    rows = rows if is_even or bytes_left < alarm else min(rows, _CAREFUL_ROWS)
-    threads = bytes_left > _SHARED_BYTES and min(rows_left, most) > _FEW_ROWS and spare_threads() > 1
-    # pyarrow cannot make one batch of a nested column from several row groups' dictionaries.
-    is_nested = len(run) > 1 and any(len(path) > 1 for path in map(reader.column_paths.__getitem__, uneven))
-    parts = [[group] for group in run] if is_nested else [run]
-    for batch in (
-        batch for part in parts for batch in reader.iter_batches(rows, part, leaves, use_threads=threads)
-    ):
-        size, count = batch.get_total_buffer_size(), max(batch.num_rows, 1)
-        bytes_left, rows_left = bytes_left - size, rows_left - count
-        rows = min(most, _round(batch_bytes * count // max(size, 1)))
-        # If the rows to come outweigh those seen by much, the weight may lie in just a few of them.
-        is_uneven = bytes_left - 2 * rows_left * size / count > alarm
-        reader.set_batch_size(min(rows, _CAREFUL_ROWS) if is_uneven and not is_even else rows)
+    reads = [row_groups]
+    if len(row_groups) > 1:
+        paths = reader.column_paths
+        if any(len(paths[leaf]) > 1 for leaf in variable_leaves):
+            # pyarrow cannot make one batch of a nested column from several row groups' dictionaries.
+            reads = [[group] for group in row_groups]
+
+    rows_left, bytes_left, next_rows = size.num_rows, size.num_bytes, first_rows
+    batches = chain.from_iterable(
+        reader.iter_batches(next_rows, groups, list(widths), use_threads=use_threads) for groups in reads
+    )
+    for batch in batches:
+        last_bytes, last_rows = batch.get_total_buffer_size(), max(batch.num_rows, 1)
+        bytes_left -= last_bytes
+        rows_left -= last_rows
+        next_rows = min(max_rows, _round_to_power_of_two(batch_bytes * last_rows // max(last_bytes, 1)))
+        # If the rows to come are much larger than those just seen, the bytes may lie in only a few of them.
+        unexplained_bytes = bytes_left - 2 * rows_left * last_bytes / last_rows
+        if variable_leaves and unexplained_bytes > max_bytes:
+            reader.set_batch_size(min(next_rows, _PROBE_ROWS))
+        else:
+            reader.set_batch_size(next_rows)
         yield batch
 
 
-def _has_varied_codes(chunk: pq.ColumnChunkMetaData) -> bool:
-    """Codes that take over a byte a row, even packed and compressed, are hardly the same few over and over."""
-    entries = chunk.data_page_offset - (chunk.dictionary_page_offset or 0)
-    return 0 < entries < chunk.total_compressed_size - chunk.num_values
-
-
-def _may_repeat_much(chunk: pq.ColumnChunkMetaData) -> bool:
-    """It cannot if its dictionary is too small for a long entry, even under Snappy; and will not if it soon gave that up."""
-    stored = chunk.data_page_offset - (chunk.dictionary_page_offset or 0)
-    is_short = chunk.compression in ("SNAPPY", "UNCOMPRESSED") and 0 < stored <= _SHORT_DICTIONARY
-    is_plain = (
-        0 < 2 * stored < chunk.total_compressed_size and chunk.total_uncompressed_size > 16 * chunk.num_values
+def _choose_first_batch_rows(size: _DecodedSize, batch_bytes: int, has_fixed_width: bool) -> int:
+    if has_fixed_width and size.num_bytes <= batch_bytes:
+        return size.num_rows
+    num_rows = min(
+        _round_to_power_of_two(batch_bytes * size.num_rows // max(size.num_bytes, 1)), _MAX_BATCH_ROWS
     )
-    return not (is_short or is_plain)
+    if size.safe_batch_rows is not None:
+        num_rows = min(num_rows, size.safe_batch_rows // _MAX_OVERSHOOT + 1)
+    if not has_fixed_width and size.num_bytes >= _MAX_OVERSHOOT * batch_bytes:
+        return min(num_rows, _PROBE_ROWS)
+    return num_rows
 
 
-def _round(rows: int) -> int:
-    """Return a power of two, so that bands and row groups tend to end where batches do."""
-    return 1 << max((rows * 5 // 4).bit_length() - 1, 0)
+def _estimate_decoded_size(
+    stream: pa.NativeFile,
+    parquet: pq.ParquetFile,
+    row_groups: list[int],
+    widths: LeafWidths,
+    max_bytes: int,
+    worst_case_bytes: int,
+) -> _DecodedSize:
+    """Estimate a run's size from the footer, and from those dictionaries that could make a batch pass ``max_bytes``.
+
+    A dictionary's longest entry may be repeated in every row, however small its chunk is. Where that is unlikely,
+    the dictionary is read only if a batch could also pass ``worst_case_bytes``.
+    """
+    footer, fixed_row_bytes = parquet.metadata, _sum_fixed_widths(widths)
+    num_rows = num_bytes = 0
+    safe_batch_rows = None
+    for index in row_groups:
+        group = footer.row_group(index)
+        num_rows += group.num_rows
+        num_bytes += fixed_row_bytes * group.num_rows
+        risky_leaves, max_values = [], 0
+        for leaf, width in widths.items():
+            if width is not None:
+                continue
+            chunk = group.column(leaf)
+            chunk_bytes, num_values = chunk.total_uncompressed_size, chunk.num_values
+            num_bytes += max(chunk_bytes, num_values * _DECODED_BYTES.get(chunk.physical_type, 4))
+            if is_dictionary_text(chunk):
+                max_values = max(max_values, num_values)
+                limit = max(max_bytes, worst_case_bytes) if has_varied_indices(chunk) else max_bytes
+                if chunk_bytes * num_values * len(row_groups) > limit and may_repeat_long_entries(chunk):
+                    risky_leaves.append(leaf)
+        if risky_leaves:
+            values_per_row = max_values / group.num_rows
+            worst_row_bytes = _sum_longest_entries(stream, footer, index, risky_leaves) * values_per_row
+            fitting_rows = int(max_bytes / max(worst_row_bytes, 1)) + 1
+            safe_batch_rows = min(safe_batch_rows or _MAX_BATCH_ROWS, fitting_rows)
+    return _DecodedSize(num_rows, num_bytes, safe_batch_rows)
 
 
-def column_spans(parquet: pq.ParquetFile) -> NDArray[np.int64]:
-    """Return where each column starts and stops in the file, by row group."""
-    about, paths = parquet.metadata, parquet.reader.column_paths
-    firsts = [own[0] for own in _leaves_by_column(parquet)]
-    spans = np.zeros((about.num_row_groups, len(paths), 2), np.int64)
-    for group in range(about.num_row_groups):
-        for at, chunk in enumerate(map(about.row_group(group).column, range(len(paths)))):
-            start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
-            spans[group, at] = start, start + chunk.total_compressed_size
-    return np.stack(
-        [np.minimum.reduceat(spans[..., 0], firsts, 1), np.maximum.reduceat(spans[..., 1], firsts, 1)], 2
-    )
+def _sum_longest_entries(
+    stream: pa.NativeFile, footer: pq.FileMetaData, row_group: int, leaves: list[int]
+) -> int:
+    """Read some leaves' dictionaries in a row group, and add up the bytes of each one's longest entry."""
+    reader = pq.ParquetFile(
+        stream,
+        metadata=footer,
+        read_dictionary=leaves,
+        pre_buffer=False,
+        buffer_size=_MIN_COLUMN_BUFFER_BYTES,
+    ).reader
+    first_row = next(reader.iter_batches(1, [row_group], leaves, use_threads=False))
+    total = 0
+    for column in first_row.columns:
+        for dictionary in dictionaries_in(column):
+            total += pc.max(pc.binary_length(dictionary.cast(pa.large_binary()))).as_py() or 0
+    return total
+
+
+def _round_to_power_of_two(num_rows: int) -> int:
+    """Round down, or up by at most a quarter. Row groups and sets of columns then tend to end where batches do."""
+    return 1 << max((num_rows * 5 // 4).bit_length() - 1, 0)

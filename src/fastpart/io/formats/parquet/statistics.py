@@ -1,95 +1,98 @@
 """What a Parquet footer's statistics say of each row group, where they can be trusted."""
 
 import re
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pyarrow as pa
 
-from fastpart.io.scan.fragments import Fragment
+from fastpart.io.formats.interface import ColumnStatistics, FileMetadata, RowGroupStatistics
 from fastpart.keys.types import plain_type
 
 _PARQUET_UNITS = {"ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _CREATED_BY = re.compile(r"(parquet-mr|parquet-cpp)(?:-arrow)?(?: version ([0-9]+)\.([0-9]+))?")
 # The first versions that compare the bytes of a decimal as a signed number.
-_RIGHT_DECIMALS_SINCE = {"parquet-mr": (1, 10), "parquet-cpp": (4, 0)}
+_DECIMALS_FIXED_IN = {"parquet-mr": (1, 10), "parquet-cpp": (4, 0)}
 # Until then, Arrow's writer left nulls and later chunks out of the statistics of a dictionary array.
-_RIGHT_DICTIONARIES_SINCE = {"parquet-cpp": (12, 0)}
+_DICTIONARIES_FIXED_IN = {"parquet-cpp": (12, 0)}
 
 
-class ColumnStatistics(NamedTuple):
-    """A column's least and greatest value in one row group, of its `comparable_type`; None if all are null."""
-
-    least: Any
-    greatest: Any
-    has_nulls: bool
-
-
-RowGroupStatistics = dict[str, ColumnStatistics]  # By column. Nothing is known of one that is missing.
-
-
-def has_usable_statistics(kind: pa.DataType) -> bool:
+def has_usable_statistics(data_type: pa.DataType) -> bool:
     """Float statistics leave out NaN, so they cannot prune."""
-    is_exact = pa.types.is_integer(kind) or pa.types.is_decimal(kind) or pa.types.is_timestamp(kind)
-    return is_exact or kind in (pa.string(), pa.binary(), pa.date32(), pa.bool_())
+    is_exact = (
+        pa.types.is_integer(data_type) or pa.types.is_decimal(data_type) or pa.types.is_timestamp(data_type)
+    )
+    return is_exact or data_type in (pa.string(), pa.binary(), pa.date32(), pa.bool_())
 
 
-def comparable_type(kind: pa.DataType) -> pa.DataType:
+def comparable_type(data_type: pa.DataType) -> pa.DataType:
     """Return the type whose Python values order as this one's do, and which any stored value fits."""
-    if pa.types.is_temporal(kind):
-        return pa.int32() if kind.bit_width == 32 else pa.int64()
-    return pa.binary() if kind == pa.string() else kind
+    if pa.types.is_temporal(data_type):
+        return pa.int32() if data_type.bit_width == 32 else pa.int64()
+    return pa.binary() if data_type == pa.string() else data_type
 
 
-def read_statistics(piece: Fragment, schema: pa.Schema, row_groups: list[int]) -> list[RowGroupStatistics]:
+def read_statistics(
+    metadata: FileMetadata, columns: Mapping[int, pa.Field], row_groups: Sequence[int]
+) -> list[RowGroupStatistics]:
     """Return the statistics of those of these columns that are read just as they are stored."""
-    footer, meaning = piece.contents.footer, piece.contents.meaning
-    found = [RowGroupStatistics() for _ in row_groups]
-    converted = {*meaning.opaque, *meaning.old_dates, *meaning.int96}
+    footer, logical_types = metadata.footer, metadata.meaning
+    statistics = [RowGroupStatistics() for _ in row_groups]
+    converted = {*logical_types.opaque, *logical_types.old_dates, *logical_types.int96}
     paths = [leaf.path for leaf in footer.schema]
-    for name, at in piece.own_columns(schema.names).items():
-        own, kind = piece.contents.schema.field(at), schema.field(name).type
-        is_same = plain_type(own.type) == kind or all(map(pa.types.is_integer, (own.type, kind)))
-        if (
-            not is_same
-            or not has_usable_statistics(kind)
-            or own.name in converted
-            or paths.count(own.name) != 1
+    for position, wanted in columns.items():
+        stored = metadata.schema.field(position)
+        if stored.name in converted or paths.count(stored.name) != 1:
+            continue
+        are_integers = pa.types.is_integer(stored.type) and pa.types.is_integer(wanted.type)
+        has_same_values = are_integers or plain_type(stored.type) == wanted.type
+        if not has_same_values or not has_usable_statistics(wanted.type):
+            continue
+        leaf_index = paths.index(stored.name)
+        leaf = footer.schema.column(leaf_index)
+        if not _is_stored_in_unit_of(leaf, wanted.type) or _is_known_to_be_wrong(
+            footer.created_by, leaf, stored.type
         ):
             continue
-        position = paths.index(own.name)
-        leaf = footer.schema.column(position)
-        if not _is_stored_in_unit_of(leaf, kind) or _is_known_to_be_wrong(footer.created_by, leaf, own.type):
-            continue
-        is_raw = comparable_type(kind) != kind
-        for row_group, known in zip(map(footer.row_group, row_groups), found, strict=True):
-            if (stored := row_group.column(position).statistics) is None:
-                continue
-            if stored.has_min_max:
-                least, greatest = (stored.min_raw, stored.max_raw) if is_raw else (stored.min, stored.max)
-                if least <= greatest:
-                    has_nulls = not stored.has_null_count or stored.null_count != 0
-                    known[name] = ColumnStatistics(least, greatest, has_nulls)
-            elif stored.has_null_count and stored.null_count == row_group.num_rows:
-                known[name] = ColumnStatistics(None, None, True)
-    return found
+        as_physical = comparable_type(wanted.type) != wanted.type
+        for row_group, by_column in zip(map(footer.row_group, row_groups), statistics, strict=True):
+            chunk_statistics = _read_chunk_statistics(row_group, leaf_index, as_physical)
+            if chunk_statistics is not None:
+                by_column[wanted.name] = chunk_statistics
+    return statistics
 
 
-def _is_stored_in_unit_of(leaf: Any, kind: pa.DataType) -> bool:
-    if not pa.types.is_temporal(kind):
+def _read_chunk_statistics(row_group: Any, leaf_index: int, as_physical: bool) -> ColumnStatistics | None:
+    stored = row_group.column(leaf_index).statistics
+    if stored is None:
+        return None
+    if not stored.has_min_max:
+        is_all_null = stored.has_null_count and stored.null_count == row_group.num_rows
+        return ColumnStatistics(least=None, greatest=None, has_nulls=True) if is_all_null else None
+    least, greatest = (stored.min_raw, stored.max_raw) if as_physical else (stored.min, stored.max)
+    if least > greatest:
+        return None
+    return ColumnStatistics(least, greatest, has_nulls=not stored.has_null_count or stored.null_count != 0)
+
+
+def _is_stored_in_unit_of(leaf: Any, data_type: pa.DataType) -> bool:
+    if not pa.types.is_temporal(data_type):
         return True
-    return _PARQUET_UNITS.get(getattr(kind, "unit", ""), "Date") in leaf.logical_type.to_json()
+    unit = _PARQUET_UNITS.get(getattr(data_type, "unit", ""), "Date")
+    return unit in leaf.logical_type.to_json()
 
 
-def _is_known_to_be_wrong(created_by: str | None, leaf: Any, kind: pa.DataType) -> bool:
+def _is_known_to_be_wrong(created_by: str | None, leaf: Any, data_type: pa.DataType) -> bool:
     """pyarrow trusts these statistics, though their writers got them wrong."""
-    if pa.types.is_decimal(kind) and "BYTE_ARRAY" in leaf.physical_type:
-        right_since = _RIGHT_DECIMALS_SINCE
-    elif pa.types.is_dictionary(kind):
-        right_since = _RIGHT_DICTIONARIES_SINCE
+    if pa.types.is_decimal(data_type) and "BYTE_ARRAY" in leaf.physical_type:
+        fixed_in = _DECIMALS_FIXED_IN
+    elif pa.types.is_dictionary(data_type):
+        fixed_in = _DICTIONARIES_FIXED_IN
     else:
         return False
     if not created_by:
         return True
     if (writer := _CREATED_BY.match(created_by)) is None:
         return False
-    return (int(writer[2] or 0), int(writer[3] or 0)) < right_since.get(writer[1], (0, 0))
+    library, major, minor = writer.groups(default="0")
+    return (int(major), int(minor)) < fixed_in.get(library, (0, 0))

@@ -15,10 +15,12 @@ import duckdb
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import fastpart as fp
 from bench.inputs import PARTITIONS, ROWS
+from bench.real_tables import KEYS, table_file
 from bench.spill_run import WORKLOADS
 from fastpart._sizes import format_size
 
@@ -112,3 +114,28 @@ def test_spilling(race, quick, workload, limit, times):
     race.note(f"{format_size(report['above_idle'])} above {format_size(report['idle'])} idle")
     assert report["rows_spilled"] == report["rows_shuffled"] > 0
     assert quick or report["above_idle"] <= limit_bytes + MARGIN
+
+
+WRITE_SCRIPT = """
+import re, sys, time, fastpart as fp
+source, out, key, sort_by = sys.argv[1:]
+fp.set_num_threads(2)
+began = time.perf_counter()
+rows = fp.write_buckets(source, out, key, 64, sort_by).num_rows
+print(rows, time.perf_counter() - began, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+def test_peak_of_a_bucket_write(race, quick, tmp_path):
+    """Routing blocks on arrival, narrowing their integers and the gather kernel all exist to lower this peak."""
+    source = table_file("lineitem", tmp_path, quick)
+
+    def run():
+        command = [sys.executable, "-c", WRITE_SCRIPT, source, tmp_path / "out", *KEYS["lineitem"]]
+        rows, seconds, peak_kib = subprocess.check_output(command).split()
+        return (int(rows), int(peak_kib) * 1024), float(seconds)
+
+    case = "lineitem into 64 sorted buckets, in a process of its own"
+    rows, peak = race(case, "fastpart", run, rounds=1, warmup=0, self_timed=True)
+    race.note(f"a peak of {format_size(peak)}")
+    assert rows == pq.read_metadata(source).num_rows

@@ -10,7 +10,7 @@ _LAYERS = {
     "_runtime.threads": ["get_num_threads", "set_num_threads"],
     "buckets.compaction": ["Compaction", "Merge", "compact"],
     "buckets.table": ["Table", "open_table"],
-    "buckets.findings": ["Problem", "Verification"],
+    "buckets.findings": ["Verification"],
     "buckets.verify": ["verify_buckets"],
     "buckets.write": ["BucketedTable", "write_buckets"],
     "errors": [
@@ -27,8 +27,9 @@ _LAYERS = {
     ],
     "grouping": ["Plan", "balance", "coalesce", "coalesce_adaptive", "round_robin"],
     "io.options": ["CsvOptions"],
-    "layouts": ["Layout"],
-    "layouts.writer": ["WrittenFile"],
+    "layouts.folder.layout": ["Layout"],
+    "layouts.verifying": ["Problem"],
+    "layouts.writing": ["WrittenFile"],
     "lineage.dataset": ["Dataset"],
     "lineage.dependencies": [
         "Dependency",
@@ -71,7 +72,6 @@ if TYPE_CHECKING:
     from fastpart.buckets.compaction import Compaction as Compaction
     from fastpart.buckets.compaction import Merge as Merge
     from fastpart.buckets.compaction import compact as compact
-    from fastpart.buckets.findings import Problem as Problem
     from fastpart.buckets.findings import Verification as Verification
     from fastpart.buckets.table import Table as Table
     from fastpart.buckets.table import open_table as open_table
@@ -94,8 +94,9 @@ if TYPE_CHECKING:
     from fastpart.grouping import coalesce_adaptive as coalesce_adaptive
     from fastpart.grouping import round_robin as round_robin
     from fastpart.io.options import CsvOptions as CsvOptions
-    from fastpart.layouts import Layout as Layout
-    from fastpart.layouts.writer import WrittenFile as WrittenFile
+    from fastpart.layouts.folder.layout import Layout as Layout
+    from fastpart.layouts.verifying import Problem as Problem
+    from fastpart.layouts.writing import WrittenFile as WrittenFile
     from fastpart.lineage.dataset import Dataset as Dataset
     from fastpart.lineage.dependencies import Dependency as Dependency
     from fastpart.lineage.dependencies import NarrowDependency as NarrowDependency

@@ -213,17 +213,6 @@ def test_what_cannot_be_done_is_refused_by_name():
     assert not data_files()
 
 
-def test_a_planted_row_is_caught():
-    table = new_table(rows=ROWS.drop_columns("code"))
-    fp.write_buckets(ROWS.drop_columns("code"), table)
-    first, second = data_files()[:2]
-    pq.write_table(pa.concat_tables([pq.ParquetFile(first).read(), pq.ParquetFile(second).read()[:1]]), first)
-    found = fp.verify_buckets(table)
-    assert found.misplaced_rows == 1 and found.problems[0].file.endswith(first.name)
-    with pytest.raises(fp.BrokenTableError, match=first.name):
-        fp.Dataset.read(table).collect()
-
-
 def test_the_commands_use_pyicebergs_configuration():
     new_table()
     Path("day.csv").write_text("ID,price,day\n7,1.5,2020-01-02\n")

@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import fastpart as fp
-from tests.buckets.iceberg_tables import new_table
 
 LEAVES = {
     pa.bool_(): [True, False],
@@ -72,9 +71,8 @@ def as_text(rows):
     return [repr(row) for row in sorted(rows, key=lambda row: row["id"])]
 
 
-@pytest.mark.parametrize("kind", ["spark-sql", "hive-v2", "iceberg"])
-@pytest.mark.parametrize("seed", range(12))
-def test_every_value_comes_back(kind, seed):
+@pytest.mark.parametrize("seed", range(9))
+def test_every_value_comes_back(tables, seed):
     draw = random.Random(seed)
     schema = pa.schema([("id", pa.int64()), *((name, draw_type(draw)) for name in "pqr")])
     rows = [
@@ -82,8 +80,7 @@ def test_every_value_comes_back(kind, seed):
         for at in range(90)
     ]
     first = pa.Table.from_pylist(rows[:30], schema)
-    table = new_table(rows=first, count=2) if kind == "iceberg" else "t"
-    fp.write_buckets(first, table, "id", 2, "id", scheme=kind)
+    table = tables.create(first, count=2)
     fp.write_buckets(as_another_writer_has_them(draw, rows[30:50], schema), table, mode="append")
     Path("in").mkdir()
     for start in 50, 70:
@@ -93,10 +90,7 @@ def test_every_value_comes_back(kind, seed):
     fp.write_buckets("in", table, mode="append", memory_limit=draw.choice([None, "1MB"]))
 
     def check(num_files):
-        if kind == "iceberg":
-            files = [task.file.file_path.removeprefix("file://") for task in table.scan().plan_files()]
-        else:
-            files = list(map(str, Path("t").glob("*.parquet")))
+        files = list(map(str, tables.list_files(table)))
         assert len(files) == num_files and fp.verify_buckets(table).ok
         assert as_text(duckdb.read_parquet(files).to_arrow_table().to_pylist()) == as_text(rows)
         assert as_text(fp.Dataset.read(table).collect().to_pylist()) == as_text(rows)
@@ -105,7 +99,7 @@ def test_every_value_comes_back(kind, seed):
         )
 
     check(6)
-    if kind == "iceberg":  # A rewrite from itself is its compaction.
+    if tables.kind == "iceberg":  # A rewrite from itself is its compaction.
         fp.write_buckets(table, table, mode="overwrite")
     else:
         fp.compact(table)

@@ -17,12 +17,12 @@ import fastpart as fp
 from fastpart.io.formats.registry import get_format
 from fastpart.io.manifest import Manifest
 from fastpart.io.storage.location import locate
-from fastpart.layouts import layout_in
-from fastpart.layouts.spark import SparkLayout
+from fastpart.layouts.folder.registry import parse_layout
+from fastpart.layouts.folder.spark import SparkLayout
 from tests.io.files import count_rows, opened, read_all
 from tests.io.stores import memory_store
 
-bucket_of, file_name = SparkLayout.bucket_of, SparkLayout.file_name
+bucket_of, file_name = SparkLayout.parse_bucket, SparkLayout.make_file_name
 ORDERS = pa.table(
     {"id": [n * 37 % 101 for n in range(300)], "row": range(300), "shop": ["a", "b", None] * 100}
 )
@@ -254,7 +254,7 @@ JSON = st.recursive(
 def test_a_manifest_reads_or_is_refused(changes):
     Path("_fastpart.json").write_text(json.dumps(MANIFEST_1 | changes))
     try:
-        assert layout_in(Manifest.read(locate("."))).by == ["id"]
+        assert parse_layout(Manifest.read(locate("."))).by == ["id"]
     except ValueError as error:
         assert changes and "cannot read the manifest" in str(error)
 
@@ -335,6 +335,6 @@ def test_a_manifest_with_damaged_bytes_reads_or_is_refused(at, cut, junk):
     text = json.dumps(MANIFEST_1).encode()
     Path("_fastpart.json").write_bytes(text[:at] + junk + text[at + cut :])
     try:
-        assert layout_in(Manifest.read(locate("."))).by == ["id"]
+        assert parse_layout(Manifest.read(locate("."))).by == ["id"]
     except ValueError as error:
         assert "cannot read the manifest" in str(error)

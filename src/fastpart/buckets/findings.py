@@ -2,21 +2,10 @@
 
 from collections import Counter
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from fastpart._sizes import format_count
-
-Kind = Literal["misplaced", "name", "bucket", "type", "order", "folder", "statistics", "unreadable", "commit"]
-
-
-@dataclass(frozen=True)
-class Problem:
-    """One thing that is wrong with one file."""
-
-    file: str  # The path under the table's folder.
-    kind: Kind
-    message: str
-    rows: int = 0  # How many are misplaced.
+from fastpart.layouts.verifying import Problem
 
 
 @dataclass(frozen=True)
@@ -52,10 +41,7 @@ class Verification:
         return self.to_text()
 
     def to_text(self, max_problems: int = 20) -> str:
-        keys = ", ".join(f"{name}:{kind}" for name, kind in zip(self.by, self.key_types, strict=False))
-        claim = f"{format_count(self.num_buckets, 'bucket')} by {keys or ', '.join(self.by)}"
-        claim += f", sorted by {', '.join(self.sort_by)}" if self.sort_by else ""
-        checked = f"{format_count(self.num_rows, 'row')} in {format_count(self.num_files, 'file')}, {claim}"
+        checked = f"{format_count(self.num_rows, 'row')} in {format_count(self.num_files, 'file')}, {self._describe_layout()}"
         if self.ok:
             return f"OK: {checked}"
         lines = [f"{problem.file}: {problem.message}" for problem in self.problems[:max_problems]]
@@ -64,11 +50,17 @@ class Verification:
             lines.append(
                 "and more: " + ", ".join(f"{count:,} of the kind {kind!r}" for kind, count in kinds.items())
             )
-        found = (
-            format_count(len(self.problems), "problem"),
-            format_count(self.misplaced_rows, "misplaced row"),
+        problems = format_count(len(self.problems), "problem")
+        lines.append(
+            f"FAILED: {problems} and {format_count(self.misplaced_rows, 'misplaced row')} among {checked}"
         )
-        lines.append(f"FAILED: {' and '.join(found)} among {checked}")
         if self.misplaced_rows and not self.explanations and self.was_explained:
             lines.append("No other type, count or scheme that was tried explains them.")
         return "\n".join([*lines, *self.explanations])
+
+    def _describe_layout(self) -> str:
+        typed_keys = [f"{name}:{type_name}" for name, type_name in zip(self.by, self.key_types, strict=False)]
+        layout = f"{format_count(self.num_buckets, 'bucket')} by {', '.join(typed_keys or self.by)}"
+        if self.sort_by:
+            layout += f", sorted by {', '.join(self.sort_by)}"
+        return layout

@@ -7,18 +7,16 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from fastpart.buckets.lookup import lookup_rows
-from fastpart.io.commit.journal import MANIFEST
-from fastpart.io.scan.snapshots import retry_after_commits, take_snapshot
-from fastpart.io.storage.location import Location, locate
+from fastpart.io.scan.snapshots import retry_after_commits
 from fastpart.io.storage.uri import without_secrets
 from fastpart.keys import Types
-from fastpart.keys.names import Names, SortBy, as_names
-from fastpart.layouts import SPARK, Layout, is_iceberg, layout_class, layout_of
-from fastpart.layouts.stored import StoredTable, described
+from fastpart.keys.names import Names, SortBy
+from fastpart.layouts.description import StatedLayout, TableLayout
+from fastpart.layouts.resolve import resolve_table
+from fastpart.layouts.table import BucketedFiles
 from fastpart.partitioners import Partitioner
 
 if TYPE_CHECKING:
-    from fastpart.layouts.iceberg.layout import IcebergLayout
     from fastpart.lineage.dataset import Dataset
 
 
@@ -31,24 +29,25 @@ class Table:
         location: Its folder as Spark names it.
     """
 
-    layout: "Layout | IcebergLayout"
+    layout: TableLayout
     location: str
-    _stored: StoredTable = field(repr=False)
+    _files: BucketedFiles = field(repr=False)
 
     @property
     def schema(self) -> pa.Schema:
-        return self._stored.files.schema
+        return self._files.files.schema
 
     @property
     def partitioner(self) -> Partitioner | None:
         """What gives a key its bucket; None for an Iceberg table that has files under another spec."""
-        return self._stored.claim.partitioner if self._stored.claim else None
+        spec = self._files.bucket_spec
+        return spec.partitioner if spec else None
 
     def ddl(
         self, name: str | Sequence[str], *, location: str | None = None, dialect: str | None = None
     ) -> list[str]:
         """As `BucketedTable.ddl`."""
-        files = (file.name for file in self._stored.files.files)
+        files = (file.name for file in self._files.files.files)
         return self.layout.ddl(name, without_secrets(location or self.location), dialect=dialect, files=files)
 
     def dataset(self) -> "Dataset":
@@ -56,7 +55,7 @@ class Table:
         from fastpart.lineage.dataset import to_dataset
         from fastpart.lineage.plan import plan_bucket_scan
 
-        return to_dataset(plan_bucket_scan(self._stored))
+        return to_dataset(plan_bucket_scan(self._files))
 
     def lookup(self, keys: Any, columns: Names | None = None) -> pa.Table:
         """Return the rows that have any of ``keys``, bucket by bucket. None finds the rows whose key is null.
@@ -69,7 +68,7 @@ class Table:
             RefusedKeyError, TypeError: A key cannot be cast to the table's type without loss.
             BrokenTableError: A row that was read belongs in another bucket.
         """
-        return lookup_rows(self._stored, self.layout.by, keys, columns)
+        return lookup_rows(self._files, self.layout.by, keys, columns)
 
 
 def open_table(
@@ -98,42 +97,7 @@ def open_table(
     >>> fp.open_table("names").lookup([2]).to_pylist()
     [{'id': 2, 'name': 'b'}]
     """
-    if is_iceberg(path):
-        from fastpart.layouts.iceberg.reading import stored_table
-
-        own, stored = stored_table(path)
-        own.check_stated(by, num_buckets, sort_by, scheme)
-        return Table(own, path.location(), stored)
-    folder = locate(path, filesystem)
-    return retry_after_commits(lambda: _open_folder(folder, by, num_buckets, sort_by, scheme, types))
-
-
-def _open_folder(
-    folder: Location,
-    by: Names | None,
-    num_buckets: int | None,
-    sort_by: SortBy | None,
-    scheme: str | None,
-    types: Types,
-) -> Table:
-    snapshot = take_snapshot(folder)
-    if not snapshot.is_folder:
-        raise ValueError(f"{folder} is not a folder; name the table's, or one of its partition folders")
-    if layout := layout_of(snapshot):
-        if differences := layout.differences(layout.restated(by, num_buckets, sort_by, None, scheme, types)):
-            raise ValueError(f"the manifest of {folder} says otherwise: {'; '.join(differences)}")
-        stored = StoredTable.listed(layout, snapshot)
-    elif not as_names(by) or num_buckets is None:
-        raise ValueError(f"{folder} has no {MANIFEST}, so give by= and num_buckets= as its DDL has them")
-    else:
-        layout, files = described(
-            layout_class(scheme or SPARK),
-            snapshot,
-            as_names(by),
-            num_buckets,
-            sort_by,
-            scheme or SPARK,
-            types,
-        )
-        stored = StoredTable.of(layout, files)
-    return Table(layout, folder.for_spark, stored)
+    stated = StatedLayout(by=by, num_buckets=num_buckets, sort_by=sort_by, scheme=scheme, types=types)
+    table = resolve_table(path, filesystem)
+    opened = retry_after_commits(lambda: table.open(stated))
+    return Table(opened.layout, opened.location, opened.files)

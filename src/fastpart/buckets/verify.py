@@ -1,55 +1,31 @@
-"""Checks what Spark takes on trust about a bucketed table."""
+"""Checks what engines take on trust about a bucketed table of any kind."""
 
-from collections import Counter
-from dataclasses import dataclass, field, replace
+import logging
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from fastpart._arrow.batches import Batches, as_table
 from fastpart._arrow.take import take_table
-from fastpart._checks import check_count
 from fastpart._runtime.budget import Budget
 from fastpart._runtime.progress import Progress, ProgressMeter
 from fastpart._runtime.threads import run_each
-from fastpart.buckets.explain import Sample, explain
-from fastpart.buckets.findings import Kind, Problem, Verification
-from fastpart.errors import RecoveryError
-from fastpart.io.commit.journal import MANIFEST, Journal
-from fastpart.io.commit.locks import is_held_by
-from fastpart.io.commit.nesting import OpenCommit
-from fastpart.io.commit.recovery import check_recoverable
-from fastpart.io.options import ReadOptions
-from fastpart.io.partition_paths import folder_values
-from fastpart.io.scan.files import Files, open_snapshots
+from fastpart.buckets.explain import Sample, explain_misplaced_rows
+from fastpart.buckets.findings import Verification
 from fastpart.io.scan.fragments import plan_prefetch
-from fastpart.io.scan.snapshots import Snapshot, retry_after_commits, take_snapshot
-from fastpart.io.storage.location import Location, locate
-from fastpart.keys import Types, parse_type, spark_type_name
-from fastpart.keys.columns import types_in_order
-from fastpart.keys.names import Names, as_names, resolve_names
-from fastpart.keys.types import VARCHAR
-from fastpart.layouts import SPARK, Layout, is_iceberg, layout_class, layout_of
-from fastpart.layouts.row_checks import OrderCheck
-from fastpart.partitioners import SCHEMES, Partitioner
+from fastpart.io.scan.snapshots import retry_after_commits
+from fastpart.keys import Types
+from fastpart.keys.names import Names, resolve_names
+from fastpart.layouts.description import StatedLayout
+from fastpart.layouts.resolve import resolve_table
+from fastpart.layouts.table import TableHandle
+from fastpart.layouts.verifying import FileToVerify, TableToVerify
 
-_INTERVAL = "interval day to second"
+logger = logging.getLogger(__name__)
+
+# So many files with misplaced rows, and rows of each, are tried under other layouts.
 _SAMPLED_FILES = 512
 _SAMPLED_ROWS = 64
-
-
-@dataclass
-class _File:
-    name: str
-    bucket: int | None
-    source: Files | None = None
-    key_types: list[str] = field(default_factory=list)
-    num_rows: int = 0
-    problems: list[Problem] = field(default_factory=list)
-
-    def report(self, kind: Kind, message: str, rows: int = 0) -> None:
-        self.problems.append(Problem(self.name, kind, message, rows))
 
 
 def verify_buckets(
@@ -83,236 +59,81 @@ def verify_buckets(
     >>> fp.verify_buckets("hundred").ok, fp.verify_buckets("hundred", num_buckets=8).explanations
     (True, ['They would be in place with 4 buckets.'])
     """
-    if is_iceberg(path):
-        from fastpart.buckets.iceberg_verify import verify
-        from fastpart.layouts.iceberg.layout import IcebergLayout
-
-        own = IcebergLayout.of(path.metadata)
-        own.check_stated(by, num_buckets, sort_by, scheme)
-        return verify(path, own, Budget.of(memory_limit), progress)
-    folder, budget = locate(path, filesystem), Budget.of(memory_limit)
-    return retry_after_commits(
-        lambda: _verify_folder(folder, by, num_buckets, sort_by, scheme, types, budget, progress)
-    )
+    stated = StatedLayout(by=by, num_buckets=num_buckets, sort_by=sort_by, scheme=scheme, types=types)
+    return verify_table(resolve_table(path, filesystem), stated, Budget.of(memory_limit), progress)
 
 
-def _verify_folder(
-    folder: Location,
-    by: Names | None,
-    num_buckets: int | None,
-    sort_by: Names | None,
-    scheme: str | None,
-    types: Types,
-    budget: Budget,
-    progress: Progress | None,
+def verify_table(
+    table: TableHandle, stated: StatedLayout, budget: Budget, progress: Progress | None = None
 ) -> Verification:
-    snapshot = take_snapshot(folder, allows_damage=True)
-    commit_problems = list(filter(None, map(_check_commit, snapshot.open_commits)))
-    layout, root, sizes = (
-        layout_of(snapshot) if snapshot.is_folder else None,
-        snapshot.root,
-        snapshot.files,
+    def verify_one_state() -> Verification:
+        listed = table.list_files_to_verify(stated)
+        _check_all_rows(listed, budget, progress)
+        return _summarize(listed)
+
+    return retry_after_commits(verify_one_state)
+
+
+def _check_all_rows(table: TableToVerify, budget: Budget, progress: Progress | None) -> None:
+    files = [file for file in table.files if file.fragment]
+    logger.debug("checking the rows of %d of %d files", len(files), len(table.files))
+    fragments = plan_prefetch(
+        [file.fragment for file in files if file.fragment], table.columns, budget.in_transit
     )
-    if layout is None and (not by or num_buckets is None):
-        raise ValueError(f"{folder} has no {MANIFEST}, so give its key columns and its number of buckets")
-    keys, sorted_on = as_names(by), as_names(sort_by)
-    if layout:
-        keys, sorted_on = keys or layout.by, layout.sort_by if sort_by is None else sorted_on
-        num_buckets = layout.num_buckets if num_buckets is None else num_buckets
-    count = check_count(num_buckets, "the number of buckets")
-    kind = layout_class(scheme := scheme or (layout.scheme if layout else SPARK))
-    schema = layout.schema if layout else None
-    files = [_File(name, kind.bucket_of(name.rpartition("/")[2])) for name in sizes if sizes[name]]
-    run_each(
-        lambda file: _open(file, root, sizes[file.name], keys, sorted_on), files, waits=root.store.has_latency
-    )
-    if files and all(file.source is None and file.problems[0].kind == "type" for file in files):
-        raise ValueError(files[0].problems[0].message)  # The fault is in the names that were given.
-    declared = _declared_types(files, keys, types, layout)
-    # Only its spelling tells a varchar, which Hive 1 places unlike a string.
-    spelled = [
-        own if isinstance(own, str) and VARCHAR.fullmatch(own) else None
-        for own in types_in_order(types, keys)
-    ]
-    meter = ProgressMeter(progress, "Checking", sum(sizes.values()))
+    meter = ProgressMeter(progress, "Checking", sum(fragment.size for fragment in fragments))
 
-    opened = [file for file in files if file.source]
-    pieces = [file.source.files[0] for file in opened if file.source]
-    columns = list(dict.fromkeys([*keys, *sorted_on]))
-    ahead = dict(
-        zip((file.name for file in opened), plan_prefetch(pieces, columns, budget.in_transit), strict=True)
-    )
+    def check(index: int) -> None:
+        _check_rows(files[index], fragments[index].batches(table.columns, budget=budget, meter=meter))
 
-    def check(file: _File) -> None:
-        _check_name(file, count, layout, kind)
-        if schema is not None and file.source and file.key_types == declared:
-            _check_columns(file, file.source, schema)
-        try:
-            if file.source:
-                _check_rows(
-                    file,
-                    file.source,
-                    declared,
-                    SCHEMES[scheme](count),
-                    spelled,
-                    sorted_on,
-                    ahead[file.name].batches(columns, budget=budget, meter=meter),
-                )
-        except ValueError as error:
-            file.report("unreadable", str(error))
-
-    run_each(check, files)
-    problems = commit_problems + [problem for file in files for problem in file.problems]
-    suspects = [file for file in files if any(problem.rows for problem in file.problems)][:_SAMPLED_FILES]
-    last_bucket = max((file.bucket or 0 for file in files), default=0)
-    return Verification(
-        keys,
-        declared,
-        count,
-        sorted_on,
-        len(files),
-        sum(file.num_rows for file in files),
-        problems,
-        explain(
-            [sample for sample in run_each(lambda file: _sample(file, last_bucket), suspects) if sample],
-            declared,
-            count,
-            scheme,
-        ),
-    )
+    run_each(check, range(len(files)))
 
 
-def _check_commit(commit: OpenCommit) -> Problem | None:
-    """A commit whose writer is at work is healthy, and so is one that has ended since."""
-    table, journal = commit.table, commit.journal
-    if is_held_by(table, journal.writer):
-        return None
-    message = "a write was cut short, so Spark may see part of it; the next write clears it away"
+def _check_rows(file: FileToVerify, batches: Batches) -> None:
+    checker = file.checker
     try:
-        check_recoverable(table, journal)
-    except RecoveryError as error:
-        message = str(error)
-    return Problem(".", "commit", message) if Journal.read(table) == journal else None
-
-
-def _check_columns(file: _File, source: Files, schema: pa.Schema) -> None:
-    """Refuse what a read of the table would: a column of another type, or a folder's value that is not of its type."""
-    piece = replace(source.files[0], name=file.name, typed=frozenset())
-    try:
-        piece.under(schema)
-    except ValueError as error:
-        file.report("type", str(error))
-    try:
-        replace(piece, typed=frozenset(schema.names)).partition_values(schema)
-    except ValueError as error:
-        file.report("folder", str(error))
-
-
-def _open(file: _File, root: Location, size: int, keys: list[str], sort_by: list[str]) -> None:
-    try:
-        source = open_snapshots(
-            [Snapshot((place := root / file.name).parent, {place.name: size})], ReadOptions("parquet")
-        )
+        for batch in batches:
+            checker.add(batch)
+            if file.statistics:
+                file.statistics.add(batch)
     except ValueError as error:
         file.report("unreadable", str(error))
         return
-    try:
-        resolve_names(source.schema.names, sort_by)
-        source = source.with_keys(keys)
-        # An interval hashes and sorts as the count that it is stored as.
-        opaque = source.files[0].contents.meaning.opaque
-        source = source.with_types(
-            {name: source.schema.field(name).type for name in opaque if "interval" in opaque[name]}
+    if checker.num_misplaced:
+        message = (
+            f"{checker.num_misplaced:,} of {checker.num_rows:,} rows are misplaced; {checker.first_misplaced}"
         )
-        file.key_types = [
-            spark_type_name(source.schema.field(key).type).replace(_INTERVAL, "bigint") for key in source.keys
-        ]
-        file.source = source
-    except (ValueError, TypeError) as error:
-        file.report("type", str(error))
+        file.report("misplaced", message, checker.num_misplaced)
+    if checker.first_unsorted:
+        file.report("order", checker.first_unsorted)
+    if file.statistics and (faults := file.statistics.list_faults(checker.num_rows)):
+        file.report("statistics", f"its manifest entry is false: {'; '.join(faults)}")
 
 
-def _declared_types(files: list[_File], keys: list[str], types: Types, layout: Layout | None) -> list[str]:
-    if layout:
-        names = list(layout.columns)
-        declared = [layout.columns[name] for name in resolve_names(names, keys)]
-    else:
-        common = Counter(tuple(file.key_types) for file in files if file.source).most_common(1)
-        declared = list(common[0][0]) if common else []
-    given = zip(types_in_order(types, keys), declared, strict=False)
-    # Parquet holds an interval as a plain count, which hashes alike.
-    return [
-        (spark_type_name(parse_type(kind or own)) if kind or layout else own).replace(_INTERVAL, "bigint")
-        for kind, own in given
-    ]
-
-
-def _check_name(file: _File, count: int, layout: Layout | None, kind: type[Layout]) -> None:
-    if file.bucket is None:
-        file.report(
-            "name",
-            f"its name gives no bucket (as in {kind.file_name('x', 3, 0, 'none')}), so a bucketed scan fails or misreads it",
-        )
-    elif file.bucket >= count:
-        file.report("bucket", f"there is no bucket {file.bucket} among {count}, so joins skip this file")
-    if layout:
-        found = [name.lower() for name in folder_values(file.name)]
-        if found != [name.lower() for name in layout.partition_by] or file.name.count("/") != len(found):
-            wanted = "".join(f"{name}=.../" for name in layout.partition_by) or "the table's own folder"
-            file.report("folder", f"Spark looks for files only in {wanted}")
-
-
-def _check_rows(
-    file: _File,
-    source: Files,
-    declared: list[str],
-    partitioner: Partitioner,
-    spelled: Types,
-    sort_by: list[str],
-    batches: Batches,
-) -> None:
-    keys = source.keys
-    types = spelled
-    if file.key_types != declared:
-        file.report(
-            "type",
-            f"its key is stored as {', '.join(file.key_types)}, but the table's is {', '.join(declared)}",
-        )
-        types = list(map(parse_type, declared))
-    sort_by = resolve_names(source.schema.names, sort_by)
-    misplaced, example, disorder = 0, "", None
-    order = OrderCheck(sort_by)
-    for batch in batches:
-        if file.bucket is not None:
-            try:
-                ids = partitioner.assign(batch.select(keys), types=types)
-            except (ValueError, TypeError):
-                if types is spelled:
-                    raise
-                ids = np.empty(0, np.int32)  # Spark cannot read these values as the table's type either.
-            wrong = np.flatnonzero(ids != file.bucket)
-            if len(wrong) and not misplaced:
-                example = f"row {file.num_rows + wrong[0]} belongs in bucket {ids[wrong[0]]}"
-            misplaced += len(wrong)
-        if sort_by and disorder is None and (fall := order.first_fall(batch)) is not None:
-            disorder = file.num_rows + fall
-        file.num_rows += batch.num_rows
-    if misplaced:
-        file.report(
-            "misplaced", f"{misplaced:,} of {file.num_rows:,} rows are misplaced; {example}", misplaced
-        )
-    if disorder is not None:
-        file.report("order", f"row {disorder} breaks the order by {', '.join(sort_by)}")
-
-
-def _sample(file: _File, last_bucket: int) -> Sample | None:
-    """Return rows from all over the first batch, since a sorted file may start with one key."""
-    assert file.source and file.bucket is not None
-    batch = next(file.source.batches(file.source.keys))
-    rows = np.unique(np.linspace(0, batch.num_rows - 1, _SAMPLED_ROWS).astype(np.int64))
-    return Sample(
-        file.name,
-        file.bucket,
-        take_table(as_table(batch), rows).combine_chunks().to_batches()[0],
-        last_bucket,
+def _summarize(table: TableToVerify) -> Verification:
+    return Verification(
+        by=table.by,
+        key_types=table.key_types,
+        num_buckets=table.num_buckets,
+        sort_by=table.sort_by,
+        num_files=len(table.files),
+        num_rows=sum(max(file.checker.num_rows - file.num_deleted_rows, 0) for file in table.files),
+        problems=table.problems + [problem for file in table.files for problem in file.problems],
+        explanations=[] if table.is_layout_certain else _find_explanations(table),
+        was_explained=not table.is_layout_certain,
     )
+
+
+def _find_explanations(table: TableToVerify) -> list[str]:
+    suspects = [file for file in table.files if any(problem.rows for problem in file.problems)]
+    last_bucket = max((file.bucket or 0 for file in table.files), default=0)
+    samples = run_each(lambda file: _sample_keys(file, table.by, last_bucket), suspects[:_SAMPLED_FILES])
+    return explain_misplaced_rows(samples, table.key_types, table.num_buckets, table.scheme)
+
+
+def _sample_keys(file: FileToVerify, by: list[str], last_bucket: int) -> Sample:
+    """Take keys from all over the first batch, since a sorted file may start with many rows of one key."""
+    assert file.fragment and file.bucket is not None
+    batch = next(file.fragment.batches(resolve_names(file.fragment.schema.names, by)))
+    rows = np.unique(np.linspace(0, batch.num_rows - 1, _SAMPLED_ROWS).astype(np.int64))
+    keys = take_table(as_table(batch), rows).combine_chunks().to_batches()[0]
+    return Sample(file.name, file.bucket, keys, last_bucket)

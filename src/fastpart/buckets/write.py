@@ -1,46 +1,41 @@
-"""Writes a bucketed table."""
+"""Writes a bucketed table of any kind: open the source, plan a shuffle into buckets, write the files and commit them."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Unpack
-
-import pyarrow as pa
+from typing import Any, Unpack, get_args
 
 from fastpart._checks import check_choice
-from fastpart._runtime.budget import SpillDir
+from fastpart._runtime.budget import Budget, SpillDir
 from fastpart._runtime.progress import Progress
 from fastpart._sizes import parse_size
-from fastpart.buckets.conforming import with_carried
-from fastpart.buckets.existing import files_within, own_source
-from fastpart.buckets.settling import Stated, settle
 from fastpart.buckets.table import open_table
+from fastpart.buckets.verify import verify_table
+from fastpart.errors import BrokenTableError
 from fastpart.io.commit.protocol import warn_after_commit
-from fastpart.io.commit.staging import StagingArea
-from fastpart.io.formats.parquet.writer import SEARCHED_BYTES, ParquetOptions
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
-from fastpart.io.scan.files import open_snapshots
-from fastpart.io.scan.snapshots import Snapshot
+from fastpart.io.scan.files import Files, refuse_blank_sources
 from fastpart.io.scan.source import Source, Stream
 from fastpart.io.sink import Sink
-from fastpart.io.storage.location import locate
 from fastpart.io.storage.uri import without_secrets
 from fastpart.keys import Types
-from fastpart.keys.names import Names, SortBy, SortColumn
-from fastpart.layouts import Layout, is_iceberg
-from fastpart.layouts.targets import Target
-from fastpart.layouts.writer import BucketWriter, WrittenFile, stage_files
+from fastpart.keys.names import Names, SortBy
+from fastpart.layouts.description import StatedLayout, TableLayout
+from fastpart.layouts.resolve import is_table_object, resolve_table
+from fastpart.layouts.table import TableHandle
+from fastpart.layouts.writing import TableWriter, Transaction, WriteMode, WriteOptions, WrittenFile
 from fastpart.lineage.building import plan_shuffle
+from fastpart.lineage.dataset import files_read_by
 from fastpart.lineage.jobs import Job, plan_source
 from fastpart.lineage.operators.rows import Transform
 from fastpart.lineage.output import write_plan
 from fastpart.lineage.plan import Node, plan_narrow_step
 
-if TYPE_CHECKING:
-    from fastpart.layouts.iceberg.layout import IcebergLayout
+logger = logging.getLogger(__name__)
 
-MODES = ("error", "append", "overwrite", "overwrite_partitions", "replace")
-_MIN_FILE_BYTES, _SPOOLED_BYTES = 16 << 10, 16 << 20
+_MIN_FILE_BYTES = 16 << 10
+_PROBLEMS_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -56,7 +51,7 @@ class BucketedTable:
     """
 
     path: str
-    layout: "Layout | IcebergLayout"
+    layout: TableLayout
     location: str
     needs_registering: bool
     added_columns: list[str]
@@ -75,9 +70,10 @@ class BucketedTable:
     ) -> list[str]:
         """Return the statements that make the table known to a system, or that tell it of `added_columns`.
 
-        Dots in ``name`` part a catalog, a database and a table; a list gives the parts as they are.
+        Dots in ``name`` separate a catalog, a database and a table; a list gives the parts as they are.
         ``location`` is the folder as Spark sees it, if that differs from `location`. ``dialect`` is "spark", "trino"
-        or "athena"; by default Trino's for Hive's layout. One that would misread the buckets is told of none.
+        or "athena"; by default Trino's for Hive's layout. If an engine hashes differently, its DDL leaves out
+        the bucket clause.
 
         Raises:
             ValueError: The name is empty, Spark would read the location as a pattern, or Athena cannot take a name or the location.
@@ -96,7 +92,7 @@ def write_buckets(
     *,
     partition_by: Names | None = None,
     scheme: str | None = None,
-    mode: str = "error",
+    mode: WriteMode = "error",
     add_columns: bool = False,
     types: Types = None,
     memory_limit: int | str | None = None,
@@ -142,124 +138,102 @@ def write_buckets(
         TypeError: Spark could not read a column back.
         FileExistsError: The folder holds files that ``mode`` may not touch.
         ValueError: The table has another layout or other columns.
-        CommitUnknownError: A store went silent at the commit. After any other error, nothing has changed.
+        CommitUnknownError: The commit's outcome is unknown. After any other error, nothing has changed.
 
     >>> table = fp.write_buckets(pa.table({"id": [1, 2, 3]}), "ids", by="id", num_buckets=4)
     >>> table.num_rows, sorted(file.bucket for file in table.files)
     (3, [0, 1, 3])
     """
-    check_choice(mode, "mode", MODES)
-    job, reading = (
-        Job.of(engine, memory_limit, spill_dir, progress),
-        ReadOptions.of(format, csv, csv_options, infer_types),
+    check_choice(mode, "mode", get_args(WriteMode))
+    Sink.of("parquet", compression)  # It refuses an unknown codec.
+    job = Job.of(engine, memory_limit, spill_dir, progress)
+    options = WriteOptions(
+        mode=mode,
+        stated=StatedLayout(
+            by=by,
+            num_buckets=num_buckets,
+            sort_by=sort_by,
+            partition_by=partition_by,
+            scheme=scheme,
+            types=types,
+        ),
+        add_columns=add_columns,
+        write_empty=write_empty,
+        compression=compression,
+        delta_encoding=delta_encoding,
+        max_file_bytes=_parse_max_file_size(max_file_size),
+        reading=ReadOptions.of(format, csv, csv_options, infer_types),
+        budget=job.budget,
+        is_on_cluster=engine is not None,
     )
-    source = open_table(source).dataset() if is_iceberg(source) else source
-    cap = None if max_file_size is None else parse_size(max_file_size, "max_file_size", low=_MIN_FILE_BYTES)
-    Sink.of("parquet", compression)
-    if is_iceberg(path):
-        unfit = {
-            "partition_by=": partition_by,
-            "add_columns=": add_columns,
-            "write_empty=": write_empty,
-            "engine=": engine,
-            "filesystem=": filesystem,
-            f"mode={mode!r}": mode in MODES[3:],
-        }
-        if option := next((name for name, value in unfit.items() if value), None):
-            raise NotImplementedError(f"{option} does not go with an Iceberg table")
-        from fastpart.buckets.iceberg_write import load
-        from fastpart.layouts.iceberg.committing import SnapshotCommit
-        from fastpart.layouts.iceberg.writing import IcebergWriter
+    if is_table_object(source):
+        source = open_table(source).dataset()
+    return _write_table(source, resolve_table(path, filesystem), options, job)
 
-        commit = SnapshotCommit(path, mode)
-        loader = IcebergWriter(path, commit.metadata, job.budget, compression, cap, bool(delta_encoding))
-        loader.layout.check_stated(by, num_buckets, sort_by, scheme)
-        added = load(source, loader, commit, mode, types, reading, job)
-        return BucketedTable(path.location(), loader.layout, path.location(), False, [], added)
-    target = Target.find(locate(path, filesystem))
-    source = own_source(source, path, target) if mode == "replace" else source
-    stated = Stated(by, num_buckets, sort_by, partition_by, scheme, types, add_columns)
-    rows, schema, layout, old, new_columns, new_fields = settle(source, reading, target, mode, stated)
-    rows, carried = with_carried(rows, list(schema), [*layout.by, *layout.sort_by, *layout.partition_by])
-    schema = pa.schema([carried.get(each.name, each) for each in schema], schema.metadata)
-    style = ParquetOptions(
-        tuple(map(SortColumn, layout.sort_by)),
-        keeps_arrow_types=False,
-        small_group_bytes=SEARCHED_BYTES if layout.is_sorted_by_key else None,
-        delta_encoding=layout.delta_encoding if delta_encoding is None else delta_encoding,
-        decimals_as_integers=layout.decimals_as_integers,
-    )
-    sink = Sink.of(
-        "parquet", compression, row_group_bytes=job.budget.row_group, max_file_bytes=cap, parquet=style
-    )
-    writer = BucketWriter(
-        target,
-        mode,
-        schema,
-        sink,
-        layout,
-        write_empty,
-        tuple(layout.columns) * add_columns,
-        old.verified if old else frozenset(),
-    )
-    whole = (
-        writer.table_layout(target.layout or (old.layout if old else None))
-        if mode != "error" or target.prefix
-        else layout
+
+def _write_table(source: Any, table: TableHandle, options: WriteOptions, job: Job) -> BucketedTable:
+    # 1. Resolve the layout, and open the source under the table's columns.
+    rows, writer, layout_to_verify = table.prepare_write(source, options)
+    if writer.replaces_all_rows and isinstance(rows, Files):
+        refuse_blank_sources([rows])
+    if layout_to_verify:
+        _verify_existing_files(table, layout_to_verify, writer, job.budget)
+
+    # 2. Plan the shuffle, and tell the writer what it reads: a table may be rewritten from itself.
+    plan = _plan_buckets(rows, writer, job.budget)
+    plan = replace(plan, inputs=plan.inputs or tuple(files_read_by(source)))
+    writer = writer.with_inputs(plan.inputs)
+    result = writer.describe_table()
+    logger.debug("writing %s in mode %r, as %s", without_secrets(result.path), options.mode, result.layout)
+
+    # 3. Run the plan, write each bucket's files, and commit them.
+    needs_sharing = isinstance(rows, Stream) and options.is_on_cluster
+    replan = partial(_plan_from_shared_copy, rows, writer, job.budget) if needs_sharing else None
+    files = write_plan(plan, writer, job, replan)
+    if result.warning:
+        warn_after_commit(result.warning)
+    return BucketedTable(
+        path=result.path,
+        layout=result.layout,
+        location=result.location,
+        needs_registering=result.needs_registering,
+        added_columns=result.added_columns,
+        files=files,
     )
 
-    def in_buckets(source: Source) -> Node:
-        stored = plan_narrow_step(
-            plan_source(source, job.budget),
-            "store",
-            Transform(writer.store),
-            writer.stored_schema,
-            inferred_types={},
+
+def _parse_max_file_size(size: int | str | None) -> int | None:
+    return None if size is None else parse_size(size, "max_file_size", low=_MIN_FILE_BYTES)
+
+
+def _verify_existing_files(
+    table: TableHandle, layout: StatedLayout, writer: TableWriter, budget: Budget
+) -> None:
+    """The write gives the table a manifest, and readers trust a manifest. So it must be true of the old files too."""
+    found = verify_table(table, layout, budget)
+    problems = [problem for problem in found.problems if problem.kind != "commit"]
+    if problems:
+        report = replace(found, problems=problems).to_text(_PROBLEMS_SHOWN)
+        raise BrokenTableError(
+            f"{writer.describe_table().path} does not have the layout that was given:\n{report}"
         )
-        return plan_shuffle(
-            stored, layout.partitioner, layout.by, [*writer.folder_order, *layout.sort_by], None
-        )
-
-    buckets = in_buckets(rows)
-    staged = (
-        (lambda stage: in_buckets(_spooled(rows, stage, job)))
-        if isinstance(rows, Stream) and engine is not None
-        else None
-    )
-    for files in buckets.inputs:
-        if mode == "replace" and (own := files_within(files, target)) is not None:
-            writer = replace(writer, consumed={**own, **(writer.consumed or {})})
-        else:
-            files.check_apart_from(target.named)
-    table = target.table if target.prefix else target.named
-    shown = f"file:{table.path}" if table.os_path else str(table)
-    is_new = (
-        mode == "replace"
-        and not target.prefix
-        and (bool(target.layout.differences(layout)) if target.layout else writer.consumed is not None)
-    )
-    done = partial(
-        BucketedTable, shown, whole, table.for_spark, is_new or bool(new_fields), new_columns + new_fields
-    )
-    written = write_plan(buckets, writer, job, staged)
-    if is_new:
-        warn_after_commit(
-            f"{table} has a new layout, so register the table again with its new DDL; under the old one, joins lose rows"
-        )
-    elif new_fields:
-        warn_after_commit(
-            f"{table} has the new field {new_fields[0]!r}, which no ALTER TABLE can add; register the table again to see it"
-        )
-    return done(written)
 
 
-def _spooled(rows: Stream, stage: StagingArea, job: Job) -> Source:
-    """Save a stream in the staging folder, which is where workers can read it."""
-    sink = Sink("arrow", "none", job.budget.row_group, _SPOOLED_BYTES)
-    schema = pa.schema(column.with_name(str(at)) for at, column in enumerate(rows.schema))
-    batches = (batch.rename_columns(schema.names) for batch in rows.batches(budget=job.budget))
-    files = stage_files(stage, sink, str, 0, schema, batches)
-    stage.wait()
-    return open_snapshots(
-        [Snapshot(stage.folder, {file.staged: file.size for file in files})], ReadOptions("arrow")
+def _plan_buckets(rows: Source, writer: TableWriter, budget: Budget) -> Node:
+    """Return the plan scan, cast, shuffle. Each of its partitions is one bucket, in the order in which it is written."""
+    prepared = plan_narrow_step(
+        plan_source(rows, budget),
+        "store",
+        Transform(writer.prepare_rows),
+        writer.prepared_schema,
+        inferred_types={},
     )
+    partitioner, by, sort_by = writer.distribution
+    return plan_shuffle(prepared, partitioner, by, sort_by, None)
+
+
+def _plan_from_shared_copy(
+    rows: Source, writer: TableWriter, budget: Budget, transaction: Transaction
+) -> Node:
+    """Only this process can read a stream, so the workers of a cluster read a copy of it."""
+    return _plan_buckets(transaction.share_with_workers(rows, budget), writer, budget)

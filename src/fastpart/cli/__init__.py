@@ -5,7 +5,6 @@ Each command imports its layer when it runs, so that ``--help`` and usage errors
 
 import atexit
 import gc
-import logging
 import os
 import signal
 import sys
@@ -15,19 +14,31 @@ import click
 
 from fastpart import __version__
 from fastpart.cli.assign import assign
+from fastpart.cli.bucket import bucket
 from fastpart.cli.skew import skew
-from fastpart.cli.tables import bucket, compact, lookup, verify
-from fastpart.cli.terminal import Commands, LogHandler, printable
+from fastpart.cli.tables import compact, lookup, verify
+from fastpart.cli.terminal import Commands, printable, set_up_logging
 
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000  # At Python's 700, the imports alone cause a hundred.
+
+# It is taken both before and after the command's name.
+verbose_option = click.option(
+    "-v",
+    "--verbose",
+    is_flag=True,
+    expose_value=False,
+    callback=set_up_logging,
+    help="Log the plan, spills, skipped files, retries and locks on standard error.",
+)
 
 
 @click.group(
     cls=Commands,
-    commands=[assign, bucket, lookup, verify, skew, compact],
+    commands=[verbose_option(command) for command in (assign, bucket, lookup, verify, skew, compact)],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="fastpart")
+@verbose_option
 def cli() -> None:
     """Put the rows of Parquet, Arrow and CSV files in the partitions that Apache Spark would.
 
@@ -47,12 +58,10 @@ class _WithoutPandas:
 
 def main() -> None:
     sys.meta_path.insert(0, _WithoutPandas())
-    os.environ.setdefault(
-        "OPENBLAS_NUM_THREADS", "1"
-    )  # NumPy's threads would spin on every core as it loads.
+    # NumPy's threads would spin on every core as it loads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # Or else Python searches all modules for garbage as it exits.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(str(message))}\n"
-    logging.getLogger("fastpart").addHandler(LogHandler())
     cli(prog_name="fastpart")

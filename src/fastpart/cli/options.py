@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
-def _together(*options: Decorator) -> Decorator:
+def _combine(*options: Decorator) -> Decorator:
     def add_all(command: Callable[..., None]) -> Callable[..., None]:
         for option in reversed(options):
             command = option(command)
@@ -39,7 +39,7 @@ def by_option(*, required: bool = True) -> Decorator:
     )
 
 
-memory_options = _together(
+memory_options = _combine(
     click.option(
         "--memory-limit",
         metavar="SIZE",
@@ -51,7 +51,7 @@ memory_options = _together(
         help="Where to spill.  [default: beside a local table, else the temporary folder]",
     ),
 )
-table_options = _together(
+table_options = _combine(
     click.option(
         "--scheme",
         metavar="NAME",
@@ -73,7 +73,7 @@ delta_encoding_option = click.option(
     default=None,
     help="Whether Parquet may use DELTA_BINARY_PACKED, which some readers fail on.  [default: only in Spark's layout]",
 )
-partitioner_options = _together(
+partitioner_options = _combine(
     click.option(
         "--scheme",
         metavar="NAME",
@@ -92,7 +92,7 @@ partitioner_options = _together(
         help="Give -1 to keys with no fixed place, such as nulls under kafka.",
     ),
 )
-reading_options = _together(
+reading_options = _combine(
     click.option(
         "--format",
         type=click.Choice(FORMATS),
@@ -124,27 +124,38 @@ def parse_columns(specs: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     from fastpart.keys import parse_type
 
     names, types = [], {}
-    seen: dict[str, Any] = {}
+    first_types: dict[str, Any] = {}
     for spec in specs:
-        errors, kind = [], None
-        for at in (at for at, char in enumerate(spec) if char == ":"):
-            try:
-                if spec[at + 1 :]:
-                    types[spec[:at]], kind = spec[at + 1 :], parse_type(spec[at + 1 :])
-                names.append(spec[:at])
-                break
-            except (ValueError, TypeError) as error:
-                errors.append(error)
-        else:
-            if errors:
-                raise ValueError(f"{errors[0]}. If the column itself is named {spec!r}, end it with a colon")
-            names.append(spec)
-        if seen.setdefault(names[-1].strip().lower(), kind) != kind:
-            raise ValueError(f"column {names[-1]!r} is named twice, with unlike types")
+        name, type_name = _split_column(spec)
+        names.append(name)
+        if type_name:
+            types[name] = type_name
+        data_type = parse_type(type_name) if type_name else None
+        if first_types.setdefault(name.strip().lower(), data_type) != data_type:
+            raise ValueError(f"column {name!r} is named twice, with different types")
     return names, types
 
 
-def table_at(name: str, catalog: str | None) -> Any:
+def _split_column(spec: str) -> tuple[str, str]:
+    """Split at the first colon that a type, or nothing, follows."""
+    from fastpart.keys import parse_type
+
+    errors = []
+    for position, char in enumerate(spec):
+        if char == ":":
+            name, type_name = spec[:position], spec[position + 1 :]
+            try:
+                if type_name:
+                    parse_type(type_name)
+                return name, type_name
+            except (ValueError, TypeError) as error:
+                errors.append(error)
+    if errors:
+        raise ValueError(f"{errors[0]}. If the column itself is named {spec!r}, end it with a colon")
+    return spec, ""
+
+
+def load_table(name: str, catalog: str | None) -> Any:
     """Return a table's path as it is, or the PyIceberg table of that name."""
     if catalog is None:
         return name
@@ -164,7 +175,7 @@ def typed_columns(specs: Sequence[str]) -> dict[str, Any]:
     return types
 
 
-def order_of(sort_by: Sequence[str], unsorted: bool) -> Sequence[str] | None:
+def parse_sort_options(sort_by: Sequence[str], unsorted: bool) -> Sequence[str] | None:
     if sort_by and unsorted:
         raise click.UsageError("give --sort-by or --unsorted, not both")
     return sort_by or ([] if unsorted else None)
@@ -190,7 +201,9 @@ def open_keyed(path: str, by: Sequence[str], settings: dict[str, Any]) -> "Files
     check_keys(files, files.keys)
     return replace(
         files,
-        inferred_types={name: each for name, each in files.inferred_types.items() if name not in files.keys},
+        inferred_types={
+            name: checks for name, checks in files.inferred_types.items() if name not in files.keys
+        },
     )
 
 
@@ -230,24 +243,27 @@ def choose_partitioner(
         limits = {name: settings[name] for name in ("memory_limit", "spill_dir")}
         partitioner = RangePartitioner.fit(keys, require_count(count), order="sql", **limits)
     else:
-        check_choice(scheme := scheme or "spark-sql", "--scheme", [*SCHEMES, "range"])
+        scheme = scheme or "spark-sql"
+        check_choice(scheme, "--scheme", [*SCHEMES, "range"])
         build: Callable[..., Partitioner] = SCHEMES[scheme]
-        keeps = settings["keep_unplaced"] and "unplaced" in signature(build).parameters
-        partitioner = build(require_count(count), **{"unplaced": -1} if keeps else {})
+        if settings["keep_unplaced"] and "unplaced" in signature(build).parameters:
+            partitioner = build(require_count(count), unplaced=-1)
+        else:
+            partitioner = build(require_count(count))
     check_keys(source, source.keys, settings["key_types"], partitioner)
-    announce(source, scheme, partitioner.num_partitions)
+    _announce(source, scheme, partitioner.num_partitions)
     return partitioner
 
 
-def announce(source: "Files", scheme: str, count: int) -> None:
+def _announce(source: "Files", scheme: str, count: int) -> None:
     """Say on stderr what decides the answer, since another scheme or type gives other partitions."""
     from fastpart.keys import spark_type_name
 
-    def described(name: str) -> str:
-        kind = source.schema.field(name).type
+    def describe_key(name: str) -> str:
+        data_type = source.schema.field(name).type
         try:
-            return f"{name}:{spark_type_name(kind)}"
+            return f"{name}:{spark_type_name(data_type)}"
         except (TypeError, ValueError):  # Other systems have types that Spark lacks.
-            return f"{name}:{kind}"
+            return f"{name}:{data_type}"
 
-    show(f"scheme {scheme}, {count} partitions, key {', '.join(map(described, source.keys))}", err=True)
+    show(f"scheme {scheme}, {count} partitions, key {', '.join(map(describe_key, source.keys))}", err=True)

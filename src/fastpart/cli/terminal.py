@@ -9,6 +9,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import click
@@ -17,17 +18,18 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _KEYWORD = re.compile(r"(?<= )([a-z_]+)=('[^']*'|\w+)?(?=[ ,;:.]|$)")
 # What a shell reports for a program that the signal ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
+_USER_ERRORS = (ValueError, TypeError, OSError, ImportError, MemoryError, OverflowError, NotImplementedError)
 
 
 def printable(text: str) -> str:
     return _CONTROL.sub(lambda char: ascii(char[0])[1:-1], text)
 
 
-def has_committed() -> None:
+def ignore_signals_after_commit() -> None:
     """Let the command end as the success that it now is, whatever signal comes."""
     if signal.getsignal(signal.SIGTERM) is signal.default_int_handler:  # It runs as a program of its own.
-        for each in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(each, signal.SIG_IGN)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
 
 
 def show(text: str, *, err: bool = False) -> None:
@@ -37,8 +39,24 @@ def show(text: str, *, err: bool = False) -> None:
 
 
 class LogHandler(logging.Handler):
+    """Prints log records on standard error. Those that only ``-v`` shows start with the module that made them."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        show(record.getMessage(), err=True)
+        source = f"{record.name.removeprefix('fastpart.')}: " if record.levelno < logging.WARNING else ""
+        show(source + record.getMessage(), err=True)
+
+
+def set_up_logging(ctx: click.Context, _option: click.Parameter | None, verbose: bool) -> None:
+    """Show warnings, or with ``verbose`` all of fastpart's log, until the command ends."""
+    logger = logging.getLogger("fastpart")
+    root = ctx.find_root()
+    if not any(isinstance(handler, LogHandler) for handler in logger.handlers):
+        handler = LogHandler()
+        logger.addHandler(handler)
+        root.call_on_close(partial(logger.removeHandler, handler))
+    if verbose:
+        root.call_on_close(partial(logger.setLevel, logger.level))
+        logger.setLevel(logging.DEBUG)
 
 
 class _EscapingOutput(io.RawIOBase):
@@ -65,27 +83,18 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
-            os.dup2(
-                os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-            )  # Else Python's last flush complains.
+            # Otherwise Python's last flush complains.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(_PIPE_CLOSED)
         except KeyboardInterrupt:
             show("Interrupted.", err=True)
             ctx.exit(_INTERRUPTED)
-        except (
-            ValueError,
-            TypeError,
-            OSError,
-            ImportError,
-            MemoryError,
-            OverflowError,
-            NotImplementedError,
-        ) as error:
-            show(f"Error: {_message(error, self.commands[str(ctx.invoked_subcommand)])}", err=True)
+        except _USER_ERRORS as error:
+            show(f"Error: {_format_error(error, self.commands[str(ctx.invoked_subcommand)])}", err=True)
             ctx.exit(1)
 
 
-def _message(error: Exception, command: click.Command) -> str:
+def _format_error(error: Exception, command: click.Command) -> str:
     """The library spells options as Python does; say them as this command takes them."""
     import shlex
 
@@ -110,7 +119,7 @@ def _message(error: Exception, command: click.Command) -> str:
         if (option := options.get(name)) is None:
             return match[0]
         flag = option.secondary_opts[0] if value == "False" else option.opts[-1]
-        return flag if option.is_flag else f"{flag} {shlex.quote(value)}" if value else flag
+        return f"{flag} {shlex.quote(value)}" if value and not option.is_flag else flag
 
     return _KEYWORD.sub(respell, text) or type(error).__name__
 

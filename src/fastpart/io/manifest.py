@@ -15,11 +15,13 @@ from fastpart.keys import parse_type
 _VERSIONS = (1, 2)
 _MAX_BYTES = 16 << 20
 
-Read = TypeVar("Read")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The bytes of a table's ``_fastpart.json``, as they were when it was read."""
+
     folder: Location
     data: bytes
 
@@ -37,11 +39,12 @@ class Manifest:
                 raise ValueError(f"cannot read the manifest {folder / MANIFEST}: {error}") from error
         return None if data is None else cls(folder, data)
 
-    def interpreted(self, interpret: Callable[[dict[str, Any]], Read]) -> Read:
-        """Return what ``interpret`` makes of its members."""
+    def parse(self, interpret: Callable[[dict[str, Any]], Result]) -> Result:
+        """Return what ``interpret`` makes of the JSON object. Any error becomes a ValueError that names the file."""
         try:
             members = json.loads(self.data)
-            if (version := members.pop("version")) not in _VERSIONS:
+            version = members.pop("version")
+            if version not in _VERSIONS:
                 raise ValueError(f"it has version {version!r}, and this fastpart reads 1 and 2")
             return interpret(members)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
@@ -55,7 +58,7 @@ class Manifest:
             known = [name for name in members["partition_by"] if name not in members.get("guessed_types", ())]
             return {name: parse_type(members["columns"][name]) for name in known}
 
-        return self.interpreted(read_types)
+        return self.parse(read_types)
 
 
 def _check_is_json(data: bytes) -> bytes:

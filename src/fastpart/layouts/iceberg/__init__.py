@@ -1,1 +1,1 @@
-"""Iceberg's tables, through PyIceberg, which owns their metadata and commits. Only this package imports it."""
+"""Iceberg tables. PyIceberg owns their metadata, and `table` implements the table interface."""

@@ -4,6 +4,7 @@ PyIceberg builds the snapshot, but its retries and its clean-up are kept out. A 
 spec a rival has set since, and the clean-up would delete the manifests of a commit that was sent twice and has landed.
 """
 
+import logging
 import random
 import time
 import uuid
@@ -28,13 +29,18 @@ from pyiceberg.transforms import VoidTransform
 from pyiceberg.types import NestedField
 
 from fastpart.errors import CatalogRequestError, CommitUnknownError, FileChangedError
+from fastpart.layouts.writing import WriteMode
+
+logger = logging.getLogger(__name__)
 
 _MAX_ATTEMPTS = 12
+_FIRST_PAUSE_SECONDS = 0.05
+_MAX_PAUSE_SECONDS = 2
 _WRITE_ID = "fastpart.write-id"
 _DENIALS = (BadRequestError, ForbiddenError, NoSuchTableError, UnauthorizedError)
 
 
-class _Catalog:
+class _RecordingCatalog:
     """Stands for a catalog during one commit, and notes the snapshot that was sent."""
 
     def __init__(self, catalog: Any) -> None:
@@ -45,7 +51,7 @@ class _Catalog:
         return getattr(self._catalog, name)
 
     def commit_table(self, table: Any, requirements: Any, updates: Any) -> Any:
-        self.sent = next(each.snapshot for each in updates if isinstance(each, AddSnapshotUpdate))
+        self.sent = next(update.snapshot for update in updates if isinstance(update, AddSnapshotUpdate))
         try:
             return self._catalog.commit_table(table, requirements, updates)
         except Exception as error:
@@ -60,7 +66,7 @@ class SnapshotCommit:
         may_have_landed: Whether the table lists the write's files, or may yet. Otherwise they can be deleted.
     """
 
-    def __init__(self, table: Any, mode: str) -> None:
+    def __init__(self, table: Any, mode: WriteMode) -> None:
         self._table, self._mode = table, mode
         self._name, self._write_id = ".".join(table.name()), str(uuid.uuid4())
         self._sent_ids: set[int] = set()
@@ -68,7 +74,7 @@ class SnapshotCommit:
         self.metadata = self._load().metadata
 
     def check_mode(self, metadata: Any) -> None:
-        if self._mode == "error" and _data_files(self._list_files(metadata.current_snapshot())):
+        if self._mode == "error" and _select_data_files(self._list_files(metadata.current_snapshot())):
             raise FileExistsError(f"{self._name} already holds rows; give mode='append' or mode='overwrite'")
 
     def check_columns_read(self, schema_id: int, written: Sequence[str]) -> None:
@@ -96,19 +102,18 @@ class SnapshotCommit:
             else:
                 committed = self._try_commit(current, added, snapshots_read)
             if committed is not None:
-                self._table.metadata, self._table.metadata_location = (
-                    committed.metadata,
-                    committed.metadata_location,
-                )
+                self._table.metadata = committed.metadata
+                self._table.metadata_location = committed.metadata_location
                 return
-            time.sleep(random.uniform(0, min(0.05 * 2**attempt, 2)))
+            logger.debug("another writer committed to %s first; trying again", self._name)
+            time.sleep(random.uniform(0, min(_FIRST_PAUSE_SECONDS * 2**attempt, _MAX_PAUSE_SECONDS)))
         raise OSError(f"other writers kept committing to {self._name} first; run this again")
 
     def _try_commit(self, current: Any, added: Sequence[Any], snapshots_read: Sequence[Any]) -> Any:
         """Return the table after the commit, or None if a rival came first."""
         self._check_layout(current.metadata)
         self.check_mode(current.metadata)
-        catalog: Any = _Catalog(self._table.catalog)
+        catalog: Any = _RecordingCatalog(self._table.catalog)
         table = Table(
             current.name(),
             current.metadata,
@@ -125,7 +130,8 @@ class SnapshotCommit:
             error = failure.__cause__ or failure
         except BaseException as interruption:
             error = interruption
-        if (landed := self._find_outcome(catalog.sent, error)) is not None:
+        landed = self._find_outcome(catalog.sent, error)
+        if landed is not None:
             return landed
         self.may_have_landed = False
         if isinstance(error, CommitFailedException):
@@ -136,9 +142,11 @@ class SnapshotCommit:
         """A snapshot that a rival has expired meanwhile still shows in the manifests that it added."""
         if not self._sent_ids or (head := current.current_snapshot()) is None:
             return False
-        if any(each.snapshot_id in self._sent_ids for each in current.snapshots()):
+        if any(snapshot.snapshot_id in self._sent_ids for snapshot in current.snapshots()):
             return True
-        return any(each.added_snapshot_id in self._sent_ids for each in head.manifests(self._table.io))
+        return any(
+            manifest.added_snapshot_id in self._sent_ids for manifest in head.manifests(self._table.io)
+        )
 
     def _load(self) -> Any:
         """Unlike ``refresh``, this leaves the table object its FileIO and its token."""
@@ -170,7 +178,7 @@ class SnapshotCommit:
         """A table that is rewritten from itself loses only the files that were read, and keeps a rival's new ones."""
         live = self._list_files(head)
         if not snapshots_read:
-            return _data_files(live)
+            return _select_data_files(live)
         replaced = {}
         for read in map(self._list_files, snapshots_read):
             new = [live[path] for path in live.keys() - read.keys()]
@@ -180,14 +188,12 @@ class SnapshotCommit:
                     "refresh the table and run this again"
                 )
             replaced.update({path: live[path] for path in read})
-        return _data_files(replaced)
+        return _select_data_files(replaced)
 
     def _build_transaction(self, table: Any, added: Iterable[Any], snapshots_read: Sequence[Any]) -> Any:
-        replaced = (
-            self._choose_replaced_files(table.current_snapshot(), snapshots_read)
-            if self._mode == "overwrite"
-            else []
-        )
+        replaced = []
+        if self._mode == "overwrite":
+            replaced = self._choose_replaced_files(table.current_snapshot(), snapshots_read)
         transaction = table.transaction()
         update = transaction.update_snapshot(snapshot_properties={_WRITE_ID: self._write_id})
         with update.overwrite() if replaced else update.fast_append() as snapshot:
@@ -210,17 +216,18 @@ class SnapshotCommit:
             return None
         self._sent_ids.add(sent.snapshot_id)
         try:
-            if self._has_landed(current := self._load()):
+            current = self._load()
+            if self._has_landed(current):
                 return current
             history = ancestors_of(current.current_snapshot(), current.metadata)
-            if any(each.parent_snapshot_id == sent.parent_snapshot_id for each in history):
+            if any(snapshot.parent_snapshot_id == sent.parent_snapshot_id for snapshot in history):
                 self._delete_manifests(sent)  # A rival's snapshot has its place, so no copy of it can land.
                 return None
             is_unchanged = current.metadata.current_snapshot_id == sent.parent_snapshot_id
             if is_unchanged and isinstance(error, (CommitFailedException, *_DENIALS)):
                 return None
-        except Exception as silence:
-            if isinstance(error, NoSuchTableError) and isinstance(silence, NoSuchTableError):
+        except Exception as load_error:
+            if isinstance(error, NoSuchTableError) and isinstance(load_error, NoSuchTableError):
                 return None
         raise CommitUnknownError(
             f"the catalog did not say whether the write to {self._name} committed ({error!r}), so its files are kept. "
@@ -230,16 +237,17 @@ class SnapshotCommit:
     def _delete_manifests(self, snapshot: Any) -> None:
         io = self._table.io
         with suppress(OSError):
-            own = [
-                each.manifest_path
-                for each in snapshot.manifests(io)
-                if each.added_snapshot_id == snapshot.snapshot_id
+            manifests = snapshot.manifests(io)
+            added = [
+                manifest.manifest_path
+                for manifest in manifests
+                if manifest.added_snapshot_id == snapshot.snapshot_id
             ]
-            for path in [*own, snapshot.manifest_list]:
+            for path in [*added, snapshot.manifest_list]:
                 io.delete(path)
 
 
-def _data_files(files: dict[str, Any]) -> list[Any]:
+def _select_data_files(files: dict[str, Any]) -> list[Any]:
     return [file for file in files.values() if file.content == DataFileContent.DATA]
 
 
@@ -256,12 +264,18 @@ def _schema_for_manifests(metadata: Any) -> Any:
     if not voided and not dropped:
         return schema
     columns = [
-        each.model_copy(update={"required": False}) if each.field_id in voided else each
-        for each in schema.fields
+        column.model_copy(update={"required": False}) if column.field_id in voided else column
+        for column in schema.fields
     ]
-    for number in sorted(dropped):
-        if old := next((each for each in reversed(metadata.schemas) if number in each.field_ids), None):
+    for field_id in sorted(dropped):
+        old_schemas = [old for old in metadata.schemas if field_id in old.field_ids]
+        if old_schemas:
             columns.append(
-                NestedField(number, f"dropped column {number}", old.find_type(number), required=False)
+                NestedField(
+                    field_id,
+                    f"dropped column {field_id}",
+                    old_schemas[-1].find_type(field_id),
+                    required=False,
+                )
             )
     return Schema(*columns, schema_id=schema.schema_id)

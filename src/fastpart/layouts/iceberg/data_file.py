@@ -1,7 +1,8 @@
 """Reads one data file of an Iceberg table: its columns by field id, and without the rows that have been deleted."""
 
+import dataclasses
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
@@ -21,7 +22,7 @@ from fastpart.keys.buffers import from_numbers, to_numbers
 from fastpart.keys.nested import align_fields
 from fastpart.keys.types import child_fields, contains_type
 from fastpart.layouts.iceberg.file_io import locate_file
-from fastpart.layouts.iceberg.layout import FIELD_ID, arrow_schema, field_id_of
+from fastpart.layouts.iceberg.layout import FIELD_ID, arrow_schema, get_field_id
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,8 @@ class TableColumns:
     with_ids: pa.Schema
     names_by_id: Mapping[int, list[str]]  # The name mapping, for files that were written without field ids.
     defaults: Mapping[int, Any]  # What a field holds in files that were written before it was added.
-    identity_fields: Mapping[
-        int, Mapping[int, int]
-    ]  # For each spec, where a partition has a field's own value.
+    # For each spec's id: the position in a partition of each column that is a partition field as it is.
+    identity_fields: Mapping[int, Mapping[int, int]]
     io: Any
 
     @classmethod
@@ -41,52 +41,61 @@ class TableColumns:
         schema = metadata.schema()
         fields = map(schema.find_field, schema.field_ids)
         return cls(
-            arrow_schema(schema, with_ids=True),
-            dict(_list_mapped_names(metadata.name_mapping() or ())),
-            {each.field_id: each.initial_default for each in fields if each.initial_default is not None},
-            {
-                number: {
-                    each.source_id: at
-                    for at, each in enumerate(spec.fields)
-                    if isinstance(each.transform, IdentityTransform)
-                }
-                for number, spec in metadata.specs().items()
+            with_ids=arrow_schema(schema, with_ids=True),
+            names_by_id=dict(_list_mapped_names(metadata.name_mapping() or ())),
+            defaults={
+                field.field_id: field.initial_default for field in fields if field.initial_default is not None
             },
-            io,
+            identity_fields={
+                spec_id: _find_identity_fields(spec) for spec_id, spec in metadata.specs().items()
+            },
+            io=io,
         )
 
     def match_fields(self, own: Iterable[pa.Field], wanted: Iterable[pa.Field]) -> list[int | None]:
         """Return where among a file's fields each of the table's is."""
         by_id, by_name = {}, {}
-        for at, each in enumerate(own):
-            if FIELD_ID in (each.metadata or {}):
-                by_id[field_id_of(each)] = at
+        for position, field in enumerate(own):
+            if FIELD_ID in (field.metadata or {}):
+                by_id[get_field_id(field)] = position
             else:
-                by_name[each.name] = at
+                by_name[field.name] = position
 
-        def find(number: int) -> int | None:
-            if number in by_id:
-                return by_id[number]
-            return next((by_name[name] for name in self.names_by_id.get(number, ()) if name in by_name), None)
+        def find(field_id: int) -> int | None:
+            if field_id in by_id:
+                return by_id[field_id]
+            return next(
+                (by_name[name] for name in self.names_by_id.get(field_id, ()) if name in by_name), None
+            )
 
-        return [find(field_id_of(each)) for each in wanted]
+        return [find(get_field_id(field)) for field in wanted]
+
+
+def _find_identity_fields(spec: Any) -> dict[int, int]:
+    return {
+        field.source_id: position
+        for position, field in enumerate(spec.fields)
+        if isinstance(field.transform, IdentityTransform)
+    }
 
 
 def _list_mapped_names(fields: Iterable[Any]) -> Iterator[tuple[int, list[str]]]:
-    for each in fields:
-        yield each.field_id, each.names
-        yield from _list_mapped_names(each.fields)
+    for field in fields:
+        yield field.field_id, field.names
+        yield from _list_mapped_names(field.fields)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataFile(Fragment):
-    entry: Any = field(repr=False)  # What its manifest says of it.
-    delete_files: tuple[Any, ...] = field(repr=False)
-    table: TableColumns = field(repr=False)
+    """A fragment that finds its columns by field id, and leaves out the rows that its delete files list."""
+
+    entry: Any = dataclasses.field(repr=False)  # What its manifest says of it.
+    delete_files: tuple[Any, ...] = dataclasses.field(repr=False)
+    table: TableColumns = dataclasses.field(repr=False)
 
     def under(self, schema: pa.Schema) -> Fragment:
         if not self.table.names_by_id and not any(
-            FIELD_ID in (each.metadata or {}) for each in self.contents.schema
+            FIELD_ID in (field.metadata or {}) for field in self.contents.schema
         ):
             raise ValueError(
                 f"{self.file} has no field ids, and its table has no schema.name-mapping.default"
@@ -96,7 +105,11 @@ class DataFile(Fragment):
     def own_columns(self, columns: Sequence[str] | None) -> dict[str, int]:
         wanted = select_fields(self.table.with_ids, columns)
         positions = self.table.match_fields(self.contents.schema, wanted)
-        return {name: at for name, at in zip(wanted.names, positions, strict=True) if at is not None}
+        return {
+            name: position
+            for name, position in zip(wanted.names, positions, strict=True)
+            if position is not None
+        }
 
     @property
     def partition(self) -> Hashable:
@@ -108,9 +121,10 @@ class DataFile(Fragment):
             return {}
         stored = self.own_columns(schema.names)
         lacking = [
-            each for each in select_fields(self.table.with_ids, schema.names) if each.name not in stored
+            field for field in select_fields(self.table.with_ids, schema.names) if field.name not in stored
         ]
-        return {each.name: value for each in lacking if (value := self._constant_of(each)) is not None}
+        values = {field.name: self._find_constant(field) for field in lacking}
+        return {name: value for name, value in values.items() if value is not None}
 
     def count_rows(self) -> int | None:
         return (super().count_rows() or 0) - len(self.read_deleted_rows())
@@ -129,34 +143,37 @@ class DataFile(Fragment):
         deleted, start = self.read_deleted_rows(), self.first_row
         for batch in batches:
             is_kept = np.ones(len(batch), np.bool_)
-            is_kept[deleted[slice(*deleted.searchsorted([start, start + len(batch)]))] - start] = False
+            first, last = deleted.searchsorted([start, start + len(batch)])
+            is_kept[deleted[first:last] - start] = False
             start += len(batch)
             yield from filter(len, filter_rows(batch, from_numbers(is_kept)))
 
     def read_deleted_rows(self) -> RowIndices:
         """Return the positions that its delete files list, in order and each once."""
-        found = [
-            part
-            for each in self.delete_files
-            for part in _read_positions(self.table.io, each, self.entry.file_path)
-        ]
-        return np.unique(np.concatenate([np.zeros(0, np.int64), *map(to_numbers, found)]))
+        positions = [np.zeros(0, np.int64)]
+        for delete_file in self.delete_files:
+            positions += map(to_numbers, _read_positions(self.table.io, delete_file, self.entry.file_path))
+        return np.unique(np.concatenate(positions))
 
     @cached_property
     def _constants(self) -> dict[int, Any]:
-        places = self.table.identity_fields[self.entry.spec_id]
-        return {**self.table.defaults, **{number: self.entry.partition[at] for number, at in places.items()}}
+        positions = self.table.identity_fields[self.entry.spec_id]
+        return {
+            **self.table.defaults,
+            **{field_id: self.entry.partition[position] for field_id, position in positions.items()},
+        }
 
-    def _constant_of(self, wanted: pa.Field) -> pa.Scalar | None:
-        value = self._constants.get(field_id_of(wanted))
+    def _find_constant(self, wanted: pa.Field) -> pa.Scalar | None:
+        value = self._constants.get(get_field_id(wanted))
         return None if value is None else pa.scalar(value, wanted.type)
 
     @cached_property
     def _has_current_nested_fields(self) -> bool:
         return all(
-            _outline(self.contents.schema.field(at).type) == _outline(self.table.with_ids.field(name).type)
-            for name, at in self.own_columns(
-                [each.name for each in self.table.with_ids if each.type.num_fields]
+            _list_ids_and_names(self.contents.schema.field(position).type)
+            == _list_ids_and_names(self.table.with_ids.field(name).type)
+            for name, position in self.own_columns(
+                [field.name for field in self.table.with_ids if field.type.num_fields]
             ).items()
         )
 
@@ -175,8 +192,8 @@ class DataFile(Fragment):
         def match(own_struct: pa.StructType, wanted_struct: pa.StructType) -> list[Any]:
             positions = self.table.match_fields(own_struct, wanted_struct)
             return [
-                self._constant_of(each) if at is None else at
-                for each, at in zip(wanted_struct, positions, strict=True)
+                self._find_constant(field) if position is None else position
+                for field, position in zip(wanted_struct, positions, strict=True)
             ]
 
         column = super()._conform(column, self.contents.schema.field(own), rows_before, own)
@@ -192,19 +209,19 @@ class DataFile(Fragment):
         return super()._cast(column, wanted)
 
 
-def _is_in_nanoseconds(kind: pa.DataType) -> bool:
-    return getattr(kind, "unit", None) == "ns"
+def _is_in_nanoseconds(data_type: pa.DataType) -> bool:
+    return getattr(data_type, "unit", None) == "ns"
 
 
-def _outline(kind: pa.DataType) -> list[Any]:
+def _list_ids_and_names(data_type: pa.DataType) -> list[Any]:
     """Return the ids and names of a type's fields at any depth. A list's or a map's parts have no names of their own."""
     return [
         (
-            (each.metadata or {}).get(FIELD_ID),
-            each.name if pa.types.is_struct(kind) else None,
-            _outline(each.type),
+            (field.metadata or {}).get(FIELD_ID),
+            field.name if pa.types.is_struct(data_type) else None,
+            _list_ids_and_names(field.type),
         )
-        for each in child_fields(kind)
+        for field in child_fields(data_type)
     ]
 
 

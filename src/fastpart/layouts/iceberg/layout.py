@@ -10,60 +10,57 @@ from pyiceberg.table.sorting import NullOrder, SortDirection
 from pyiceberg.transforms import BucketTransform, IdentityTransform
 
 from fastpart.keys import spark_type_name
-from fastpart.keys.names import Names, SortBy, parse_sort_by, resolve_names
+from fastpart.keys.names import parse_sort_by, resolve_names
 from fastpart.keys.types import map_type
+from fastpart.layouts.description import StatedLayout
 
 FIELD_ID = b"PARQUET:field_id"
-_SMALL = {pa.large_string().id: pa.string(), pa.large_binary().id: pa.binary()}
+_SMALL_OFFSETS = {pa.large_string().id: pa.string(), pa.large_binary().id: pa.binary()}
 
 
 def arrow_schema(schema: Any, *, with_ids: bool = False) -> pa.Schema:
-    def small(kind: pa.DataType) -> pa.DataType:
-        if pa.types.is_large_list(kind):
-            return pa.list_(kind.value_field)
-        return _SMALL.get(kind.id, kind)
+    """Convert an Iceberg schema. PyIceberg chooses 64-bit offsets, which the rest of fastpart does not use."""
 
-    return pa.schema(
-        [
-            each.with_type(map_type(each.type, small))
-            for each in schema_to_pyarrow(schema, include_field_ids=with_ids)
-        ]
-    )
+    def use_small_offsets(data_type: pa.DataType) -> pa.DataType:
+        if pa.types.is_large_list(data_type):
+            return pa.list_(data_type.value_field)
+        return _SMALL_OFFSETS.get(data_type.id, data_type)
+
+    converted = schema_to_pyarrow(schema, include_field_ids=with_ids)
+    return pa.schema([column.with_type(map_type(column.type, use_small_offsets)) for column in converted])
 
 
-def field_id_of(field: pa.Field) -> int:
+def get_field_id(field: pa.Field) -> int:
     return int(field.metadata[FIELD_ID])
 
 
 def list_ascending_columns(metadata: Any) -> list[str]:
     """Return as much of the sort order as goes up by whole columns, wherever it puts nulls."""
-    names = {each.field_id: each.name for each in metadata.schema().fields}
+    names = {field.field_id: field.name for field in metadata.schema().fields}
     fields = takewhile(
-        lambda each: (
-            each.source_id in names
-            and isinstance(each.transform, IdentityTransform)
-            and each.direction == SortDirection.ASC
+        lambda field: (
+            field.source_id in names
+            and isinstance(field.transform, IdentityTransform)
+            and field.direction == SortDirection.ASC
         ),
         metadata.sort_order().fields,
     )
-    return [names[each.source_id] for each in fields]
+    return [names[field.source_id] for field in fields]
 
 
 def list_columns_in_sparks_order(metadata: Any) -> list[str]:
     """Return as much of the sort order as is also an ascending order of Spark's, which readers here can rely on."""
-    schema, found = metadata.schema(), []
-    kinds = arrow_schema(schema)
+    schema, names = arrow_schema(metadata.schema()), []
     for name, field in zip(list_ascending_columns(metadata), metadata.sort_order().fields, strict=False):
-        column = kinds.field(name)
+        column = schema.field(name)
         # Java compares a UUID's halves as signed numbers.
         if column.type == pa.uuid() or (column.nullable and field.null_order == NullOrder.NULLS_LAST):
             break
-        found.append(name)
-        if pa.types.is_floating(
-            column.type
-        ):  # Iceberg parts the two zeros, so later columns start again between them.
+        names.append(name)
+        # Iceberg sorts -0.0 before 0.0, so the later columns start again between the two, which Spark holds equal.
+        if pa.types.is_floating(column.type):
             break
-    return found
+    return names
 
 
 @dataclass(frozen=True)
@@ -82,31 +79,28 @@ class IcebergLayout:
 
     @classmethod
     def of(cls, metadata: Any) -> Self:
-        schema, bucket = metadata.schema(), bucket_field(metadata.spec(), metadata.schema())
-        names = {each.field_id: each.name for each in schema.fields}
-        kinds = arrow_schema(schema)
+        schema = metadata.schema()
+        bucket = find_bucket_field(metadata.spec(), schema)
         return cls(
-            {
-                each.name: str(own.field_type) if each.type.num_fields else spark_type_name(each.type)
-                for each, own in zip(kinds, schema.fields, strict=True)
+            columns={
+                column.name: str(field.field_type) if column.type.num_fields else spark_type_name(column.type)
+                for column, field in zip(arrow_schema(schema), schema.fields, strict=True)
             },
-            [names[bucket.source_id]] if bucket else [],
-            bucket.transform.num_buckets if bucket else 0,
-            list_ascending_columns(metadata),
-            [each.name for each in metadata.spec().fields if each != bucket],
+            by=[schema.find_field(bucket.source_id).name] if bucket else [],
+            num_buckets=bucket.transform.num_buckets if bucket else 0,
+            sort_by=list_ascending_columns(metadata),
+            partition_by=[field.name for field in metadata.spec().fields if field != bucket],
         )
 
-    def check_stated(
-        self, by: Names | None, num_buckets: int | None, sort_by: SortBy | None, scheme: str | None
-    ) -> None:
-        names, order = list(self.columns), [each.name for each in parse_sort_by(sort_by, list(self.columns))]
-        stated = {
-            "by": resolve_names(names, by),
-            "num_buckets": num_buckets,
-            "sort_by": order,
-            "scheme": scheme,
+    def check_stated(self, stated: StatedLayout) -> None:
+        names = list(self.columns)
+        given = {
+            "by": resolve_names(names, stated.by),
+            "num_buckets": stated.num_buckets,
+            "sort_by": [column.name for column in parse_sort_by(stated.sort_by, names)],
+            "scheme": stated.scheme,
         }
-        for option, value in stated.items():
+        for option, value in given.items():
             if value and value != getattr(self, option):
                 raise ValueError(
                     f"{option} is {getattr(self, option)!r} in the Iceberg table but {value!r} here; leave it out"
@@ -116,13 +110,10 @@ class IcebergLayout:
         raise ValueError("an Iceberg table needs no DDL: point the engine at its catalog")
 
 
-def bucket_field(spec: Any, schema: Any) -> Any:
-    columns = {each.field_id for each in schema.fields}
-    return next(
-        (
-            each
-            for each in spec.fields
-            if isinstance(each.transform, BucketTransform) and each.source_id in columns
-        ),
-        None,
-    )
+def find_bucket_field(spec: Any, schema: Any) -> Any:
+    """Return the first partition field that is a bucket of a top-level column, or None."""
+    column_ids = {field.field_id for field in schema.fields}
+    for field in spec.fields:
+        if isinstance(field.transform, BucketTransform) and field.source_id in column_ids:
+            return field
+    return None

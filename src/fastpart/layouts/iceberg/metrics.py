@@ -18,9 +18,17 @@ from fastpart import _compute as pc
 from fastpart.io.formats.parquet.statistics import comparable_type
 from fastpart.keys.nested import child_arrays
 from fastpart.keys.types import child_fields
-from fastpart.layouts.iceberg.layout import field_id_of
+from fastpart.layouts.iceberg.layout import get_field_id
 
 _MODES = iceberg_arrow.MetricModeTypes
+_METRICS = (
+    "column_sizes",
+    "value_counts",
+    "null_value_counts",
+    "nan_value_counts",
+    "lower_bounds",
+    "upper_bounds",
+)
 
 
 class MetricsPlan:
@@ -32,23 +40,15 @@ class MetricsPlan:
 
     def from_footer(self, footer: pq.FileMetaData) -> dict[str, Any]:
         """Return the arguments of a ``DataFile`` for a file that fastpart wrote, in which a chunk with NaN has no statistics."""
-        names = (
-            "column_sizes",
-            "value_counts",
-            "null_value_counts",
-            "nan_value_counts",
-            "lower_bounds",
-            "upper_bounds",
-        )
-        metrics: dict[str, dict[int, Any]] = {name: {} for name in names}
+        metrics: dict[str, dict[int, Any]] = {name: {} for name in _METRICS}
         groups = list(map(footer.row_group, range(footer.num_row_groups)))
         for position, leaf in enumerate(footer.schema):
             column = self._columns[self._ids_by_path[leaf.path]]
             for name, value in _measure_column(column, [group.column(position) for group in groups]):
                 if value is not None:
                     metrics[name][column.field_id] = value
-        firsts = (group.column(0) for group in groups)
-        offsets = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in firsts]
+        first_chunks = (group.column(0) for group in groups)
+        offsets = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in first_chunks]
         return {"record_count": footer.num_rows, "split_offsets": offsets, **metrics}
 
 
@@ -58,36 +58,40 @@ def _measure_column(column: Any, chunks: list[pq.ColumnChunkMetaData]) -> Iterat
         return
     yield "value_counts", sum(chunk.num_values for chunk in chunks)
     statistics = [chunk.statistics for chunk in chunks]
-    if not all(each is not None and each.has_null_count for each in statistics):
+    if not all(stats is not None and stats.has_null_count for stats in statistics):
         return
-    yield "null_value_counts", sum(each.null_count for each in statistics)
+    yield "null_value_counts", sum(stats.null_count for stats in statistics)
     if isinstance(column.iceberg_type, FloatType | DoubleType):
         yield "nan_value_counts", 0
-    filled = [
-        each for each, chunk in zip(statistics, chunks, strict=True) if each.null_count < chunk.num_values
+    with_values = [
+        stats for stats, chunk in zip(statistics, chunks, strict=True) if stats.null_count < chunk.num_values
     ]
     # Arrow leaves out a row group's minimum or maximum if it is longer than 4,096 bytes.
-    if column.mode.type == _MODES.COUNTS or not filled or not all(each.has_min_max for each in filled):
+    if (
+        column.mode.type == _MODES.COUNTS
+        or not with_values
+        or not all(stats.has_min_max for stats in with_values)
+    ):
         return
-    kind, length = column.iceberg_type, column.mode.length
-    is_decimal = isinstance(kind, DecimalType)
-    least = min(each.min if is_decimal else each.min_raw for each in filled)
-    greatest = max(each.max if is_decimal else each.max_raw for each in filled)
-    if isinstance(kind, StringType):
-        above = truncate_upper_bound_text_string(greatest.decode(), length)
-        yield "lower_bounds", least.decode()[:length].encode()
+    data_type, length = column.iceberg_type, column.mode.length
+    is_decimal = isinstance(data_type, DecimalType)
+    minimum = min(stats.min if is_decimal else stats.min_raw for stats in with_values)
+    maximum = max(stats.max if is_decimal else stats.max_raw for stats in with_values)
+    if isinstance(data_type, StringType):
+        above = truncate_upper_bound_text_string(maximum.decode(), length)
+        yield "lower_bounds", minimum.decode()[:length].encode()
         # The character after U+D7FF is a surrogate, which UTF-8 lacks.
         yield "upper_bounds", None if above is None else above.replace("\ud800", "\ue000").encode()
-    elif isinstance(least, bytes):
-        yield "lower_bounds", least[:length]
-        yield "upper_bounds", truncate_upper_bound_binary_string(greatest, length)
+    elif isinstance(minimum, bytes):
+        yield "lower_bounds", minimum[:length]
+        yield "upper_bounds", truncate_upper_bound_binary_string(maximum, length)
     else:
-        yield "lower_bounds", to_bytes(kind, least)
-        yield "upper_bounds", to_bytes(kind, greatest)
+        yield "lower_bounds", to_bytes(data_type, minimum)
+        yield "upper_bounds", to_bytes(data_type, maximum)
 
 
 class MetricsCheck:
-    """Follows one file's batches, and collects what its manifest entry says falsely of them.
+    """Takes one file's batches, and finds where its manifest entry is false of them. It holds only counts.
 
     Counts are checked for whole columns only, since writers count a nested field's values in different ways.
     """
@@ -107,11 +111,11 @@ class MetricsCheck:
             column = batch.column(field.name)
             self._check_bounds(column, field)
             if not field.type.num_fields:
-                number = field_id_of(field)
-                self._counted["value_counts"][number] += len(column)
-                self._counted["null_value_counts"][number] += column.null_count
+                field_id = get_field_id(field)
+                self._counted["value_counts"][field_id] += len(column)
+                self._counted["null_value_counts"][field_id] += column.null_count
                 if pa.types.is_floating(field.type):
-                    self._counted["nan_value_counts"][number] += pc.is_nan(column).true_count
+                    self._counted["nan_value_counts"][field_id] += pc.is_nan(column).true_count
 
     def list_faults(self, num_rows: int) -> list[str]:
         faults = []
@@ -119,13 +123,13 @@ class MetricsCheck:
             faults.append(f"it has {num_rows:,} rows, not {self._entry.record_count:,}")
         for metric, counts in self._counted.items():
             listed = getattr(self._entry, metric) or {}
-            for number, count in counts.items():
-                if listed.get(number) not in (None, count):
+            for field_id, count in counts.items():
+                if listed.get(field_id) not in (None, count):
                     faults.append(
-                        f"the {metric} of {self._name(number)} is {count:,}, not {listed[number]:,}"
+                        f"the {metric} of {self._name(field_id)} is {count:,}, not {listed[field_id]:,}"
                     )
         return faults + [
-            f"{self._name(number)} has a value {where} bound" for number, where in self._broken_bounds
+            f"{self._name(field_id)} has a value {where} bound" for field_id, where in self._broken_bounds
         ]
 
     def _name(self, field_id: int) -> str:
@@ -133,24 +137,26 @@ class MetricsCheck:
 
     def _check_bounds(self, values: pa.Array, field: pa.Field) -> None:
         if field.type.num_fields:
-            for child, own in zip(child_arrays(values), child_fields(field.type), strict=True):
-                self._check_bounds(child, own)
+            for child, child_field in zip(child_arrays(values), child_fields(field.type), strict=True):
+                self._check_bounds(child, child_field)
             return
-        number = field_id_of(field)
+        field_id = get_field_id(field)
         lower, upper = (
-            (bounds or {}).get(number) for bounds in (self._entry.lower_bounds, self._entry.upper_bounds)
+            (bounds or {}).get(field_id) for bounds in (self._entry.lower_bounds, self._entry.upper_bounds)
         )
         if (lower is None and upper is None) or values.null_count == len(values):
             return
         values = getattr(values, "storage", values)
-        ends = pc.min_max(values.view(comparable_type(values.type))).as_py()  # It passes over NaN.
+        extremes = pc.min_max(values.view(comparable_type(values.type))).as_py()  # It passes over NaN.
 
         def decode(bound: bytes) -> Any:
             return (
-                bound if isinstance(ends["min"], bytes) else from_bytes(self._schema.find_type(number), bound)
+                bound
+                if isinstance(extremes["min"], bytes)
+                else from_bytes(self._schema.find_type(field_id), bound)
             )
 
-        if lower is not None and ends["min"] < decode(lower):
-            self._broken_bounds[number, "below its lower"] = None
-        if upper is not None and ends["max"] > decode(upper):
-            self._broken_bounds[number, "above its upper"] = None
+        if lower is not None and extremes["min"] < decode(lower):
+            self._broken_bounds[field_id, "below its lower"] = None
+        if upper is not None and extremes["max"] > decode(upper):
+            self._broken_bounds[field_id, "above its upper"] = None

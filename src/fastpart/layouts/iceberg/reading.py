@@ -13,13 +13,12 @@ from fastpart.io.scan.fragments import Fragment
 from fastpart.layouts.iceberg.data_file import DataFile, TableColumns
 from fastpart.layouts.iceberg.file_io import locate_file
 from fastpart.layouts.iceberg.layout import (
-    IcebergLayout,
     arrow_schema,
-    bucket_field,
+    find_bucket_field,
     list_columns_in_sparks_order,
 )
 from fastpart.layouts.row_checks import BucketSpec
-from fastpart.layouts.stored import StoredTable
+from fastpart.layouts.table import BucketedFiles
 from fastpart.partitioners import IcebergPartitioner
 
 
@@ -33,7 +32,7 @@ class SnapshotFiles(Files):
     snapshot: Any  # None if the table has none yet.
 
 
-def data_files(table: Any) -> SnapshotFiles:
+def list_data_files(table: Any) -> SnapshotFiles:
     """List the snapshot that the table object is at. No data file is opened."""
     metadata, csv, files = table.metadata, CsvOptions(), []
     schema, columns = arrow_schema(metadata.schema()), TableColumns.of(metadata, table.io)
@@ -43,12 +42,12 @@ def data_files(table: Any) -> SnapshotFiles:
             raise NotImplementedError(
                 f"{entry.file_path} is {entry.file_format.name}, and only Parquet is read"
             )
-        place = locate_file(table.io, entry.file_path)
+        location = locate_file(table.io, entry.file_path)
         # Its name has no folders, since values come from the metadata and never from a path.
         files.append(
             DataFile(
-                place,
-                place.name,
+                location,
+                location.name,
                 "parquet",
                 entry.file_size_in_bytes,
                 UNOPENED,
@@ -71,31 +70,35 @@ def data_files(table: Any) -> SnapshotFiles:
     )
 
 
-def stored_table(table: Any) -> tuple[IcebergLayout, StoredTable]:
-    """The buckets and the order are claimed only if every file is under them."""
-    metadata, layout, files = table.metadata, IcebergLayout.of(table.metadata), data_files(table)
-    bucket, places = bucket_field(metadata.spec(), metadata.schema()), {}
-    for number, spec in metadata.specs().items():
-        alike = [
-            bucket and (each.source_id, each.transform) == (bucket.source_id, bucket.transform)
-            for each in spec.fields
-        ]
-        if any(alike):
-            places[number] = alike.index(True)
-    entries = [file.entry for file in files.files]
-    if not bucket or any(entry.spec_id not in places for entry in entries):
-        return layout, StoredTable(files, None, [[file] for file in files.files])
-    buckets: list[list[Fragment]] = [[] for _ in range(layout.num_buckets + 1)]
-    for file, entry in zip(files.files, entries, strict=True):
-        if (
-            number := entry.partition[places[entry.spec_id]]
-        ) is not None and not 0 <= number < layout.num_buckets:
-            raise BrokenTableError(f"{file.file} is listed under bucket {number} of {layout.num_buckets}")
-        buckets[-1 if number is None else number].append(file)
-    is_sorted = all(entry.sort_order_id == metadata.default_sort_order_id for entry in entries)
-    claim = BucketSpec(
-        IcebergPartitioner(layout.num_buckets, unplaced=-1),
-        tuple(layout.by),
-        tuple(list_columns_in_sparks_order(metadata)) if is_sorted else (),
+def list_files_by_bucket(table: Any) -> BucketedFiles:
+    """The buckets and the order are claimed only if every file was written under them."""
+    metadata, files = table.metadata, list_data_files(table)
+    bucket_field = find_bucket_field(metadata.spec(), metadata.schema())
+    positions = _find_in_each_spec(bucket_field, metadata) if bucket_field else {}
+    if not bucket_field or any(file.entry.spec_id not in positions for file in files.files):
+        return BucketedFiles(files, None, [[file] for file in files.files])
+
+    num_buckets = bucket_field.transform.num_buckets
+    buckets: list[list[Fragment]] = [[] for _ in range(num_buckets + 1)]  # The last is for null keys.
+    for file in files.files:
+        bucket = file.entry.partition[positions[file.entry.spec_id]]
+        if bucket is not None and not 0 <= bucket < num_buckets:
+            raise BrokenTableError(f"{file.file} is listed under bucket {bucket} of {num_buckets}")
+        buckets[num_buckets if bucket is None else bucket].append(file)
+    is_sorted = all(file.entry.sort_order_id == metadata.default_sort_order_id for file in files.files)
+    spec = BucketSpec(
+        partitioner=IcebergPartitioner(num_buckets, unplaced=-1),
+        keys=(metadata.schema().find_field(bucket_field.source_id).name,),
+        order=tuple(list_columns_in_sparks_order(metadata)) if is_sorted else (),
     )
-    return layout, StoredTable(files, claim, buckets)
+    return BucketedFiles(files, spec, buckets)
+
+
+def _find_in_each_spec(wanted: Any, metadata: Any) -> dict[int, int]:
+    """Return the position of a partition field in each of the table's specs that has it, by the spec's id."""
+    positions: dict[int, int] = {}
+    for spec_id, spec in metadata.specs().items():
+        for position, field in enumerate(spec.fields):
+            if (field.source_id, field.transform) == (wanted.source_id, wanted.transform):
+                positions.setdefault(spec_id, position)
+    return positions

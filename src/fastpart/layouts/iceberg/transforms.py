@@ -32,7 +32,8 @@ class DerivedField:
         """Read a partition field or a sort field. Return None if its column has been dropped."""
         if isinstance(field.transform, VoidTransform):
             return cls((), field.transform, None)
-        if (path := _find_path(schema.fields, field.source_id)) is None:
+        path = _find_path(schema.fields, field.source_id)
+        if path is None:
             return None
         if isinstance(field.transform, UnknownTransform):
             raise NotImplementedError(
@@ -76,10 +77,10 @@ def _find_path(fields: Sequence[Any], field_id: int) -> tuple[str, ...] | None:
     for field in fields:
         if field.field_id == field_id:
             return (field.name,)
-        if isinstance(field.field_type, StructType) and (
-            rest := _find_path(field.field_type.fields, field_id)
-        ):
-            return (field.name, *rest)
+        if isinstance(field.field_type, StructType):
+            inner_path = _find_path(field.field_type.fields, field_id)
+            if inner_path:
+                return (field.name, *inner_path)
     return None
 
 
@@ -96,6 +97,14 @@ class SortTerm(NamedTuple):
         """The column that it is, unless it must be computed."""
         is_plain = self.source.is_identity and len(self.source.path) == 1 and not self.is_sign_of_zero
         return self.source.path[0] if is_plain else None
+
+    @property
+    def name(self) -> str:
+        """What it is called in a message."""
+        name = ".".join(self.source.path)
+        if not self.source.is_identity:
+            name = f"{self.source.transform}({name})"
+        return f"the sign of {name}" if self.is_sign_of_zero else name
 
     @property
     def has_one_order(self) -> bool:
@@ -118,15 +127,16 @@ class SortOrder(NamedTuple):
     def of(cls, order: Any, schema: Any) -> Self:
         terms: list[SortTerm] = []
         for field in order.fields if order else ():
-            if (source := DerivedField.of(field, schema)) is None:
-                return cls(terms, False)
+            source = DerivedField.of(field, schema)
+            if source is None:
+                return cls(terms, is_whole=False)
             descending = field.direction == SortDirection.DESC
-            terms.append(
-                SortTerm(source, descending, descending == (field.null_order == NullOrder.NULLS_FIRST))
-            )
+            # Spark puts nulls first when it ascends, and last when it descends.
+            flips_nulls = descending == (field.null_order == NullOrder.NULLS_FIRST)
+            terms.append(SortTerm(source, descending, flips_nulls))
             if source.is_float:
-                terms.append(SortTerm(source, descending, False, is_sign_of_zero=True))
-        return cls(terms, True)
+                terms.append(SortTerm(source, descending, flips_nulls=False, is_sign_of_zero=True))
+        return cls(terms, is_whole=True)
 
 
 class _Partition(PartitionKey):
@@ -134,20 +144,21 @@ class _Partition(PartitionKey):
 
     @cached_property
     def partition(self) -> Record:
-        return Record(*(each.value for each in self.field_values))
+        return Record(*(field.value for field in self.field_values))
 
 
-def partition_key(spec: Any, schema: Any, values: Sequence[pa.Array]) -> PartitionKey:
+def make_partition_key(spec: Any, schema: Any, values: Sequence[pa.Array]) -> PartitionKey:
     """Return the partition that has the first of each of these values."""
 
-    def as_listed(field: Any, value: pa.Scalar) -> Any:
+    def to_listed_value(field: Any, value: pa.Scalar) -> Any:
         if pa.types.is_temporal(value.type):
             return value.value
-        return (
-            partition_record_value(field, value.as_py(), schema) if value.type == pa.uuid() else value.as_py()
-        )
+        if value.type == pa.uuid():
+            return partition_record_value(field, value.as_py(), schema)
+        return value.as_py()
 
-    pairs = zip(spec.fields, values, strict=True)
-    return _Partition(
-        [PartitionFieldValue(field, as_listed(field, own[0])) for field, own in pairs], spec, schema
-    )
+    field_values = [
+        PartitionFieldValue(field, to_listed_value(field, column[0]))
+        for field, column in zip(spec.fields, values, strict=True)
+    ]
+    return _Partition(field_values, spec, schema)

@@ -1,0 +1,112 @@
+"""Rewrites several Parquet files as one, with the columns that they store and the settings that they were written with."""
+
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+
+import pyarrow as pa
+
+from fastpart._runtime.budget import Budget
+from fastpart._runtime.progress import ProgressMeter
+from fastpart.io.commit.staging import StagingArea
+from fastpart.io.formats.parquet.writer import ParquetOptions
+from fastpart.io.scan.fragments import plan_prefetch
+from fastpart.io.sink import Sink
+from fastpart.io.storage.fetch import open_unchanged
+from fastpart.io.storage.location import Location
+from fastpart.keys.names import SortColumn
+from fastpart.layouts.folder.compaction.stored_file import StoredFile, find_declared_order, merge_file_schemas
+from fastpart.layouts.folder.compaction.writer_settings import choose_parquet_options
+from fastpart.layouts.folder.write.transaction import stage_files
+from fastpart.lineage.operators.exchange import bind_single_partition_spec, shuffle_within_partition
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileRewriter:
+    """Writes merged files in a staging area. After a failure the commit discards that, and no input has changed.
+
+    Attributes:
+        make_name: Gives a merged file's path from its first input's path, a number and a codec.
+        order: The order to keep. None keeps what the footers declare.
+        compression: The codec. None keeps that of most inputs.
+        keeps_delta_encoding: Whether a merged file may have it if one of its inputs does, whatever ``parquet`` says.
+    """
+
+    staging: StagingArea
+    make_name: Callable[[str, int, str], str]
+    order: list[SortColumn] | None
+    compression: str | None
+    parquet: ParquetOptions
+    keeps_delta_encoding: bool
+    budget: Budget
+    meter: ProgressMeter
+
+    def copy(self, file: StoredFile) -> StoredFile:
+        fragment, max_bytes = file.fragment, self.staging.folder.store.max_file_bytes
+        if max_bytes and file.size > max_bytes:
+            raise ValueError(
+                f"{fragment.file} is too large for its store to copy; rewrite it with Dataset.write"
+            )
+        name = self.staging.new_name()
+        with open_unchanged(fragment.file, file.stamp) as old, self.staging.create(name) as new:
+            shutil.copyfileobj(old, new, self.budget.batch)
+        self.meter.add(file.size)
+        return replace(file, fragment=replace(fragment, file=self.staging.folder / name))
+
+    def merge(self, files: list[StoredFile], number: int) -> StoredFile:
+        files = [self._reopen(file) if file.origins else file for file in files]
+        inputs = tuple(origin for file in files for origin in file.inputs)
+        schema = merge_file_schemas(files)
+        order = find_declared_order(files, schema.names) if self.order is None else self.order
+        order = [column for column in order if column.name in schema.names]
+        sink = self._make_sink(files, inputs, schema, order)
+        name = self.make_name(inputs[0].name, number, sink.compression)
+        (written,) = stage_files(
+            self.staging, sink, lambda _: name, 0, schema, self._read(files, schema, order)
+        )
+        # Files that an earlier round has merged are staged, and no longer needed.
+        self.staging.folder.each(Location.delete, [file.fragment.file for file in files if file.origins])
+        fragment = replace(files[0].fragment, file=self.staging.folder / written.staged, size=written.size)
+        return StoredFile(name, fragment, files[0].settings, origins=inputs)
+
+    def _make_sink(
+        self,
+        files: list[StoredFile],
+        inputs: Sequence[StoredFile],
+        schema: pa.Schema,
+        order: list[SortColumn],
+    ) -> Sink:
+        codecs = Counter(file.settings.codec for file in files if file.settings.codec)
+        codec = self.compression or max(codecs, key=codecs.__getitem__, default="snappy")
+        keeps_delta = self.keeps_delta_encoding and any(file.settings.has_delta_encoding for file in inputs)
+        asked = replace(
+            self.parquet, sorted_by=tuple(order), delta_encoding=self.parquet.delta_encoding or keeps_delta
+        )
+        return Sink(
+            "parquet", codec, self.budget.row_group, parquet=choose_parquet_options(files, schema, asked)
+        )
+
+    @staticmethod
+    def _reopen(merged: StoredFile) -> StoredFile:
+        """A merged file's footer is read only if it merges again, by when it has been uploaded."""
+        reopened, _ = StoredFile.open(merged.fragment.file, merged.name, merged.size)
+        return replace(reopened, origins=merged.origins)
+
+    def _read(
+        self, files: list[StoredFile], schema: pa.Schema, order: list[SortColumn]
+    ) -> Iterator[pa.RecordBatch]:
+        task_budget = self.budget.share(self.budget.threads)
+        fragments = plan_prefetch(
+            [replace(file.fragment, schema=schema) for file in files], None, task_budget.in_transit
+        )
+        batches = chain.from_iterable(
+            fragment.batches(budget=self.budget, meter=None if file.origins else self.meter)
+            for fragment, file in zip(fragments, files, strict=True)
+        )
+        if not order:
+            return batches
+        return shuffle_within_partition(
+            bind_single_partition_spec(schema, sort_by=order), batches, task_budget.beside_sinks
+        )

@@ -1,0 +1,70 @@
+"""Spells names, text and types in the SQL of Spark, Athena and Trino, so that users' text stays text."""
+
+import re
+from collections.abc import Callable
+
+import pyarrow as pa
+
+from fastpart.keys import spark_type_name
+
+_TRINO_TYPES = {"int": "integer", "float": "real", "string": "varchar", "binary": "varbinary"}
+
+
+def quote_spark_name(name: str) -> str:
+    if "${" in name:  # Spark fills in ${env:X} before it parses, and names have no escape for it.
+        raise ValueError(f"Spark would read the '${{' in {name!r} as a variable; rename it")
+    return "`" + name.replace("`", "``") + "`"
+
+
+def quote_spark_text(text: str) -> str:
+    escaped = text.replace("\\", "\\\\").replace("'", "\\'")
+    return "'" + re.sub(r"[\x00-\x1f]|\$(?=\{)", lambda char: f"\\u{ord(char[0]):04X}", escaped) + "'"
+
+
+def quote_trino_name(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def quote_trino_text(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def format_nested_type(data_type: pa.DataType, format_leaf: Callable[[pa.DataType], str]) -> str:
+    """Spell maps, arrays and structs as Spark and Hive both do."""
+    if pa.types.is_map(data_type):
+        key = format_nested_type(data_type.key_type, format_leaf)
+        return f"map<{key},{format_nested_type(data_type.item_type, format_leaf)}>"
+    if pa.types.is_list(data_type):
+        return f"array<{format_nested_type(data_type.value_type, format_leaf)}>"
+    if pa.types.is_struct(data_type):
+        fields = (
+            f"{quote_spark_name(field.name)}:{format_nested_type(field.type, format_leaf)}"
+            for field in data_type
+        )
+        return f"struct<{','.join(fields)}>"
+    return format_leaf(data_type)
+
+
+def format_hive_type(data_type: pa.DataType, column: str) -> str:
+    def format_leaf(leaf: pa.DataType) -> str:
+        if pa.types.is_duration(leaf):
+            raise TypeError(
+                f"a Hive table has no type for the intervals in column {column!r}; store them as bigint"
+            )
+        return "timestamp" if pa.types.is_timestamp(leaf) else spark_type_name(leaf)
+
+    return format_nested_type(data_type, format_leaf)
+
+
+def format_trino_type(data_type: pa.DataType, column: str) -> str:
+    if pa.types.is_map(data_type):
+        return f"map({format_trino_type(data_type.key_type, column)}, {format_trino_type(data_type.item_type, column)})"
+    if pa.types.is_list(data_type):
+        return f"array({format_trino_type(data_type.value_type, column)})"
+    if pa.types.is_struct(data_type):
+        fields = (
+            f"{quote_trino_name(field.name)} {format_trino_type(field.type, column)}" for field in data_type
+        )
+        return f"row({', '.join(fields)})"
+    name = format_hive_type(data_type, column)
+    return _TRINO_TYPES.get(name, name)

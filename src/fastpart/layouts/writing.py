@@ -1,0 +1,153 @@
+"""The part of the table interface that writes: what tasks do with their rows, and how their files are committed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Self
+
+import pyarrow as pa
+
+from fastpart._arrow.batches import Batches
+from fastpart._runtime.budget import Budget
+from fastpart.io.commit.staging import StagedFile
+from fastpart.io.options import ReadOptions
+from fastpart.io.scan.files import Files
+from fastpart.io.scan.source import Source
+from fastpart.keys.names import SortBy
+from fastpart.layouts.description import StatedLayout, TableLayout
+from fastpart.partitioners import Partitioner
+
+WriteMode = Literal["error", "append", "overwrite", "overwrite_partitions", "replace"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WriteOptions:
+    """The arguments of `write_buckets` that concern the table, after they have been checked."""
+
+    mode: WriteMode
+    stated: StatedLayout
+    add_columns: bool
+    write_empty: bool
+    compression: str | None
+    delta_encoding: bool | None
+    max_file_bytes: int | None
+    reading: ReadOptions
+    budget: Budget
+    is_on_cluster: bool
+
+
+@dataclass(frozen=True)
+class WrittenFile(StagedFile):
+    """A file that a write added.
+
+    Attributes:
+        name: Its path under the table's folder.
+        bucket: The bucket, or a Dataset's partition, whose rows it holds.
+        num_rows, size: Its rows, and its bytes.
+    """
+
+    bucket: int
+    num_rows: int
+
+
+WriteTask = Callable[[int, Iterable[pa.RecordBatch]], list[WrittenFile]]
+
+
+class Transaction(ABC):
+    """One write under way. No reader sees its files until `commit`, and they are deleted if the write fails before."""
+
+    @property
+    @abstractmethod
+    def task(self) -> WriteTask:
+        """The function that writes one partition's rows. If it may run on a cluster, it pickles."""
+
+    @property
+    @abstractmethod
+    def spill_folder(self) -> str | None:
+        """A folder on the table's own disk that this process may spill to, if there is one."""
+
+    @abstractmethod
+    def share_with_workers(self, rows: Source, budget: Budget) -> Source:
+        """Save rows that only this process can read, such as a stream, where the workers of a cluster can read them."""
+
+    @abstractmethod
+    def write_missing_files(self, files: Sequence[WrittenFile]) -> list[WrittenFile]:
+        """Write the files of no rows that the table needs beside those that the tasks have written."""
+
+    @abstractmethod
+    def commit(self, files: Sequence[WrittenFile]) -> None:
+        """Add the files to the table, and remove those that the write's mode replaces, in one step.
+
+        Any error but `CommitUnknownError` means that the table is unchanged.
+        """
+
+
+class PartitionWriter(ABC):
+    """Writes the partitions of a plan as files. It holds nothing open."""
+
+    @property
+    @abstractmethod
+    def replaces_all_rows(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def writes_empty_partitions(self) -> bool:
+        """Whether a partition that has no rows needs a task all the same."""
+
+    @abstractmethod
+    def begin(self, budget: Budget) -> AbstractContextManager[Transaction]: ...
+
+
+class Distribution(NamedTuple):
+    """How rows must be partitioned, and sorted within each partition, before they are written."""
+
+    partitioner: Partitioner
+    by: list[str]
+    sort_by: SortBy
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableAfterWrite:
+    """What a write makes of its table. `BucketedTable` describes the attributes."""
+
+    path: str
+    location: str
+    layout: TableLayout
+    needs_registering: bool = False
+    added_columns: list[str] = field(default_factory=list)
+    warning: str | None = None  # What the user must be told once the write has committed.
+
+
+class TableWriter(PartitionWriter):
+    """Writes a bucketed table. Rows go through `prepare_rows`, then a shuffle by `distribution`, and then to the tasks."""
+
+    @abstractmethod
+    def prepare_rows(self, batches: Iterable[pa.RecordBatch]) -> Batches:
+        """Cast the source's rows to the table's types, and add any columns that only the shuffle needs."""
+
+    @property
+    @abstractmethod
+    def prepared_schema(self) -> pa.Schema:
+        """The schema of what `prepare_rows` yields."""
+
+    @property
+    @abstractmethod
+    def distribution(self) -> Distribution: ...
+
+    @abstractmethod
+    def with_inputs(self, inputs: Sequence[Files]) -> Self:
+        """Take note of the files that the rows come from, or refuse them.
+
+        If they are the table's own, the commit removes only those, so that a rival's new rows stay.
+        """
+
+    @abstractmethod
+    def describe_table(self) -> TableAfterWrite: ...
+
+
+class PreparedWrite(NamedTuple):
+    rows: Source
+    writer: TableWriter
+    # Set if the table's files have no manifest yet. They must pass `verify_buckets` with it before the write begins.
+    layout_to_verify: StatedLayout | None = None

@@ -58,7 +58,7 @@ _LAYERS = {
     "shuffle.aggregate.aggregator": ["Aggregator"],
     "shuffle.serializers": ["Serializer"],
     "shuffle.shuffler": ["Shuffle"],
-    "shuffle.spill.store": ["Stats"],
+    "shuffle.block_store": ["Stats"],
     "shuffle.splitting": ["Parts", "split"],
     "skewness.measure": ["skew"],
     "skewness.report": ["Advice", "HotKey", "SkewReport"],
@@ -119,9 +119,9 @@ if TYPE_CHECKING:
     from fastpart.partitioners import RangePartitioner as RangePartitioner
     from fastpart.partitioners import SqlHashPartitioner as SqlHashPartitioner
     from fastpart.shuffle.aggregate.aggregator import Aggregator as Aggregator
+    from fastpart.shuffle.block_store import Stats as Stats
     from fastpart.shuffle.serializers import Serializer as Serializer
     from fastpart.shuffle.shuffler import Shuffle as Shuffle
-    from fastpart.shuffle.spill.store import Stats as Stats
     from fastpart.shuffle.splitting import Parts as Parts
     from fastpart.shuffle.splitting import split as split
     from fastpart.skewness.measure import skew as skew

@@ -7,7 +7,7 @@ import pytest
 import fastpart as fp
 from fastpart._arrow.take import take_array
 from fastpart.keys.buffers import null_mask
-from fastpart.keys.casts import change_form
+from fastpart.keys.casts import cast_physical_form
 
 RANDOM = np.random.default_rng(0)
 COUNT = 5000
@@ -50,7 +50,7 @@ def test_views_are_spelled_out(target, longest, mask):
     text = [f"{at:x}".ljust(300, "-")[: min(size, longest)] for at, size in enumerate(SIZES)]
     views = pa.array(text, pa.string_view(), mask=mask)
     for part in (views, views[5:-3], pa.concat_arrays([views[2500:], views[:2500]])):
-        (found := change_form(part, target, "a")).validate(full=True)
+        (found := cast_physical_form(part, target, "a")).validate(full=True)
         assert found.type == target and found.to_pylist() == part.to_pylist()
 
 

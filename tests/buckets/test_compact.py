@@ -8,7 +8,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import fastpart as fp
-from tests.io.stores import memory_store
 
 
 def save(tables, name="data_{}.parquet", **options):
@@ -79,14 +78,6 @@ def test_the_caller_can_say_whether_names_give_buckets():
     save([{"v": [1]}], "other.parquet")
     with pytest.raises(ValueError, match="bucketed=False"):
         fp.compact("t", "u")
-
-
-def test_on_a_store():
-    filesystem = memory_store()
-    for _ in range(2):
-        fp.write_buckets(pa.table({"id": range(50)}), "/b/t", "id", 2, mode="append", filesystem=filesystem)
-    assert fp.compact("/b/t", "/b/u", filesystem=filesystem).files_after == 2
-    assert fp.verify_buckets("/b/u", filesystem=filesystem).num_rows == 100
 
 
 def test_refusals_leave_nothing():

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import fastpart as fp
 from fastpart.cli import cli
-from fastpart.io.formats import base as formats
+from fastpart.io.formats import access as formats
 from fastpart.io.scan import fragments as pieces
 from fastpart.keys.names import SortColumn
 from fastpart.shuffle.merging import merge_streams

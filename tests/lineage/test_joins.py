@@ -50,7 +50,7 @@ def test_rows_and_their_order_are_the_same_in_any_window(left, right, how, windo
     kind = pa.string() if as_text else pa.int64()
     sides = [side(name, pa.array(keys, pa.int64()).cast(kind)) for name, keys in (("a", left), ("b", right))]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Budget, "window", window)
+        patch.setattr(Budget, "join_window_bytes", window)
         table = sides[0].join(sides[1], "k", 1, how=how).collect()
     assert (
         list(zip(*(column.cast(pa.int64()).to_pylist() for column in table.columns), strict=True)) == expected

@@ -13,9 +13,9 @@ import fastpart as fp
 from fastpart._kernels.order.sort import argsort
 from fastpart._runtime.budget import DEFAULT_BUDGET
 from fastpart.keys import order_keys
+from fastpart.keys.sort_keys import make_sort_keys
 from fastpart.lineage import jobs
 from fastpart.lineage.engines.small_jobs import explain_need_for_tasks, run_small_job
-from fastpart.shuffle.ordering import comparable
 from tests.lineage.clusters import two_workers
 from tests.lineage.pipelines import run_partitions
 
@@ -129,7 +129,10 @@ def drawn(columns):
 
 @given(st.lists(COLUMNS, min_size=1, max_size=3).map(drawn))
 def test_packed_keys_order_as_unpacked_ones(table):
-    assert argsort(comparable(table)).tolist() == argsort(order_keys(table)).tolist()
+    assert (
+        argsort(make_sort_keys(table, comparable="within_table")).tolist()
+        == argsort(order_keys(table)).tolist()
+    )
 
 
 @given(st.lists(COLUMNS, min_size=1, max_size=3).map(drawn), st.booleans(), st.booleans())

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import fastpart as fp
 from fastpart._arrow.take import take_table
-from fastpart.io.formats.parquet.passthrough import carrier
+from fastpart.io.formats.parquet.passthrough import to_passthrough_field
 from fastpart.shuffle.memory.blocks import BlockReader, RoutedBlock
 from tests.shuffle.columns import every_type, word
 
@@ -77,14 +77,17 @@ NESTED = pa.list_(pa.struct({"flag": pa.bool_(), "words": pa.large_list(pa.strin
     st.lists(st.booleans(), min_size=3, max_size=3),
 )
 def test_nested_values_passed_through_or_not(chunks, repeats):
-    schema = pa.schema([carrier(pa.field("a", NESTED), repeats, False)])
+    schema = pa.schema([to_passthrough_field(pa.field("a", NESTED), repeats, False)])
     # Under a null struct, pyarrow makes codes that its own full validation refuses.
     check([pa.table([pa.array(chunk, schema.types[0])], schema=schema) for chunk in chunks], full=False)
 
 
 @pytest.mark.parametrize("entries", [1, 100, 300, 70_000])
 def test_passthrough_dictionaries_merge_into_the_entries_in_use(entries):
-    schema, random = pa.schema([carrier(pa.field("a", pa.string()), [True], False)]), np.random.default_rng(0)
+    schema, random = (
+        pa.schema([to_passthrough_field(pa.field("a", pa.string()), [True], False)]),
+        np.random.default_rng(0),
+    )
 
     def table():
         texts = pa.array(

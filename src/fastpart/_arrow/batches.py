@@ -12,8 +12,8 @@ import pyarrow as pa
 from fastpart._arrow.take import VIEW_WIDTH, LeafTransform, concat_chunks, take_array
 from fastpart.errors import SchemaMismatchError
 from fastpart.keys.buffers import to_numbers
-from fastpart.keys.casts import cast_exactly, change_form
-from fastpart.keys.row_numbers import map_numbered
+from fastpart.keys.casts import cast_exactly, cast_physical_form
+from fastpart.keys.row_numbers import map_with_row_offsets
 from fastpart.keys.types import cache_by_schema, contains_type, is_alike_by_name, is_list_view, is_view
 
 Batches = Iterator[pa.RecordBatch]
@@ -45,7 +45,7 @@ def describe_schema(schema: pa.Schema) -> str:
     return f"({', '.join(f'{field.name}: {field.type}' for field in schema)})"
 
 
-def cast_rows(rows: Any, schema: pa.Schema, cast: Cast = change_form) -> Any:
+def cast_rows(rows: Any, schema: pa.Schema, cast: Cast = cast_physical_form) -> Any:
     """Return a batch or a table under ``schema``, whose columns it has in the same order."""
     if rows.schema.equals(schema):
         return rows
@@ -59,7 +59,7 @@ def cast_rows(rows: Any, schema: pa.Schema, cast: Cast = change_form) -> Any:
 
 
 def cast_batches(batches: Iterable[Any], schema: pa.Schema, cast: Cast = cast_exactly) -> Batches:
-    return map_numbered(lambda batch: cast_rows(batch, schema, cast), batches)
+    return map_with_row_offsets(lambda batch: cast_rows(batch, schema, cast), batches)
 
 
 def conform_to_schema(rows: Any, schema: pa.Schema) -> Any:
@@ -187,7 +187,7 @@ def merge_small_tables(
     row_bytes: int = 0,
     *,
     max_rows: int = 1 << 62,
-    cuts: bool = False,
+    split_large: bool = False,
     keep: Callable[[pa.Table], pa.Table] | None = None,
     join: Callable[[list[pa.Table]], pa.Table] = pa.concat_tables,
 ) -> Iterator[pa.Table]:
@@ -200,7 +200,7 @@ def merge_small_tables(
         limit: The bytes up to which parts are joined.
         row_bytes: Extra bytes to count for each row, for the work that the caller will do on it.
         max_rows: The most rows in one result.
-        cuts: Whether a part over the limit is cut with `slice_by_bytes` first.
+        split_large: Whether a part over the limit is cut with `slice_by_bytes` first.
         keep: Applied to each small part before it waits, as to copy it. Small parts then join only each other.
         join: Makes one table of several.
     """
@@ -220,7 +220,7 @@ def merge_small_tables(
                 rest.append(table.slice(max_rows - rows))
                 table = table.slice(0, max_rows - rows)
             size = estimate_bytes(table) + len(table) * row_bytes
-            if cuts and size > limit and len(table) > 1:
+            if split_large and size > limit and len(table) > 1:
                 rest += reversed([part for part, _ in slice_by_bytes(table, limit, row_bytes)])
                 continue
             size += estimate_overhead_bytes(table)
@@ -349,7 +349,7 @@ def _trim_leaf(array: pa.Array) -> pa.Array:
     """Drop the text or the dictionary entries that no row of an array without children uses."""
     data_type = array.type
     if is_view(data_type):
-        plain = change_form(array.view(pa.string_view()), pa.large_string(), "")
+        plain = cast_physical_form(array.view(pa.string_view()), pa.large_string(), "")
         return plain.cast(pa.string_view()).view(data_type)
     # An ordered dictionary stays whole: joining parts of it would lose its order.
     if not pa.types.is_dictionary(data_type) or data_type.ordered or _needs_no_trim(array, len(array)):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from fastpart import _compute as pc
 from fastpart._kernels.move.lists import items_of
-from fastpart.keys.buffers import from_numbers, one_array, to_numbers
+from fastpart.keys.buffers import from_numbers, to_numbers, to_single_array
 from fastpart.keys.types import cache_by_schema, contains_type, is_list_view, is_view
 
 RowIndices = NDArray[np.int64]
@@ -96,7 +96,7 @@ def _can_pyarrow_take(schema: pa.Schema) -> bool:
 
 def to_mask(mask: pa.Array | pa.ChunkedArray) -> Any:
     """Return a boolean column as a NumPy array, in which a null is False."""
-    return to_numbers(one_array(pc.and_kleene(mask, mask.is_valid()).cast(pa.uint8())), np.bool_)
+    return to_numbers(to_single_array(pc.and_kleene(mask, mask.is_valid()).cast(pa.uint8())), np.bool_)
 
 
 def filter_rows(batch: pa.RecordBatch, mask: pa.Array) -> list[pa.RecordBatch]:

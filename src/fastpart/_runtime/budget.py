@@ -35,7 +35,7 @@ class Budget:
         is_stated: Whether the caller gave the limit. Otherwise it is this machine's default.
         columns: The number of columns, if the rows are wide. Each costs Python time in every unit of work, so wide
             rows need larger units.
-        most_batch: The upper bound of `batch`, in bytes.
+        max_batch_bytes: The upper bound of `batch_bytes`, in bytes.
     """
 
     limit: int
@@ -43,12 +43,12 @@ class Budget:
     spill_dir: SpillDir = None
     is_stated: bool = True
     columns: int = 1
-    most_batch: int = BATCH_BYTES
+    max_batch_bytes: int = BATCH_BYTES
 
     @classmethod
-    def of(cls, memory_limit: int | str | None, spill_dir: SpillDir = None, *, is_here: bool = True) -> Self:
-        """Check a caller's options. ``is_here`` is False for work on a cluster, whose folders cannot be checked here."""
-        if is_here and spill_dir is not None and not os.path.isdir(spill_dir):
+    def of(cls, memory_limit: int | str | None, spill_dir: SpillDir = None, *, is_local: bool = True) -> Self:
+        """Check a caller's options. ``is_local`` is False for work on a cluster, whose folders cannot be checked here."""
+        if is_local and spill_dir is not None and not os.path.isdir(spill_dir):
             raise ValueError(f"spill_dir {os.fspath(spill_dir)!r} is not a folder")
         is_stated = memory_limit is not None
         limit = default_memory_limit() if memory_limit is None else parse_size(memory_limit, "memory_limit")
@@ -71,7 +71,7 @@ class Budget:
         return replace(self, limit=min(self.limit, 64 * BATCH_BYTES * self.threads) // count)
 
     @property
-    def sorting(self) -> "Budget":
+    def for_merge(self) -> "Budget":
         """The budget with which one thread merges sorted inputs, such as the files of a bucket."""
         return self.share(4 * self.threads)
 
@@ -84,34 +84,34 @@ class Budget:
         limit = self.limit if self.is_stated else (own_limit or default_memory_limit()) // 4
         return replace(self, limit=limit, threads=get_num_threads(), spill_dir=self.spill_dir or own_folder)
 
-    def spilling_in(self, folder: str | None) -> Self:
+    def with_default_spill_dir(self, folder: str | None) -> Self:
         """Spill in ``folder`` unless the caller chose one. A staging folder suits, since it is swept after a kill."""
         return replace(self, spill_dir=self.spill_dir or folder)
 
     @property
-    def beside_sinks(self) -> Self:
-        """The budget that is left while each thread also buffers a `row_group` for a file writer."""
+    def without_writer_buffers(self) -> Self:
+        """The budget that is left while each thread also buffers a `row_group_bytes` for a file writer."""
         return replace(self, limit=self.limit - self.limit // 4)
 
     @property
-    def in_bulk(self) -> Self:
+    def with_large_batches(self) -> Self:
         """A budget with larger batches, which cost less Python time. It suits rows that will all be collected anyway."""
-        return replace(self, most_batch=ROW_GROUP_BYTES)
+        return replace(self, max_batch_bytes=ROW_GROUP_BYTES)
 
     # Reading and writing files, in bytes
 
     @property
-    def row_group(self) -> int:
+    def row_group_bytes(self) -> int:
         """What one thread buffers before it writes a Parquet row group."""
         return self._per_thread(divisor=4, low=64 * _KIB, high=ROW_GROUP_BYTES)
 
     @property
-    def batch(self) -> int:
+    def batch_bytes(self) -> int:
         """The size that one thread aims at for each batch that it reads."""
-        return self._per_thread(divisor=16, low=64 * _KIB, high=self.most_batch, low_per_column=4 * _KIB)
+        return self._per_thread(divisor=16, low=64 * _KIB, high=self.max_batch_bytes, low_per_column=4 * _KIB)
 
     @property
-    def at_worst(self) -> int:
+    def worst_case_batch_bytes(self) -> int:
         """The size that a decoded batch may reach in the worst case, such as all long values lying in one batch.
 
         A reader accepts that risk up to this size, since ruling it out takes a second read.
@@ -119,19 +119,19 @@ class Budget:
         return self._per_thread(divisor=2, low=0, high=_MAX_ARRAY_BYTES)
 
     @property
-    def decoders(self) -> int:
+    def decoder_bytes(self) -> int:
         """What one thread's Parquet reader may hold in pages and dictionaries. Past it, fewer columns are read at once."""
         return self._per_thread(divisor=2, low=16 * _MIB, high=_NO_LIMIT)
 
     @property
-    def in_transit(self) -> int:
+    def io_buffer_bytes(self) -> int:
         """What may be buffered, by all threads together, for read-ahead from remote storage or for uploads to it."""
         return min(max(self.limit // 8, _MIB), 256 * _MIB)
 
     # Shuffles, in bytes
 
     @property
-    def held(self) -> int:
+    def spill_threshold_bytes(self) -> int:
         """The spill threshold: what all threads together keep in memory before they spill.
 
         It is a quarter of the limit, since a spill copies the rows into as much again, while more arrive.
@@ -139,31 +139,31 @@ class Budget:
         return max(self.limit // 4, 1)
 
     @property
-    def block(self) -> int:
+    def block_bytes(self) -> int:
         """What one thread partitions at a time, in the shuffle write."""
         return self._per_thread(divisor=16, low=64 * _KIB, high=128 * _MIB, low_per_column=6 * _KIB)
 
     @property
-    def group(self) -> int:
+    def group_bytes(self) -> int:
         """What one thread loads at a time, in the shuffle read. Sorting or aggregating it takes several times as much."""
         return self._per_thread(divisor=8, low=64 * _KIB, high=_NO_LIMIT, low_per_column=12 * _KIB)
 
     @property
-    def segment(self) -> int:
+    def segment_bytes(self) -> int:
         """The unit in which a spill file is written and read."""
         return self._per_thread(divisor=256, low=8 * _KIB, high=_MIB, low_per_column=_KIB)
 
     # Sort-merge joins, in bytes
 
     @property
-    def window(self) -> int:
+    def join_window_bytes(self) -> int:
         """The most that a join works on at a time, of each input."""
         return min(max(self.limit // 4, 256 * _KIB), 4 * BATCH_BYTES)
 
     @property
-    def window_step(self) -> int:
+    def join_step_bytes(self) -> int:
         """What a join reads of an input before it matches rows. An input that ends within it is joined in one round."""
-        return min(self.window, self.most_batch) * 3 // 4
+        return min(self.join_window_bytes, self.max_batch_bytes) * 3 // 4
 
     def _per_thread(self, *, divisor: int, low: int, high: int, low_per_column: int = 0) -> int:
         """Divide one thread's part of the limit, within ``low..high``. The floor for wide rows outranks ``high``."""

@@ -7,10 +7,10 @@ import pyarrow as pa
 from fastpart.keys.columns import read_column
 from fastpart.keys.names import Names, resolve_names
 from fastpart.keys.types import plain_type
-from fastpart.layouts.stored import StoredTable
+from fastpart.layouts.table import BucketedFiles
 
 
-def lookup_rows(stored: StoredTable, by: list[str], keys: Any, columns: Names | None) -> pa.Table:
+def lookup_rows(stored: BucketedFiles, by: list[str], keys: Any, columns: Names | None) -> pa.Table:
     """Return the rows whose columns ``by`` hold any of ``keys``, bucket by bucket and file by file."""
     # Imported here, so that opening a table does not load the engines.
     from fastpart.lineage.jobs import Job

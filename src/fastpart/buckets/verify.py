@@ -78,7 +78,7 @@ def _check_all_rows(table: TableToVerify, budget: Budget, progress: Progress | N
     files = [file for file in table.files if file.fragment]
     logger.debug("checking the rows of %d of %d files", len(files), len(table.files))
     fragments = plan_prefetch(
-        [file.fragment for file in files if file.fragment], table.columns, budget.in_transit
+        [file.fragment for file in files if file.fragment], table.columns, budget.io_buffer_bytes
     )
     meter = ProgressMeter(progress, "Checking", sum(fragment.size for fragment in fragments))
 

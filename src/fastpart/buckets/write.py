@@ -14,6 +14,7 @@ from fastpart.buckets.table import open_table
 from fastpart.buckets.verify import verify_table
 from fastpart.errors import BrokenTableError
 from fastpart.io.commit.protocol import warn_after_commit
+from fastpart.io.formats.registry import FormatName
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
 from fastpart.io.scan.files import Files, refuse_blank_sources
 from fastpart.io.scan.source import Source, Stream
@@ -25,12 +26,12 @@ from fastpart.layouts.description import StatedLayout, TableLayout
 from fastpart.layouts.resolve import is_table_object, resolve_table
 from fastpart.layouts.table import TableHandle
 from fastpart.layouts.writing import TableWriter, Transaction, WriteMode, WriteOptions, WrittenFile
-from fastpart.lineage.building import plan_shuffle
 from fastpart.lineage.dataset import files_read_by
 from fastpart.lineage.jobs import Job, plan_source
 from fastpart.lineage.operators.rows import Transform
 from fastpart.lineage.output import write_plan
 from fastpart.lineage.plan import Node, plan_narrow_step
+from fastpart.lineage.planner.shuffles import plan_shuffle
 
 logger = logging.getLogger(__name__)
 
@@ -103,7 +104,7 @@ def write_buckets(
     delta_encoding: bool | None = None,
     engine: Any = None,
     filesystem: Any = None,
-    format: str | None = None,
+    format: FormatName | None = None,
     csv: CsvOptions | None = None,
     infer_types: bool = False,
     progress: Progress | None = None,

@@ -55,14 +55,14 @@ def assign(
 
     from fastpart._runtime.budget import Budget
     from fastpart._runtime.progress import ProgressMeter
-    from fastpart.io.commit.single_file import whole_file
+    from fastpart.io.commit.single_file import replace_atomically
     from fastpart.io.formats.parquet.writer import ParquetOptions
     from fastpart.io.formats.registry import FALLBACK_FORMAT
     from fastpart.io.sink import Sink, wrap_without_closing, write_file
     from fastpart.io.storage.location import locate
     from fastpart.keys.buffers import from_numbers
     from fastpart.keys.names import has_column
-    from fastpart.keys.row_numbers import map_numbered
+    from fastpart.keys.row_numbers import map_with_row_offsets
 
     budget = Budget.of(settings["memory_limit"], settings["spill_dir"])
     files = options.open_keyed(source, by, settings)
@@ -85,16 +85,16 @@ def assign(
     with progress_bar(wanted=not prints_rows_to_terminal) as progress, ExitStack() as stack:
         partitioner = options.choose_partitioner(files, settings, progress)
         meter = ProgressMeter(progress, "Assigning", rows.size)
-        batches = map_numbered(add_partition_ids, rows.batches(budget=budget, meter=meter))
+        batches = map_with_row_offsets(add_partition_ids, rows.batches(budget=budget, meter=meter))
         if partitioner_file is not None:  # It is published when the stack exits, so only if the rows are too.
-            stack.enter_context(whole_file(partitioner_file)).write(partitioner.to_json().encode())
+            stack.enter_context(replace_atomically(partitioner_file)).write(partitioner.to_json().encode())
         if output_file is not None:
             write_file(
                 output_file,
                 schema,
                 batches,
                 settings["compression"],
-                row_group_bytes=budget.row_group,
+                row_group_bytes=budget.row_group_bytes,
                 parquet=ParquetOptions(delta_encoding=bool(settings["delta_encoding"])),
             )
         else:
@@ -110,13 +110,13 @@ def _check_outputs(
     for location in (output_file, partitioner_file):
         if location is not None:
             files.check_apart_from(location)
-    if output_file is not None and partitioner_file is not None and output_file.holds(partitioner_file):
+    if output_file is not None and partitioner_file is not None and output_file.contains(partitioner_file):
         raise ValueError(f"-o and --save-partitioner both name {output_file}; give each a file of its own")
 
 
 def _choose_output_types(files: "Files", output_file: "Location | None") -> "Files":
     """Columns are copied as they are stored, but CSV keys take the type that was given if the output stores types."""
-    from fastpart.io.formats.base import format_from_name
+    from fastpart.io.formats.access import format_from_name
     from fastpart.io.formats.registry import FALLBACK_FORMAT, get_format
 
     format = FALLBACK_FORMAT if output_file is None else format_from_name(output_file.name)
@@ -126,7 +126,9 @@ def _choose_output_types(files: "Files", output_file: "Location | None") -> "Fil
     keys_gain_types = output_format.stores_types and not files.file_format.stores_types
     rows = files if keys_gain_types else files.as_stored()
     if output_format.takes_passthrough:
-        rows = rows.carried({field.name: field.type for field in rows.schema if field.name not in rows.keys})
+        rows = rows.with_passthrough(
+            {field.name: field.type for field in rows.schema if field.name not in rows.keys}
+        )
     return rows
 
 

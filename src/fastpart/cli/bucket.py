@@ -96,7 +96,7 @@ def bucket(
     if resolve_table(place).needs_ddl:
         request = _DdlRequest(table=table, dialect=dialect, location=location, scheme=scheme)
         name = _check_and_name_table(
-            out, request, has_key=bool(by), count=count, has_folders=bool(rest["partition_by"])
+            out, request, has_key=bool(by), count=count, has_partition_columns=bool(rest["partition_by"])
         )
     keys, stated = options.parse_columns(by)
     types, reading = options.typed_columns(rest.pop("typed")) | stated, options.reading_keywords(rest)
@@ -139,7 +139,7 @@ def _read_saved_scheme(saved: str, count: int | None, scheme: str | None) -> tup
 
 
 def _check_and_name_table(
-    out: str, request: _DdlRequest, *, has_key: bool, count: int | None, has_folders: bool
+    out: str, request: _DdlRequest, *, has_key: bool, count: int | None, has_partition_columns: bool
 ) -> str:
     """Return the table's name in the DDL. Refuse now what is missing, and what the DDL could not say after the work."""
     from fastpart.io.partition_paths import is_partition_folder
@@ -163,13 +163,15 @@ def _check_and_name_table(
     )
     for part in split_table_name(name):
         quote_spark_name(part)
-    location = without_secrets(request.location or folder.for_spark)
+    location = without_secrets(request.location or folder.spark_uri)
     scheme = request.scheme or (old.scheme if old else SPARK)
     if request.dialect == "athena":
         check_for_athena(split_table_name(name), location)
     elif request.dialect == "spark" or (request.dialect is None and scheme == SPARK):
         names = folder.names() if folder.is_folder() else ()
-        is_partitioned = has_folders or bool(old and old.partition_by) or any(map(is_partition_folder, names))
+        is_partitioned = (
+            has_partition_columns or bool(old and old.partition_by) or any(map(is_partition_folder, names))
+        )
         check_spark_location(location, is_partitioned)
     return name
 

@@ -10,7 +10,8 @@ import click
 
 from fastpart._checks import MAX_JAVA_INT, check_choice, require
 from fastpart.cli.terminal import show
-from fastpart.io.options import FORMATS, CsvKeywords, ReadOptions
+from fastpart.io.formats.registry import FORMATS
+from fastpart.io.options import CsvKeywords, ReadOptions
 
 if TYPE_CHECKING:
     from fastpart._runtime.progress import Progress

@@ -7,7 +7,7 @@ from fastpart._checks import check_choice
 from fastpart.io.formats.csv.options import CsvOptions
 from fastpart.io.formats.registry import FORMATS
 
-__all__ = ["FORMATS", "CsvKeywords", "CsvOptions", "ReadOptions"]
+__all__ = ["CsvKeywords", "CsvOptions", "ReadOptions"]
 
 
 class CsvKeywords(TypedDict, total=False):

@@ -15,8 +15,8 @@ from fastpart._checks import check_choice
 from fastpart._runtime.budget import ROW_GROUP_BYTES
 from fastpart._runtime.threads import work_and_fetch
 from fastpart._sizes import format_size
-from fastpart.io.commit.single_file import whole_file
-from fastpart.io.formats.base import format_from_name, suffix_of
+from fastpart.io.commit.single_file import replace_atomically
+from fastpart.io.formats.access import format_from_name, suffix_of
 from fastpart.io.formats.compression import CODECS_BY_SUFFIX
 from fastpart.io.formats.interface import FileFormat, FileWriter, WriteOptions, WriteTable
 from fastpart.io.formats.job_cache import JobCache
@@ -78,7 +78,7 @@ class Sink:
                     return f"{extension}.{suffix}"
         return extension
 
-    def fitting(self, target: Location) -> Self:
+    def limit_to_store(self, target: Location) -> Self:
         """Return a sink whose files are no larger than the target's store can copy."""
         limit = target.store.max_file_bytes
         if limit is None:
@@ -147,7 +147,7 @@ class Sink:
         if all(map(fits_one_group, inputs.peek(1))) and len(inputs.peek(2)) == 1:
             row_groups = map(as_table, inputs)
         else:
-            row_groups = merge_small_tables(inputs, max_bytes, max_rows=_MAX_ROW_GROUP_ROWS, cuts=True)
+            row_groups = merge_small_tables(inputs, max_bytes, max_rows=_MAX_ROW_GROUP_ROWS, split_large=True)
         return map(writer.prepare_row_group, row_groups)
 
     def _compress(self, stream: pa.NativeFile) -> AbstractContextManager[pa.NativeFile]:
@@ -234,7 +234,7 @@ def write_file(
                 f"{file} would pass {format_size(file.store.max_file_bytes or 0)}, the most for one file on a store"
             )
         # The file is published only when the stack exits, once it is known that no second file is needed.
-        return nullcontext(stack.enter_context(whole_file(file)))
+        return nullcontext(stack.enter_context(replace_atomically(file)))
 
     with ExitStack() as stack:
-        sink.fitting(file).write(create, schema, batches)
+        sink.limit_to_store(file).write(create, schema, batches)

@@ -39,7 +39,7 @@ def from_numbers(
     return from_parts(type_ or _to_arrow_type(values.dtype), len(values), mask, data)
 
 
-def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+def to_single_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """Return a column as one array, copying only if it has several chunks."""
     if isinstance(column, pa.Array):
         return column

@@ -21,13 +21,13 @@ from fastpart.keys.buffers import (
 )
 from fastpart.keys.nested import (
     align_fields,
-    all_nullable,
     child_arrays,
     has_required_fields,
+    make_fields_nullable,
     with_children,
     with_exact_fields,
 )
-from fastpart.keys.row_numbers import map_numbered
+from fastpart.keys.row_numbers import map_with_row_offsets
 from fastpart.keys.text import parse_booleans, parse_timestamps
 from fastpart.keys.types import (
     NANO_TIMESTAMP,
@@ -72,7 +72,7 @@ def cast_key(values: Any, key_type: KeyType, name: str | int | None = None) -> A
         return values
     is_chunked = isinstance(values, pa.ChunkedArray)
     chunks = _list_chunks(values) if is_chunked else [values]
-    cast = list(map_numbered(lambda chunk: _cast_chunk(chunk, target, name), chunks))
+    cast = list(map_with_row_offsets(lambda chunk: _cast_chunk(chunk, target, name), chunks))
     with suppress(pa.ArrowInvalid):  # Over 2 GiB of strings keep their large offsets.
         cast = [chunk if chunk.type == target else chunk.cast(target) for chunk in cast]
     return pa.chunked_array(cast) if is_chunked else cast[0]
@@ -87,22 +87,24 @@ def cast_exactly(column: Any, target: pa.DataType, name: str) -> Any:
     """Cast a column to exactly ``target``, or raise if a value would change. Struct fields match by name."""
     if isinstance(column, pa.ChunkedArray):
         chunks = _list_chunks(column)
-        return pa.chunked_array(map_numbered(lambda chunk: cast_exactly(chunk, target, name), chunks), target)
+        return pa.chunked_array(
+            map_with_row_offsets(lambda chunk: cast_exactly(chunk, target, name), chunks), target
+        )
     if is_view(column.type) and is_alike(column.type, target):
-        return change_form(column, target, name)
+        return cast_physical_form(column, target, name)
     aligned = align_fields(column, target, name)
-    return change_form(cast_key(aligned, target, NonKeyColumn(name)), target, name)
+    return cast_physical_form(cast_key(aligned, target, NonKeyColumn(name)), target, name)
 
 
-def change_form(array: Any, target: pa.DataType, name: str) -> Any:
+def cast_physical_form(array: Any, target: pa.DataType, name: str) -> Any:
     """Cast as pyarrow does, but also from the forms that it cannot cast, and from list views, which it gets wrong.
 
     Struct fields match by name, in any letter case.
     """
     if target.num_fields and isinstance(array, pa.ChunkedArray):
-        return pa.chunked_array([change_form(chunk, target, name) for chunk in array.chunks], target)
+        return pa.chunked_array([cast_physical_form(chunk, target, name) for chunk in array.chunks], target)
     if has_required_fields(target):
-        return with_exact_fields(change_form(array, all_nullable(target), name), target, name)
+        return with_exact_fields(cast_physical_form(array, make_fields_nullable(target), name), target, name)
     array = align_fields(array, target, name)
     if isinstance(array, pa.StringViewArray):
         text = _convert_views(array, target)

@@ -8,7 +8,14 @@ import pyarrow as pa
 from fastpart import _compute as pc
 from fastpart.keys.buffers import from_numbers, from_parts, null_mask, to_numbers
 from fastpart.keys.names import match_names
-from fastpart.keys.types import child_fields, contains_type, decoded_form, is_list, is_same_nesting, map_type
+from fastpart.keys.types import (
+    child_fields,
+    contains_type,
+    is_list,
+    is_same_nesting,
+    map_type,
+    strip_encoding,
+)
 
 # Takes a struct's type and the wanted type. For each wanted field, it returns the field's position in the struct,
 # or a value to fill the field with, or None to fill it with nulls.
@@ -35,7 +42,7 @@ def align_fields(
     >>> align_fields(pa.array([{"B": 1}]), pa.struct({"a": pa.string(), "b": pa.int32()}), "s").to_pylist()
     [{'a': None, 'b': 1}]
     """
-    target = decoded_form(target)
+    target = strip_encoding(target)
     if not target.num_fields or (match is None and _has_same_field_names(array.type, target)):
         return array
     try:
@@ -45,7 +52,7 @@ def align_fields(
 
 
 def _has_same_field_names(own: pa.DataType, target: pa.DataType) -> bool:
-    own, target = decoded_form(own), decoded_form(target)
+    own, target = strip_encoding(own), strip_encoding(target)
     if not is_same_nesting(own, target):
         return True  # The cast that follows refuses the types if it must.
     if pa.types.is_struct(own) and own.names != target.names:
@@ -55,8 +62,8 @@ def _has_same_field_names(own: pa.DataType, target: pa.DataType) -> bool:
 
 
 def _align(array: pa.Array, target: pa.DataType, match: MatchFields) -> pa.Array:
-    target = decoded_form(target)
-    if not is_same_nesting(decoded_form(array.type), target):
+    target = strip_encoding(target)
+    if not is_same_nesting(strip_encoding(array.type), target):
         return array
     array = _decode_nested(array)
     wanted, children = child_fields(target), child_arrays(array)
@@ -66,7 +73,7 @@ def _align(array: pa.Array, target: pa.DataType, match: MatchFields) -> pa.Array
         if isinstance(source, int):
             aligned.append(_align(children[source], field.type, match))
         elif source is None:
-            aligned.append(pa.nulls(len(array), all_nullable(field.type)))
+            aligned.append(pa.nulls(len(array), make_fields_nullable(field.type)))
         else:
             aligned.append(pa.repeat(source, len(array)))
     if pa.types.is_struct(target):
@@ -125,10 +132,10 @@ def leaf_arrays(array: pa.Array) -> list[pa.Array]:
 
 def has_required_fields(type_: pa.DataType) -> bool:
     """Tell whether any struct within a type has a field that may not be null."""
-    return bool(type_.num_fields) and type_ != all_nullable(type_)
+    return bool(type_.num_fields) and type_ != make_fields_nullable(type_)
 
 
-def all_nullable(type_: pa.DataType) -> pa.DataType:
+def make_fields_nullable(type_: pa.DataType) -> pa.DataType:
     """Return the type with every struct field, at any depth, made nullable."""
 
     def with_nullable_fields(inner: pa.DataType) -> pa.DataType:

@@ -15,7 +15,7 @@ from fastpart._kernels.keys.columns import KINDS, Column
 from fastpart._kernels.order.encoding import OrderBytes, OrderCodes
 from fastpart._runtime.threads import run_ranges
 from fastpart.errors import KernelRefusalError
-from fastpart.keys.buffers import from_numbers, from_parts, null_mask, one_array, to_numbers
+from fastpart.keys.buffers import from_numbers, from_parts, null_mask, to_numbers, to_single_array
 from fastpart.keys.columns import read_keys
 from fastpart.keys.schemes import INTEGERS, Scheme
 from fastpart.keys.types import kind_mask, plain_type
@@ -108,12 +108,12 @@ def _encode_as_bytes(columns: list[Column], scheme: Scheme, options: _KernelOpti
     return from_parts(pa.large_binary(), length, None, offsets, data)
 
 
-def plain_integers(*columns: Any) -> NDArray[Any] | None:
+def view_as_integers(*columns: Any) -> NDArray[Any] | None:
     """View the key as signed integers if it is one integer, date or timestamp column without nulls; or return None."""
     column = columns[0]
     if len(columns) > 1 or column.type.id not in SIGNED_INTEGER_TYPE_IDS or column.null_count:
         return None
-    return to_numbers(one_array(column))
+    return to_numbers(to_single_array(column))
 
 
 def is_not_negative_zero(floats: pa.Array) -> pa.Array:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fastpart._kernels.core.memory import pooled
 from fastpart._kernels.order.packing import pack_column, strings_to_integers
 from fastpart._runtime.threads import run_each
-from fastpart.keys.buffers import null_mask, one_array, to_numbers
+from fastpart.keys.buffers import null_mask, to_numbers, to_single_array
 from fastpart.keys.order import SIGNED_INTEGER_TYPE_IDS
 
 _MIN_ROWS = 512  # With fewer, the calls for each column cost more than packing saves.
@@ -24,7 +24,7 @@ class _IntegerColumn(NamedTuple):
     is_null: NDArray[np.uint8] | None
 
 
-def packed_keys(table: pa.Table | pa.RecordBatch) -> NDArray[np.uint64] | None:
+def pack_keys(table: pa.Table | pa.RecordBatch) -> NDArray[np.uint64] | None:
     """Return integers that sort and group as the rows do in Spark SQL, or None if the columns do not fit in 64 bits.
 
     Each column gets the bits that its range of values needs, so the results of two calls are not comparable.
@@ -47,7 +47,7 @@ def packed_keys(table: pa.Table | pa.RecordBatch) -> NDArray[np.uint64] | None:
 
 def _convert_to_integers(column: pa.Array | pa.ChunkedArray) -> _IntegerColumn | None:
     """Return integers that sort as the column's values do, or None if one of its strings is too long."""
-    array = one_array(column)
+    array = to_single_array(column)
     mask = null_mask(array)
     is_null = None if mask is None else mask.view(np.uint8)
     if array.type.id in SIGNED_INTEGER_TYPE_IDS:

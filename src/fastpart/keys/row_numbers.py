@@ -8,7 +8,7 @@ from fastpart.errors import RefusedKeyError
 Result = TypeVar("Result")
 
 
-def map_numbered(work: Callable[[Any], Result], parts: Iterable[Any]) -> Iterator[Result]:
+def map_with_row_offsets(work: Callable[[Any], Result], parts: Iterable[Any]) -> Iterator[Result]:
     """Do as `map` over consecutive parts of a table, with a refused key's row counted from the first part."""
     rows_before = 0
     for part in parts:

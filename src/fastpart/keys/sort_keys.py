@@ -17,9 +17,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastpart._checks import check_choice
-from fastpart.keys.buffers import one_array
-from fastpart.keys.order import SIGNED_INTEGER_TYPE_IDS, order_keys, plain_integers
-from fastpart.keys.packing import packed_keys
+from fastpart.keys.buffers import to_single_array
+from fastpart.keys.order import SIGNED_INTEGER_TYPE_IDS, order_keys, view_as_integers
+from fastpart.keys.packing import pack_keys
 
 Comparable = Literal["within_table", "across_tables"]
 SortKeys: TypeAlias = NDArray[np.integer[Any]] | pa.Array
@@ -51,7 +51,7 @@ def make_sort_keys(*sources: Any, comparable: Comparable, allow_signed: bool = F
         if integers is not None:
             return integers
         if _is_one_string_column(table):
-            return one_array(table.column(0).cast(pa.large_binary()))
+            return to_single_array(table.column(0).cast(pa.large_binary()))
     return order_keys(*sources)
 
 
@@ -63,8 +63,8 @@ def try_integer_keys(table: pa.Table | pa.RecordBatch, *, allow_signed: bool = F
     if table.num_columns == 1:
         column = table.column(0)
         if column.type.id in SIGNED_INTEGER_TYPE_IDS and not column.null_count:
-            return plain_integers(column) if allow_signed else order_keys(table)
-    return packed_keys(table)
+            return view_as_integers(column) if allow_signed else order_keys(table)
+    return pack_keys(table)
 
 
 def _is_one_string_column(table: pa.Table | pa.RecordBatch) -> bool:

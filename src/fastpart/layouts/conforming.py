@@ -14,7 +14,7 @@ from fastpart.io.scan.files import Files, open_files
 from fastpart.io.scan.opening import check_inferred_types, is_path, open_source
 from fastpart.io.scan.source import Source
 from fastpart.keys import Types, cast_key, logical_type
-from fastpart.keys.casts import change_form
+from fastpart.keys.casts import cast_physical_form
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import find_column, has_column, match_names
 from fastpart.keys.nested import align_fields
@@ -152,7 +152,7 @@ def use_passthrough_columns(
         for name, field in zip(rows.schema.names, stored_fields, strict=False)
         if field.name not in needed_plain
     }
-    rows = rows.carried({name: field.type for name, field in candidates.items()})
+    rows = rows.with_passthrough({name: field.type for name, field in candidates.items()})
     passed = [
         mark_passthrough(candidates[field.name], field.type) for field in rows.schema if is_passthrough(field)
     ]
@@ -162,8 +162,8 @@ def use_passthrough_columns(
 def cast_to_stored_type(column: pa.Array, data_type: pa.DataType, name: str) -> pa.Array:
     """Cast a column without loss, or raise an error that names it and the value."""
     if is_view(column.type) and plain_type(column.type) == plain_type(data_type):
-        return change_form(column, data_type, name)
+        return cast_physical_form(column, data_type, name)
     column = align_fields(column, data_type, name)
     with suppress(TypeError):  # cast_key knows every physical form and names a bad value, but not every type.
         column = cast_key(column, data_type, NonKeyColumn(name))
-    return change_form(column, data_type, name)
+    return cast_physical_form(column, data_type, name)

@@ -21,7 +21,7 @@ from fastpart.io.storage.location import Location
 from fastpart.keys import Types
 from fastpart.keys.names import SortColumn
 from fastpart.partitioners import Partitioner
-from fastpart.shuffle.ordering import table_keys
+from fastpart.shuffle.ordering import plan_table_sort
 
 
 class PlacementClaim(Protocol):
@@ -119,9 +119,9 @@ def _find_first_unsorted(rows: pa.RecordBatch | pa.Table, columns: Sequence[Sort
     """Return the first row that Spark would sort before the row above it."""
     is_unsorted = None
     # From the least significant key to the most: each key decides a pair of rows unless they are tied in it.
-    for key in reversed(table_keys(rows, columns)):
-        earlier, later = key.values[:-1], key.values[1:]
-        if key.descending:
+    for sort_pass in reversed(plan_table_sort(rows, columns, allow_signed=True)):
+        earlier, later = sort_pass.keys[:-1], sort_pass.keys[1:]
+        if sort_pass.descending:
             earlier, later = later, earlier
         if is_unsorted is None:
             is_unsorted = _is_less(later, earlier)

@@ -15,30 +15,31 @@ from fastpart._runtime.budget import Budget, SpillDir
 from fastpart._runtime.progress import Progress
 from fastpart._sizes import format_count
 from fastpart.grouping import Plan
-from fastpart.io.formats.base import format_from_name
+from fastpart.io.formats.access import format_from_name
 from fastpart.io.formats.parquet.writer import ParquetOptions
+from fastpart.io.formats.registry import DEFAULT_FORMAT, FormatName
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
-from fastpart.io.scan.files import Files, locate_all, open_snapshots, take_snapshots
+from fastpart.io.scan.files import Files
 from fastpart.io.scan.opening import load_source
 from fastpart.io.scan.snapshots import retry_after_commits
 from fastpart.io.sink import Sink
 from fastpart.io.storage.location import PathLike, locate
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy
-from fastpart.layouts import is_iceberg
-from fastpart.layouts.stored import StoredTable, table_in
-from fastpart.layouts.targets import Target
-from fastpart.layouts.writer import PlainWriter, read_stored_schema
-from fastpart.lineage import actions, building
+from fastpart.layouts.folder.target import WriteTarget
+from fastpart.layouts.folder.write.plain_writer import PlainMode, PlainWriter, read_stored_schema
+from fastpart.layouts.resolve import resolve_table
+from fastpart.layouts.table import BucketedFiles
+from fastpart.lineage import actions
 from fastpart.lineage.dependencies import Dependency
 from fastpart.lineage.explain import Explanation, Stages
 from fastpart.lineage.jobs import Job, JobOptions, PlanSource
 from fastpart.lineage.operators.file_scans import FileScan
 from fastpart.lineage.operators.join_schemas import JoinType
-from fastpart.lineage.output import FormatName, WriteMode, write_plan
+from fastpart.lineage.output import write_plan
 from fastpart.lineage.placement import resolve_partitioner
 from fastpart.lineage.plan import Hosts, Node, plan_bucket_scan, plan_scan
-from fastpart.lineage.planner import narrow, pushdown
+from fastpart.lineage.planner import narrow, pushdown, shuffles
 from fastpart.lineage.planner.joins import plan_join
 from fastpart.lineage.planner.tables import plan_table_scan
 from fastpart.lineage.planner.unions import plan_union
@@ -116,24 +117,12 @@ class Dataset:
             ValueError: A file cannot be read, or the files do not agree.
         """
         reading = ReadOptions.of(format, csv, csv_options, infer_types, filesystem)
-        if is_iceberg(path):
-            from fastpart.layouts.iceberg.reading import stored_table
-
-            if any(each is not None for each in (num_partitions, types, hosts, sizes)):
-                raise ValueError(
-                    "an Iceberg table gives its own partitions and types; read it with no options"
-                )
-            return to_dataset(plan_bucket_scan(stored_table(path)[1]))
-        places = locate_all(path, filesystem)
-
-        def open_source() -> StoredTable | Files:
-            snapshots = take_snapshots(places)
-            may_be_table = num_partitions is None and hosts is None and sizes is None
-            table = table_in(snapshots, reading, types) if may_be_table else None
-            return table or open_snapshots(snapshots, reading, types=types)
-
-        source = retry_after_commits(open_source)
-        if isinstance(source, StoredTable):
+        table = resolve_table(path, filesystem)
+        keeps_buckets = num_partitions is None and hosts is None and sizes is None
+        source = retry_after_commits(
+            lambda: table.open_as_source(reading, types, keeps_buckets=keeps_buckets)
+        )
+        if isinstance(source, BucketedFiles):
             return to_dataset(plan_bucket_scan(source))
         files = source.with_null_for_empty()  # Any column may become a key.
         scan = FileScan.of(files, num_partitions, hosts is not None or sizes is not None)
@@ -238,7 +227,7 @@ class Dataset:
 
         Nothing moves if an equal partitioner has placed the same columns, of the same types.
         """
-        return to_dataset(building.plan_shuffle(self._node, partitioner, by, sort_by, types, serializer))
+        return to_dataset(shuffles.plan_shuffle(self._node, partitioner, by, sort_by, types, serializer))
 
     def coalesce(self, n: int | Plan, shuffle: bool = False) -> "Dataset":
         """Merge partitions into at most ``n`` as Spark does, by their hosts; or into the groups of a plan.
@@ -253,7 +242,7 @@ class Dataset:
 
     def repartition(self, n: int, *, serializer: str | Serializer = "arrow") -> "Dataset":
         """Deal the rows round robin into ``n`` partitions, as ``RDD.repartition`` does in Scala."""
-        return to_dataset(building.plan_repartition(self._node, n, serializer))
+        return to_dataset(shuffles.plan_repartition(self._node, n, serializer))
 
     def sort_by_key(
         self,
@@ -272,7 +261,7 @@ class Dataset:
             serializer: As in `Shuffle`.
             engine: Takes the sample, if the number of partitions or the partitioner is needed before an action.
         """
-        return to_dataset(building.plan_sort(self._node, by, n, ascending, serializer, Job.of(engine).sample))
+        return to_dataset(shuffles.plan_sort(self._node, by, n, ascending, serializer, Job.of(engine).sample))
 
     def combine_by_key(
         self,
@@ -288,7 +277,7 @@ class Dataset:
         ``partitioner`` defaults to the one that placed these keys, with no shuffle, or else to a `SqlHashPartitioner`.
         """
         return to_dataset(
-            building.plan_aggregation(self._node, by, aggregator, partitioner, map_side_combine, serializer)
+            shuffles.plan_aggregation(self._node, by, aggregator, partitioner, map_side_combine, serializer)
         )
 
     def join(
@@ -373,7 +362,7 @@ class Dataset:
         engine: Any = None,
         *,
         format: FormatName | None = None,
-        mode: WriteMode = "error",
+        mode: PlainMode = "error",
         compression: str | None = None,
         delta_encoding: bool = False,
         filesystem: Any = None,
@@ -398,19 +387,22 @@ class Dataset:
         """
         target, job = locate(path, filesystem), Job.of(engine, memory_limit, spill_dir, progress)
         sink = Sink.of(
-            format or format_from_name(target.name) or "parquet",
+            format or format_from_name(target.name) or DEFAULT_FORMAT,
             compression,
-            row_group_bytes=job.budget.row_group,
+            row_group_bytes=job.budget.row_group_bytes,
             parquet=ParquetOptions(delta_encoding=delta_encoding),
         )
-        check_choice(mode, "mode", get_args(WriteMode))
+        check_choice(mode, "mode", get_args(PlainMode))
         for source in self._node.inputs:
             source.check_apart_from(target)
-        node, place = pushdown.add_footer_metadata(self._node), Target.find(target)
+        node, place = pushdown.add_footer_metadata(self._node), WriteTarget.find(target)
         if mode == "append" and (stored := read_stored_schema(place, sink.format)) is not None:
             node = narrow.match_stored_schema(node, stored)
-        node = pushdown.use_passthrough_types(node) if sink.format == "parquet" else node
-        writer = PlainWriter(place, mode, node.schema, sink, self._node.max_partitions)
+        if sink.file_format.takes_passthrough:
+            node = pushdown.use_passthrough_types(node)
+        writer = PlainWriter(
+            target=place, mode=mode, schema=node.schema, sink=sink, num_partitions=self._node.max_partitions
+        )
         return sum(file.num_rows for file in write_plan(node, writer, job))
 
     def __fastpart_source__(self, budget: Budget | None = None) -> PlanSource:

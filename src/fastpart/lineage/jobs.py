@@ -64,7 +64,7 @@ class Job:
         """Check a caller's options."""
         if engine is not None and not is_a(engine, "distributed", "Client"):
             raise TypeError(f"engine must be None, for threads, or a dask.distributed.Client; got {engine!r}")
-        return cls(engine, Budget.of(memory_limit, spill_dir, is_here=engine is None), progress)
+        return cls(engine, Budget.of(memory_limit, spill_dir, is_local=engine is None), progress)
 
     def run(
         self,
@@ -168,7 +168,9 @@ class PlanSource(Source):
         with closing(ThreadEngine(stages, self.budget)) as engine:
             _run_parent_stages(engine, stages)
             with closing(engine.stream(stages[-1], meter)) as batches:  # type: ignore[type-var]
-                yield from (part for batch in batches for part, _ in slice_by_bytes(batch, budget.batch))
+                yield from (
+                    part for batch in batches for part, _ in slice_by_bytes(batch, budget.batch_bytes)
+                )
 
 
 def plan_source(source: Source, budget: Budget) -> Node:

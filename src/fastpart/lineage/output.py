@@ -18,7 +18,7 @@ def write_plan(
     """
     with writer.begin(job.budget) as transaction:
         spill_folder = transaction.spill_folder if job.client is None else None
-        job = replace(job, budget=job.budget.spilling_in(spill_folder).beside_sinks)
+        job = replace(job, budget=job.budget.with_default_spill_dir(spill_folder).without_writer_buffers)
         plan = replan(transaction) if replan else node
         by_partition = job.run(
             plan, transaction.task, "Writing", skips_empty=not writer.writes_empty_partitions

@@ -58,7 +58,7 @@ class Placement:
     ) -> Self:
         column_types = tuple(plain_type(schema.field(key).type) for key in keys)
         if isinstance(rule, Partitioner):
-            types = rule.own_types(types)
+            types = rule.translate_types(types)
         hashed_types = tuple(
             column_type if stated is None else plain_type(parse_type(stated))
             for column_type, stated in zip(column_types, types_in_order(types, keys), strict=True)

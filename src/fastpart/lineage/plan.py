@@ -14,7 +14,7 @@ from fastpart.grouping.locations import Host, read_locations
 from fastpart.io.scan.files import Files
 from fastpart.io.scan.inferred_types import InferredTypes
 from fastpart.io.scan.source import Source
-from fastpart.layouts.stored import StoredTable
+from fastpart.layouts.table import BucketedFiles
 from fastpart.lineage.dependencies import Dependency, OneToOneDependency, ShuffleDependency
 from fastpart.lineage.operators.base import Step
 from fastpart.lineage.operators.file_scans import FileGroup, FileScan
@@ -104,9 +104,9 @@ def plan_scan(label: str, source: Source, scan: Scan, hosts: Any = None, sizes: 
     )
 
 
-def plan_bucket_scan(table: StoredTable) -> Node:
+def plan_bucket_scan(table: BucketedFiles) -> Node:
     """Return a scan with one partition a bucket, which knows the buckets' keys and sort order."""
-    spec = table.claim
+    spec = table.bucket_spec
     groups = [FileGroup(fragments, bucket) for bucket, fragments in enumerate(table.buckets)]
     scan = FileScan(groups, bucket_spec=spec)
     if spec is None:

@@ -76,7 +76,7 @@ class Partitioner:
         """Return the kernel for columns like these, already read as ``types``, or None if they need a cast."""
         return self._kernel
 
-    def own_types(self, types: Types) -> Types:
+    def translate_types(self, types: Types) -> Types:
         """Return ``types``, replacing each type that this system hashes as if it were another."""
         return types
 

@@ -34,21 +34,23 @@ class HivePartitioner(Partitioner):
         check_choice(version, "version", _VERSIONS)
         self._define(n, _VERSIONS[version], HiveBucket(n, version), n=n, version=version)
 
-    def own_types(self, types: Types) -> Types:
+    def translate_types(self, types: Types) -> Types:
         """Replace VARCHAR with BINARY under version 1, which hashes those two alike, and a STRING differently."""
         if self.version != 1:
             return types
         if isinstance(types, Mapping):
-            return {name: self.own_types(key_type) for name, key_type in types.items()}
+            return {name: self.translate_types(key_type) for name, key_type in types.items()}
         if isinstance(types, list | tuple):
-            return list(map(self.own_types, types))
+            return list(map(self.translate_types, types))
         return VARCHAR.sub("binary", types) if isinstance(types, str) else types
 
     def assign(
         self, *columns: Any, types: Types = None, out: NDArray[np.int32] | None = None
     ) -> NDArray[np.int32]:
         """Do as `Partitioner.assign`."""
-        return super().assign(*columns, types=types if types is None else self.own_types(types), out=out)
+        return super().assign(
+            *columns, types=types if types is None else self.translate_types(types), out=out
+        )
 
     def _place_typed(self, key: Any, types: Any) -> int | None:
-        return super()._place_typed(key, self.own_types(types))
+        return super()._place_typed(key, self.translate_types(types))

@@ -23,10 +23,10 @@ from fastpart.keys import Types, read_keys
 from fastpart.keys.buffers import from_numbers, to_numbers
 from fastpart.keys.casts import check_intact
 from fastpart.keys.names import Names
-from fastpart.keys.order import has_codes, order_columns, plain_integers, rank_rows
-from fastpart.keys.packing import packed_keys
-from fastpart.keys.row_numbers import map_numbered
+from fastpart.keys.order import has_codes, order_columns, rank_rows
+from fastpart.keys.row_numbers import map_with_row_offsets
 from fastpart.keys.schemes import Scheme
+from fastpart.keys.sort_keys import try_integer_keys
 from fastpart.partitioners.base import Partitioner
 from fastpart.partitioners.bounds import bounds_type
 from fastpart.partitioners.key_tables import as_bounds_types, concat_keys, rank_table, take_rows
@@ -155,20 +155,20 @@ def open_key_counter(
     if by is None and not is_streamed(keys):
         table = read_key_columns(keys, types)
         numbers = None
-        if 0 < len(table) * _WORKING_BYTES_PER_ROW <= budget.held:
+        if 0 < len(table) * _WORKING_BYTES_PER_ROW <= budget.spill_threshold_bytes:
             numbers = _encode_as_numbers(table, order)
         if numbers is None:
             yield KeyCounter(partial(_iter_slices, table), len(table), order, build_ranges)
         else:
             yield _NumberKeyCounter(table, numbers, order, build_ranges)
         return
-    max_held_bytes = min(_MAX_HELD_BYTES, budget.held)
+    max_held_bytes = min(_MAX_HELD_BYTES, budget.spill_threshold_bytes)
     held: list[pa.Table] = []
     held_bytes = num_rows = 0
     spilled: list[tuple[SpillFile, Extent]] = []
     with SpillFolder(budget.spill_dir) as folder:
         file = None
-        tables = map_numbered(as_bounds_types, iter_key_tables(keys, by, types))
+        tables = map_with_row_offsets(as_bounds_types, iter_key_tables(keys, by, types))
         for table in merge_small_tables(tables, max_held_bytes // 4, join=concat_keys):
             num_rows += len(table)
             held_bytes += table.get_total_buffer_size()
@@ -202,11 +202,9 @@ def _encode_as_numbers(table: pa.Table, order: str) -> Counts | None:
         return None
     if order == "jvm" and (has_nulls or pa.string() in key_types):
         return None
-    if len(key_types) == 1 and not has_nulls:
-        integers = plain_integers(table.column(0))
-        if integers is not None:
-            return integers.astype(np.int64, copy=False)
-    codes: Any = packed_keys(table)
+    codes: Any = try_integer_keys(table, allow_signed=True)
+    if codes is not None and codes.dtype != np.uint64:
+        return codes.astype(np.int64, copy=False)
     if codes is None and not has_nulls:
         columns = read_keys((table,))
         if has_codes(columns):

@@ -169,7 +169,7 @@ def _find_binding(task: Task, fields: list[pa.Field]) -> Binding:
     except (TypeError, ValueError):  # `place` raises the same error, where it can be reported.
         return no_kernel
     rule = task.rule
-    types = rule.own_types(task.types) if isinstance(rule, Partitioner) else task.types
+    types = rule.translate_types(task.types) if isinstance(rule, Partitioner) else task.types
     columns = read_keys(tuple(empty_arrays))
     key_types = types_in_order(types, [field.name for field in fields])
     for column, key_type in zip(columns, key_types, strict=True):

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from fastpart._checks import require
 from fastpart.errors import RefusedKeyError, describe_column
-from fastpart.io.scan.inferred_types import may_be_a_guess
+from fastpart.io.scan.inferred_types import may_hide_type
 from fastpart.keys import Types, key_table
 from fastpart.partitioners import Partitioner, as_partitioner
 from fastpart.plugins._ids import allow_unplaced, ids_as_series
@@ -38,7 +38,7 @@ _INDEX = "__fastpart_index__"
 def assign(frame: Any, partitioner: Partitioner | int, by: Any, *, types: Types = None) -> Any:
     """Return each row's id as a Dask series named "partition". ``by`` names columns, or the index."""
     partitioner = allow_unplaced(partitioner)
-    key = _KeyReader(frame, by, partitioner.own_types(types))
+    key = _KeyReader(frame, by, partitioner.translate_types(types))
     meta = ids_as_series(key.assign(frame._meta, partitioner), partitioner, frame._meta.index)
     return key.add_checks(frame.map_partitions(_assign_partition, key, partitioner, meta=meta), frame)
 
@@ -52,7 +52,7 @@ def repartition(
     ``shuffle_method``, go to Dask's shuffle, which does not keep the order of rows.
     """
     partitioner = as_partitioner(partitioner)
-    key, meta = _KeyReader(frame, by, partitioner.own_types(types)), frame._meta
+    key, meta = _KeyReader(frame, by, partitioner.translate_types(types)), frame._meta
     with_ids = frame.map_partitions(
         _add_id_column, key, partitioner, meta=_add_id_column(meta, key, partitioner), enforce_metadata=False
     )
@@ -90,7 +90,7 @@ class _KeyReader:
         ]
         # The meta cannot tell what objects are, nor whether floats are integers with missing values.
         self._is_inferred = [
-            given is None and isinstance(meta.dtype, np.dtype) and may_be_a_guess(meta)
+            given is None and isinstance(meta.dtype, np.dtype) and may_hide_type(meta)
             for meta, given in zip(metas, self._given_types, strict=True)
         ]
 

@@ -53,7 +53,7 @@ class Accessor:
         if self._data.ndim == 2 and all(isinstance(label, str) for label in labels):
             return fp.skew(self._data, partitioner, by, **options)
         keys = self._select_keys(by)
-        types = as_partitioner(partitioner).own_types(options.pop("types", None))
+        types = as_partitioner(partitioner).translate_types(options.pop("types", None))
         return fp.skew(key_table(keys, types), partitioner, **options)
 
     def _select_keys(self, by: Any) -> list[Any]:

@@ -96,7 +96,7 @@ class BoundSpec:
             return pa.Table.from_batches([], self.block_schema), np.empty(0, np.int32)
         try:
             if self.combiner:
-                table = self.combiner.made_alike(table)
+                table = self.combiner.normalize_keys(table)
                 if self.spec.map_side_combine:
                     return self._combine_on_map_side(self.combiner, table, ids)
             return table, self._resolve_ids(table, ids)

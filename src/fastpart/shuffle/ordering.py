@@ -20,14 +20,12 @@ class SortPass(NamedTuple):
     descending: bool
 
 
-def comparable(*columns: Any) -> Any:
-    return make_sort_keys(*columns, comparable="within_table")
-
-
-def plan_sort(columns: Sequence[SortColumn], select: Callable[[list[Any]], list[Any]]) -> list[SortPass]:
+def plan_sort(
+    columns: Sequence[SortColumn], select: Callable[[list[Any]], list[Any]], *, allow_signed: bool = False
+) -> list[SortPass]:
     """Return the passes that sort by ``columns``, the most significant first.
 
-    ``select`` turns column names into arguments for `make_sort_keys`.
+    ``select`` turns column names into arguments for `make_sort_keys`, which also describes ``allow_signed``.
     """
     passes = []
     for _, group in groupby(columns, _identify_pass):
@@ -38,7 +36,11 @@ def plan_sort(columns: Sequence[SortColumn], select: Callable[[list[Any]], list[
             # Sort keys put nulls lowest. A more significant pass moves them to the other end.
             is_null = selected[0].column(0).is_null()
             passes.append(SortPass(make_sort_keys(is_null, comparable="within_table"), descending))
-        passes.append(SortPass(make_sort_keys(*selected, comparable="within_table"), descending))
+        passes.append(
+            SortPass(
+                make_sort_keys(*selected, comparable="within_table", allow_signed=allow_signed), descending
+            )
+        )
     return passes
 
 
@@ -47,8 +49,10 @@ def _identify_pass(column: SortColumn) -> SortColumn | bool:
     return column if column.flips_nulls else column.descending
 
 
-def plan_table_sort(table: pa.Table, columns: Sequence[SortColumn]) -> list[SortPass]:
-    return plan_sort(columns, lambda names: [table.select(names)])
+def plan_table_sort(
+    table: pa.Table, columns: Sequence[SortColumn], *, allow_signed: bool = False
+) -> list[SortPass]:
+    return plan_sort(columns, lambda names: [table.select(names)], allow_signed=allow_signed)
 
 
 def sort_rows(passes: Sequence[SortPass], rows: RowIndices, bounds: Any) -> None:

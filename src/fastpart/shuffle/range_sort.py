@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from fastpart._arrow.take import RowIndices
 from fastpart._kernels.rules.sampling import ascends
-from fastpart.keys.order import plain_integers
+from fastpart.keys.order import view_as_integers
 from fastpart.keys.sort_keys import try_integer_keys
 from fastpart.partitioners import RangePartitioner
 from fastpart.shuffle.bound_spec import BoundSpec
@@ -34,11 +34,11 @@ def try_sort_into_ranges(bound_spec: BoundSpec, table: pa.Table) -> tuple[pa.Tab
     if bounds is None:
         return None
 
-    values = plain_integers(*keys.columns)
+    values = view_as_integers(*keys.columns)
     if (
         values is not None
     ):  # The column is its own sort key, so only rows that are in order have anything to gain.
-        bound_values = plain_integers(*bounds.columns)
+        bound_values = view_as_integers(*bounds.columns)
         if bound_values is None or descending or not partitioner.ascending:
             return None
         if not ascends(values.astype(np.int64, copy=False)):
@@ -49,12 +49,12 @@ def try_sort_into_ranges(bound_spec: BoundSpec, table: pa.Table) -> tuple[pa.Tab
     packed = try_integer_keys(pa.concat_tables([keys, bounds]))
     if packed is None:
         return None
-    packed_keys, packed_bounds = packed[: len(table)], packed[len(table) :]
+    pack_keys, packed_bounds = packed[: len(table)], packed[len(table) :]
     packed_partitioner = RangePartitioner(
         packed_bounds, partitioner.ascending, partitioner.order, ties=partitioner.ties
     )
-    routing = Routing(packed_partitioner.assign(packed_keys), bound_spec.num_parts)
-    routing.sort([SortPass(packed_keys, descending)])
+    routing = Routing(packed_partitioner.assign(pack_keys), bound_spec.num_parts)
+    routing.sort([SortPass(pack_keys, descending)])
     return routing.move_table(table), routing.bounds
 
 

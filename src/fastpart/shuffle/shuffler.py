@@ -20,12 +20,12 @@ from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy, resolve_names
 from fastpart.partitioners import Partitioner
 from fastpart.shuffle.aggregate.combiner import Aggregations
+from fastpart.shuffle.block_store import CLOSED_MESSAGE, BlockStore, Partitions, Stats
 from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.memory.partitions import ContiguousPartitions
 from fastpart.shuffle.routing import Ids, count_parts, normalize_ids
 from fastpart.shuffle.serializers import Serializer
 from fastpart.shuffle.spec import ShuffleSpec
-from fastpart.shuffle.spill.store import CLOSED_MESSAGE, BlockStore, Partitions, Stats
 from fastpart.shuffle.writing import BlockWriter
 
 
@@ -95,17 +95,17 @@ class Shuffle:
         budget: Budget,
         *,
         read_by_threads: bool = False,
-        is_trusting: bool = False,
+        inputs_are_immutable: bool = False,
     ) -> Self:
         """Open a shuffle whose settings have been checked.
 
         Args:
             read_by_threads: Whether each partition will be read once, by one of several threads.
-            is_trusting: Whether the caller promises never to overwrite the memory of a batch that it wrote.
+            inputs_are_immutable: Whether the caller promises never to overwrite the memory of a batch that it wrote.
         """
         shuffle = cls.__new__(cls)
         shuffle._open(bound_spec.spec, budget)
-        shuffle._bind(bound_spec, read_by_threads=read_by_threads, inputs_are_immutable=is_trusting)
+        shuffle._bind(bound_spec, read_by_threads=read_by_threads, inputs_are_immutable=inputs_are_immutable)
         return shuffle
 
     def _open(self, spec: ShuffleSpec, budget: Budget) -> None:

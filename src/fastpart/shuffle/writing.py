@@ -15,10 +15,10 @@ from fastpart._arrow.batches import (
     slice_by_bytes,
 )
 from fastpart._runtime.threads import run_each, work_and_fetch
+from fastpart.shuffle.block_store import BlockStore
 from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.memory.blocks import RoutedBlock, UnroutedBlock
 from fastpart.shuffle.routing import Ids, normalize_ids
-from fastpart.shuffle.spill.store import BlockStore
 
 _MAX_UNCOMBINED_BLOCK_BYTES = 4 << 20  # Unless they are to be combined, rows gain nothing from larger blocks.
 _MAX_CHUNKS = 8  # A table of more chunks is copied again, into one, since every chunk costs time and memory.
@@ -88,7 +88,7 @@ class BlockWriter:
 
     def _merge_small_inputs(self, tables: Iterable[pa.Table]) -> Iterator[_Input]:
         """Merge small tables. Those that must wait are copied, since a stream may fill the same memory again."""
-        max_bytes = self._budget.block
+        max_bytes = self._budget.block_bytes
         if self._borrows_inputs:
             yield from map(_Input, merge_small_tables(tables, max_bytes))
             return
@@ -126,7 +126,7 @@ class BlockWriter:
         )
         needs_copy = not (given.is_copy or combines or is_copied_by_routing)
 
-        max_bytes = self._budget.block
+        max_bytes = self._budget.block_bytes
         if not routes and not given.is_copy:
             # Blocks should be large, but not so large that one thread gets all the work. The extra quarter keeps
             # rows of uneven size from leaving a small last block.

@@ -10,7 +10,8 @@ from fastpart._arrow.batches import estimate_bytes
 from fastpart._kernels.aggregate.combine import group_rows
 from fastpart._kernels.rules.sampling import count_ids
 from fastpart.hashes import spark_xxhash64
-from fastpart.keys import logical_type, order_keys
+from fastpart.keys import logical_type
+from fastpart.keys.sort_keys import make_sort_keys
 from fastpart.shuffle.routing import Routing
 
 # Up to this many distinct keys are counted exactly. Past it, a count is short by at most 1 row in this many.
@@ -36,7 +37,9 @@ class Tally:
     def of(cls, keys: pa.Table) -> "Tally":
         # Hashing several values themselves would confuse (1, null) with (null, 1).
         is_one_value = keys.num_columns == 1 and logical_type(keys.schema.types[0]) in _HASHED_AS_THEY_ARE
-        fingerprints = spark_xxhash64(keys if is_one_value else order_keys(*keys.columns, binary=True))
+        fingerprints = spark_xxhash64(
+            keys if is_one_value else make_sort_keys(*keys.columns, comparable="across_tables")
+        )
         # By their top byte, so that each hash table fits the cache and the lowest fingerprints come first.
         routing = Routing((fingerprints >> 56).astype(np.int32) + 128, 256)
         fingerprints = routing.move_numpy(fingerprints)

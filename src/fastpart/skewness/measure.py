@@ -19,10 +19,10 @@ from fastpart.errors import RefusedKeyError
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
 from fastpart.io.scan.opening import is_path, iter_key_tables, open_source
 from fastpart.keys import Types
-from fastpart.keys.buffers import from_numbers, one_array, to_numbers
+from fastpart.keys.buffers import from_numbers, to_numbers, to_single_array
 from fastpart.keys.casts import cast_exactly
 from fastpart.keys.names import Names, as_names
-from fastpart.keys.row_numbers import map_numbered
+from fastpart.keys.row_numbers import map_with_row_offsets
 from fastpart.keys.types import plain_type
 from fastpart.partitioners import Partitioner, as_partitioner
 from fastpart.skewness import advice
@@ -73,12 +73,12 @@ def skew(
     """
     given: Any = partitioner if isinstance(partitioner, list | tuple) else [partitioner]
     rules = list(map(as_partitioner, given))
-    if not rules or any(rule.own_types(types) != rules[0].own_types(types) for rule in rules[1:]):
+    if not rules or any(rule.translate_types(types) != rules[0].translate_types(types) for rule in rules[1:]):
         raise ValueError("give at least one partitioner, and only such as read these types alike")
     total = sum(rule.num_partitions for rule in rules)
     if total > MAX_PARTITIONS:
         raise ValueError(f"skew lists at most {MAX_PARTITIONS:,} partitions, got {total:,}")
-    types, budget = rules[0].own_types(types), Budget.of(memory_limit, spill_dir)
+    types, budget = rules[0].translate_types(types), Budget.of(memory_limit, spill_dir)
     if is_path(source) and by is None and not isinstance(source, list | tuple):
         raise TypeError("by must name the key columns")
     if hasattr(source, "__fastpart_source__"):
@@ -116,9 +116,9 @@ def _iter_chunks(batches: Iterable[pa.RecordBatch], keys: pa.Schema) -> Iterator
         return key_columns.append_column("", from_numbers(_estimate_row_bytes(batch)))
 
     rows_before = 0
-    parts = map_numbered(keep_keys_and_sizes, filter(len, batches))
+    parts = map_with_row_offsets(keep_keys_and_sizes, filter(len, batches))
     for table in merge_small_tables(parts, _CHUNK_BYTES, max_rows=_CHUNK_ROWS):
-        row_bytes = to_numbers(one_array(table.column(len(keys))))
+        row_bytes = to_numbers(to_single_array(table.column(len(keys))))
         yield _Chunk(rows_before, table.remove_column(len(keys)), row_bytes)
         rows_before += table.num_rows
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastpart._checks import require
-from fastpart.io.commit.single_file import whole_file
+from fastpart.io.commit.single_file import replace_atomically
 from fastpart.io.storage.location import PathLike, locate
 
 _MAX_BARS = 1000
@@ -76,7 +76,7 @@ def plot_skew(report: Any, path: PathLike | None) -> Any:
     if path is not None:
         file, image = locate(path), io.BytesIO()
         figure.savefig(image, format=file.name.rpartition(".")[2] if "." in file.name else "png", dpi=120)
-        with whole_file(file) as sink:
+        with replace_atomically(file) as sink:
             sink.write(image.getbuffer())
     return figure
 

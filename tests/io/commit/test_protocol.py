@@ -18,7 +18,7 @@ from pyarrow import fs
 
 import fastpart as fp
 from fastpart.io.commit import locks, staging
-from fastpart.io.commit.single_file import whole_file
+from fastpart.io.commit.single_file import replace_atomically
 from fastpart.io.storage.location import locate
 from tests.io.faulty import rows, write
 from tests.io.stores import memory_store, s3_client
@@ -302,8 +302,8 @@ def test_staged_files_are_swept_only_when_their_writer_is_gone_or_long_silent():
     for path in Path("t").glob(".*bb/**/"), Path("t").glob(".*bb/x"):
         os.utime(next(path), (long_ago := time.time() - staging.ABANDONED_SECONDS - 9, long_ago))
     script = (
-        "import os, fastpart as fp; from fastpart.io.commit.single_file import whole_file\n"
-        "with whole_file('f'):\n"
+        "import os, fastpart as fp; from fastpart.io.commit.single_file import replace_atomically\n"
+        "with replace_atomically('f'):\n"
         "    fp.write_buckets({'id': [1]}, 'u', 'id', 1, progress=lambda *_: os.kill(os.getpid(), 9))"
     )
     assert (
@@ -312,7 +312,7 @@ def test_staged_files_are_swept_only_when_their_writer_is_gone_or_long_silent():
     )
     write(rows(4, 8), "t", "append")
     write(rows(4, 8), "u", "append")
-    with whole_file("f") as file:
+    with replace_atomically("f") as file:
         file.write(b"whole")
     assert sorted(os.listdir()) == ["f", "t", "u"]
     assert [each.name[-1] for each in Path("t").glob(".*")] == ["a"]
@@ -367,11 +367,11 @@ def test_a_file_is_replaced_only_when_whole_and_keeps_its_link_and_mode(tmp_path
     (tmp_path / "real").write_text("old")
     (tmp_path / "real").chmod(0o600)
     (tmp_path / "link").symlink_to("real")
-    with pytest.raises(OSError), whole_file(tmp_path / "link") as file:
+    with pytest.raises(OSError), replace_atomically(tmp_path / "link") as file:
         file.write(b"half")
         raise OSError("disk full")
     assert (tmp_path / "real").read_text() == "old" and len(os.listdir(tmp_path)) == 2
-    with whole_file(tmp_path / "link") as file:
+    with replace_atomically(tmp_path / "link") as file:
         file.write(b"new")
     assert (tmp_path / "real").read_text() == "new" and (tmp_path / "real").stat().st_mode & 0o777 == 0o600
 

@@ -21,7 +21,7 @@ def test_a_sync_that_fails_while_the_file_grows_fails_the_write(tmp_path, monkey
 
     monkeypatch.setattr(local, "sync_descriptor", fail)
     (file := Path(tmp_path, "f")).write_text("old")
-    with pytest.raises(OSError, match="the disk failed"), single_file.whole_file(file) as stream:
+    with pytest.raises(OSError, match="the disk failed"), single_file.replace_atomically(file) as stream:
         stream.write(b"new")
         assert has_failed.wait(60)
     assert list(tmp_path.iterdir()) == [file] and file.read_text() == "old"
@@ -42,7 +42,7 @@ def test_a_failed_request_is_judged_by_this_writes_own_file(case, tmp_path, monk
     monkeypatch.setattr(os, "rename", fail)
     errors = []
     try:
-        with single_file.whole_file(file) as stream:
+        with single_file.replace_atomically(file) as stream:
             stream.write(b"new")
     except OSError as error:
         errors.append(type(error))

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 import fastpart as fp
 from fastpart.cli import cli
-from fastpart.io.formats.parquet.passthrough import carrier, cast_to_passthrough, is_passthrough
+from fastpart.io.formats.parquet.passthrough import cast_to_passthrough, is_passthrough, to_passthrough_field
 from fastpart.io.options import ReadOptions
 from fastpart.io.scan.files import open_files
 from fastpart.keys.types import plain_type
@@ -70,7 +70,7 @@ def by_id(rows):
 @pytest.mark.parametrize(("sort_by", "limit"), [(None, None), ("id", None), ("id", "100KB")])
 def test_buckets_hold_the_same_rows_and_no_others_values(name, sort_by, limit):
     rows = saved(name)
-    source = open_files("in.parquet", ReadOptions()).carried({name: rows[name].type})
+    source = open_files("in.parquet", ReadOptions()).with_passthrough({name: rows[name].type})
     assert is_passthrough(source.schema.field(name))
     options = {"partition_by": "half", "compression": "none", "memory_limit": limit}
     fp.write_buckets("in.parquet", "t", "id", 4, sort_by, **options)
@@ -130,7 +130,9 @@ def test_text_that_repeats_only_in_the_largest_file_is_spelled_out(count):
     rows = pa.table({"id": ids, "text": ["a"] * 100_000 + [f"{at * 7919:x}" for at in range(50_000)]})
     pq.write_table(rows[:100_000], "a.parquet")
     pq.write_table(rows[100_000:], "b.parquet")
-    assert is_passthrough(open_files("*.parquet", ReadOptions()).carried({"text": TEXT}).schema.field("text"))
+    assert is_passthrough(
+        open_files("*.parquet", ReadOptions()).with_passthrough({"text": TEXT}).schema.field("text")
+    )
     fp.write_buckets("*.parquet", "t", "id", count)
     assert pq.read_table("t").sort_by("id") == rows.sort_by("id")
 
@@ -138,7 +140,7 @@ def test_text_that_repeats_only_in_the_largest_file_is_spelled_out(count):
 def test_text_that_stops_repeating_is_not_carried():
     pq.write_table(pa.table({"text": ["a"] * 1000 + list(map(str, range(9000)))}), "in.parquet", 1000)
     assert not is_passthrough(
-        open_files("in.parquet", ReadOptions()).carried({"text": TEXT}).schema.field("text")
+        open_files("in.parquet", ReadOptions()).with_passthrough({"text": TEXT}).schema.field("text")
     )
 
 
@@ -157,6 +159,6 @@ def test_a_partition_gets_only_its_own_entries_of_large_dictionaries(monkeypatch
 
 def test_a_decimal_that_belies_its_precision_is_refused():
     wide = pa.Array.from_buffers(PRICE, 1, [None, pa.py_buffer(np.array([5, 7]))])
-    field = carrier(pa.field("a", PRICE), (), True)
+    field = to_passthrough_field(pa.field("a", PRICE), (), True)
     with pytest.raises(ValueError, match="column 'a'"):
         cast_to_passthrough(wide, field, None)

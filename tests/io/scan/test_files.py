@@ -29,7 +29,7 @@ def rows(path, columns=None, **options):
 def test_pieces_pickle_and_read_chosen_columns(tmp_path, name):
     table = pa.table({"a": [{"b": 1}, None], "a.b": [3, 4], "c": ["x", None]})
     write_file(tmp_path / name, table.schema, table.to_batches())
-    (piece,) = pickle.loads(pickle.dumps(opened(tmp_path / name).pieces()))
+    (piece,) = pickle.loads(pickle.dumps(opened(tmp_path / name).split()))
     assert pa.Table.from_batches(piece.batches()) == table
     assert pa.Table.from_batches(piece.batches(["C", "a.b"])) == table.select(["c", "a.b"])
     assert sum(map(len, piece.batches([]))) == 2
@@ -38,9 +38,9 @@ def test_pieces_pickle_and_read_chosen_columns(tmp_path, name):
 def test_row_groups_are_pieces_and_progress_ends_at_one(tmp_path):
     save(tmp_path / "a.parquet", {"a": range(100)}, row_group_size=30)
     source, shares = opened(tmp_path), []
-    assert [piece.num_rows for piece in source.pieces()] == [30, 30, 30, 10]
-    assert next(source.pieces()[3].batches())["a"].to_pylist() == list(range(90, 100))
-    assert len(source.pieces(1 << 20)) == 1
+    assert [piece.num_rows for piece in source.split()] == [30, 30, 30, 10]
+    assert next(source.split()[3].batches())["a"].to_pylist() == list(range(90, 100))
+    assert len(source.split(1 << 20)) == 1
     list(source.batches(meter=ProgressMeter(lambda _, share: shares.append(share), "", source.size)))
     assert shares == sorted(shares) and shares[-1] == pytest.approx(1)
 

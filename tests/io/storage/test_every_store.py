@@ -11,7 +11,7 @@ from pyarrow import fs
 
 import fastpart as fp
 from fastpart.errors import FileChangedError, NoFileLocksError
-from fastpart.io.commit.single_file import whole_file
+from fastpart.io.commit.single_file import replace_atomically
 from fastpart.io.storage.fetch import Fetch, ReadAhead, open_unchanged
 from fastpart.io.storage.location import locate
 from tests.io.faulty import rows, write
@@ -84,17 +84,17 @@ def test_abilities_and_paths(place, folder):
     is_disk, is_object_store = place.storage in ("disk", "subtree"), place.storage in ("s3", "azure")
     assert (store.has_os_paths, store.has_latency) == (is_disk, not is_disk)
     assert store.has_folders == store.can_rename == (not is_object_store)
-    assert folder.for_spark == place.spark_uri
+    assert folder.spark_uri == place.spark_uri
     assert store.spill_dir_in(folder.path) == (folder.path if is_disk else None)
     assert store.read_buffer_bytes(100) == (0 if is_disk else 100)
     assert store.limit_requests([1, 2, 3], 2) == ([1, 2, 3] if is_disk else [1, 2])
-    assert folder.real() == folder == locate(place.path, place.filesystem) and not folder.is_link()
-    assert folder.holds(folder / "a/b") and not (folder / "a").holds(folder / "ab")
+    assert folder.resolve_links() == folder == locate(place.path, place.filesystem) and not folder.is_link()
+    assert folder.contains(folder / "a/b") and not (folder / "a").contains(folder / "ab")
     assert type(pickle.loads(pickle.dumps(store))) is type(store)
 
 
 def test_many_requests_answer_in_order(folder):
-    for run in folder.store.each, folder.store.run_tasks:
+    for run in folder.store.run_requests, folder.store.run_tasks:
         assert run(str, range(50)) == list(map(str, range(50)))
         with pytest.raises(ZeroDivisionError):
             run(lambda number: 1 / number, [2, 1, 0])
@@ -209,10 +209,10 @@ def test_only_a_disk_has_file_locks(folder):
 
 def test_one_file_is_replaced_whole_or_not_at_all(folder):
     file = put(folder / "a", b"old")
-    with pytest.raises(ZeroDivisionError), whole_file(file) as stream:
+    with pytest.raises(ZeroDivisionError), replace_atomically(file) as stream:
         stream.write(b"new" * (1 // 0))
     assert file.read_bytes(3) == b"old"
-    with whole_file(file) as stream:
+    with replace_atomically(file) as stream:
         stream.write(b"new")
     assert file.read_bytes(3) == b"new" and list_files(folder) == ["a"]
 
@@ -222,7 +222,10 @@ def test_a_mistyped_bucket_is_not_created(place):
     message = f"there is no {'bucket' if place.storage == 's3' else 'container'} 'buckit'"
     with pytest.raises(FileNotFoundError, match=message):
         write(rows(0, 4), "buckit/t", "error", place.filesystem)
-    with pytest.raises(FileNotFoundError, match=message), whole_file(locate("buckit/a", place.filesystem)):
+    with (
+        pytest.raises(FileNotFoundError, match=message),
+        replace_atomically(locate("buckit/a", place.filesystem)),
+    ):
         pass
     assert place.filesystem.get_file_info("buckit").type == fs.FileType.NotFound
 

@@ -229,4 +229,4 @@ def test_a_copy_counts_only_when_it_has_ended():
 def test_each_protocol_has_its_uri_in_spark(protocol, settings, uri):
     filesystem = memory_store()
     vars(filesystem).update(settings, protocol=protocol)
-    assert locate("/lake/t" if protocol == "hdfs" else "lake/t", filesystem).for_spark == uri
+    assert locate("/lake/t" if protocol == "hdfs" else "lake/t", filesystem).spark_uri == uri

@@ -226,16 +226,3 @@ def match_sorted(const int64_t[::1] left_keys, const int64_t[::1] right_keys):
                 mismatches |= stop - start - 1  # It stays 0 while each key has one match.
             lower[row], equal[row] = start, stop - start
     return lower_array, equal_array, not mismatches
-
-
-def run_heads(const number[::1] values):
-    """Return the values without those that repeat the one before."""
-    heads_array = pooled(values.shape[0] + 1, f"i{sizeof(number)}")
-    cdef number[::1] heads = heads_array
-    cdef int64_t row, count = values.shape[0] > 0
-    with nogil:
-        heads[0] = values[0] if count else 0
-        for row in range(1, values.shape[0]):
-            heads[count] = values[row]
-            count += values[row] != values[row - 1]
-    return heads_array[:count]

@@ -60,7 +60,7 @@ class FileMover:
         table, staged = self._table, self._stage.folder
         for name in new_folders:
             (table / name).make_folder()
-        table.each(lambda file: (staged / file.staged).place_at(table / file.name), self._files)
+        table.run_requests(lambda file: (staged / file.staged).place_at(table / file.name), self._files)
 
     def _check_spelling(self, root: Location) -> None:
         """See that each path is there as it was spelled: some disks take ``c=US`` and ``c=us`` for one folder."""
@@ -68,7 +68,7 @@ class FileMover:
         for name in [*list_folders_of(self._names), *self._names]:
             folder, _, base_name = name.rpartition("/")
             wanted.setdefault(folder, set()).add(base_name)
-        listings = root.each(lambda folder: (root / folder).names(), wanted)
+        listings = root.run_requests(lambda folder: (root / folder).names(), wanted)
         for folder, present in zip(wanted, listings, strict=True):
             if missing := wanted[folder].difference(present):
                 raise OSError(

@@ -29,7 +29,7 @@ class OpenCommit:
     def real_folders(self) -> dict[str, str]:
         """The real path of each folder that it changes, by its path under the table."""
         folders = {name.rpartition("/")[0] for name in (*self.journal.add, *self.journal.remove)}
-        return {name: (self.table / name if name else self.table).real().path for name in folders}
+        return {name: (self.table / name if name else self.table).resolve_links().path for name in folders}
 
     def real_path(self, name: str) -> str:
         folder, _, base_name = name.rpartition("/")
@@ -39,19 +39,19 @@ class OpenCommit:
         """Tell whether it changes anything under a folder, or makes that part of another table."""
         if self.journal.new_manifest is not None:
             return True
-        start = f"{folder.real().path}/"
+        start = f"{folder.resolve_links().path}/"
         return any(f"{path}/".startswith(start) for path in self.real_folders.values())
 
 
 def find_commits_above(folders: list[Location], skipped: Location | None = None) -> list[OpenCommit]:
     """Return the commits of the folders around these, by the paths given and by their real ones, that reach into them."""
-    starts = {start.path: start for folder in folders for start in (folder, folder.real())}.values()
+    starts = {start.path: start for folder in folders for start in (folder, folder.resolve_links())}.values()
     tables = [parent for start in starts for parent in _list_visible_parents(start)]
     for folder in [*tables, *starts]:
         with suppress(OSError):
             if linking_table := _follow_link_note(folder):
                 tables.append(linking_table)
-    found = folders[0].each(_read_commit_if_allowed, _list_distinct(tables, skipped))
+    found = folders[0].run_requests(_read_commit_if_allowed, _list_distinct(tables, skipped))
     return [commit for commit in found if commit and any(map(commit.reaches, folders))]
 
 
@@ -61,7 +61,9 @@ def find_commits_below(
     """Return the commits that these hidden paths under a folder tell of, the folder's own included."""
     files = [folder / name for name in hidden_names if is_commit_file(name)]
     tables = (file.parent if file.name == JOURNAL else _follow_link_note(file.parent) for file in files)
-    return list(filter(None, folder.each(_read_commit, _list_distinct(filter(None, tables), skipped))))
+    return list(
+        filter(None, folder.run_requests(_read_commit, _list_distinct(filter(None, tables), skipped)))
+    )
 
 
 def list_commit_files(table: Location, journal: Journal) -> list[str]:
@@ -100,7 +102,7 @@ def remove_link_note(table: Location, linked: Location) -> None:
 
 
 def _list_distinct(tables: Iterable[Location], skipped: Location | None) -> list[Location]:
-    real = {table.path: table for table in map(Location.real, tables)}
+    real = {table.path: table for table in map(Location.resolve_links, tables)}
     return [table for path, table in real.items() if skipped is None or path != skipped.path]
 
 
@@ -118,7 +120,7 @@ def _list_visible_parents(folder: Location) -> list[Location]:
 def _follow_link_note(folder: Location) -> Location | None:
     """Return the table that a folder's `LINK_NOTE` names. Only a local disk has links."""
     path = folder.store.read_bytes_if_local((folder / LINK_NOTE).path, _MAX_PATH_BYTES)
-    return folder.at(os.fsdecode(path)) if path else None
+    return folder.with_path(os.fsdecode(path)) if path else None
 
 
 def _read_commit(table: Location) -> OpenCommit | None:

@@ -58,7 +58,7 @@ class Change:
 
 
 class Commit:
-    """A ``with`` block in which files are made on `stage`, and which ends with `commit`.
+    """A ``with`` block in which files are made on `staging`, and which ends with `commit`.
 
     ``folder`` is what the caller named: the table, or a partition folder of it. ``decide()`` refuses the table or says
     what changes. It runs at the start, and again under the lock.
@@ -77,7 +77,7 @@ class Commit:
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
             self._writer = cleanup.enter_context(new_writer())
-            self.stage = StagingArea.for_table(self._table, self._writer, self._buffer_bytes)
+            self.staging = StagingArea.for_table(self._table, self._writer, self._buffer_bytes)
             self._prepare(cleanup)
             self._cleanup = cleanup.pop_all()
         return self
@@ -102,7 +102,7 @@ class Commit:
 
     def commit(self, files: Sequence[StagedFile]) -> None:
         """Put the staged files in the table. A "rival" is another folder whose commit overlaps this one."""
-        mover = choose_mover(self.stage, self._table, files)
+        mover = choose_mover(self.staging, self._table, files)
         mover.prepare()
         if mover.can_create_table and self._create_table(mover):
             return
@@ -121,11 +121,11 @@ class Commit:
         for folder in folders:
             logger.debug("a commit of %s reaches into %s", folder, self._folder)
             with self._lock(folder) as lock:
-                recovery.recover(folder, lock, self.stage)
+                recovery.recover(folder, lock, self.staging)
 
     def _commit_under(self, lock: Lock, mover: FileMover, files: Sequence[StagedFile]) -> list[Location]:
         """Commit; or step back, and return the folders whose own commits must end first."""
-        table, stage = self._table, self.stage
+        table, stage = self._table, self.staging
 
         # 1. Clear away an earlier writer's commit, and decide on ours.
         recovery.recover(table, lock, stage)
@@ -176,7 +176,7 @@ class Commit:
             # 6. The commit point. From now on, readers leave out the old files.
             may_have_committed = True
             committed.place_at(table / JOURNAL)
-            table.together(pending.delete, lock.confirm)
+            table.run_together(pending.delete, lock.confirm)
             lock.check_not_expired()
             self._has_committed = True
         except BaseException as error:
@@ -197,8 +197,8 @@ class Commit:
     def _plan_journal(self, change: Change, files: Sequence[StagedFile], new_folders: list[str]) -> Journal:
         unread = sorted(change.remove - change.read.keys())
         return Journal(
-            staged=self.stage.folder.name,
-            beside=self.stage.is_beside(self._table),
+            staged=self.staging.folder.name,
+            beside=self.staging.is_beside(self._table),
             add={file.name: Stamp(file.size) for file in files},
             remove={**change.read, **self._table.stamp_files(unread)},
             folders=new_folders,
@@ -220,7 +220,7 @@ class Commit:
         return rivals if rivals or again != change else None
 
     def _complete(self, journal: Journal, lock: Lock) -> None:
-        table, stage = self._table, self.stage
+        table, stage = self._table, self.staging
         try:
             if journal.remove:
                 recovery.check_files(table, journal)
@@ -238,11 +238,11 @@ class Commit:
 
     def _undo(self, journal: Journal, lock: Lock) -> None:
         logger.debug("undoing the commit to %s", self._table)
-        self.stage.folder.delete_tree()  # A copy that is still on its way then finds no source.
+        self.staging.folder.delete_tree()  # A copy that is still on its way then finds no source.
         recovery.undo(self._table, journal)
         found = Journal.read(self._table)
         if found and found.staged == journal.staged:
-            recovery.remove_journal(self._table, journal, lock, self.stage)
+            recovery.remove_journal(self._table, journal, lock, self.staging)
 
     def _create_table(self, mover: FileMover) -> bool:
         """Make a new table appear in one step, with no lock and no journal. Return False if its folder is there by now."""
@@ -255,7 +255,7 @@ class Commit:
         self._has_committed = mover.create_table(manifest)
         if self._has_committed:
             logger.debug("created %s by one rename", self._table)
-            self.stage.sync_parents()
+            self.staging.sync_parents()
         return self._has_committed
 
     def _prepare(self, cleanup: ExitStack) -> None:
@@ -267,7 +267,7 @@ class Commit:
                 return self._decide()
             return None
 
-        _, info, names, change = table.together(
+        _, info, names, change = table.run_together(
             partial(table.store.check_exists, table.path),
             partial(table.store.folder_info, table.path),
             table.names,
@@ -284,13 +284,13 @@ class Commit:
         )
         if not (change or rivals or needs_lock):
             self._decide()  # It raises, unless another writer's commit was under way.
-        cleanup.callback(lambda: self.stage.discard(keeps_parents=self._has_committed))
-        self.stage.open()
-        logger.debug("staging files in %s", self.stage.folder)
+        cleanup.callback(lambda: self.staging.discard(keeps_parents=self._has_committed))
+        self.staging.open()
+        logger.debug("staging files in %s", self.staging.folder)
         self.wait_and_recover(rivals)
         if needs_lock:
             with self._lock(table) as lock:
-                recovery.recover(table, lock, self.stage)
+                recovery.recover(table, lock, self.staging)
                 self._decide()
         elif rivals:
             self._decide()

@@ -124,7 +124,7 @@ def remove_journal(table: Location, journal: Journal, lock: Lock, stage: Staging
 def stop_writer(staging_folder: Location) -> None:
     """See that a writer can put no journal and no manifest in place, even by a request that is on its way."""
     names = (STAGED_PENDING, STAGED_COMMITTED, STAGED_MANIFEST)
-    staging_folder.each(Location.delete, [staging_folder / name for name in names])
+    staging_folder.run_requests(Location.delete, [staging_folder / name for name in names])
 
 
 def take_over_from(table: Location, writer: str) -> None:
@@ -183,12 +183,12 @@ def _check_are_data_files(table: Location, journal: Journal, names: list[str]) -
         with (table / name).open() as stream:
             return stream.read(4) in (b"PAR1", b"")
 
-    for name, is_data in zip(names, table.each(is_data_file, names), strict=True):
+    for name, is_data in zip(names, table.run_requests(is_data_file, names), strict=True):
         if not is_data:
             raise describe_damage(table, journal, f"{name} is no data file")
 
 
 def _delete_all(table: Location, names: Sequence[str], delete: Callable[[str], None]) -> None:
     if names:
-        table.each(delete, names)
+        table.run_requests(delete, names)
         table.sync(list_folders_of(names))

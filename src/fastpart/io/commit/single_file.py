@@ -15,17 +15,17 @@ from fastpart.io.storage.location import Location, PathLike, locate
 
 
 @contextmanager
-def whole_file(path: PathLike | Location) -> Iterator[pa.NativeFile]:
+def replace_atomically(path: PathLike | Location) -> Iterator[pa.NativeFile]:
     """Yield a stream whose bytes replace the file only if the block ends well."""
     target = locate(path)
-    _, before = target.together(partial(target.store.check_exists, target.path), target.info)
+    _, before = target.run_together(partial(target.store.check_exists, target.path), target.info)
     if before.type == fs.FileType.Directory:
         raise IsADirectoryError(f"{target} is a folder; name a file")
     if target.store.is_pipe_or_device(before):
         with open(target.path, "wb") as device:  # A pipe or /dev/null must not be replaced.
             yield pa.PythonFile(device, "w")
         return
-    target = target.real()
+    target = target.resolve_links()
     target.store.check_parent_exists(target.path)
     with suppress(OSError):
         for abandoned in list_abandoned(target.parent, target.parent.names(), prefix_beside(target)):
@@ -53,7 +53,7 @@ def whole_file(path: PathLike | Location) -> Iterator[pa.NativeFile]:
 def _replace(target: Location, staged: Location) -> None:
     """Return or raise only on proof about this very file: a rival may have replaced the target too."""
     store = target.store
-    ours, before = store.each(store.identify_file, [staged.path, target.path])
+    ours, before = store.run_requests(store.identify_file, [staged.path, target.path])
     try:
         staged.place_at(target)
     except BaseException as error:

@@ -23,7 +23,7 @@ def compare_files(folder: Location, expected: Mapping[str, Stamp]) -> Difference
     with_etags = [name for name, stamp in expected.items() if stamp.etag]
     found: dict[str, Stamp | None] = dict(folder.stamp_files(expected.keys() - with_etags))
     found.update(
-        zip(with_etags, folder.each(lambda name: read_stamp(folder / name), with_etags), strict=True)
+        zip(with_etags, folder.run_requests(lambda name: read_stamp(folder / name), with_etags), strict=True)
     )
     differences = Differences(missing=[], changed={})
     for name, stamp in expected.items():

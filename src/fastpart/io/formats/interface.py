@@ -47,8 +47,8 @@ class FileMetadata:
         schema: Its columns, as their writer meant them.
         stamp: What shows whether it has changed since; None if it has not been opened.
         header: Whatever the format needs again to read the rows, such as a CSV file's delimiter. It must pickle.
-        meaning: What the schema cannot say of the columns' types.
-        stored: The names of the columns as they lie in the file, where those may not be the schema's.
+        logical_types: What the schema cannot say of the columns' types.
+        stored_names: The names of the columns as they lie in the file, where those may not be the schema's.
         row_groups: The size of each, if the format has row groups.
         column_ranges: For a remote file, where each column starts and stops, by row group and column.
         footer_range: For a remote file, the bytes that must be fetched along with any of those.
@@ -58,8 +58,8 @@ class FileMetadata:
     schema: pa.Schema
     stamp: Stamp | None
     header: Any = None
-    meaning: LogicalTypes = LogicalTypes()  # noqa: RUF009
-    stored: tuple[str, ...] | None = None
+    logical_types: LogicalTypes = LogicalTypes()  # noqa: RUF009
+    stored_names: tuple[str, ...] | None = None
     row_groups: tuple[RowGroupSize, ...] | None = None
     column_ranges: NDArray[np.int64] | None = None
     footer_range: Span = (0, 0)
@@ -166,7 +166,7 @@ class FileFormat(ABC):
     # Whether the file settles its columns' types. If not, they are read as text, and are then cast or inferred.
     stores_types = True
     stores_column_names = True
-    # Whether `FileMetadata.meaning` can say anything, and a column may be read in another form than the schema's.
+    # Whether `FileMetadata.logical_types` can say anything, and a column may be read in another form than the schema's.
     has_logical_types = False
     # Whether a file records its rows in groups that can be counted, read and skipped one by one.
     has_row_groups = False

@@ -17,7 +17,7 @@ from fastpart.io.formats.interface import (
     WriteOptions,
     WriteTable,
 )
-from fastpart.keys.types import decoded_form, map_type
+from fastpart.keys.types import map_type, strip_encoding
 
 _FILE_MAGIC = b"ARROW1"
 _STREAM_MAGIC = b"\xff\xff\xff\xff"
@@ -42,7 +42,7 @@ class IpcFormat(FileFormat):
         for batch in batches:
             # The reader trusts offsets and dictionary indices, and so does all the code that follows.
             batch.validate(full=True)
-            for part, _ in slice_by_bytes(batch.select(wanted_order), request.budget.batch):
+            for part, _ in slice_by_bytes(batch.select(wanted_order), request.budget.batch_bytes):
                 yield part
 
     def make_writer(self, schema: pa.Schema, options: WriteOptions) -> FileWriter:
@@ -52,7 +52,7 @@ class IpcFormat(FileFormat):
 class _IpcWriter(FileWriter):
     def __init__(self, schema: pa.Schema, compression: str) -> None:
         # An IPC file allows one dictionary a column, and each slice of a view would write the text of all rows.
-        fields = [field.with_type(map_type(field.type, decoded_form)) for field in schema]
+        fields = [field.with_type(map_type(field.type, strip_encoding)) for field in schema]
         self.schema = drop_stale_metadata(pa.schema(fields, schema.metadata))
         self._codec = None if compression == "none" else compression
 

@@ -20,28 +20,28 @@ class LogicalTypes:
     """What must be known, beyond the schema, to read a file's columns as their writer meant them.
 
     Attributes:
-        opaque: The columns of a type that Arrow lacks, each with a description of that type.
+        unsupported: The columns of a type that Arrow lacks, each with a description of that type.
         calendar: The footer entries that say that the file uses Spark's legacy (Julian) calendar, if it does.
-        old_dates: The columns of dates or times in that calendar.
+        legacy_calendar_columns: The columns of dates or times in that calendar.
         int96: The columns of INT96 timestamps.
-        counted: The values of each named RangeIndex, which pandas keeps in the footer alone.
+        range_indexes: The values of each named RangeIndex, which pandas keeps in the footer alone.
         stored_schema: The columns as they lie in the file, pandas' unnamed index among them.
     """
 
-    opaque: Mapping[str, str] = field(default_factory=dict)
+    unsupported: Mapping[str, str] = field(default_factory=dict)
     calendar: Mapping[bytes, bytes] = field(default_factory=dict)
-    old_dates: frozenset[str] = frozenset()
+    legacy_calendar_columns: frozenset[str] = frozenset()
     int96: frozenset[str] = frozenset()
-    counted: Mapping[str, range] = field(default_factory=dict)
+    range_indexes: Mapping[str, range] = field(default_factory=dict)
     stored_schema: pa.Schema | None = None
 
     def check(self, name: str, column: pa.Array) -> None:
         """Raise for a value that pyarrow has not read as its writer meant it."""
-        if name not in self.old_dates and name not in self.int96:
+        if name not in self.legacy_calendar_columns and name not in self.int96:
             return
         for days in _find_day_ranges(column):
             first_safe_day = _FIRST_DAY_OF_SAME_DATES if days.is_date else _FIRST_DAY_OF_SAME_TIMES
-            if name in self.old_dates and days.first < first_safe_day:
+            if name in self.legacy_calendar_columns and days.first < first_safe_day:
                 raise ValueError(
                     f"column {name!r} holds a date before 1582 or a time before 1900 in Spark's old calendar, in which it "
                     "is another day; rewrite the file in Spark 3.1 or later, with the rebase modes for writing set to CORRECTED"

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from fastpart._arrow.metadata import drop_stale_metadata
 from fastpart._arrow.schemas import merge_schemas
-from fastpart.io.formats.base import read_first_dictionary
+from fastpart.io.formats.access import read_first_dictionary
 from fastpart.io.formats.interface import FileFormat, FileMetadata
 from fastpart.io.partition_paths import folder_values
 from fastpart.io.scan.snapshots import Snapshot

@@ -1,7 +1,6 @@
 """A file, folder or glob as one source, cut into fragments that can each be read alone."""
 
 import logging
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,9 +11,8 @@ import pyarrow as pa
 from fastpart._arrow.batches import Batches
 from fastpart._runtime.budget import DEFAULT_BUDGET, Budget
 from fastpart._runtime.progress import ProgressMeter
-from fastpart._runtime.threads import run_each
 from fastpart.io import text_types
-from fastpart.io.formats.base import UNOPENED, detect_format, format_from_name, inspect_file
+from fastpart.io.formats.access import UNOPENED, detect_format, format_from_name, inspect_file
 from fastpart.io.formats.interface import FileFormat
 from fastpart.io.formats.registry import DEFAULT_FORMAT, get_format
 from fastpart.io.options import CsvOptions, ReadOptions
@@ -78,17 +76,17 @@ class Files(Source):
         if not self.file_format.stores_column_names:
             return not any(batch.num_rows for batch in self.batches())
         return bool(self.files) and all(
-            not file.size or (file.is_open and not file.contents.schema) for file in self.files
+            not file.size or (file.is_open and not file.metadata.schema) for file in self.files
         )
 
-    def pieces(self, target_bytes: int = 0, *, on_average: bool = False) -> list[Fragment]:
+    def split(self, target_bytes: int = 0, *, on_average: bool = False) -> list[Fragment]:
         """Cut the files into fragments of at least ``target_bytes``, or of that size ``on_average``.
 
         Only row groups are parted, so a file without them stays whole.
         """
         fragments = []
         for file in self.files:
-            row_groups = file.contents.row_groups
+            row_groups = file.metadata.row_groups
             if not row_groups:
                 fragments.append(file)
                 continue
@@ -109,7 +107,7 @@ class Files(Source):
         budget: Budget = DEFAULT_BUDGET,
         meter: ProgressMeter | None = None,
     ) -> Batches:
-        for file in plan_prefetch(self.files, columns, budget.in_transit):
+        for file in plan_prefetch(self.files, columns, budget.io_buffer_bytes):
             yield from file.batches(columns, budget=budget, meter=meter)
 
     def with_types(self, types: Types, *, by_position: bool = False) -> Self:
@@ -117,19 +115,25 @@ class Files(Source):
         stated = _list_stated_columns(self, types)
         if not stated or not self.files:
             return source
-        return source._update_fragments(schema=source.schema, typed=self.files[0].typed | stated)
+        return source._update_fragments(
+            schema=source.schema, typed_columns=self.files[0].typed_columns | stated
+        )
 
-    def only_measured(self) -> Self:
+    def checking_only_keys(self) -> Self:
         """Return a source that checks only its keys, and reads other columns as they are stored, whatever they mean."""
         if not self.file_format.has_logical_types:
             return self
 
         def check_only_keys(file: Fragment) -> Fragment:
-            keys = [name for name in file.contents.schema.names if has_column(self.keys, name)]
-            old = file.contents.meaning
-            new = replace(old, old_dates=old.old_dates.intersection(keys), int96=old.int96.intersection(keys))
-            typed = file.typed | (old.opaque.keys() - keys)
-            return replace(file, contents=replace(file.contents, meaning=new), typed=typed)
+            keys = [name for name in file.metadata.schema.names if has_column(self.keys, name)]
+            old = file.metadata.logical_types
+            new = replace(
+                old,
+                legacy_calendar_columns=old.legacy_calendar_columns.intersection(keys),
+                int96=old.int96.intersection(keys),
+            )
+            typed = file.typed_columns | (old.unsupported.keys() - keys)
+            return replace(file, metadata=replace(file.metadata, logical_types=new), typed_columns=typed)
 
         return replace(self, files=tuple(map(check_only_keys, self.files)))
 
@@ -151,14 +155,16 @@ class Files(Source):
         ]
         return self._with_schema(pa.schema(fields, self.stored_schema.metadata))
 
-    def carried(self, written_types: Mapping[str, pa.DataType]) -> Self:
+    def with_passthrough(self, written_types: Mapping[str, pa.DataType]) -> Self:
         """Read the columns that a Parquet writer will store as ``written_types`` in passthrough forms, where that pays."""
         schema = choose_passthrough_schema(self.files, self.schema, written_types)
         return self if schema is self.schema else self._with_schema(schema)
 
-    def under(self, schema: pa.Schema) -> Self:
+    def with_table_schema(self, schema: pa.Schema) -> Self:
         """Read the files as those of a table that has these columns."""
-        return replace(self, schema=schema, files=tuple(file.under(schema) for file in self.files))
+        return replace(
+            self, schema=schema, files=tuple(file.with_table_schema(schema) for file in self.files)
+        )
 
     def _with_schema(self, schema: pa.Schema) -> Self:
         return replace(self, schema=schema)._update_fragments(schema=schema)
@@ -169,14 +175,14 @@ class Files(Source):
     def check_apart_from(self, output: Location) -> None:
         """Refuse an output that is or holds one of these files, or that would be read with them next time."""
         # Only an output that exists can hold an input, and following every input's links is slow.
-        if not output.os_path or os.path.lexists(output.path):
+        if not output.is_known_missing():
             for file in self.files:
-                if output.holds(file.file):
+                if output.contains(file.file):
                     raise ValueError(
                         f"the output {output} is, or holds, the input {file.file}; write elsewhere"
                     )
         for folder in self.folders:
-            if folder.holds(output) and not is_hidden(output.name):
+            if folder.contains(output) and not is_hidden(output.name):
                 raise ValueError(f"the output {output} lies in the input folder {folder}; write elsewhere")
 
 
@@ -220,7 +226,7 @@ def locate_all(path: PathLike | Location | Iterable[PathLike | Location], filesy
 
 
 def take_snapshots(locations: list[Location]) -> list[Snapshot]:
-    return locations[0].each(take_snapshot, locations)
+    return locations[0].run_requests(take_snapshot, locations)
 
 
 def files_with_known_schema(snapshot: Snapshot, schema: pa.Schema) -> Files:
@@ -264,7 +270,7 @@ def open_snapshots(
             schema,
             reading.csv,
             keys=keys,
-            typed=typed,
+            typed_columns=typed,
             cache=cache,
         )
         for (location, name, size), file in zip(listed, opened, strict=True)
@@ -323,7 +329,7 @@ def _is_named_as_text(path: str) -> bool:
 
 def common_format(files: list[Location], keys: Sequence[str]) -> str:
     """Detect the one format of some files that must have these key columns. Raise if they have several."""
-    detected = dict(zip(files[0].each(detect_format, files), files, strict=True))
+    detected = dict(zip(files[0].run_requests(detect_format, files), files, strict=True))
     examples = {get_format(format).choose_for_keys(keys): file for format, file in detected.items()}
     if len(examples) > 1:
         shown = " and ".join(map(str, examples.values()))
@@ -341,7 +347,7 @@ def _read_all_metadata(
             file.location, inspect_file(file.location, file_format.name, csv, cache=cache.schemas)
         )
 
-    return run_each(open_file, listed, waits=listed[0].location.store.has_latency)
+    return listed[0].location.store.run_tasks(open_file, listed)
 
 
 def _resolve_columns(

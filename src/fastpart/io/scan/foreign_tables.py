@@ -29,9 +29,9 @@ def refuse_foreign_table_below(root: Location, names: Iterable[str]) -> None:
 def refuse_foreign_table_above(folder: Location, example: str = "") -> None:
     """Raise if a folder, in which lies the file ``example``, is such a table or part of one."""
     logs: dict[str, Location] = {}
-    for start in {place.path: place for place in (folder, folder.real())}.values():
+    for start in {place.path: place for place in (folder, folder.resolve_links())}.values():
         logs |= {log.path: log for log in _list_possible_logs(start, example)}
-    for log, exists in zip(logs.values(), folder.each(_is_log, logs.values()), strict=True):
+    for log, exists in zip(logs.values(), folder.run_requests(_is_log, logs.values()), strict=True):
         if exists:
             raise _make_error(log.parent, log.name)
 
@@ -43,13 +43,11 @@ def _list_possible_logs(folder: Location, example: str) -> list[Location]:
         ancestors.append(ancestor)
         if is_hidden(ancestor.name):  # No such table has its data under a hidden folder.
             break
-    roots = ancestors
-    if folder.store.has_latency:
-        # Each look is a request. Between these tables and their files lie only partition folders, and at most one more.
-        depth = 0
-        while depth < len(ancestors) and is_partition_folder(ancestors[depth].name):
-            depth += 1
-        roots = ancestors[: depth + 2]
+    # Between these tables and their files lie only partition folders, and at most one more folder.
+    depth = 0
+    while depth < len(ancestors) and is_partition_folder(ancestors[depth].name):
+        depth += 1
+    roots = folder.store.limit_requests(ancestors, depth + 2)
     logs = [root / log for root in roots for log in _TABLES_BY_LOG]
     if _HUDI_FILE.fullmatch(example):
         logs += [ancestor / ".hoodie" for ancestor in ancestors]
@@ -61,7 +59,7 @@ def _is_log(log: Location) -> bool:
     try:
         if log.name == _ICEBERG_LOG:
             return any(".metadata.json" in name for name in log.names())
-        return log.is_folder() if log.store.has_folders else bool(log.names())
+        return log.store.contains_folder(log.path)
     except OSError:  # The caller need not be allowed to see above its own folder.
         return False
 

@@ -12,14 +12,14 @@ from fastpart._runtime.budget import DEFAULT_BUDGET, Budget
 from fastpart._runtime.progress import ProgressMeter
 from fastpart.errors import FileChangedError, RefusedKeyError
 from fastpart.io import text_types
-from fastpart.io.formats.base import inspect_file, read_file
+from fastpart.io.formats.access import inspect_file, read_file
 from fastpart.io.formats.csv.options import CsvOptions
 from fastpart.io.formats.interface import FileFormat, FileMetadata
 from fastpart.io.formats.parquet.passthrough import (
-    carrier,
     cast_to_passthrough,
     has_passthrough_text,
     is_passthrough,
+    to_passthrough_field,
 )
 from fastpart.io.formats.registry import get_format
 from fastpart.io.partition_paths import folder_values
@@ -35,7 +35,7 @@ from fastpart.io.storage.fetch import Fetch, ReadAhead
 from fastpart.io.storage.location import Location
 from fastpart.keys import spark_type_name
 from fastpart.keys.buffers import from_numbers
-from fastpart.keys.casts import cast_exactly, change_form
+from fastpart.keys.casts import cast_exactly, cast_physical_form
 from fastpart.keys.names import find_column, has_column, match_names, resolve_names
 from fastpart.keys.types import is_alike, with_new_fields
 
@@ -54,13 +54,13 @@ class Fragment:
         name: Its path under the source's folder.
         format: The name of its format.
         size: The stored bytes of these row groups.
-        contents: The file's metadata, or `UNOPENED`.
+        metadata: The file's metadata, or `UNOPENED`.
         schema: That of the whole source.
         csv: The options for reading text.
         row_groups: The row groups, or None for the whole file.
         keys: The source's key columns, in which an empty CSV field is null.
-        typed: The columns that were given a type, and so may be cast to it from any other.
-        ahead: The fetches that `plan_prefetch` has planned. They are valid only within one process.
+        typed_columns: The columns that were given a type, and so may be cast to it from any other.
+        prefetch: The fetches that `plan_prefetch` has planned. They are valid only within one process.
         cache: What it shares with the other fragments of its source. `Files` sets it.
     """
 
@@ -68,13 +68,13 @@ class Fragment:
     name: str
     format: str
     size: int
-    contents: FileMetadata = field(repr=False)
+    metadata: FileMetadata = field(repr=False)
     schema: pa.Schema = field(repr=False)
     csv: CsvOptions = field(repr=False)
     row_groups: range | None = None
     keys: tuple[str, ...] = field(default=(), repr=False)
-    typed: frozenset[str] = field(default=frozenset(), repr=False)
-    ahead: Prefetch | None = field(default=None, repr=False)
+    typed_columns: frozenset[str] = field(default=frozenset(), repr=False)
+    prefetch: Prefetch | None = field(default=None, repr=False)
     cache: ScanCache | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -83,33 +83,33 @@ class Fragment:
 
     @property
     def is_open(self) -> bool:
-        """Whether `contents` is known. The files of a table with a manifest are not opened until they are read."""
-        return self.contents.stamp is not None
+        """Whether `metadata` is known. The files of a table with a manifest are not opened until they are read."""
+        return self.metadata.stamp is not None
 
-    def opened(self, *, keeps_footer: bool = False) -> "Fragment":
+    def open(self, *, keeps_footer: bool = False) -> "Fragment":
         """Return this fragment with its file's metadata, and the footer too if it ``keeps_footer``."""
-        if self.is_open and (not keeps_footer or self.contents.footer is not None):
+        if self.is_open and (not keeps_footer or self.metadata.footer is not None):
             return self
         keeps_footer = keeps_footer or not self.file.store.has_latency
         schemas = self.cache.schemas if self.cache else None
         metadata = inspect_file(self.file, self.format, self.csv, keeps_footer, schemas)
         if not self.is_open:
-            return replace(self, contents=metadata).under(self.schema)
-        if metadata.stamp != self.contents.stamp:
+            return replace(self, metadata=metadata).with_table_schema(self.schema)
+        if metadata.stamp != self.metadata.stamp:
             raise FileChangedError(
                 f"{self.file} has changed or gone since it was listed; open its table again"
             )
-        return replace(self, contents=replace(self.contents, footer=metadata.footer))
+        return replace(self, metadata=replace(self.metadata, footer=metadata.footer))
 
-    def under(self, schema: pa.Schema) -> "Fragment":
+    def with_table_schema(self, schema: pa.Schema) -> "Fragment":
         """Return this fragment as part of a table that has these columns. Raise if the file's own do not fit them."""
         fragment = self if schema is self.schema else replace(self, schema=schema)
         typed = list(folder_values(self.name))
-        if not typed and not self.contents.meaning.opaque and self.contents.schema.equals(schema):
+        if not typed and not self.metadata.logical_types.unsupported and self.metadata.schema.equals(schema):
             return fragment
         table_types = dict(zip(schema.names, schema.types, strict=True))
-        file_types = self.contents.schema.types
-        for name, position in fragment.own_columns(None).items():
+        file_types = self.metadata.schema.types
+        for name, position in fragment.find_file_columns(None).items():
             file_type, table_type = file_types[position], table_types[name]
             # Parquet holds Spark's interval as a count, which may or may not have been read as a duration.
             is_interval = pa.types.is_duration(table_type)
@@ -118,14 +118,15 @@ class Fragment:
                     typed.append(name)
             elif is_interval and file_type == pa.int64():
                 continue
-            elif name not in self.typed and not can_be_read_as(file_type, table_type):
+            elif name not in self.typed_columns and not can_be_read_as(file_type, table_type):
                 has_new_fields = can_be_read_as(file_type, with_new_fields(table_type, file_type))
                 hint = f". {_NEW_COLUMN_HINT}" if has_new_fields else ""
                 raise ValueError(
                     f"column {name!r} of {self.file} is {file_type}, but the table's is {table_type}{hint}"
                 )
         return replace(
-            fragment, typed=self.typed | {name for name in schema.names if has_column(typed, name)}
+            fragment,
+            typed_columns=self.typed_columns | {name for name in schema.names if has_column(typed, name)},
         )
 
     @property
@@ -148,7 +149,7 @@ class Fragment:
     @property
     def num_rows(self) -> int | None:
         """The number of rows, if the format records it."""
-        sizes = self.contents.row_groups
+        sizes = self.metadata.row_groups
         if sizes is None:
             return None
         return sum(sizes[index].num_rows for index in self.row_groups or range(len(sizes)))
@@ -156,13 +157,13 @@ class Fragment:
     @property
     def first_row(self) -> int:
         """The position of its first row in the file."""
-        if not self.row_groups or not self.contents.row_groups:
+        if not self.row_groups or not self.metadata.row_groups:
             return 0
-        return sum(size.num_rows for size in self.contents.row_groups[: self.row_groups.start])
+        return sum(size.num_rows for size in self.metadata.row_groups[: self.row_groups.start])
 
     def count_rows(self) -> int | None:
         """Return how many rows `batches` yields, if that is known without reading them."""
-        return self.opened().num_rows if self.file_format.has_row_groups else None
+        return self.open().num_rows if self.file_format.has_row_groups else None
 
     def batches(
         self,
@@ -176,10 +177,10 @@ class Fragment:
         The progress ``meter`` advances by `size` in all.
         """
         if not self.is_open:
-            yield from self.opened().batches(columns, budget=budget, meter=meter)
+            yield from self.open().batches(columns, budget=budget, meter=meter)
             return
         num_rows = self.num_rows
-        if not self.contents.schema or num_rows == 0:
+        if not self.metadata.schema or num_rows == 0:
             return
         mapping = self._get_mapping(columns)
         constants = self.partition_values(mapping.schema)
@@ -198,10 +199,10 @@ class Fragment:
         if meter:
             meter.add(unreported_bytes)
 
-    def own_columns(self, columns: Sequence[str] | None) -> dict[str, int]:
+    def find_file_columns(self, columns: Sequence[str] | None) -> dict[str, int]:
         """Return the position in the file's schema of each wanted column that is read from the file."""
         names, folder_columns = self.schema.names, list(folder_values(self.name))
-        positions = dict(zip(names, match_names(self.contents.schema.names, names), strict=True))
+        positions = dict(zip(names, match_names(self.metadata.schema.names, names), strict=True))
         found = {}
         for name in select_fields(self.schema, columns).names:
             position = positions[name]
@@ -213,9 +214,9 @@ class Fragment:
         if self.cache is None:
             return self._map_columns(columns)
         # Files with equal schemas share these very objects, and comparing them by value would be slow.
-        shared = self.schema, self.contents.schema, self.contents.meaning, self.contents.stored
+        shared = self.schema, self.metadata.schema, self.metadata.logical_types, self.metadata.stored_names
         wanted = None if columns is None else tuple(columns)
-        key = (*map(id, shared), wanted, tuple(folder_values(self.name)), self.typed)
+        key = (*map(id, shared), wanted, tuple(folder_values(self.name)), self.typed_columns)
         mapping = self.cache.mappings.get(key)
         if mapping is None:
             mapping = self._map_columns(columns)
@@ -224,32 +225,36 @@ class Fragment:
 
     def _map_columns(self, columns: Sequence[str] | None) -> ColumnMapping:
         """Match the file's columns to those that are wanted. Raise if any would be lost or misread."""
-        schema, file_names = select_fields(self.schema, columns), self.contents.schema.names
-        names_in_file = {name: file_names[position] for name, position in self.own_columns(columns).items()}
+        schema, file_names = select_fields(self.schema, columns), self.metadata.schema.names
+        names_in_file = {
+            name: file_names[position] for name, position in self.find_file_columns(columns).items()
+        }
         if columns is None and len(names_in_file) < len(file_names):
             self._refuse_other_columns()
-        unsupported = self.contents.meaning.opaque
+        unsupported = self.metadata.logical_types.unsupported
         for name, name_in_file in names_in_file.items():
-            if name_in_file in unsupported and name not in self.typed:
-                stored_type = spark_type_name(self.contents.schema.field(name_in_file).type)
+            if name_in_file in unsupported and name not in self.typed_columns:
+                stored_type = spark_type_name(self.metadata.schema.field(name_in_file).type)
                 raise ValueError(
                     f"column {name!r} of {self.file} is {unsupported[name_in_file]}, which fastpart cannot keep; leave it "
                     f"out, or take its stored values with types={stored_type!r}"
                 )
         mapped = [MappedColumn(column, names_in_file.get(column.name)) for column in schema]
         trusts_types = self._needs_no_conversion()
-        are_all_stored = 0 < len(names_in_file) == len(schema) and not self.contents.meaning.counted
+        are_all_stored = (
+            0 < len(names_in_file) == len(schema) and not self.metadata.logical_types.range_indexes
+        )
         return ColumnMapping(
             schema,
             mapped,
             positions=self._find_stored_positions(columns),
-            dictionary_columns=choose_dictionary_columns(mapped, self.contents.schema),
+            dictionary_columns=choose_dictionary_columns(mapped, self.metadata.schema),
             trusts_types=trusts_types,
             trusts_batches=trusts_types and are_all_stored,
         )
 
     def _refuse_other_columns(self) -> None:
-        for name in self.contents.schema.names:
+        for name in self.metadata.schema.names:
             if not has_column(self.schema.names, name):
                 raise ValueError(
                     f"{self.file} has a column {name!r} that the table's manifest lacks. {_NEW_COLUMN_HINT}"
@@ -257,21 +262,25 @@ class Fragment:
 
     def _needs_no_conversion(self) -> bool:
         """Tell whether a column that is read with the wanted type has the wanted values too."""
-        logical_types = self.contents.meaning
-        return self.file_format.stores_types and not (logical_types.old_dates or logical_types.int96)
+        logical_types = self.metadata.logical_types
+        return self.file_format.stores_types and not (
+            logical_types.legacy_calendar_columns or logical_types.int96
+        )
 
     def _find_stored_positions(self, columns: Sequence[str] | None) -> list[int]:
         """Return where in the file the wanted columns lie; one at least, since its rows must be counted."""
-        names = self.contents.schema.names
+        names = self.metadata.schema.names
         if len(set(names)) < len(names) and columns is None:
             return list(range(len(names)))
-        stored_positions = {name: position for position, name in enumerate(self.contents.stored or names)}
-        wanted = [names[position] for position in self.own_columns(columns).values()]
+        stored_positions = {
+            name: position for position, name in enumerate(self.metadata.stored_names or names)
+        }
+        wanted = [names[position] for position in self.find_file_columns(columns).values()]
         return [stored_positions[name] for name in wanted if name in stored_positions] or [0]
 
     def plan_reads(self, columns: Sequence[str] | None, max_bytes: int) -> Iterator[ReadStep]:
         """Cut the reading of a remote file into fetches of up to ``max_bytes``. What cannot be cut so is streamed."""
-        metadata, is_remote = self.contents, self.file.store.has_latency
+        metadata, is_remote = self.metadata, self.file.store.has_latency
         if is_remote and metadata.schema and metadata.column_ranges is not None:
             positions = self._find_stored_positions(columns)
             yield from plan_column_fetches(self.file, metadata, positions, self.row_groups, max_bytes)
@@ -281,16 +290,16 @@ class Fragment:
             yield ReadStep(self.row_groups, fetch=None)
 
     def _read(self, columns: Sequence[str] | None, budget: Budget, mapping: ColumnMapping) -> Batches:
-        prefetch = self.ahead
+        prefetch = self.prefetch
         if prefetch is None and self.file.store.has_latency:
-            (planned,) = plan_prefetch([self], columns, budget.in_transit)
-            prefetch = planned.ahead
+            (planned,) = plan_prefetch([self], columns, budget.io_buffer_bytes)
+            prefetch = planned.prefetch
         steps = prefetch.steps if prefetch else [ReadStep(self.row_groups, fetch=None)]
         for row_groups, fetch in steps:
             prefetched = prefetch.queue.take(fetch) if prefetch and fetch else None
             yield from read_file(
                 self.file,
-                self.contents,
+                self.metadata,
                 self.format,
                 self.csv,
                 mapping.positions,
@@ -309,7 +318,7 @@ class Fragment:
             if read_schema.equals(mapping.schema, check_metadata=True):
                 return batch
             return pa.RecordBatch.from_arrays(batch.columns, schema=mapping.schema)
-        read_columns, range_indexes = iter(batch.columns), self.contents.meaning.counted
+        read_columns, range_indexes = iter(batch.columns), self.metadata.logical_types.range_indexes
         arrays = []
         for wanted, name_in_file in mapping.columns:
             if name_in_file is None:
@@ -334,7 +343,7 @@ class Fragment:
             column = text_types.with_nulls_for(column, wanted.type, self.csv.null_value)
         try:
             if own:
-                self.contents.meaning.check(own, column)
+                self.metadata.logical_types.check(own, column)
             if column.type == wanted.type:
                 return column
             if is_passthrough(wanted):
@@ -342,7 +351,7 @@ class Fragment:
                     column, wanted, lambda plain: self._conform(column, plain, rows_before, own)
                 )
             if own and self.file_format.has_logical_types:  # First, to the type that its writer meant.
-                column = change_form(column, self.contents.schema.field(own).type, wanted.name)
+                column = cast_physical_form(column, self.metadata.schema.field(own).type, wanted.name)
             return self._cast(column, wanted)
         except RefusedKeyError as error:
             advice = text_types.advise_null_value(column[error.row].as_py()) if is_untyped_text else ""
@@ -351,9 +360,9 @@ class Fragment:
             raise ValueError(f"in {self.file}, {error}") from error
 
     def _cast(self, column: pa.Array, wanted: pa.Field) -> pa.Array:
-        if wanted.name in self.typed:
+        if wanted.name in self.typed_columns:
             return cast_exactly(column, wanted.type, wanted.name)
-        return change_form(column, wanted.type, wanted.name)
+        return cast_physical_form(column, wanted.type, wanted.name)
 
 
 def choose_passthrough_schema(
@@ -361,11 +370,11 @@ def choose_passthrough_schema(
     schema: pa.Schema,
     written_types: Mapping[str, pa.DataType],
     *,
-    narrows: bool = True,
+    use_decimal64: bool = True,
 ) -> pa.Schema:
     """Give passthrough forms to those columns that will be written as ``written_types`` and that gain by it.
 
-    Decimals become decimal64 only if it ``narrows``. If no column changes, the result is ``schema`` itself.
+    Decimals become decimal64 only if ``use_decimal64`` is set. If no column changes, the result is ``schema`` itself.
     """
     if (
         not fragments
@@ -386,7 +395,9 @@ def choose_passthrough_schema(
     changed = {}
     for name, written in candidates.items():
         if name in repetitive or pa.types.is_decimal(written):
-            column = carrier(fields[name].with_type(written), repetitive.get(name, ()), narrows)
+            column = to_passthrough_field(
+                fields[name].with_type(written), repetitive.get(name, ()), use_decimal64
+            )
             if is_passthrough(column):
                 changed[name] = column
     if not changed:
@@ -397,12 +408,12 @@ def choose_passthrough_schema(
 
 def _find_repetitive_text(fragments: Sequence[Fragment], columns: list[str]) -> dict[str, Sequence[bool]]:
     """Tell for each leaf of these columns whether it repeats, going by the largest file."""
-    largest = max(fragments, key=lambda fragment: fragment.size).opened(keeps_footer=True)
-    leaf_flags = largest.file_format.find_repetitive_text(largest.contents)
-    file_names = largest.contents.schema.names
+    largest = max(fragments, key=lambda fragment: fragment.size).open(keeps_footer=True)
+    leaf_flags = largest.file_format.find_repetitive_text(largest.metadata)
+    file_names = largest.metadata.schema.names
     return {
         name: leaf_flags.get(file_names[position], ())
-        for name, position in largest.own_columns(columns).items()
+        for name, position in largest.find_file_columns(columns).items()
     }
 
 
@@ -418,10 +429,10 @@ def plan_prefetch(
     """Return fragments that fetch up to ``max_bytes`` ahead from a store, when these columns are read in this order."""
     if not any(fragment.file.store.has_latency for fragment in fragments):
         return list(fragments)
-    fragments = fragments[0].file.each(Fragment.opened, fragments)
+    fragments = fragments[0].file.run_requests(Fragment.open, fragments)
     plans = [list(fragment.plan_reads(columns, max_bytes // _MIN_FETCHES_AHEAD)) for fragment in fragments]
     queue = ReadAhead([step.fetch for steps in plans for step in steps if step.fetch], max_bytes)
     return [
-        replace(fragment, ahead=Prefetch(queue, steps))
+        replace(fragment, prefetch=Prefetch(queue, steps))
         for fragment, steps in zip(fragments, plans, strict=True)
     ]

@@ -30,7 +30,7 @@ class HasInferredTypes(Protocol):
     def inferred_types(self) -> InferredTypes: ...
 
 
-def may_be_a_guess(column: Any) -> bool:
+def may_hide_type(column: Any) -> bool:
     """Tell whether a column can hide what its values are: Python objects, and floats that were once integers."""
     if isinstance(column, list | tuple):
         return True
@@ -55,7 +55,7 @@ def check_python_values(values: Any, field: pa.Field, use: Any) -> pa.DataType:
 
 def check_varchar(field: pa.Field, use: Any) -> pa.DataType:
     """The check for a column that was stated to be a varchar, which Arrow cannot tell from a string."""
-    if use not in (COMPARED, ORDERED) and use.own_types("varchar(1)") != "varchar(1)":
+    if use not in (COMPARED, ORDERED) and use.translate_types("varchar(1)") != "varchar(1)":
         raise TypeError(
             f"{use!r} hashes the varchar {field.name!r} unlike a string; say so again where it is placed, with types="
         )

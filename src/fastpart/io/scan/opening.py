@@ -18,14 +18,14 @@ from fastpart.io.options import ReadOptions
 from fastpart.io.scan.inferred_types import (
     check_keys,
     check_python_values,
-    may_be_a_guess,
+    may_hide_type,
     merge_inferred_types,
 )
 from fastpart.io.scan.source import InMemory, Source, Stream
 from fastpart.keys import Types, key_table, parse_type
 from fastpart.keys.columns import read_column, types_in_order
 from fastpart.keys.names import Names, as_names, resolve_names
-from fastpart.keys.row_numbers import map_numbered
+from fastpart.keys.row_numbers import map_with_row_offsets
 from fastpart.keys.types import contains_type, plain_type
 
 # Queries that give their rows in parts, each as a module and a class in it.
@@ -77,7 +77,7 @@ def open_source(
 
         files = open_files(data, options, keys, types)
         check_inferred_types(files, partitioner)
-        return files.only_measured() if only_measured else files
+        return files.checking_only_keys() if only_measured else files
     parts = map(cast_and_check, iter_sources(data, keys, types, only_measured))
     first = next(parts, None)
     if first is None:
@@ -188,7 +188,7 @@ def iter_key_tables(data: Any, by: Names | None, types: Types) -> Iterator[pa.Ta
             empty = pa.Table.from_batches([], source.schema)
             yield from (table.select(keys) for table in chain([empty], source.tables()))
 
-    return map_numbered(lambda part: read_key_columns(part, types), iter_parts(data))
+    return map_with_row_offsets(lambda part: read_key_columns(part, types), iter_parts(data))
 
 
 def _is_frame(data: Any) -> bool:
@@ -254,11 +254,11 @@ def _read_as_keys(columns: dict[str, Any], keys: Sequence[str], types: Types) ->
     for (name, column), stated_type in zip(columns.items(), stated_types, strict=True):
         if stated_type is None:
             is_converted = (
-                name in keys and may_be_a_guess(column) and isinstance(next(iter(column), None), tuple)
+                name in keys and may_hide_type(column) and isinstance(next(iter(column), None), tuple)
             )
         else:
             # A column that has Arrow structs already is cast later, by name or by position as the caller needs.
-            is_converted = not contains_type(parse_type(stated_type), pa.types.is_struct) or may_be_a_guess(
+            is_converted = not contains_type(parse_type(stated_type), pa.types.is_struct) or may_hide_type(
                 column
             )
         if is_converted:
@@ -288,6 +288,6 @@ def _with_type_checks(table: pa.Table, columns: dict[str, Any]) -> InMemory:
     inferred_types = {
         name: (partial(check_python_values, column),)
         for name, column in columns.items()
-        if may_be_a_guess(column) and plain_type(table.schema.field(name).type) != pa.string()
+        if may_hide_type(column) and plain_type(table.schema.field(name).type) != pa.string()
     }
     return InMemory(schema=table.schema, table=table, inferred_types=inferred_types)

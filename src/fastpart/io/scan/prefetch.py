@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fastpart.io.formats.interface import FileMetadata
-from fastpart.io.storage.fetch import Fetch, ReadAhead, coalesced
+from fastpart.io.storage.fetch import Fetch, ReadAhead, coalesce_ranges
 from fastpart.io.storage.location import Location
 
 
@@ -48,5 +48,5 @@ def plan_column_fetches(
         if group_bytes[run[0]] > max_bytes:
             yield ReadStep(run, fetch=None)
         else:
-            wanted = coalesced([metadata.footer_range, *ranges[run].reshape(-1, 2).tolist()])
+            wanted = coalesce_ranges([metadata.footer_range, *ranges[run].reshape(-1, 2).tolist()])
             yield ReadStep(run, Fetch(file, metadata.stamp, wanted))

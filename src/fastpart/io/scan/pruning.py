@@ -285,18 +285,19 @@ def _find_outcomes(function: str, literals: _ValueSet, column: ColumnStatistics)
 def prune_row_groups(fragment: Fragment, wanted: Sequence[RowFilter]) -> list[Fragment]:
     """Open a fragment, and return its runs of row groups that may hold rows that pass all the ``wanted`` filters."""
     if not wanted or not fragment.file_format.has_row_groups:
-        return [fragment.opened()]
-    fragment = fragment.opened(keeps_footer=True)
-    sizes = fragment.contents.row_groups or ()
+        return [fragment.open()]
+    fragment = fragment.open(keeps_footer=True)
+    sizes = fragment.metadata.row_groups or ()
     candidates = fragment.row_groups or range(len(sizes))
     kept = list(candidates)
     for row_filter in wanted:
         schema = row_filter.schema
         columns = {
-            position: schema.field(name) for name, position in fragment.own_columns(schema.names).items()
+            position: schema.field(name)
+            for name, position in fragment.find_file_columns(schema.names).items()
         }
         verdicts = row_filter.may_be_in(
-            fragment.file_format.read_statistics(fragment.contents, columns, kept)
+            fragment.file_format.read_statistics(fragment.metadata, columns, kept)
         )
         kept = [index for index, may_match in zip(kept, verdicts, strict=True) if may_match]
     if len(kept) < len(candidates):

@@ -18,8 +18,9 @@ from fastpart.io.commit.recovery import describe_damage
 from fastpart.io.commit.stamps import compare_files
 from fastpart.io.manifest import Manifest
 from fastpart.io.scan.foreign_tables import refuse_foreign_table_above, refuse_foreign_table_below
-from fastpart.io.scan.listing import Listing, list_matches, tables_above
+from fastpart.io.scan.listing import list_matches, tables_above
 from fastpart.io.storage.location import Location
+from fastpart.io.storage.store import Listing
 
 _WILDCARD = re.compile(r"[*?\[]")
 # The pause doubles after each attempt, so a reader waits a few seconds in all.
@@ -52,8 +53,8 @@ class Snapshot:
     @property
     def prefix(self) -> str:
         """The partition folders, each with a last slash, from the manifest's folder to the root."""
-        table = self.manifest.folder.path if self.manifest else self.root.real().path
-        return f"{self.root.real().path}/"[len(table) + 1 :]
+        table = self.manifest.folder.path if self.manifest else self.root.resolve_links().path
+        return f"{self.root.resolve_links().path}/"[len(table) + 1 :]
 
 
 def take_snapshot(location: Location, *, allows_damage: bool = False) -> Snapshot:
@@ -113,7 +114,7 @@ def _list_one_state(root: Location, pattern: list[str]) -> Snapshot:
         example_file = next(iter(before.data), "")
         refuse_foreign_table = partial(refuse_foreign_table_above, root, example_file)
         read_state = partial(_read_state, root, before, commit_files)
-        (commits, manifest), _ = root.together(read_state, refuse_foreign_table)
+        (commits, manifest), _ = root.run_together(read_state, refuse_foreign_table)
         # Sizes are slow to list, and the first attempt nearly always succeeds without those of this listing.
         after = list_matches(root, pattern, sizes=attempt > 0)
         has_all_journals = not any(map(is_commit_file, after.hidden - commit_files))
@@ -141,11 +142,11 @@ def _read_state(
 ) -> tuple[list[OpenCommit], Manifest | None]:
     """Read the journals that affect a folder, and then the manifest that goes with them."""
     folders = [root, *(root / name for name in listing.links)]
-    above, below = root.together(
+    above, below = root.run_together(
         partial(find_commits_above, folders), partial(find_commits_below, root, commit_files)
     )
     commits = {commit.table.path: commit for commit in above + below}
-    real = root.real()
+    real = root.resolve_links()
     for table in [*reversed(tables_above(real)), real]:
         journal = commits[table.path].journal if table.path in commits else None
         if table is real:
@@ -182,7 +183,9 @@ def _leave_out_uncommitted(snapshot: Snapshot, allows_damage: bool) -> dict[str,
     if not snapshot.open_commits:
         return files
     parts = {name: name.rpartition("/") for name in files}
-    real_folders = {folder: (root / folder).real().path.rstrip("/") for folder, _, _ in parts.values()}
+    real_folders = {
+        folder: (root / folder).resolve_links().path.rstrip("/") for folder, _, _ in parts.values()
+    }
     real_paths = {name: f"{real_folders[folder]}/{base}" for name, (folder, _, base) in parts.items()}
     listed = set(real_paths.values())
     left_out: set[str] = set()

@@ -81,7 +81,7 @@ class InMemory(Source):
         return self.table.num_rows
 
     def batches(self, *, budget: Budget = DEFAULT_BUDGET, meter: ProgressMeter | None = None) -> Batches:
-        for batch in _slice_and_cast(self.table.to_batches(), self.schema, budget.batch):
+        for batch in _slice_and_cast(self.table.to_batches(), self.schema, budget.batch_bytes):
             yield batch
             if meter:
                 meter.add(batch.num_rows)
@@ -97,7 +97,7 @@ class Stream(Source):
     start: Callable[[], Iterable[pa.RecordBatch]]
 
     def batches(self, *, budget: Budget = DEFAULT_BUDGET, meter: ProgressMeter | None = None) -> Batches:
-        return _slice_and_cast(self.start(), self.schema, budget.batch)
+        return _slice_and_cast(self.start(), self.schema, budget.batch_bytes)
 
     def tables(self) -> Iterator[pa.Table]:
         return cast_batches(map(as_table, self.start()), self.schema)

@@ -20,7 +20,7 @@ _MAX_GAP_BYTES = 256 << 10  # Fetching a smaller gap between two ranges is quick
 _MAX_REQUEST_BYTES = 8 << 20  # A larger range is quicker as several requests at once.
 
 
-def stamp_of(file: Location, stream: pa.NativeFile) -> Stamp:
+def stamp_open_file(file: Location, stream: pa.NativeFile) -> Stamp:
     return file.store.stamp_open_file(file.path, stream)
 
 
@@ -33,13 +33,13 @@ def open_unchanged(file: Location, stamp: Stamp | None) -> Iterator[pa.NativeFil
     except FileNotFoundError:
         raise changed from None
     with stream:
-        if stamp_of(file, stream) != stamp:
+        if stamp_open_file(file, stream) != stamp:
             raise changed
         with file.store.guard_open_file(stream, stamp, changed):
             yield stream
 
 
-def coalesced(spans: Iterable[Sequence[int]]) -> tuple[Span, ...]:
+def coalesce_ranges(spans: Iterable[Sequence[int]]) -> tuple[Span, ...]:
     """Sort byte ranges, and join those that overlap or lie close together."""
     joined: list[Span] = []
     for start, stop in sorted(map(tuple, spans)):

@@ -14,8 +14,9 @@ from typing import Any
 from pyarrow import BufferedOutputStream, NativeFile, OSFile, fs
 
 from fastpart._runtime.threads import run_each, start_in_background
+from fastpart.io.partition_paths import is_hidden
 from fastpart.io.storage import file_locks
-from fastpart.io.storage.store import FinishLater, Item, Result, Stamp, Store
+from fastpart.io.storage.store import FinishLater, Item, Listing, Result, Stamp, Store
 
 # Some filesystems cannot sync a folder, or at all.
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY)
@@ -30,7 +31,7 @@ class LocalStore(Store):
     has_os_paths = True
     reread_pauses_seconds = ()
 
-    def each(self, request: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    def run_requests(self, request: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
         return list(map(request, items))
 
     def run_tasks(self, task: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
@@ -59,6 +60,24 @@ class LocalStore(Store):
             return os.listdir(folder)
         except (FileNotFoundError, NotADirectoryError):
             return []
+
+    def walk(self, folder: str, sizes: bool) -> Listing:
+        found = Listing()
+        waiting = [""]
+        while waiting:
+            prefix = waiting.pop()
+            with suppress(FileNotFoundError), os.scandir(f"{folder}/{prefix}") as entries:
+                for entry in entries:
+                    if is_hidden(entry.name):
+                        found.hidden.add(prefix + entry.name)
+                    elif entry.is_dir():
+                        waiting.append(f"{prefix}{entry.name}/")
+                        if entry.is_symlink():
+                            found.links.add(prefix + entry.name)
+                    elif entry.is_file():
+                        with suppress(FileNotFoundError):
+                            found.data[prefix + entry.name] = entry.stat().st_size if sizes else 0
+        return found
 
     def is_known_missing(self, path: str) -> bool:
         return not os.path.lexists(path)

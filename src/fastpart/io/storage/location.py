@@ -29,9 +29,9 @@ class Location:
         return self.scheme + self.path
 
     def __truediv__(self, name: str) -> "Location":
-        return self.at(f"{self.path.rstrip('/')}/{name}" if self.path else name)
+        return self.with_path(f"{self.path.rstrip('/')}/{name}" if self.path else name)
 
-    def at(self, path: str) -> "Location":
+    def with_path(self, path: str) -> "Location":
         return Location(self.store, path, self.scheme)
 
     @property
@@ -41,7 +41,7 @@ class Location:
     @property
     def parent(self) -> "Location":
         head, slash, _ = self.path.rpartition("/")
-        return self.at(head or slash)
+        return self.with_path(head or slash)
 
     @property
     def parents(self) -> Iterator["Location"]:
@@ -52,33 +52,30 @@ class Location:
             child, parent = parent, parent.parent
 
     @property
-    def os_path(self) -> str | None:
-        """The path, if the operating system can open it."""
-        return self.path if self.store.has_os_paths else None
-
-    @property
     def uri(self) -> str:
         """The path as a user is shown it in a table's description: a local one starts with ``file:``."""
         return f"file:{self.path}" if self.store.has_os_paths else str(self)
 
     @property
-    def for_spark(self) -> str:
+    def spark_uri(self) -> str:
         return self.store.spark_uri(self.path)
 
-    def real(self) -> "Location":
+    def resolve_links(self) -> "Location":
         """Follow symbolic links."""
-        return self.at(self.store.resolve_links(self.path))
+        return self.with_path(self.store.resolve_links(self.path))
 
-    def holds(self, other: "Location") -> bool:
+    def contains(self, other: "Location") -> bool:
         """Tell whether ``other`` is this place or lies under it, links followed."""
         is_same_storage = self.store.protocol == other.store.protocol
-        return is_same_storage and f"{other.real().path}/".startswith(self.real().path.rstrip("/") + "/")
+        return is_same_storage and f"{other.resolve_links().path}/".startswith(
+            self.resolve_links().path.rstrip("/") + "/"
+        )
 
-    def each(self, request: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-        return self.store.each(request, items)
+    def run_requests(self, request: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        return self.store.run_requests(request, items)
 
-    def together(self, *requests: Callable[[], Any]) -> list[Any]:
-        return self.each(lambda request: request(), requests)
+    def run_together(self, *requests: Callable[[], Any]) -> list[Any]:
+        return self.run_requests(lambda request: request(), requests)
 
     def info(self) -> fs.FileInfo:
         return self.store.info(self.path)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +11,7 @@ from pyarrow import NativeFile, PythonFile, fs
 
 from fastpart._runtime.threads import run_each, start_in_background
 from fastpart.errors import NoFileLocksError
+from fastpart.io.partition_paths import is_hidden
 from fastpart.io.storage.uploads import BufferedUpload
 
 Item = TypeVar("Item")
@@ -31,6 +33,26 @@ class Stamp(NamedTuple):
 
     def matches(self, found: "Stamp") -> bool:
         return all(part is None or part == other for part, other in zip(self, found, strict=True))
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What lies under a folder, by relative path.
+
+    Attributes:
+        data: The files that Spark would read, with their sizes.
+        hidden: The files and folders that it would skip, without their contents.
+        links: The folders that are symbolic links.
+    """
+
+    data: dict[str, int] = field(default_factory=dict)
+    hidden: set[str] = field(default_factory=set)
+    links: set[str] = field(default_factory=set)
+
+    def add(self, prefix: str, other: "Listing") -> None:
+        self.data.update({prefix + name: size for name, size in other.data.items()})
+        self.hidden.update(prefix + name for name in other.hidden)
+        self.links.update(prefix + name for name in other.links)
 
 
 class Store:
@@ -69,7 +91,7 @@ class Store:
 
     # Many requests
 
-    def each(self, request: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    def run_requests(self, request: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
         """Make one small request for each item, and return the answers in order."""
         return run_each(request, items, waits=True)
 
@@ -123,6 +145,20 @@ class Store:
 
     def list_names(self, folder: str) -> list[str]:
         return list(self.list_entries(folder))
+
+    def walk(self, folder: str, sizes: bool) -> Listing:
+        """List all that lies under a folder, if there is one. Without ``sizes``, those of local files are given as 0."""
+        found = Listing()
+        for name, info in self.list_entries(folder, recursive=True).items():
+            parts = name.split("/")
+            for depth, part in enumerate(parts, start=1):
+                if is_hidden(part):
+                    found.hidden.add("/".join(parts[:depth]))
+                    break
+            else:
+                if info.is_file:
+                    found.data[name] = info.size
+        return found
 
     # Optional checks. They cost next to nothing on a local disk. Other storage makes no request, and finds nothing.
 
@@ -188,7 +224,7 @@ class Store:
 
     def stamp_files(self, folder: str, names: Collection[str]) -> dict[str, Stamp]:
         """Return the size and the time of those of these files under a folder that exist."""
-        infos = self.each(self.info, [f"{folder}/{name}" for name in names])
+        infos = self.run_requests(self.info, [f"{folder}/{name}" for name in names])
         return {name: self._stamp_of(info) for name, info in zip(names, infos, strict=True) if info.is_file}
 
     def identify_file(self, path: str) -> object:

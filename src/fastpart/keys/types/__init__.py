@@ -1,7 +1,7 @@
 """Arrow types: their names in Spark (`spark_names`), their physical forms (`forms`), and `comparing` them."""
 
 from fastpart.keys.types.comparing import (
-    find_twin_names,
+    find_duplicate_name,
     is_alike,
     is_alike_by_name,
     list_unmatched_fields,
@@ -16,7 +16,6 @@ from fastpart.keys.types.forms import (
     cache_by_schema,
     child_fields,
     contains_type,
-    decoded_form,
     is_list,
     is_list_view,
     is_number,
@@ -25,6 +24,7 @@ from fastpart.keys.types.forms import (
     logical_type,
     map_type,
     plain_type,
+    strip_encoding,
     to_spark_type,
     with_child_fields,
 )
@@ -49,8 +49,7 @@ __all__ = [
     "cache_by_schema",
     "child_fields",
     "contains_type",
-    "decoded_form",
-    "find_twin_names",
+    "find_duplicate_name",
     "is_alike",
     "is_alike_by_name",
     "is_list",
@@ -68,6 +67,7 @@ __all__ = [
     "plain_kind",
     "plain_type",
     "spark_type_name",
+    "strip_encoding",
     "to_spark_type",
     "type_name",
     "widen_types",

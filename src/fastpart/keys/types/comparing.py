@@ -8,9 +8,9 @@ import pyarrow as pa
 from fastpart.keys.names import match_names
 from fastpart.keys.types.forms import (
     child_fields,
-    decoded_form,
     is_same_nesting,
     plain_type,
+    strip_encoding,
     with_child_fields,
 )
 
@@ -35,7 +35,7 @@ def pair_child_fields(own: pa.DataType, wanted: pa.DataType) -> list[tuple[pa.Fi
 
 def with_new_fields(type_: pa.DataType, other: pa.DataType) -> pa.DataType:
     """Add to a plain type the struct fields, at any depth, that only ``other`` has."""
-    other = decoded_form(other)
+    other = strip_encoding(other)
     if not is_same_nesting(type_, other):
         return type_
     fields = []
@@ -51,7 +51,7 @@ def with_new_fields(type_: pa.DataType, other: pa.DataType) -> pa.DataType:
 
 def list_unmatched_fields(type_: pa.DataType, other: pa.DataType, name: str) -> list[str]:
     """Return the dotted paths of the struct fields that a column of this name has, and that ``other`` lacks."""
-    type_, other = decoded_form(type_), decoded_form(other)
+    type_, other = strip_encoding(type_), strip_encoding(other)
     if not is_same_nesting(type_, other):
         return []
     paths = []
@@ -68,7 +68,7 @@ def list_unmatched_fields(type_: pa.DataType, other: pa.DataType, name: str) -> 
 
 def with_field_names_of(type_: pa.DataType, model: pa.DataType) -> pa.DataType:
     """Name a type's struct fields as ``model`` names those at the same positions, so that a cast goes by position."""
-    model = decoded_form(model)
+    model = strip_encoding(model)
     if not is_same_nesting(type_, model) or type_.num_fields != model.num_fields:
         return type_
     fields = []
@@ -144,13 +144,15 @@ def _integer_to_decimal(type_: pa.DataType) -> pa.DataType:
     return pa.decimal128(num_digits)
 
 
-def find_twin_names(names: Sequence[str], types: Sequence[pa.DataType]) -> str | None:
+def find_duplicate_name(names: Sequence[str], types: Sequence[pa.DataType]) -> str | None:
     """Return a name that two columns, or two fields of a struct within one, share if letter case is ignored."""
     for name, count in Counter(map(str.lower, names)).items():
         if count > 1:
             return name
     for type_ in types:
-        fields = child_fields(decoded_form(type_))
-        if duplicate := find_twin_names([field.name for field in fields], [field.type for field in fields]):
+        fields = child_fields(strip_encoding(type_))
+        if duplicate := find_duplicate_name(
+            [field.name for field in fields], [field.type for field in fields]
+        ):
             return duplicate
     return None

@@ -155,10 +155,10 @@ def _to_plain(type_: pa.DataType) -> pa.DataType:
     return type_
 
 
-def decoded_form(type_: pa.DataType) -> pa.DataType:
+def strip_encoding(type_: pa.DataType) -> pa.DataType:
     """Undo the outermost dictionary, run ends or view, but keep offsets that can hold any amount of text."""
     if isinstance(type_, pa.DictionaryType | pa.RunEndEncodedType):
-        return decoded_form(type_.value_type)
+        return strip_encoding(type_.value_type)
     return _LARGE_TYPE_OF_VIEW.get(type_.id, type_)
 
 

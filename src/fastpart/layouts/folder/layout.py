@@ -15,7 +15,7 @@ from fastpart.io.partition_paths import folder_values, is_partition_folder
 from fastpart.keys import cast_key, parse_type
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import Names, SortBy, as_names, find_column, has_column, parse_sort_by, resolve_names
-from fastpart.keys.types import VARCHAR, find_twin_names, plain_type, with_new_fields
+from fastpart.keys.types import VARCHAR, find_duplicate_name, plain_type, with_new_fields
 from fastpart.layouts.description import StatedLayout
 from fastpart.layouts.folder.ddl import DIALECTS, TableDefinition, TableName, split_table_name
 from fastpart.partitioners import SCHEMES, Partitioner
@@ -131,7 +131,7 @@ class Layout(ABC):
         """Return the schema as it is hashed and written, or refuse what could not be read back."""
         # Columns with no name are named as Spark's CSV reader names them.
         names = [name or f"_c{position}" for position, name in enumerate(schema.names)]
-        if repeated := find_twin_names(names, schema.types):
+        if repeated := find_duplicate_name(names, schema.types):
             raise ValueError(
                 f"Spark needs a name of its own for each column and struct field, whatever the letter case; {repeated!r} is not one"
             )

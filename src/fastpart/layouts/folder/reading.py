@@ -47,19 +47,21 @@ def open_all_files(snapshot: Snapshot, layout: Layout) -> Files:
     declared = [undeclared.pop(field.name, field) for field in layout.schema]
     num_in_files = len(layout.columns) - len(layout.partition_by)
     fields = [*declared[:num_in_files], *undeclared.values(), *declared[num_in_files:]]
-    return files.under(pa.schema(fields, files.schema.metadata))
+    return files.with_table_schema(pa.schema(fields, files.schema.metadata))
 
 
-def find_undeclared_columns(layout: Layout, files: Files, *, skips_opaque: bool = False) -> dict[str, str]:
+def find_undeclared_columns(
+    layout: Layout, files: Files, *, skips_unsupported: bool = False
+) -> dict[str, str]:
     """Return the columns in which a table's files have more than its layout, with the names of their types.
 
-    A column whose Parquet type Arrow lacks is refused, unless ``skips_opaque`` is set.
+    A column whose Parquet type Arrow lacks is refused, unless ``skips_unsupported`` is set.
     """
     fields = _list_undeclared_fields(layout, files.schema)
-    if skips_opaque:
-        opaque = {name for fragment in files.files for name in fragment.contents.meaning.opaque}
+    if skips_unsupported:
+        opaque = {name for fragment in files.files for name in fragment.metadata.logical_types.unsupported}
         fields = [field for field in fields if field.name not in opaque]
-    refuse_opaque_columns(files, [field.name for field in fields])
+    refuse_unsupported_columns(files, [field.name for field in fields])
     return {
         field.name: layout.format_type(field.type) for field in layout.to_stored_schema(pa.schema(fields))
     }
@@ -78,11 +80,11 @@ def _list_undeclared_fields(layout: Layout, found: pa.Schema) -> list[pa.Field]:
     return fields
 
 
-def refuse_opaque_columns(files: Files, names: Sequence[str]) -> None:
+def refuse_unsupported_columns(files: Files, names: Sequence[str]) -> None:
     for fragment in files.files:
-        for name, parquet_type in fragment.contents.meaning.opaque.items():
+        for name, parquet_type in fragment.metadata.logical_types.unsupported.items():
             if has_column(names, name) and not pa.types.is_duration(
-                fragment.contents.schema.field(name).type
+                fragment.metadata.schema.field(name).type
             ):
                 raise TypeError(
                     f"column {name!r} of {fragment.file} is {parquet_type}, which a manifest cannot describe"
@@ -95,7 +97,7 @@ def infer_layout(snapshot: Snapshot, stated: StatedLayout) -> tuple[Layout, File
     scheme, by = stated.scheme or SPARK, as_names(stated.by)
     layout_class = get_layout_class(scheme)
     files = open_snapshots([snapshot], ReadOptions("parquet"), by, stated.types)
-    files = files.under(layout_class.to_stored_schema(files.schema))
+    files = files.with_table_schema(layout_class.to_stored_schema(files.schema))
     layout = layout_class.for_schema(
         files.schema,
         by=by,

@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any
 
 from fastpart.io.commit.journal import MANIFEST
+from fastpart.io.formats.registry import DEFAULT_FORMAT
 from fastpart.io.options import ReadOptions
 from fastpart.io.scan.files import Files, files_with_known_schema, locate_all, open_snapshots, take_snapshots
 from fastpart.io.scan.snapshots import Snapshot, take_snapshot
@@ -48,13 +49,15 @@ class FolderTable(TableHandle):
             raise ValueError(f"{folder} has no {MANIFEST}, so give by= and num_buckets= as its DDL has them")
         else:
             layout, files = infer_layout(snapshot, stated)
-        return OpenedTable(layout, folder.for_spark, group_by_bucket(layout, files))
+        return OpenedTable(layout, folder.spark_uri, group_by_bucket(layout, files))
 
     def open_as_source(
         self, reading: ReadOptions, types: Types, *, keeps_buckets: bool
     ) -> BucketedFiles | Files:
         snapshots = take_snapshots(locate_all(self._path, self._filesystem))
-        may_be_table = len(snapshots) == 1 and snapshots[0].is_folder and reading.format in (None, "parquet")
+        may_be_table = (
+            len(snapshots) == 1 and snapshots[0].is_folder and reading.format in (None, DEFAULT_FORMAT)
+        )
         bucketed = _open_by_manifest(snapshots[0], types) if keeps_buckets and may_be_table else None
         return bucketed or open_snapshots(snapshots, reading, types=types)
 
@@ -75,7 +78,7 @@ class FolderTable(TableHandle):
         return FolderMerger(self._folder, out, options)
 
     def would_read(self, file: Location) -> bool:
-        return self._folder.holds(file)
+        return self._folder.contains(file)
 
 
 def _open_by_manifest(snapshot: Snapshot, types: Types) -> BucketedFiles | None:

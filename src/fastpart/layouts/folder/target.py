@@ -11,8 +11,9 @@ from fastpart.io.commit.journal import MANIFEST, Journal
 from fastpart.io.manifest import Manifest
 from fastpart.io.partition_paths import is_hidden, is_partition_folder
 from fastpart.io.scan.foreign_tables import refuse_foreign_table_above, refuse_foreign_table_below
-from fastpart.io.scan.listing import Listing, tables_above, walk
+from fastpart.io.scan.listing import tables_above, walk
 from fastpart.io.storage.location import Location
+from fastpart.io.storage.store import Listing
 from fastpart.layouts.folder.layout import Layout
 from fastpart.layouts.folder.registry import parse_layout
 
@@ -42,7 +43,7 @@ class WriteTarget:
 
     @classmethod
     def find(cls, named: Location) -> Self:
-        folder = named.real()
+        folder = named.resolve_links()
         # A partition folder may be a link to elsewhere, and a link may lead into a table.
         candidates = [
             _Candidate(table, path) for path in (named, folder) for table in reversed(tables_above(path))
@@ -60,11 +61,13 @@ class WriteTarget:
                 return None  # The caller need not be allowed to see above its own folder.
 
         requests = [partial(read_layout, candidate) for candidate in candidates]
-        *layouts, _ = folder.together(*requests, partial(refuse_foreign_table_above, folder))
+        *layouts, _ = folder.run_together(*requests, partial(refuse_foreign_table_above, folder))
         for candidate, layout in zip(candidates, layouts, strict=True):
             if layout:
                 path_below = candidate.folder.path[len(candidate.table.path) :].strip("/")
-                return cls(named, candidate.table.real(), f"{path_below}/" if path_below else "", layout)
+                return cls(
+                    named, candidate.table.resolve_links(), f"{path_below}/" if path_below else "", layout
+                )
         return cls(named, folder, "", None)
 
     @property
@@ -147,7 +150,7 @@ class WriteTarget:
 
 def _read_committed_layout(table: Location) -> Layout | None:
     """While a commit is under way, its journal says which manifest holds."""
-    manifest, journal = table.together(lambda: Manifest.read(table), lambda: Journal.read(table))
+    manifest, journal = table.run_together(lambda: Manifest.read(table), lambda: Journal.read(table))
     return parse_layout(Manifest.read(table, journal) if journal else manifest)
 
 

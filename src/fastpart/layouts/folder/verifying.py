@@ -8,13 +8,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastpart._checks import check_count
-from fastpart._runtime.threads import run_each
 from fastpart.errors import RecoveryError
 from fastpart.io.commit.journal import MANIFEST, Journal
 from fastpart.io.commit.locks import is_held_by
 from fastpart.io.commit.nesting import OpenCommit
 from fastpart.io.commit.recovery import check_recoverable
 from fastpart.io.options import ReadOptions
+from fastpart.io.scan.column_mapping import ScanCache
 from fastpart.io.scan.files import open_snapshots
 from fastpart.io.scan.snapshots import Snapshot, take_snapshot
 from fastpart.io.storage.location import Location
@@ -53,8 +53,9 @@ def list_files_to_verify(folder: Location, stated: StatedLayout) -> TableToVerif
         if size
     ]
 
-    stored_key_types = run_each(
-        lambda file: _open_file(file, snapshot, expected), files, waits=snapshot.root.store.has_latency
+    cache = ScanCache()
+    stored_key_types = snapshot.root.store.run_tasks(
+        lambda file: _open_file(file, snapshot, expected, cache), files
     )
     if files and all(file.fragment is None and file.problems[0].kind == "type" for file in files):
         raise ValueError(files[0].problems[0].message)  # The fault is in the names that were given.
@@ -116,12 +117,16 @@ def _check_commit(commit: OpenCommit) -> Problem | None:
     return Problem(".", "commit", message) if Journal.read(table) == journal else None
 
 
-def _open_file(file: FileToVerify, snapshot: Snapshot, expected: _Expected) -> list[str] | None:
+def _open_file(
+    file: FileToVerify, snapshot: Snapshot, expected: _Expected, cache: ScanCache
+) -> list[str] | None:
     """Give the file its fragment, and return the types that its key is stored in; or report why that cannot be done."""
     location = snapshot.root / file.name
     try:
         source = open_snapshots(
-            [Snapshot(location.parent, {location.name: snapshot.files[file.name]})], ReadOptions("parquet")
+            [Snapshot(location.parent, {location.name: snapshot.files[file.name]})],
+            ReadOptions("parquet"),
+            cache=cache,
         )
     except ValueError as error:
         file.report("unreadable", str(error))
@@ -130,7 +135,7 @@ def _open_file(file: FileToVerify, snapshot: Snapshot, expected: _Expected) -> l
         resolve_names(source.schema.names, expected.sort_by)
         source = source.with_keys(expected.by)
         # Stating an interval's type lets it be read as the count that it is stored as.
-        opaque = source.files[0].contents.meaning.opaque
+        opaque = source.files[0].metadata.logical_types.unsupported
         source = source.with_types(
             {name: source.schema.field(name).type for name in opaque if "interval" in opaque[name]}
         )
@@ -183,13 +188,13 @@ def _check_name(file: FileToVerify, expected: _Expected, layout: Layout | None) 
 def _check_columns(file: FileToVerify, schema: pa.Schema) -> None:
     """Report what a read of the table would refuse: a column of another type, or a folder's value that is not of its type."""
     assert file.fragment is not None
-    fragment = replace(file.fragment, name=file.name, typed=frozenset())
+    fragment = replace(file.fragment, name=file.name, typed_columns=frozenset())
     try:
-        fragment.under(schema)
+        fragment.with_table_schema(schema)
     except ValueError as error:
         file.report("type", str(error))
     try:
-        replace(fragment, typed=frozenset(schema.names)).partition_values(schema)
+        replace(fragment, typed_columns=frozenset(schema.names)).partition_values(schema)
     except ValueError as error:
         file.report("folder", str(error))
 

@@ -93,18 +93,18 @@ class DataFile(Fragment):
     delete_files: tuple[Any, ...] = dataclasses.field(repr=False)
     table: TableColumns = dataclasses.field(repr=False)
 
-    def under(self, schema: pa.Schema) -> Fragment:
+    def with_table_schema(self, schema: pa.Schema) -> Fragment:
         if not self.table.names_by_id and not any(
-            FIELD_ID in (field.metadata or {}) for field in self.contents.schema
+            FIELD_ID in (field.metadata or {}) for field in self.metadata.schema
         ):
             raise ValueError(
                 f"{self.file} has no field ids, and its table has no schema.name-mapping.default"
             )
         return self
 
-    def own_columns(self, columns: Sequence[str] | None) -> dict[str, int]:
+    def find_file_columns(self, columns: Sequence[str] | None) -> dict[str, int]:
         wanted = select_fields(self.table.with_ids, columns)
-        positions = self.table.match_fields(self.contents.schema, wanted)
+        positions = self.table.match_fields(self.metadata.schema, wanted)
         return {
             name: position
             for name, position in zip(wanted.names, positions, strict=True)
@@ -119,7 +119,7 @@ class DataFile(Fragment):
         """Only a column that the file lacks takes its value from the partition, or else from its default."""
         if not self.is_open or not self._constants:
             return {}
-        stored = self.own_columns(schema.names)
+        stored = self.find_file_columns(schema.names)
         lacking = [
             field for field in select_fields(self.table.with_ids, schema.names) if field.name not in stored
         ]
@@ -170,9 +170,9 @@ class DataFile(Fragment):
     @cached_property
     def _has_current_nested_fields(self) -> bool:
         return all(
-            _list_ids_and_names(self.contents.schema.field(position).type)
+            _list_ids_and_names(self.metadata.schema.field(position).type)
             == _list_ids_and_names(self.table.with_ids.field(name).type)
-            for name, position in self.own_columns(
+            for name, position in self.find_file_columns(
                 [field.name for field in self.table.with_ids if field.type.num_fields]
             ).items()
         )
@@ -196,7 +196,7 @@ class DataFile(Fragment):
                 for field, position in zip(wanted_struct, positions, strict=True)
             ]
 
-        column = super()._conform(column, self.contents.schema.field(own), rows_before, own)
+        column = super()._conform(column, self.metadata.schema.field(own), rows_before, own)
         column = align_fields(column, self.table.with_ids.field(wanted.name).type, wanted.name, match)
         return super()._conform(column, wanted, rows_before)
 

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from pyiceberg.partitioning import PartitionKey
 
 from fastpart.hashes import spark_hash
-from fastpart.keys import order_keys
 from fastpart.keys.buffers import from_numbers
 from fastpart.keys.names import SortColumn
 from fastpart.keys.order import ascending_rows
+from fastpart.keys.sort_keys import make_sort_keys
 from fastpart.layouts.iceberg.layout import find_bucket_field
 from fastpart.layouts.iceberg.transforms import DerivedField, SortOrder, SortTerm, make_partition_key
 from fastpart.layouts.writing import Distribution
@@ -87,7 +87,8 @@ class RowPlacement:
             return tasks
         if self._partition_columns:
             return (
-                spark_hash(order_keys(batch.select(self._partition_columns), binary=True)) % self._num_tasks
+                spark_hash(make_sort_keys(batch.select(self._partition_columns), comparable="across_tables"))
+                % self._num_tasks
             )
         return np.zeros(len(batch), np.int32)
 
@@ -96,7 +97,7 @@ class RowPlacement:
         if not self._partition_columns:
             yield PartitionRows(None, batch)
             return
-        keys = order_keys(batch.select(self._partition_columns), binary=True)
+        keys = make_sort_keys(batch.select(self._partition_columns), comparable="across_tables")
         starts = [0, *(np.flatnonzero(ascending_rows(keys)) + 1).tolist()]
         for start, stop in zip(starts, [*starts[1:], len(batch)], strict=True):
             yield PartitionRows(keys[start].as_py(), batch.slice(start, stop - start))

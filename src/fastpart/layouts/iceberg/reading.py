@@ -6,7 +6,7 @@ from typing import Any
 from pyiceberg.manifest import FileFormat
 
 from fastpart.errors import BrokenTableError
-from fastpart.io.formats.base import UNOPENED
+from fastpart.io.formats.access import UNOPENED
 from fastpart.io.options import CsvOptions
 from fastpart.io.scan.files import Files
 from fastpart.io.scan.fragments import Fragment

@@ -42,7 +42,7 @@ def list_files_to_verify(table: Any, layout: IcebergLayout) -> TableToVerify:
             data_file, delete_files=()
         )  # The manifest's counts and bounds cover those too.
         try:
-            stored_names = with_deleted_rows.opened().own_columns(None)
+            stored_names = with_deleted_rows.open().find_file_columns(None)
             file.num_deleted_rows = len(data_file.read_deleted_rows())
         except (ValueError, OSError) as error:
             file.report("unreadable", str(error))

@@ -24,7 +24,7 @@ from fastpart.io.scan.source import Source
 from fastpart.io.sink import Sink, wrap_without_closing
 from fastpart.io.storage.location import locate
 from fastpart.keys.names import SortColumn, match_names
-from fastpart.keys.nested import all_nullable, with_exact_fields
+from fastpart.keys.nested import make_fields_nullable, with_exact_fields
 from fastpart.layouts.conforming import cast_to_stored_type
 from fastpart.layouts.iceberg.committing import SnapshotCommit
 from fastpart.layouts.iceberg.file_io import locate_file
@@ -67,7 +67,7 @@ class IcebergWriter(TableWriter):
         self._layout = IcebergLayout.of(metadata)
         # Nested fields become required only in the files, since rows on their way may have a null under a null struct.
         schema = pa.schema(
-            column.with_type(all_nullable(column.type)) for column in arrow_schema(metadata.schema())
+            column.with_type(make_fields_nullable(column.type)) for column in arrow_schema(metadata.schema())
         )
         file_schema = arrow_schema(sanitize_column_names(metadata.schema()), with_ids=True)
         for column in passed_through:
@@ -107,7 +107,7 @@ class IcebergWriter(TableWriter):
         table_limit = int(metadata.properties.get("write.target-file-size-bytes", _DEFAULT_TARGET_FILE_BYTES))
         codec = _choose_codec(metadata, options.compression)
         return Sink(
-            "parquet", codec, options.budget.row_group, options.max_file_bytes or table_limit, parquet
+            "parquet", codec, options.budget.row_group_bytes, options.max_file_bytes or table_limit, parquet
         )
 
     def prepare_rows(self, batches: Iterable[pa.RecordBatch]) -> Batches:

@@ -34,7 +34,9 @@ def explain_need_for_tasks(last: Node, budget: Budget) -> str | None:
         if not _supports_small_jobs(node):
             return f"{node.label} runs on one partition at a time"
     input_bytes = sum(node.scan.estimate_decoded_bytes() for node in nodes if node.scan is not None)
-    if input_bytes > min(_MAX_BYTES_PER_PARTITION * num_partitions, MAX_SMALL_JOB_BYTES, budget.held // 4):
+    if input_bytes > min(
+        _MAX_BYTES_PER_PARTITION * num_partitions, MAX_SMALL_JOB_BYTES, budget.spill_threshold_bytes // 4
+    ):
         return "its input is large"
     return None
 

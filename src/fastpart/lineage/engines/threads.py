@@ -51,7 +51,7 @@ class _PartitionReader:
         self.batches = self._run_task(program, partition, context)
         self.ready: deque[pa.RecordBatch] = deque()
         self.is_at_end = False
-        self._max_bytes = context.budget.batch
+        self._max_bytes = context.budget.batch_bytes
 
     def read_ahead(self) -> None:
         bytes_left = self._max_bytes - sum(map(estimate_bytes, self.ready))
@@ -95,10 +95,12 @@ class ThreadEngine:
             # A Shuffle reduces many partitions in one go, so a failure of the user's function could not name one.
             by_ids = ShuffleSpec(PartitionIdPassthrough(spec.num_parts), serializer=spec.spec.serializer)
             stored_spec, reduce_in_task = BoundSpec(by_ids, spec.block_schema), spec
-        is_trusting = not any(map(_has_batches_from_user, stage.nodes))
-        shuffle = Shuffle.of(stored_spec, self._budget, read_by_threads=True, is_trusting=is_trusting)
+        inputs_are_immutable = not any(map(_has_batches_from_user, stage.nodes))
+        shuffle = Shuffle.of(
+            stored_spec, self._budget, read_by_threads=True, inputs_are_immutable=inputs_are_immutable
+        )
         self._shuffles[dependency] = _ShuffleOutput(shuffle, reduce_in_task)
-        block_bytes = min(self._budget.block, _MAX_ROUND_ROBIN_BLOCK_BYTES)
+        block_bytes = min(self._budget.block_bytes, _MAX_ROUND_ROBIN_BLOCK_BYTES)
 
         def write_partition(partition: int, batches: Batches) -> None:
             if stored_spec.keys:
@@ -170,14 +172,14 @@ class ThreadEngine:
         self, stage: Stage, partitions: Sequence[int], *, is_streaming: bool
     ) -> tuple[Program, TaskContext]:
         program, inputs = compile_stage(stage)
-        inputs = self._prefetch_remote_inputs(program, inputs, partitions)
+        inputs = self._prefetch_scans_inputs(program, inputs, partitions)
         num_running = min(self._budget.threads, len(partitions))
         task_budget = self._budget.share(max(count_sorts_per_task(stage), 1) * num_running)
         scan_budget = self._budget
         if not is_streaming and all(
             node.step is None or node.step.allows_large_batches for node in stage.nodes
         ):
-            scan_budget = scan_budget.in_bulk
+            scan_budget = scan_budget.with_large_batches
 
         def read_input(index: int, partition: int) -> Batches:
             source = inputs[index]
@@ -189,22 +191,22 @@ class ThreadEngine:
                 return run_reduce_side(reduce_in_task, rows, task_budget)
             return (batch for batch in rows)
 
-        step_budget = task_budget if is_streaming else task_budget.in_bulk
+        step_budget = task_budget if is_streaming else task_budget.with_large_batches
         return program, TaskContext(read_input, step_budget, threading.Event())
 
-    def _prefetch_remote_inputs(
+    def _prefetch_scans_inputs(
         self, program: Program, inputs: StageInputs, partitions: Sequence[int]
     ) -> StageInputs:
         """Have the scans of object stores fetch ahead, in the order in which the tasks will read them."""
-        remote = {
-            index: scan for index, scan in inputs.items() if isinstance(scan, FileScan) and scan.is_remote
+        scans = {
+            index: scan for index, scan in inputs.items() if isinstance(scan, FileScan) and scan.prefetches
         }
-        if not remote:
+        if not scans:
             return inputs
         reads = [read for partition in partitions for read in program.list_input_reads(partition)]
-        max_bytes = self._budget.share(len(remote)).in_transit
+        max_bytes = self._budget.share(len(scans)).io_buffer_bytes
         prefetching = dict(inputs)
-        for index, scan in remote.items():
+        for index, scan in scans.items():
             scan_partitions = [read.partition for read in reads if read.operation == index]
             prefetching[index] = scan.with_prefetch(scan_partitions, max_bytes)
         return prefetching

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from types import GeneratorType
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,17 +11,16 @@ import pyarrow as pa
 from fastpart._arrow.batches import Batches, merge_small_tables
 from fastpart._runtime.budget import Budget
 from fastpart.grouping import round_robin
-from fastpart.keys.names import Names, SortColumn
-from fastpart.keys.row_numbers import map_numbered
+from fastpart.keys.names import SortColumn
+from fastpart.keys.row_numbers import map_with_row_offsets
 from fastpart.lineage.operators.base import PartitionedTable
 from fastpart.partitioners import PartitionIdPassthrough
 from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.merging import FAN_IN, merge_streams
+from fastpart.shuffle.range_sort import try_sort_into_ranges
 from fastpart.shuffle.routing import Ids, Routing
 from fastpart.shuffle.shuffler import Shuffle
-from fastpart.shuffle.spec import ShuffleSpec
-
-_SINGLE_PARTITION = PartitionIdPassthrough(1)
+from fastpart.shuffle.within_partition import bind_single_partition_spec, shuffle_within_partition
 
 
 def run_map_side(
@@ -31,7 +29,7 @@ def run_map_side(
     """Yield one of the parent's partitions as blocks, each with the partition ids of its rows."""
     tables = merge_small_tables(batches, block_bytes)
     if spec.keys:
-        yield from map_numbered(lambda table: spec.map(table, None), tables)
+        yield from map_with_row_offsets(lambda table: spec.map(table, None), tables)
         return
     rows_before = 0
     for table in tables:
@@ -50,17 +48,6 @@ def run_reduce_side(spec: BoundSpec, blocks: Iterable[pa.RecordBatch], budget: B
         yield from shuffle.read(0)
 
 
-def bind_single_partition_spec(schema: pa.Schema, by: Names | None = None, **options: Any) -> BoundSpec:
-    """Return settings for `shuffle_within_partition`, under which no row changes its partition."""
-    return BoundSpec(ShuffleSpec(_SINGLE_PARTITION, by, **options), schema)
-
-
-def shuffle_within_partition(spec: BoundSpec, batches: Batches, budget: Budget) -> Batches:
-    """Sort or aggregate a stream as one partition."""
-    with Shuffle.of(spec, budget) as shuffle:
-        yield from shuffle.write(batches, ids=0).read(0)
-
-
 def calls_user_code(spec: BoundSpec) -> bool:
     """Tell whether a shuffle has the user's own serializer or aggregator."""
     if not type(spec.spec.serializer).__module__.startswith("fastpart."):
@@ -74,6 +61,9 @@ def shuffle_table(spec: BoundSpec, rows: pa.Table, ids: Ids | None = None) -> Pa
         return PartitionedTable(
             pa.Table.from_batches([], spec.schema), np.zeros(spec.num_parts + 1, np.int64)
         )
+    sorted_ranges = try_sort_into_ranges(spec, rows) if ids is None else None
+    if sorted_ranges is not None:
+        return PartitionedTable(*sorted_ranges)
     block, block_ids = spec.map(rows, ids)
     return PartitionedTable(*spec.reduce(block, Routing(block_ids, spec.num_parts)))
 

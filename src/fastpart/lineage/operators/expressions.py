@@ -11,7 +11,7 @@ from fastpart._arrow.batches import Batches, as_table
 from fastpart._arrow.expressions import ExpressionTree, evaluate, without_large_nulls
 from fastpart._arrow.take import filter_rows, to_mask
 from fastpart._runtime.budget import Budget
-from fastpart.keys.buffers import one_array
+from fastpart.keys.buffers import to_single_array
 from fastpart.lineage.operators.base import PartitionedTable, Projection, Step
 
 
@@ -76,7 +76,7 @@ class Filter(Step):
         return PartitionedTable(pa.Table.from_batches(batches, parent.rows.schema), offsets)
 
     def _test_rows(self, table: pa.Table) -> pa.BooleanArray:
-        return one_array(evaluate([self.expression], table)[0])
+        return to_single_array(evaluate([self.expression], table)[0])
 
 
 class WithColumns(Projection):
@@ -98,7 +98,7 @@ class WithColumns(Projection):
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
         for batch in inputs[0]:
             results = evaluate(list(self._expressions.values()), as_table(batch))
-            computed = dict(zip(self._expressions, map(one_array, results), strict=True))
+            computed = dict(zip(self._expressions, map(to_single_array, results), strict=True))
             columns = [
                 computed[name] if name in computed else batch.column(position)
                 for position, name in enumerate(self.schema.names)

@@ -64,8 +64,8 @@ class FilePartition:
 
     def batches(self, *, budget: Budget, meter: ProgressMeter | None) -> Batches:
         group, columns = self.group, _add_columns(self.columns, self.merge_columns)
-        if any(fragment.file.store.has_latency and not fragment.ahead for fragment in group.fragments):
-            (group,) = _plan_fetches([group], columns, budget.in_transit)
+        if any(fragment.file.store.has_latency and not fragment.prefetch for fragment in group.fragments):
+            (group,) = _plan_fetches([group], columns, budget.io_buffer_bytes)
         if not group.fragments:
             return iter(())
         schema = group.fragments[0].schema
@@ -87,7 +87,7 @@ class FilePartition:
         if len(streams) == 1:
             batches = streams[0]
         else:
-            batches = merge_sorted_streams(select_fields(schema, columns), order, streams, budget.sorting)
+            batches = merge_sorted_streams(select_fields(schema, columns), order, streams, budget.for_merge)
         return _select_columns(batches, self.columns) if self.merge_columns else batches
 
 
@@ -130,9 +130,9 @@ class FileScan(Scan):
         """Cut files into the partitions that `Dataset.read` documents."""
         if num_partitions is None:
             split_bytes = min(max(source.size // _TARGET_SPLITS, _MIN_SPLIT_BYTES), _MAX_SPLIT_BYTES)
-            fragments = source.files if whole_files else source.pieces(split_bytes)
+            fragments = source.files if whole_files else source.split(split_bytes)
             return cls([FileGroup([fragment]) for fragment in fragments])
-        fragments = source.files if whole_files else source.pieces()
+        fragments = source.files if whole_files else source.split()
         sizes = [fragment.size for fragment in fragments]
         plan = balance(sizes, check_count(num_partitions, "num_partitions"), keep_order=True)
         return cls([FileGroup([fragments[index] for index in group]) for group in plan.groups])
@@ -146,7 +146,7 @@ class FileScan(Scan):
         task_bytes = source.size // (tasks_per_thread * threads) + 1
         tasks: dict[int, list[Fragment]] = {}
         bytes_before = 0
-        for fragment in source.pieces(max(task_bytes, _MIN_FRAGMENT_BYTES), on_average=True):
+        for fragment in source.split(max(task_bytes, _MIN_FRAGMENT_BYTES), on_average=True):
             tasks.setdefault(bytes_before // task_bytes, []).append(fragment)
             bytes_before += fragment.size
         return cls([FileGroup(fragments) for fragments in tasks.values()])
@@ -162,12 +162,12 @@ class FileScan(Scan):
         )
 
     @property
-    def is_remote(self) -> bool:
+    def prefetches(self) -> bool:
         return any(fragment.file.store.has_latency for fragment in self.fragments)
 
     @property
     def supports_small_jobs(self) -> bool:
-        return not self.is_remote  # Tasks overlap their requests to a store, which a small job does not.
+        return not self.prefetches  # Tasks overlap their requests to a store, which a small job does not.
 
     def estimate_decoded_bytes(self) -> int:
         return int(self.sizes.sum()) * _DECODED_BYTES_PER_STORED_BYTE
@@ -233,7 +233,7 @@ class FileScan(Scan):
 
     def count_rows(self) -> int | None:
         """Return the number of rows, if the footers tell it."""
-        counts = run_each(lambda fragment: fragment.count_rows(), self.fragments, waits=self.is_remote)
+        counts = run_each(lambda fragment: fragment.count_rows(), self.fragments, waits=self.prefetches)
         return None if None in counts else sum(filter(None, counts))
 
 

@@ -13,13 +13,14 @@ from fastpart._arrow.batches import Batches, drain_into_table, estimate_bytes, s
 from fastpart._arrow.take import RowIndices, take_table, to_mask
 from fastpart._kernels.order.sort import match_sorted
 from fastpart._runtime.budget import Budget
-from fastpart.keys import order_keys
 from fastpart.keys.names import SortColumn
-from fastpart.keys.order import plain_integers, rank_rows
+from fastpart.keys.order import rank_rows, view_as_integers
+from fastpart.keys.sort_keys import make_sort_keys
 from fastpart.lineage.operators.base import MAX_SMALL_JOB_BYTES, PartitionedTable, Step
-from fastpart.lineage.operators.exchange import close_all, shuffle_within_partition
+from fastpart.lineage.operators.exchange import close_all
 from fastpart.lineage.operators.join_schemas import FILTERING_JOINS, JoinSide, JoinType
 from fastpart.shuffle.ordering import argsort_table
+from fastpart.shuffle.within_partition import shuffle_within_partition
 
 _WORKING_BYTES_PER_ROW = 48  # A row's key code, and its indices in the match.
 _NO_MATCH = -1  # In place of a row of the right: the result has nulls there.
@@ -37,8 +38,8 @@ class _Window:
     """Holds the rows of one side that have been read and not yet joined. After a failure it is dropped."""
 
     def __init__(self, side: JoinSide, batches: Batches, budget: Budget) -> None:
-        self._side, self._min_read_bytes = side, budget.window_step
-        self._slices = _slice_batches(batches, side.schema, budget.window)
+        self._side, self._min_read_bytes = side, budget.join_step_bytes
+        self._slices = _slice_batches(batches, side.schema, budget.join_window_bytes)
         self.rows = pa.Table.from_batches([], side.schema)
         self.is_at_end = False
 
@@ -97,7 +98,7 @@ class Join(Step):
             order = argsort_table(table.rows, list(map(SortColumn, side.keys)))
             streams.append(iter(take_table(table.rows, order).to_batches()))
         batches = []
-        bytes_left = min(MAX_SMALL_JOB_BYTES, budget.held // 2)
+        bytes_left = min(MAX_SMALL_JOB_BYTES, budget.spill_threshold_bytes // 2)
         for batch in self._join_sorted(streams, budget):
             batches.append(batch)
             bytes_left -= estimate_bytes(batch)
@@ -123,7 +124,7 @@ class Join(Step):
                 num_right = int(right_codes.searchsorted(left_codes[num_left]))
             ready = _CodedRows(left.rows[:num_left], left_codes[:num_left])
             yield from self._join_windows(
-                ready, _CodedRows(right.rows, right_codes), num_right, budget.window
+                ready, _CodedRows(right.rows, right_codes), num_right, budget.join_window_bytes
             )
             if left.is_at_end and right.is_at_end:
                 return
@@ -138,15 +139,15 @@ class Join(Step):
 
     def _encode_keys(self, left: pa.Table, right: pa.Table) -> tuple[Any, Any]:
         """Return the codes of `_CodedRows` for both sides."""
-        left_integers = plain_integers(*map(left.column, self.left.keys))
-        right_integers = plain_integers(*map(right.column, self.right.keys))
+        left_integers = view_as_integers(*map(left.column, self.left.keys))
+        right_integers = view_as_integers(*map(right.column, self.right.keys))
         if left_integers is not None and right_integers is not None:
             return left_integers.astype(np.int64, copy=False), right_integers.astype(np.int64, copy=False)
         columns = [
             pa.chunked_array([*left[left_key].chunks, *right[right_key].chunks], left[left_key].type)
             for left_key, right_key in zip(self.left.keys, self.right.keys, strict=True)
         ]
-        sort_keys: Any = order_keys(pa.Table.from_arrays(columns, names=list(self.left.keys)))
+        sort_keys: Any = make_sort_keys(*columns, comparable="within_table")
         if isinstance(sort_keys, np.ndarray):
             codes = sort_keys.view(np.int64) ^ _SIGN_BIT  # From unsigned order to signed order.
         else:

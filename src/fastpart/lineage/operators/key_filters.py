@@ -13,8 +13,9 @@ from fastpart._arrow.batches import Batches
 from fastpart._arrow.take import filter_rows, take_table, to_mask
 from fastpart._runtime.budget import Budget
 from fastpart.keys import key_table, order_keys
-from fastpart.keys.buffers import from_numbers, one_array
+from fastpart.keys.buffers import from_numbers, to_single_array
 from fastpart.keys.casts import decode
+from fastpart.keys.sort_keys import make_sort_keys
 from fastpart.keys.types import plain_type
 from fastpart.lineage.operators.base import Step
 from fastpart.partitioners import Partitioner, RangePartitioner
@@ -49,7 +50,7 @@ class KeepRange(Step):
 
     def _test_keys(self, keys: pa.Table) -> pa.BooleanArray:
         if self._integer_comparisons and not keys[0].null_count:
-            values = one_array(keys[0])
+            values = to_single_array(keys[0])
             tests = [pc.call_function(name, [values, end]) for name, end in self._integer_comparisons.items()]
             return reduce(pc.and_, tests)
         if self._split_at_lo is None:
@@ -107,13 +108,17 @@ class KeySet:
         self._compares_values = len(self._names) == 1 and (
             pa.types.is_integer(first_type) or first_type in (pa.string(), pa.date32())
         )
-        self._values = one_array(keys.column(0)) if self._compares_values else order_keys(keys, binary=True)
+        self._values = (
+            to_single_array(keys.column(0))
+            if self._compares_values
+            else make_sort_keys(keys, comparable="across_tables")
+        )
 
     def match_rows(self, batch: pa.RecordBatch) -> pa.BooleanArray:
         """Return, for each row, whether it has one of the keys."""
         if self._compares_values:
             return pc.is_in(decode(batch.column(self._names[0])), self._values)
-        return pc.is_in(order_keys(batch.select(self._names), binary=True), self._values)
+        return pc.is_in(make_sort_keys(batch.select(self._names), comparable="across_tables"), self._values)
 
 
 @dataclass(frozen=True)

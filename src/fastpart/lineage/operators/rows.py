@@ -12,9 +12,9 @@ from fastpart.lineage.operators.exchange import (
     calls_user_code,
     merge_sorted_streams,
     shuffle_within_all_partitions,
-    shuffle_within_partition,
 )
 from fastpart.shuffle.bound_spec import BoundSpec
+from fastpart.shuffle.within_partition import shuffle_within_partition
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,9 @@ class AggregateSorted(_WithinPartitions):
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
         combiner = self.spec.combiner
         assert combiner is not None
-        tables = map(combiner.made_alike, merge_small_tables(inputs[0], min(budget.batch, BATCH_BYTES)))
+        tables = map(
+            combiner.normalize_keys, merge_small_tables(inputs[0], min(budget.batch_bytes, BATCH_BYTES))
+        )
         for states in combiner.combine_sorted(tables, merging=False):
             yield from combiner.finish(states).to_batches()
 
@@ -97,4 +99,4 @@ class MergeSorted(Step):
     order: tuple[str, ...]
 
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
-        return merge_sorted_streams(self.schema, self.order, inputs, budget.sorting)
+        return merge_sorted_streams(self.schema, self.order, inputs, budget.for_merge)

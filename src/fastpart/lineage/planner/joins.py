@@ -8,9 +8,7 @@ import pyarrow as pa
 from fastpart._checks import check_choice
 from fastpart.io.scan.inferred_types import merge_inferred_types
 from fastpart.keys.types import plain_type
-from fastpart.lineage.building import place_without_shuffle
 from fastpart.lineage.dependencies import Dependency, OneToOneDependency, ShuffleDependency
-from fastpart.lineage.operators.exchange import bind_single_partition_spec
 from fastpart.lineage.operators.join_schemas import (
     FILTERING_JOINS,
     JOIN_TYPES,
@@ -33,7 +31,9 @@ from fastpart.lineage.planner.keys import (
     resolve_columns,
 )
 from fastpart.lineage.planner.pushdown import prune_columns
+from fastpart.lineage.planner.shuffles import place_without_shuffle
 from fastpart.partitioners import Partitioner
+from fastpart.shuffle.within_partition import bind_single_partition_spec
 
 
 class _Input(NamedTuple):

@@ -11,7 +11,7 @@ from fastpart._arrow.take import take_table
 from fastpart._sizes import format_count
 from fastpart.io.scan.fragments import select_fields
 from fastpart.io.scan.pruning import KeyFilter
-from fastpart.layouts.stored import StoredTable
+from fastpart.layouts.table import BucketedFiles
 from fastpart.lineage.operators.file_scans import FileGroup, FileScan
 from fastpart.lineage.operators.key_filters import KeepKeys, KeySet
 from fastpart.lineage.plan import Node, plan_narrow_step
@@ -19,7 +19,7 @@ from fastpart.lineage.plan import Node, plan_narrow_step
 logger = logging.getLogger(__name__)
 
 
-def plan_lookup(table: StoredTable, keys: pa.Table, columns: list[str] | None) -> Node:
+def plan_lookup(table: BucketedFiles, keys: pa.Table, columns: list[str] | None) -> Node:
     """Return the rows that have any of ``keys``, with one partition for each file that may hold some.
 
     ``keys`` has the table's key columns in their plain types, and ``columns`` must include those. The partitions
@@ -34,7 +34,7 @@ def plan_lookup(table: StoredTable, keys: pa.Table, columns: list[str] | None) -
             key_sets.append(key_set)
     num_files = len(table.files.files)
     logger.debug("The look-up of %d keys skips %d of %d files", len(keys), num_files - len(groups), num_files)
-    bucket_spec = None if table.claim is None else replace(table.claim, order=())
+    bucket_spec = None if table.bucket_spec is None else replace(table.bucket_spec, order=())
     scan = Node(
         select_fields(table.files.schema, columns),
         f"read({format_count(len(groups), 'file')})",
@@ -46,9 +46,9 @@ def plan_lookup(table: StoredTable, keys: pa.Table, columns: list[str] | None) -
     return plan_narrow_step(scan, f"lookup({format_count(len(keys), 'key')})", KeepKeys(key_sets))
 
 
-def _split_by_bucket(table: StoredTable, keys: pa.Table) -> dict[int, pa.Table]:
+def _split_by_bucket(table: BucketedFiles, keys: pa.Table) -> dict[int, pa.Table]:
     """Return the keys that each of the table's buckets may hold, in the order of the buckets."""
-    spec = table.claim
+    spec = table.bucket_spec
     if spec is None:  # The files are not all in one layout, so any of them may hold any key.
         return dict.fromkeys(range(len(table.buckets)), keys) if keys.num_rows else {}
     # A key that has no bucket gets -1, and its rows lie in the last group.

@@ -137,8 +137,8 @@ def add_footer_metadata(node: Node) -> Node:
         not fragments or fragments[0].is_open
     ):  # The schema of files that were opened has their metadata already.
         return node
-    metadata = fragments[0].opened().contents.schema.metadata or {}
+    metadata = fragments[0].open().metadata.schema.metadata or {}
     if GEO not in metadata and PANDAS not in metadata:
         return node
-    schemas = fragments[0].file.each(lambda fragment: fragment.opened().contents.schema, fragments)
+    schemas = fragments[0].file.run_requests(lambda fragment: fragment.open().metadata.schema, fragments)
     return replace(node, schema=node.schema.with_metadata(shared_metadata(schemas)))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fastpart._checks import require
 from fastpart._jit import UserFunction, compile_errors, compile_function
-from fastpart.keys.buffers import from_numbers, from_parts, null_mask, one_array, to_numbers
+from fastpart.keys.buffers import from_numbers, from_parts, null_mask, to_numbers, to_single_array
 from fastpart.shuffle.aggregate.functions import Deferred, Function, Groups
 
 _Fields = tuple[NDArray[Any], ...]
@@ -145,7 +145,7 @@ class _ValueType:
 
     def read(self, column: pa.ChunkedArray) -> tuple[NDArray[np.bool_], _Fields]:
         """Return which rows are null, and the fields. All are read-only, so that numba compiles each loop once."""
-        array = one_array(column.cast(self.type))
+        array = to_single_array(column.cast(self.type))
         nulls = null_mask(array)
         if nulls is None:
             nulls = np.zeros(len(array), np.bool_)

@@ -16,10 +16,10 @@ from fastpart._checks import check_choice
 from fastpart._kernels.aggregate.combine import group_rows, group_runs
 from fastpart._kernels.order.sort import sort_parts
 from fastpart.keys.buffers import from_numbers, null_mask, to_numbers
-from fastpart.keys.casts import change_form
+from fastpart.keys.casts import cast_physical_form
 from fastpart.keys.names import find_column
 from fastpart.keys.sort_keys import make_sort_keys
-from fastpart.keys.types import contains_type, decoded_form, plain_type
+from fastpart.keys.types import contains_type, plain_type, strip_encoding
 from fastpart.shuffle.aggregate.aggregator import Aggregator, bind_aggregator
 from fastpart.shuffle.aggregate.functions import FUNCTION_NAMES, Function, Groups, bind_named_function
 
@@ -89,7 +89,7 @@ class Combiner:
         state_bytes = sum(_estimate_width(field.type) for field in state_fields)
         self.row_bytes = _GROUPING_BYTES_PER_ROW + _STATE_COPIES * state_bytes
 
-    def made_alike(self, table: pa.Table) -> pa.Table:
+    def normalize_keys(self, table: pa.Table) -> pa.Table:
         """Select the input columns, and normalize NaN and -0.0 in the keys so that equal keys get one partition."""
         table = table.select(self.input_names)
         for index in range(len(self.keys)):
@@ -278,7 +278,7 @@ def _estimate_width(data_type: pa.DataType) -> int:
 
 def _choose_value_type(data_type: pa.DataType) -> pa.DataType:
     """Return a type for the same values that pyarrow's group-by takes."""
-    data_type = decoded_form(data_type)
+    data_type = strip_encoding(data_type)
     if pa.types.is_decimal(data_type) and data_type.byte_width < 16:
         return plain_type(data_type)
     return data_type
@@ -288,7 +288,7 @@ def _decode_column(column: pa.ChunkedArray) -> pa.ChunkedArray:
     data_type = _choose_value_type(column.type)
     if data_type == column.type:
         return column
-    return pa.chunked_array([change_form(chunk, data_type, "") for chunk in column.chunks], data_type)
+    return pa.chunked_array([cast_physical_form(chunk, data_type, "") for chunk in column.chunks], data_type)
 
 
 def _normalize_floats(array: pa.Array) -> pa.Array:

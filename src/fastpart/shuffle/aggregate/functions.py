@@ -18,7 +18,7 @@ from fastpart._kernels.aggregate.combine import SUM_BYTES, round_sums, sum_float
 from fastpart._kernels.order.sort import argsort
 from fastpart._kernels.rules.sampling import count_ids
 from fastpart.errors import SumOverflowError
-from fastpart.keys.buffers import from_numbers, from_parts, null_mask, one_array, to_numbers
+from fastpart.keys.buffers import from_numbers, from_parts, null_mask, to_numbers, to_single_array
 from fastpart.keys.sort_keys import make_sort_keys
 
 FUNCTION_NAMES = ("sum", "min", "max", "count", "mean")
@@ -63,7 +63,9 @@ class Groups:
             results = table.group_by("group", use_threads=False).aggregate(aggregations)
             # pyarrow returns the groups in an order of its own.
             rows = np.empty(self.count, np.int32)
-            rows[to_numbers(one_array(results["group"]), np.int32)] = np.arange(self.count, dtype=np.int32)
+            rows[to_numbers(to_single_array(results["group"]), np.int32)] = np.arange(
+                self.count, dtype=np.int32
+            )
             self._results = results.take(from_numbers(rows))
         return self._results
 
@@ -91,7 +93,7 @@ class _Count:
 
     def fold(self, groups: Groups, column: pa.ChunkedArray, merging: bool) -> Deferred:
         if merging:
-            sums = _sum_in_128_bits(groups, one_array(column))
+            sums = _sum_in_128_bits(groups, to_single_array(column))
             return lambda: from_numbers(sums.view(np.int64)[::2])  # The low halves.
         if column.null_count or not pa.types.is_primitive(column.type):
             return groups.request(column, "count")
@@ -112,7 +114,7 @@ class _WideSum:
             column = column.cast(pa.int64())
         elif not pa.types.is_decimal128(column.type):  # A decimal128 has the sum's scale already.
             column = column.cast(self.type)
-        array = one_array(column)
+        array = to_single_array(column)
         nulls = null_mask(array)
         is_all_null = None if nulls is None else count_ids(groups.ids[~nulls], groups.count) == 0
         sums = _sum_in_128_bits(groups, array, nulls)
@@ -136,7 +138,7 @@ class _FloatSum:
     type = pa.binary(SUM_BYTES)
 
     def fold(self, groups: Groups, column: pa.ChunkedArray, merging: bool) -> Deferred:
-        array = one_array(column if merging else column.cast(pa.float64()))
+        array = to_single_array(column if merging else column.cast(pa.float64()))
         items = to_numbers(array, f"V{array.type.byte_width}").view(np.uint8)
         nulls = null_mask(array)
         sums = np.frombuffer(pa.allocate_buffer(groups.count * SUM_BYTES), np.uint8)
@@ -152,9 +154,9 @@ class _MinOrMax:
     def fold(self, groups: Groups, column: pa.ChunkedArray, merging: bool) -> Deferred:
         if pa.types.is_floating(self.type):
             coded = groups.request(
-                _flip_float_bits(one_array(column), f"i{self.type.byte_width}"), self.function
+                _flip_float_bits(to_single_array(column), f"i{self.type.byte_width}"), self.function
             )
-            return lambda: _flip_float_bits(one_array(coded()), f"f{self.type.byte_width}")
+            return lambda: _flip_float_bits(to_single_array(coded()), f"f{self.type.byte_width}")
         if pa.types.is_duration(self.type):
             ticks = groups.request(column.cast(pa.int64()), self.function)
             return lambda: ticks().cast(self.type)
@@ -167,12 +169,12 @@ class _MinOrMax:
         rows = argsort(make_sort_keys(column, comparable="within_table"), descending=self.function == "max")
         ranks = np.empty_like(rows)
         ranks[rows] = np.arange(len(rows))
-        is_null = to_numbers(one_array(column.is_null()).cast(pa.uint8()), np.bool_)
+        is_null = to_numbers(to_single_array(column.is_null()).cast(pa.uint8()), np.bool_)
         ranks[is_null] += len(rows)  # Nulls rank after every value.
         best_ranks = groups.request(from_numbers(ranks), "min")
 
         def take_best_values() -> pa.ChunkedArray:
-            best_rows = rows[to_numbers(one_array(best_ranks()), np.int64) % len(rows)]
+            best_rows = rows[to_numbers(to_single_array(best_ranks()), np.int64) % len(rows)]
             return pa.chunked_array(take_chunks(column.chunks, best_rows))
 
         return take_best_values
@@ -190,7 +192,7 @@ def _flip_float_bits(array: pa.Array, dtype: str) -> pa.Array:
 
 
 def _finish_floats(sums: pa.ChunkedArray, mean: bool) -> pa.Array:
-    totals, counts = round_sums(to_numbers(one_array(sums), f"V{SUM_BYTES}").view(np.uint8))
+    totals, counts = round_sums(to_numbers(to_single_array(sums), f"V{SUM_BYTES}").view(np.uint8))
     return from_numbers(totals / np.maximum(counts, 1) if mean else totals, counts == 0)
 
 

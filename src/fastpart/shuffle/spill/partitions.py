@@ -32,7 +32,7 @@ class SpilledPartitions:
 
     def __init__(self, reader: RunReader, bound_spec: BoundSpec, disk: Disk, budget: Budget) -> None:
         self._reader, self._bound_spec, self._disk = reader, bound_spec, disk
-        self._group_bytes, self._max_cached_groups = budget.group, budget.threads + 1
+        self._group_bytes, self._max_cached_groups = budget.group_bytes, budget.threads + 1
         self._groups: OrderedDict[range, _CachedGroup] = OrderedDict()
         self._lock = threading.Lock()
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from fastpart.io.formats.base import DATASET_FILE
+from fastpart.io.formats.access import DATASET_FILE
 from fastpart.io.formats.compression import TEXT_CODECS, decompress
 from fastpart.io.formats.csv.header import HEADER_HINT, read_header
 from fastpart.io.formats.csv.options import CsvOptions

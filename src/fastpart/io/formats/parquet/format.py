@@ -61,8 +61,8 @@ class ParquetFormat(FileFormat):
         metadata = FileMetadata(
             parsed.schema,
             request.stamp,
-            meaning=parsed.logical_types,
-            stored=parsed.stored_names,
+            logical_types=parsed.logical_types,
+            stored_names=parsed.stored_names,
             row_groups=row_groups,
             footer=footer if request.keeps_footer else None,
         )
@@ -85,7 +85,7 @@ class ParquetFormat(FileFormat):
 
     def find_repetitive_text(self, metadata: FileMetadata) -> Mapping[str, Sequence[bool]]:
         parquet = open_parquet(pa.BufferReader(b""), footer=metadata.footer)  # Only its footer is used.
-        names = metadata.stored or metadata.schema.names
+        names = metadata.stored_names or metadata.schema.names
         return dict(zip(names, find_repetitive_leaves(parquet), strict=False))
 
 

@@ -51,11 +51,11 @@ def read_logical_types(parquet: pq.ParquetFile) -> tuple[pa.Schema, LogicalTypes
     stored = stored.with_metadata({key: value for key, value in metadata.items() if key not in calendar})
     schema, range_indexes = _resolve_pandas_index(stored, parquet.metadata.num_rows)
     return schema, LogicalTypes(
-        opaque=unsupported,
+        unsupported=unsupported,
         calendar=calendar,
-        old_dates=legacy_columns,
+        legacy_calendar_columns=legacy_columns,
         int96=frozenset(int96_columns),
-        counted=range_indexes,
+        range_indexes=range_indexes,
         stored_schema=stored,
     )
 

@@ -13,9 +13,9 @@ import pyarrow as pa
 
 from fastpart._arrow.take import take_array
 from fastpart._kernels.parquet.passthrough import narrow_to_int64, renumber_indices
-from fastpart.keys.buffers import from_numbers, null_mask, one_array, to_numbers
-from fastpart.keys.casts import change_form
-from fastpart.keys.types import contains_type, decoded_form, is_alike, map_type
+from fastpart.keys.buffers import from_numbers, null_mask, to_numbers, to_single_array
+from fastpart.keys.casts import cast_physical_form
+from fastpart.keys.types import contains_type, is_alike, map_type, strip_encoding
 
 ORIGINAL_TYPE_KEY = b"fastpart:carried"
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
@@ -37,7 +37,7 @@ def _is_plain(data_type: pa.DataType) -> bool:
     return not (data_type.num_fields or isinstance(data_type, pa.DictionaryType | pa.BaseExtensionType))
 
 
-def carrier(field: pa.Field, repetitive_leaves: Iterable[bool], use_decimal64: bool) -> pa.Field:
+def to_passthrough_field(field: pa.Field, repetitive_leaves: Iterable[bool], use_decimal64: bool) -> pa.Field:
     """Return a field's passthrough form, given for each of its leaves whether it repeats; or itself if it has none."""
     leaf_flags = iter(repetitive_leaves)
 
@@ -63,7 +63,7 @@ def _fits_decimal64(data_type: pa.DataType) -> bool:
 
 def mark_passthrough(field: pa.Field, passthrough_type: pa.DataType) -> pa.Field:
     """Give a field a passthrough type, and record its original one."""
-    original = pa.schema([("", map_type(field.type, decoded_form))])
+    original = pa.schema([("", map_type(field.type, strip_encoding))])
     metadata = (field.metadata or {}) | {ORIGINAL_TYPE_KEY: base64.b64encode(original.serialize())}
     return field.with_type(passthrough_type).with_metadata(metadata)
 
@@ -104,7 +104,7 @@ def cast_to_passthrough(
         unscaled = narrow_to_int64(to_numbers(column, "V16").view(np.uint8))
         if unscaled is not None:
             return from_numbers(unscaled, null_mask(column), wanted.type)
-    return change_form(column, wanted.type, wanted.name)
+    return cast_physical_form(column, wanted.type, wanted.name)
 
 
 def drop_unused_entries(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -119,7 +119,7 @@ def drop_unused_entries(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         entries = take_array(leaf.dictionary, used)
         return pa.DictionaryArray.from_arrays(from_numbers(indices, null_mask(leaf)), entries, safe=False)
 
-    array = one_array(column)
+    array = to_single_array(column)
     if array.type.num_fields:
         return take_array(array, np.arange(len(array)), compact_leaf)
     return compact_leaf(array)

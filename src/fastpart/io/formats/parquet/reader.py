@@ -97,7 +97,7 @@ def read_parquet(stream: pa.NativeFile, request: ReadRequest) -> Iterator[pa.Rec
     is_in_order = wanted_order == list(range(len(decoded_columns)))
     footer = parquet.metadata
     row_groups = range(footer.num_row_groups) if request.row_groups is None else request.row_groups
-    for run in _combine_small_row_groups(footer, row_groups, widths, request.budget.batch):
+    for run in _combine_small_row_groups(footer, row_groups, widths, request.budget.batch_bytes):
         rows_read = 0
         for batch in _read_run(stream, parquet, run.row_groups, widths, request.budget):
             rows_read += batch.num_rows
@@ -179,23 +179,25 @@ def _read_run(
     stream: pa.NativeFile, parquet: pq.ParquetFile, row_groups: list[int], widths: LeafWidths, budget: Budget
 ) -> Iterator[pa.RecordBatch]:
     """Read some row groups. If the decoders of all the columns do not fit in memory, spill a set of columns at a time."""
-    column_sets = _split_columns(parquet, row_groups[0], widths, budget.decoders)
+    column_sets = _split_columns(parquet, row_groups[0], widths, budget.decoder_bytes)
     if len(column_sets) <= _MAX_UNSPILLED_COLUMN_SETS:
-        yield from _decode(stream, parquet, row_groups, widths, budget.batch, budget.at_worst)
+        yield from _decode(
+            stream, parquet, row_groups, widths, budget.batch_bytes, budget.worst_case_batch_bytes
+        )
         return
     logger.debug(
         "spilling row group %d in %d sets of columns, since %d columns cannot be decoded at once in %d bytes",
         row_groups[0],
         len(column_sets),
         len(widths),
-        budget.decoders,
+        budget.decoder_bytes,
     )
     with SpillFolder(budget.spill_dir) as folder:
         file = folder.create_file()
         readers: list[Iterator[pa.RecordBatch]] = []
         for leaves in column_sets:
             set_widths = {leaf: widths[leaf] for leaf in leaves}
-            batch_bytes = budget.batch * len(leaves) // len(widths)
+            batch_bytes = budget.batch_bytes * len(leaves) // len(widths)
             batches = _decode(stream, parquet, row_groups, set_widths, batch_bytes, worst_case_bytes=0)
             extents = [file.write_table(batch) for batch in batches]
             readers.append(batch for extent in extents for batch in file.read_table(extent).to_batches())

@@ -36,9 +36,9 @@ def read_statistics(
     metadata: FileMetadata, columns: Mapping[int, pa.Field], row_groups: Sequence[int]
 ) -> list[RowGroupStatistics]:
     """Return the statistics of those of these columns that are read just as they are stored."""
-    footer, logical_types = metadata.footer, metadata.meaning
+    footer, logical_types = metadata.footer, metadata.logical_types
     statistics = [RowGroupStatistics() for _ in row_groups]
-    converted = {*logical_types.opaque, *logical_types.old_dates, *logical_types.int96}
+    converted = {*logical_types.unsupported, *logical_types.legacy_calendar_columns, *logical_types.int96}
     paths = [leaf.path for leaf in footer.schema]
     for position, wanted in columns.items():
         stored = metadata.schema.field(position)

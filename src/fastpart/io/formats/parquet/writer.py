@@ -24,10 +24,10 @@ from fastpart.io.formats.parquet.passthrough import (
 )
 from fastpart.keys.names import SortColumn
 from fastpart.keys.nested import has_required_fields, leaf_arrays, with_exact_fields
-from fastpart.keys.types import contains_type, decoded_form, map_type
+from fastpart.keys.types import contains_type, map_type, strip_encoding
 
 # The size of a row group in a table that is made for look-ups, since a look-up decodes a row group whole.
-SEARCHED_BYTES = 1 << 20
+LOOKUP_ROW_GROUP_BYTES = 1 << 20
 _MIN_ROW_GROUP_ROWS = 8192  # In such a table. Smaller row groups compress badly and swell the footer.
 _PAGE_BYTES = 1 << 20
 _BLOOM_FILTER_FALSE_POSITIVE_RATE = 0.01
@@ -303,7 +303,7 @@ def _make_writable(schema: pa.Schema) -> pa.Schema:
     """Return a schema with its dictionaries kept, and views and other encodings in their plain forms."""
 
     def keep_indices(data_type: pa.DataType) -> pa.DataType:
-        return data_type if pa.types.is_dictionary(data_type) else decoded_form(data_type)
+        return data_type if pa.types.is_dictionary(data_type) else strip_encoding(data_type)
 
     def widen_indices(data_type: pa.DataType) -> pa.DataType:
         """Batches may each bring their own dictionary, with more entries in all than narrow indices can number."""

@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 from fastpart import _compute as pc
 from fastpart._arrow.metadata import PANDAS, PandasView
 from fastpart._arrow.schemas import merge_schemas
-from fastpart._runtime.threads import run_each
-from fastpart.io.formats.base import read_first_dictionary, translate_read_errors
+from fastpart.io.formats.access import read_first_dictionary, translate_read_errors
 from fastpart.io.formats.parquet.writer import ParquetOptions
+from fastpart.io.scan.column_mapping import ScanCache
 from fastpart.io.scan.snapshots import Snapshot
 from fastpart.io.sink import Sink, wrap_without_closing
 from fastpart.io.storage.fetch import open_unchanged
@@ -41,11 +41,13 @@ class InspectedFile:
 def inspect_files(snapshot: Snapshot) -> list[InspectedFile]:
     keeps_types: dict[Hashable, bool] = {}  # Nearly all files have one schema, which need be tried only once.
 
+    cache = ScanCache()
+
     def inspect(name: str) -> InspectedFile:
-        file, footer = StoredFile.open(snapshot.root / name, name, snapshot.files[name])
-        meaning, leaves = file.fragment.contents.meaning, _describe_leaves(footer)
+        file, footer = StoredFile.open(snapshot.root / name, name, snapshot.files[name], cache)
+        meaning, leaves = file.fragment.metadata.logical_types, _describe_leaves(footer)
         # A type that Arrow lacks would be lost, and so would a named index that pandas kept in the footer alone.
-        if meaning.opaque or meaning.counted or _has_fastparquet_types(footer):
+        if meaning.unsupported or meaning.range_indexes or _has_fastparquet_types(footer):
             return InspectedFile(file, is_rewritable=False, ordered_categories=())
         key = leaves, tuple(map(str, file.schema.types))
         if key not in keeps_types:
@@ -55,7 +57,7 @@ def inspect_files(snapshot: Snapshot) -> list[InspectedFile]:
         )
 
     names = [name for name, size in snapshot.files.items() if size]
-    return run_each(inspect, names, waits=snapshot.root.store.has_latency)
+    return snapshot.root.store.run_tasks(inspect, names)
 
 
 def _has_fastparquet_types(footer: pq.FileMetaData) -> bool:
@@ -97,12 +99,12 @@ def _describe_rewritten_leaves(file: StoredFile) -> tuple[str, ...] | None:
 
 def _has_int96_nanoseconds(file: StoredFile) -> bool:
     """INT96 is read in microseconds, which is all that Spark writes. Other writers may have stored more."""
-    fragment, names = file.fragment, sorted(file.fragment.contents.meaning.int96)
+    fragment, names = file.fragment, sorted(file.fragment.metadata.logical_types.int96)
     if not names or file.settings.spark_schema:
         return False
     with (
         translate_read_errors(fragment.file, "parquet", fragment.csv),
-        open_unchanged(fragment.file, fragment.contents.stamp) as stream,
+        open_unchanged(fragment.file, fragment.metadata.stamp) as stream,
     ):
         in_micros, in_nanos = (
             pq.ParquetFile(stream, coerce_int96_timestamp_unit=unit).iter_batches(_PROBE_ROWS, columns=names)
@@ -123,7 +125,7 @@ def _list_times(batch: pa.RecordBatch) -> list[pa.Array]:
 
 
 def _read_ordered_categories(file: StoredFile) -> Hashable:
-    contents = file.fragment.contents
+    contents = file.fragment.metadata
     names = [
         field.name for field in contents.schema if pa.types.is_dictionary(field.type) and field.type.ordered
     ]
@@ -155,7 +157,7 @@ def group_mergeable(
             unmergeable.append([file])
             continue
         folder, _, name = file.name.rpartition("/")
-        meaning = file.fragment.contents.meaning
+        meaning = file.fragment.metadata.logical_types
         key = _MergeKey(
             folder=folder,
             bucket=parse_bucket(name) if parse_bucket else None,

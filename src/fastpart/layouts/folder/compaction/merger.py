@@ -16,8 +16,9 @@ from fastpart.errors import FileChangedError
 from fastpart.io.commit.journal import MANIFEST
 from fastpart.io.commit.protocol import Change, Commit
 from fastpart.io.commit.staging import StagedFile, StagingArea
-from fastpart.io.formats.base import DATASET_FILE
-from fastpart.io.formats.parquet.writer import SEARCHED_BYTES, ParquetOptions
+from fastpart.io.formats.access import DATASET_FILE
+from fastpart.io.formats.parquet.writer import LOOKUP_ROW_GROUP_BYTES, ParquetOptions
+from fastpart.io.formats.registry import DEFAULT_FORMAT
 from fastpart.io.options import ReadOptions
 from fastpart.io.scan.files import common_format, files_with_known_schema, open_snapshots
 from fastpart.io.scan.listing import tables_above
@@ -89,9 +90,9 @@ class FolderMerger(FileMerger[StoredFile]):
             partial(self._decide_in_place, merged_inputs) if self._is_in_place else self._decide_new_folder
         )
         with Commit(
-            self._target.table, self._target.named, decide, self._options.budget.in_transit
+            self._target.table, self._target.named, decide, self._options.budget.io_buffer_bytes
         ) as commit:
-            rewriter = self._make_rewriter(commit.stage, meter)
+            rewriter = self._make_rewriter(commit.staging, meter)
             yield _FolderMergeTransaction(rewriter, partial(self._commit, commit, rewriter, merged_inputs))
 
     def _make_rewriter(self, staging: StagingArea, meter: ProgressMeter) -> FileRewriter:
@@ -102,14 +103,14 @@ class FolderMerger(FileMerger[StoredFile]):
             order=self._order,
             compression=options.compression,
             parquet=ParquetOptions(
-                small_group_bytes=SEARCHED_BYTES if layout and layout.is_sorted_by_key else None,
+                small_group_bytes=LOOKUP_ROW_GROUP_BYTES if layout and layout.is_sorted_by_key else None,
                 delta_encoding=bool(options.delta_encoding),
                 decimals_as_integers=naming.decimals_as_integers if naming else True,
             ),
             keeps_delta_encoding=options.delta_encoding is None
             and naming is not None
             and naming.delta_encoding,
-            budget=options.budget.spilling_in(staging.folder.os_path),
+            budget=options.budget.with_default_spill_dir(staging.spill_dir),
             meter=meter,
         )
 
@@ -178,7 +179,7 @@ def _check_is_parquet(snapshot: Snapshot, folder: Location) -> None:
     if not nonempty:
         raise FileNotFoundError(f"{folder} holds no data files")
     format = common_format(nonempty, ())
-    if format != "parquet":
+    if format != DEFAULT_FORMAT:
         raise ValueError(f"compact merges Parquet files, and {folder} holds {format}")
 
 
@@ -197,12 +198,12 @@ def _find_target(snapshot: Snapshot, out: Location | None) -> WriteTarget:
 
 def _add_undeclared_columns(layout: Layout, snapshot: Snapshot, files: list[StoredFile]) -> Layout:
     one_per_schema = {
-        (str(file.schema.types), *file.schema.names, *file.fragment.contents.meaning.opaque): file
+        (str(file.schema.types), *file.schema.names, *file.fragment.metadata.logical_types.unsupported): file
         for file in files
     }
     examples = replace(snapshot, files={file.name: file.size for file in one_per_schema.values()})
     return layout.with_columns(
-        find_undeclared_columns(layout, open_snapshots([examples], ReadOptions()), skips_opaque=True)
+        find_undeclared_columns(layout, open_snapshots([examples], ReadOptions()), skips_unsupported=True)
     )
 
 

@@ -12,6 +12,7 @@ from fastpart._runtime.budget import Budget
 from fastpart._runtime.progress import ProgressMeter
 from fastpart.io.commit.staging import StagingArea
 from fastpart.io.formats.parquet.writer import ParquetOptions
+from fastpart.io.scan.column_mapping import ScanCache
 from fastpart.io.scan.fragments import plan_prefetch
 from fastpart.io.sink import Sink
 from fastpart.io.storage.fetch import open_unchanged
@@ -20,7 +21,7 @@ from fastpart.keys.names import SortColumn
 from fastpart.layouts.folder.compaction.stored_file import StoredFile, find_declared_order, merge_file_schemas
 from fastpart.layouts.folder.compaction.writer_settings import choose_parquet_options
 from fastpart.layouts.folder.write.transaction import stage_files
-from fastpart.lineage.operators.exchange import bind_single_partition_spec, shuffle_within_partition
+from fastpart.shuffle.within_partition import bind_single_partition_spec, shuffle_within_partition
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +52,7 @@ class FileRewriter:
             )
         name = self.staging.new_name()
         with open_unchanged(fragment.file, file.stamp) as old, self.staging.create(name) as new:
-            shutil.copyfileobj(old, new, self.budget.batch)
+            shutil.copyfileobj(old, new, self.budget.batch_bytes)
         self.meter.add(file.size)
         return replace(file, fragment=replace(fragment, file=self.staging.folder / name))
 
@@ -67,7 +68,9 @@ class FileRewriter:
             self.staging, sink, lambda _: name, 0, schema, self._read(files, schema, order)
         )
         # Files that an earlier round has merged are staged, and no longer needed.
-        self.staging.folder.each(Location.delete, [file.fragment.file for file in files if file.origins])
+        self.staging.folder.run_requests(
+            Location.delete, [file.fragment.file for file in files if file.origins]
+        )
         fragment = replace(files[0].fragment, file=self.staging.folder / written.staged, size=written.size)
         return StoredFile(name, fragment, files[0].settings, origins=inputs)
 
@@ -85,13 +88,16 @@ class FileRewriter:
             self.parquet, sorted_by=tuple(order), delta_encoding=self.parquet.delta_encoding or keeps_delta
         )
         return Sink(
-            "parquet", codec, self.budget.row_group, parquet=choose_parquet_options(files, schema, asked)
+            "parquet",
+            codec,
+            self.budget.row_group_bytes,
+            parquet=choose_parquet_options(files, schema, asked),
         )
 
     @staticmethod
     def _reopen(merged: StoredFile) -> StoredFile:
         """A merged file's footer is read only if it merges again, by when it has been uploaded."""
-        reopened, _ = StoredFile.open(merged.fragment.file, merged.name, merged.size)
+        reopened, _ = StoredFile.open(merged.fragment.file, merged.name, merged.size, ScanCache())
         return replace(reopened, origins=merged.origins)
 
     def _read(
@@ -99,7 +105,7 @@ class FileRewriter:
     ) -> Iterator[pa.RecordBatch]:
         task_budget = self.budget.share(self.budget.threads)
         fragments = plan_prefetch(
-            [replace(file.fragment, schema=schema) for file in files], None, task_budget.in_transit
+            [replace(file.fragment, schema=schema) for file in files], None, task_budget.io_buffer_bytes
         )
         batches = chain.from_iterable(
             fragment.batches(budget=self.budget, meter=None if file.origins else self.meter)
@@ -108,5 +114,5 @@ class FileRewriter:
         if not order:
             return batches
         return shuffle_within_partition(
-            bind_single_partition_spec(schema, sort_by=order), batches, task_budget.beside_sinks
+            bind_single_partition_spec(schema, sort_by=order), batches, task_budget.without_writer_buffers
         )

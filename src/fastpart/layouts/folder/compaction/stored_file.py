@@ -10,8 +10,9 @@ import pyarrow.parquet as pq
 
 from fastpart._arrow.metadata import ARROW_SCHEMA, SPARK_SCHEMA
 from fastpart._arrow.schemas import merge_schemas
-from fastpart.io.formats.base import inspect_file
+from fastpart.io.formats.access import inspect_file
 from fastpart.io.options import CsvOptions
+from fastpart.io.scan.column_mapping import ScanCache
 from fastpart.io.scan.fragments import Fragment
 from fastpart.io.storage.location import Location
 from fastpart.io.storage.store import Stamp
@@ -91,18 +92,21 @@ class StoredFile:
     origins: tuple["StoredFile", ...] = ()
 
     @classmethod
-    def open(cls, file: Location, name: str, size: int) -> tuple[Self, pq.FileMetaData]:
+    def open(cls, file: Location, name: str, size: int, cache: ScanCache) -> tuple[Self, pq.FileMetaData]:
         """Also return the footer, which is too large to keep for every file."""
         csv = CsvOptions()
-        contents = inspect_file(file, "parquet", csv, keeps_footer=True)
-        meaning, schema = replace(contents.meaning, old_dates=frozenset()), contents.meaning.stored_schema
-        as_stored = replace(contents, schema=schema, meaning=meaning, footer=None)
+        contents = inspect_file(file, "parquet", csv, keeps_footer=True, cache=cache.schemas)
+        meaning, schema = (
+            replace(contents.logical_types, legacy_calendar_columns=frozenset()),
+            contents.logical_types.stored_schema,
+        )
+        as_stored = replace(contents, schema=schema, logical_types=meaning, footer=None)
         fragment = Fragment(file, file.name, "parquet", size, as_stored, schema, csv)
         return cls(name, fragment, WriterSettings.of(contents.footer)), contents.footer
 
     @property
     def schema(self) -> pa.Schema:
-        return self.fragment.contents.schema
+        return self.fragment.metadata.schema
 
     @property
     def size(self) -> int:
@@ -110,8 +114,8 @@ class StoredFile:
 
     @property
     def stamp(self) -> Stamp:
-        assert self.fragment.contents.stamp is not None
-        return self.fragment.contents.stamp
+        assert self.fragment.metadata.stamp is not None
+        return self.fragment.metadata.stamp
 
     @property
     def inputs(self) -> tuple["StoredFile", ...]:

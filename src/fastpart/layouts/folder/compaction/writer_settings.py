@@ -20,7 +20,7 @@ def choose_parquet_options(
     """Add to what is ``asked`` all that the files' writers chose, so that no reader sees another type after the merge."""
     all_settings = [file.settings for file in files]
     # Files merge only if they share a calendar, so their days are copied as they are.
-    footer = dict(files[0].fragment.contents.meaning.calendar)
+    footer = dict(files[0].fragment.metadata.logical_types.calendar)
     if spark_schema := _merge_spark_schemas(files, schema):
         footer[SPARK_SCHEMA] = spark_schema
     return replace(

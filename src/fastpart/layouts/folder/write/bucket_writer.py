@@ -16,8 +16,9 @@ from fastpart.io.commit.staging import StagingArea
 from fastpart.io.partition_paths import NULL_FOLDER, folder_name, is_hidden
 from fastpart.io.scan.files import Files
 from fastpart.io.text_types import empty_as_null
-from fastpart.keys import logical_type, order_keys
+from fastpart.keys import logical_type
 from fastpart.keys.order import ascending_rows, is_not_negative_zero
+from fastpart.keys.sort_keys import make_sort_keys
 from fastpart.layouts.conforming import cast_to_stored_type
 from fastpart.layouts.folder.guessed_types import check_new_values
 from fastpart.layouts.folder.layout import Layout
@@ -132,7 +133,9 @@ class BucketWriter(FolderWriter, TableWriter):
         if not self.layout.partition_by:
             yield _FolderRows("", stored)
             return
-        starts_folder = ascending_rows(order_keys(*map(batch.column, self._folder_order)))
+        starts_folder = ascending_rows(
+            make_sort_keys(batch.select(self._folder_order), comparable="within_table", allow_signed=True)
+        )
         starts = [0, *(np.flatnonzero(starts_folder) + 1).tolist()]
         stops = [*starts[1:], batch.num_rows]
         names_by_level = [

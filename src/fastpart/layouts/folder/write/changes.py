@@ -10,9 +10,8 @@ from fastpart.io.commit.protocol import Change
 from fastpart.io.commit.stamps import read_stamp
 from fastpart.io.scan.files import Files
 from fastpart.io.scan.fragments import Fragment
-from fastpart.io.scan.listing import Listing
 from fastpart.io.storage.location import Location
-from fastpart.io.storage.store import Stamp
+from fastpart.io.storage.store import Listing, Stamp
 from fastpart.layouts.folder.guessed_types import check_new_folders
 from fastpart.layouts.folder.layout import Layout
 from fastpart.layouts.folder.registry import parse_layout
@@ -73,8 +72,8 @@ class TableChange:
         elif self.new_fields:
             warning = f"{folder} has the new field {self.new_fields[0]!r}, which no ALTER TABLE can add; register the table again to see it"
         return TableAfterWrite(
-            path=f"file:{folder.path}" if folder.os_path else str(folder),
-            location=folder.for_spark,
+            path=folder.uri,
+            location=folder.spark_uri,
             layout=self.layout if is_new_table else self._merge_layouts(self.old_layout),
             needs_registering=warning is not None,
             added_columns=self.new_columns + self.new_fields,
@@ -117,7 +116,7 @@ class TableChange:
         """Return a change that removes nothing, with the table's layouts before and after it."""
         target = self.target
         if self.mode == "error":
-            listing, manifest = target.table.together(target.check_is_empty, target.read_manifest)
+            listing, manifest = target.table.run_together(target.check_is_empty, target.read_manifest)
         else:
             listing, manifest = Listing(), target.read_manifest()
         old = parse_layout(manifest)
@@ -197,17 +196,17 @@ def _stamp_files_within(source: Files, target: WriteTarget) -> dict[str, Stamp] 
     """Return the stamps of a source's files by their paths under the table, if all of them are in the target."""
     real_roots: dict[str, Location] = {}
     fragments: dict[str, Fragment] = {}
-    folder_length = len(target.folder.real().path) + 1
+    folder_length = len(target.folder.resolve_links().path) + 1
     for fragment in source.files:
         root = fragment.file.path[: -len(fragment.name) - 1]
         if root not in real_roots:
-            real_roots[root] = fragment.file.at(root).real()
-        if not target.folder.holds(real_roots[root]):
+            real_roots[root] = fragment.file.with_path(root).resolve_links()
+        if not target.folder.contains(real_roots[root]):
             return None
         real_path = f"{real_roots[root].path}/{fragment.name}"
         fragments[target.prefix + real_path[folder_length:]] = fragment
     # A file that is not open yet is read after this, so it is the one that was read if it is the same at the commit.
-    stamps = target.table.each(
-        lambda fragment: fragment.contents.stamp or read_stamp(fragment.file), fragments.values()
+    stamps = target.table.run_requests(
+        lambda fragment: fragment.metadata.stamp or read_stamp(fragment.file), fragments.values()
     )
     return {name: stamp or Stamp(fragments[name].size) for name, stamp in zip(fragments, stamps, strict=True)}

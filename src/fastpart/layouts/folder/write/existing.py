@@ -22,7 +22,7 @@ from fastpart.layouts.folder.reading import (
     find_undeclared_columns,
     infer_layout,
     open_all_files,
-    refuse_opaque_columns,
+    refuse_unsupported_columns,
 )
 from fastpart.layouts.folder.registry import SPARK, get_layout_class
 from fastpart.layouts.folder.target import WriteTarget
@@ -78,7 +78,7 @@ class ExistingTable:
             name: given for name, given in stated_types.items() if has_column(partition_columns, name)
         }
         layout, files = infer_layout(snapshot, replace(stated, types=folder_types))
-        refuse_opaque_columns(files, files.schema.names)
+        refuse_unsupported_columns(files, files.schema.names)
         guessed = [name for name in layout.partition_by if not has_column(list(folder_types), name)]
         return cls(replace(layout, guessed_types=guessed), snapshot.files, is_adopted=True)
 

@@ -2,20 +2,24 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import pyarrow as pa
 
 from fastpart._arrow.batches import describe_schema
 from fastpart.io.commit.protocol import Change
 from fastpart.io.commit.staging import StagingArea
-from fastpart.io.formats.base import DATASET_FILE, format_from_name
+from fastpart.io.formats.access import DATASET_FILE, format_from_name
+from fastpart.io.formats.registry import get_format
 from fastpart.io.options import ReadOptions
 from fastpart.io.scan.files import open_files
-from fastpart.io.scan.listing import Listing
+from fastpart.io.storage.store import Listing
 from fastpart.keys import logical_type
 from fastpart.layouts.folder.target import WriteTarget, add_checksum_files
 from fastpart.layouts.folder.write.transaction import FolderWriter, stage_files
 from fastpart.layouts.writing import WrittenFile
+
+PlainMode = Literal["error", "append", "overwrite"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,9 +71,9 @@ class PlainWriter(FolderWriter):
         stored = read_stored_schema(self.target, format, listing)
         if stored is None:
             return
-        has_same_types = format == "csv" or list(map(logical_type, stored.types)) == list(
-            map(logical_type, self.schema.types)
-        )
+        has_same_types = not self.sink.file_format.stores_types or list(
+            map(logical_type, stored.types)
+        ) == list(map(logical_type, self.schema.types))
         if stored.names != self.schema.names or not has_same_types:
             raise ValueError(
                 f"cannot append {describe_schema(self.schema)} to {folder}, which holds {describe_schema(stored)}"
@@ -80,6 +84,6 @@ def read_stored_schema(target: WriteTarget, format: str, listing: Listing | None
     """Return the columns of the files of this format that a Dataset has written to a folder, if there are any."""
     names = (name for name in (listing or target.list_files()).data if DATASET_FILE.fullmatch(name))
     example = min((name for name in names if format_from_name(name) == format), default=None)
-    if example is None or format == "text":
+    if example is None or not get_format(format).stores_column_names:
         return None
     return open_files(target.table / example, ReadOptions()).schema

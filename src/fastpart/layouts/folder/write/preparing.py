@@ -4,7 +4,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from fastpart.io.formats.parquet.writer import SEARCHED_BYTES, ParquetOptions
+from fastpart.io.formats.parquet.writer import LOOKUP_ROW_GROUP_BYTES, ParquetOptions
 from fastpart.io.scan.opening import is_path
 from fastpart.io.scan.snapshots import take_snapshot
 from fastpart.io.sink import Sink
@@ -69,7 +69,7 @@ def _open_if_table_itself(source: Any, path: Any, target: WriteTarget) -> Any:
     """If the source is the target's own path, open it under the manifest's types. Return any other source as it is."""
     if not target.layout or not is_path(source) or isinstance(source, list | tuple):
         return source
-    if source != path and str(locate(source).real()) != str(target.folder):
+    if source != path and str(locate(source).resolve_links()) != str(target.folder):
         return source
     snapshot = take_snapshot(target.folder)
     layout = find_layout(snapshot)
@@ -80,14 +80,14 @@ def _make_sink(layout: Layout, options: WriteOptions) -> Sink:
     parquet = ParquetOptions(
         sorted_by=tuple(map(SortColumn, layout.sort_by)),
         keeps_arrow_types=False,
-        small_group_bytes=SEARCHED_BYTES if layout.is_sorted_by_key else None,
+        small_group_bytes=LOOKUP_ROW_GROUP_BYTES if layout.is_sorted_by_key else None,
         delta_encoding=layout.delta_encoding if options.delta_encoding is None else options.delta_encoding,
         decimals_as_integers=layout.decimals_as_integers,
     )
     return Sink.of(
         "parquet",
         options.compression,
-        row_group_bytes=options.budget.row_group,
+        row_group_bytes=options.budget.row_group_bytes,
         max_file_bytes=options.max_file_bytes,
         parquet=parquet,
     )

@@ -33,7 +33,7 @@ def stage_files(
 ) -> list[WrittenFile]:
     """Write rows as one staged file, or several if the sink limits their size. ``make_name`` gives their final paths."""
     staged = staging.new_name()
-    written = sink.fitting(staging.folder).write(
+    written = sink.limit_to_store(staging.folder).write(
         lambda number: staging.create(f"{staged}-{number}"), schema, batches
     )
     return [
@@ -84,7 +84,7 @@ class FolderWriter(PartitionWriter):
     def begin(self, budget: Budget) -> Iterator[Transaction]:
         files: list[WrittenFile] = []
         with Commit(
-            self.target.table, self.target.named, partial(self.decide_change, files), budget.in_transit
+            self.target.table, self.target.named, partial(self.decide_change, files), budget.io_buffer_bytes
         ) as commit:
             yield _FolderTransaction(self, commit, files)
 
@@ -93,7 +93,7 @@ class _FolderTransaction(Transaction):
     """Holds the commit and its staging area. After a failure the commit deletes that, with all that was written."""
 
     def __init__(self, writer: FolderWriter, commit: Commit, files_to_commit: list[WrittenFile]) -> None:
-        self._writer, self._commit, self._staging = writer, commit, commit.stage
+        self._writer, self._commit, self._staging = writer, commit, commit.staging
         self._files_to_commit = files_to_commit  # The list that the commit passes to `decide_change`.
 
     @property
@@ -102,10 +102,10 @@ class _FolderTransaction(Transaction):
 
     @property
     def spill_folder(self) -> str | None:
-        return self._staging.folder.os_path
+        return self._staging.spill_dir
 
     def share_with_workers(self, rows: Source, budget: Budget) -> Source:
-        sink = Sink("arrow", "none", budget.row_group, _SHARED_FILE_BYTES)
+        sink = Sink("arrow", "none", budget.row_group_bytes, _SHARED_FILE_BYTES)
         # Columns are named by position, since a source's own names may repeat or be empty.
         schema = pa.schema(column.with_name(str(position)) for position, column in enumerate(rows.schema))
         batches = (batch.rename_columns(schema.names) for batch in rows.batches(budget=budget))

@@ -61,7 +61,7 @@ class BlockStore:
 
     def __init__(self, num_parts: int, budget: Budget, serializer: Serializer) -> None:
         self.num_parts, self.budget = num_parts, budget
-        self._disk = Disk(budget.spill_dir, serializer, budget.segment)
+        self._disk = Disk(budget.spill_dir, serializer, budget.segment_bytes)
         self._held: list[_HeldBlock] = []
         self._held_bytes = 0
         self._runs: Runs | None = None
@@ -100,9 +100,9 @@ class BlockStore:
                 num_bytes + estimate_overhead_bytes(table) + _ROUTING_BYTES_PER_ROW * len(table)
             )
             self._add_to_stats(rows_in=rows_in, rows_shuffled=len(table), bytes_shuffled=num_bytes)
-        if self._held_bytes > self.budget.held:
+        if self._held_bytes > self.budget.spill_threshold_bytes:
             with self._spill_lock:  # Writers wait here while the disk is behind.
-                if self._held_bytes > self.budget.held:
+                if self._held_bytes > self.budget.spill_threshold_bytes:
                     self._spill()
 
     def finish(self, bound_spec: BoundSpec) -> Partitions | None:
@@ -111,12 +111,12 @@ class BlockStore:
             self._is_sealed = True
         with self._spill_lock:
             num_rows, row_bytes = self._counts["rows_shuffled"], bound_spec.reduce_row_bytes
-            fits_in_memory = self._held_bytes + row_bytes * num_rows <= self.budget.held
+            fits_in_memory = self._held_bytes + row_bytes * num_rows <= self.budget.spill_threshold_bytes
             if self._held and (self.has_spilled or not fits_in_memory):
                 self._spill()
             if self._runs is not None:
                 working_bytes = self.sizes * (row_bytes + _ROUTING_BYTES_PER_ROW)
-                reader = self._runs.open_reader(self.budget.group, working_bytes)
+                reader = self._runs.open_reader(self.budget.group_bytes, working_bytes)
                 return SpilledPartitions(reader, bound_spec, self._disk, self.budget)
             if not self._held:
                 return None
@@ -186,7 +186,7 @@ class BlockStore:
             self._counts["spills"],
             table.num_rows,
             bytes_written,
-            self.budget.held,
+            self.budget.spill_threshold_bytes,
         )
 
 

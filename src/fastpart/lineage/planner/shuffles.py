@@ -14,7 +14,6 @@ from fastpart.io.scan.inferred_types import check_keys
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy, SortColumn, parse_sort_by
 from fastpart.lineage.dependencies import CoalesceDependency, ShuffleDependency, SplitDependency
-from fastpart.lineage.operators.exchange import bind_single_partition_spec
 from fastpart.lineage.operators.key_filters import KeepPartition
 from fastpart.lineage.operators.rows import AggregateSorted, MergeSorted, SortOrAggregate
 from fastpart.lineage.placement import PendingRanges, Placement, resolve_partitioner
@@ -31,6 +30,7 @@ from fastpart.lineage.planner.pushdown import prune_columns
 from fastpart.partitioners import Partitioner, PartitionIdPassthrough, RangePartitioner, as_partitioner
 from fastpart.shuffle.aggregate.combiner import Combiner
 from fastpart.shuffle.routing import MAX_PARTS, count_parts
+from fastpart.shuffle.within_partition import bind_single_partition_spec
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from fastpart.io.formats.csv.options import CsvOptions
 from fastpart.io.formats.interface import DictionaryColumns, FileMetadata, MetadataRequest, ReadRequest
 from fastpart.io.formats.job_cache import JobCache
 from fastpart.io.formats.registry import DEFAULT_FORMAT, FALLBACK_FORMAT, get_format, iter_formats
-from fastpart.io.storage.fetch import open_unchanged, stamp_of
+from fastpart.io.storage.fetch import open_unchanged, stamp_open_file
 from fastpart.io.storage.location import Location
 
 # The names of the files that a Dataset writes. The middle part keeps an append from replacing those that are there.
@@ -89,7 +89,7 @@ def inspect_file(
     """Read a file's metadata. Give one ``cache`` for all of a job's files, so that a shared schema is parsed once."""
     file_format = get_format(format)
     with translate_read_errors(file, format, csv), file.open() as stream:
-        stamp = stamp_of(file, stream)
+        stamp = stamp_open_file(file, stream)
         if not file_format.is_text and not stream.size():
             raise ValueError("it is empty")
         request = MetadataRequest(file, stamp, csv, keeps_footer, cache or JobCache())
@@ -109,8 +109,7 @@ def read_file(
 ) -> Iterator[pa.RecordBatch]:
     """Yield a file's batches, from the ``prefetched`` bytes if there are any. `ReadRequest` describes the arguments."""
     budget = budget.for_columns(len(columns))
-    each_read_is_a_request = file.store.has_latency and not prefetched
-    buffer_bytes = budget.batch if each_read_is_a_request else 0
+    buffer_bytes = 0 if prefetched else file.store.read_buffer_bytes(budget.batch_bytes)
     request = ReadRequest(
         file, metadata, csv, columns, row_groups, budget, buffer_bytes, dictionary_columns or {}
     )
@@ -125,7 +124,7 @@ def read_first_dictionary(
     file: Location, metadata: FileMetadata, name: str, format: str = DEFAULT_FORMAT
 ) -> pa.Array | None:
     """Return the dictionary with which a column starts, or None if the file has no rows."""
-    position = (metadata.stored or metadata.schema.names).index(name)
+    position = (metadata.stored_names or metadata.schema.names).index(name)
     batches = read_file(file, metadata, format, CsvOptions(), [position], None, Budget(1, 1))
     with closing(batches):  # type: ignore[type-var]
         return next((batch.column(0).dictionary for batch in batches), None)

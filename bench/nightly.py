@@ -1,0 +1,55 @@
+"""The table that a nightly job keeps: a folder a day, each with one file a bucket."""
+
+import numpy as np
+import pyarrow as pa
+
+import fastpart as fp
+
+EVENTS, USERS, DAYS, BUCKETS = 6_000_000, 500_000, 30, 32
+KINDS = ("view", "click", "search", "cart", "purchase", "refund")
+COUNTRIES = ("US", "DE", "IN", "BR", "JP", "FR", "GB", "NG")
+FIRST_MICROSECOND = 1_700_006_400 * 10**6
+MICROSECONDS_A_DAY = 86_400 * 10**6
+
+
+def make_events(rows=EVENTS, users=USERS, days=DAYS, seed=0):
+    """Return events in the order of their times. Each has its own ``id``, and a ``user`` below ``users``."""
+    random = np.random.default_rng(seed)
+    elapsed = np.sort(random.integers(0, days * MICROSECONDS_A_DAY, rows))
+    return pa.table(
+        {
+            "user": random.integers(0, users, rows),
+            "id": np.arange(rows),
+            "seen": pa.array(FIRST_MICROSECOND + elapsed, pa.timestamp("us", "UTC")),
+            "kind": pa.array(KINDS).take(random.integers(0, len(KINDS), rows)),
+            "cents": random.integers(0, 10_000, rows),
+            "score": random.random(rows),
+            "day": (elapsed // MICROSECONDS_A_DAY).astype(np.int32),
+        }
+    )
+
+
+def make_users(users=USERS, seed=1):
+    """Return one row for each user."""
+    random = np.random.default_rng(seed)
+    return pa.table(
+        {
+            "user": np.arange(users),
+            "country": pa.array(COUNTRIES).take(random.integers(0, len(COUNTRIES), users)),
+            "age": random.integers(18, 90, users, np.int32),
+        }
+    )
+
+
+def write_nightly(folder, rows=EVENTS, users=USERS, days=DAYS, buckets=BUCKETS, sort_by="user"):
+    """Write the events in buckets by ``user`` and folders by ``day``, and return the folder's path."""
+    fp.write_buckets(
+        make_events(rows, users, days), str(folder), "user", buckets, sort_by, partition_by="day"
+    )
+    return str(folder)
+
+
+def write_users(folder, users=USERS, buckets=BUCKETS):
+    """Write the users in sorted buckets that line up with the events', and return the folder's path."""
+    fp.write_buckets(make_users(users), str(folder), "user", buckets, "user")
+    return str(folder)

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import SparkSession
 
 import fastpart as fp
@@ -44,6 +45,25 @@ def week(spark, folder):
 
     spark.sql("INSERT INTO orders SELECT id, 600, 'late', 5 FROM range(30)")
     yield "Saturday: Spark appends to Friday"
+
+    changes = pa.table(
+        {
+            "customer": [10, 11, 0],
+            "day": [1, 1, 1],
+            "cents": [90, None, 5],
+            "coupon": ["refund", None, None],
+            "op": ["U", "D", "I"],
+        }
+    )
+    fp.upsert(changes, orders, on=["customer", "day"], delete_where=pc.field("op") == "D")
+    spark.sql("REFRESH TABLE orders")
+    yield "Saturday night: fastpart applies a feed of changes"
+
+    fp.delete(orders, keys=[7])
+    fp.delete(customers, keys=[7])
+    spark.sql("REFRESH TABLE orders")
+    spark.sql("REFRESH TABLE customers")
+    yield "Sunday morning: fastpart erases a customer"
 
     fp.compact(orders)
     spark.sql("REFRESH TABLE orders")

@@ -8,6 +8,10 @@ __version__ = "0.1.0"
 # A layer loads on first use, so that assigning a key does not pay for Parquet, the shuffle or Dask.
 _LAYERS = {
     "_runtime.threads": ["get_num_threads", "set_num_threads"],
+    "buckets.change.applying": ["RowChanges"],
+    "buckets.change.delete": ["delete"],
+    "buckets.change.upsert": ["upsert"],
+    "buckets.describe": ["TableDescription"],
     "buckets.compaction": ["Compaction", "Merge", "compact"],
     "buckets.table": ["Table", "open_table"],
     "buckets.findings": ["Verification"],
@@ -24,6 +28,7 @@ _LAYERS = {
         "RefusedKeyError",
         "SchemaMismatchError",
         "SumOverflowError",
+        "WriteConflictError",
     ],
     "grouping": ["Plan", "balance", "coalesce", "coalesce_adaptive", "round_robin"],
     "io.options": ["CsvOptions"],
@@ -69,9 +74,13 @@ if TYPE_CHECKING:
     from fastpart import hashes as hashes
     from fastpart._runtime.threads import get_num_threads as get_num_threads
     from fastpart._runtime.threads import set_num_threads as set_num_threads
+    from fastpart.buckets.change.applying import RowChanges as RowChanges
+    from fastpart.buckets.change.delete import delete as delete
+    from fastpart.buckets.change.upsert import upsert as upsert
     from fastpart.buckets.compaction import Compaction as Compaction
     from fastpart.buckets.compaction import Merge as Merge
     from fastpart.buckets.compaction import compact as compact
+    from fastpart.buckets.describe import TableDescription as TableDescription
     from fastpart.buckets.findings import Verification as Verification
     from fastpart.buckets.table import Table as Table
     from fastpart.buckets.table import open_table as open_table
@@ -88,6 +97,7 @@ if TYPE_CHECKING:
     from fastpart.errors import RefusedKeyError as RefusedKeyError
     from fastpart.errors import SchemaMismatchError as SchemaMismatchError
     from fastpart.errors import SumOverflowError as SumOverflowError
+    from fastpart.errors import WriteConflictError as WriteConflictError
     from fastpart.grouping import Plan as Plan
     from fastpart.grouping import balance as balance
     from fastpart.grouping import coalesce as coalesce

@@ -88,6 +88,10 @@ class FileChangedError(FastpartError, OSError):
     """A file is no longer the one that was listed or opened."""
 
 
+class WriteConflictError(FileChangedError):
+    """Another writer has added, rewritten or deleted rows that a change depends on. The change has not been made."""
+
+
 class CommitUnknownError(FastpartError, OSError):
     """The outcome of a write's commit is unknown. Its table is whole either way."""
 

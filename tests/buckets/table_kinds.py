@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+import duckdb
 
 import fastpart as fp
 from tests.buckets.iceberg_tables import new_table
@@ -15,11 +14,22 @@ class Tables:
     def __init__(self, kind):
         self.kind = kind
 
-    def create(self, rows, key="id", count=4, name="t", **options):
+    def create(self, rows, key="id", count=4, name="t", partition_by=None, **options):
         """Write a table that is bucketed and sorted by ``key``, and return what stands for it in fastpart's calls."""
-        table = new_table(key, rows, count, name) if self.kind == "iceberg" else name
-        fp.write_buckets(rows, table, key, count, key, scheme=self.kind, **options)
+        if self.kind != "iceberg":
+            fp.write_buckets(
+                rows, name, key, count, key, partition_by=partition_by, scheme=self.kind, **options
+            )
+            return name
+        table = new_table(key, rows, count, name)
+        if partition_by:
+            table.update_spec().add_identity(partition_by).commit()
+        fp.write_buckets(rows, table, key, count, key, **options)
         return table
+
+    def for_rival(self, table):
+        """Return what another program would have for the same table."""
+        return table.catalog.load_table(table.name()) if self.kind == "iceberg" else table
 
     def list_files(self, table):
         """Return the paths of the table's data files, as its own readers would find them."""
@@ -30,4 +40,18 @@ class Tables:
         return sorted(Path(table).rglob("*.parquet"))
 
     def read_without_fastpart(self, table):
-        return pa.concat_tables([pq.ParquetFile(path).read() for path in self.list_files(table)])
+        files = list(map(str, self.list_files(table)))
+        has_folders = self.kind != "iceberg"
+        return duckdb.read_parquet(files, hive_partitioning=has_folders, union_by_name=True).to_arrow_table()
+
+
+def run_once_at(step, action):
+    """Return a ``progress=`` function that acts as a rival when a step has ended, and so before the commit."""
+    done = []
+
+    def progress(name, share):
+        if name == step and share == 1 and not done:
+            done.append(True)
+            action()
+
+    return progress

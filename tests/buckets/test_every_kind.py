@@ -200,12 +200,7 @@ def test_a_table_can_be_merged_into_one_file_a_bucket(tables):
     table = tables.create(ROWS)
     num_files = len(tables.list_files(table))
     fp.write_buckets(MORE, table, mode="append")
-    if tables.kind == "iceberg":
-        with pytest.raises(NotImplementedError, match="compaction"):
-            fp.compact(table)
-        fp.write_buckets(table, table, mode="overwrite")
-    else:
-        assert fp.compact(table).files_after == num_files
+    assert fp.compact(table, dry_run=True).files_after == fp.compact(table).files_after == num_files
     assert len(tables.list_files(table)) == num_files and fp.verify_buckets(table).ok
     assert read(table) == in_order(pa.concat_tables([ROWS, MORE]))
 

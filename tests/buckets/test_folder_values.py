@@ -115,7 +115,12 @@ def test_an_append_stores_columns_in_the_tables_order():
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("a.csv", b""), ("a.csv", b"\xef\xbb\xbf\r\n"), ("a.csv.gz", gzip.compress(b"")), ("a.parquet", b"")],
+    [
+        ("a.csv", b""),
+        ("a.csv", b"\xef\xbb\xbf\r\n"),
+        ("a.csv.gz", gzip.compress(b"", mtime=0)),
+        ("a.parquet", b""),
+    ],
 )
 def test_a_source_of_no_bytes_empties_no_table(name, content):
     Path(name).write_bytes(content)

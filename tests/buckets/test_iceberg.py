@@ -192,14 +192,14 @@ def test_what_cannot_be_done_is_refused_by_name():
     for options, cause in [
         ({"mode": "replace"}, "replace"),
         ({"num_buckets": 5}, "num_buckets is 4"),
-        ({"add_columns": True}, "add_columns"),
+        ({"mode": "overwrite_partitions"}, "no partitions"),
     ]:
         with pytest.raises((ValueError, NotImplementedError), match=cause):
             fp.write_buckets(ROWS, table, **options)
     with pytest.raises(ValueError, match="no column for the source's 'other'"):
         fp.write_buckets({"id": [1], "other": [2]}, table)
-    with pytest.raises(NotImplementedError, match="compaction"):
-        fp.compact(table)
+    with pytest.raises(NotImplementedError, match="out="):
+        fp.compact(table, "elsewhere")
     with pytest.raises(NotImplementedError, match="orc"):
         fp.write_buckets(ROWS, new_table(name="orc", **{"write.format.default": "orc"}))
     text = Path(path := table.metadata_location.removeprefix("file://")).read_text()

@@ -99,8 +99,9 @@ def test_every_value_comes_back(tables, seed):
         )
 
     check(6)
-    if tables.kind == "iceberg":  # A rewrite from itself is its compaction.
-        fp.write_buckets(table, table, mode="overwrite")
-    else:
-        fp.compact(table)
+    fp.compact(table)
     check(2)
+    fp.upsert(as_another_writer_has_them(draw, rows[35:45], schema), table, "id")
+    check(4)
+    fp.delete(table, [rows.pop()["id"]])
+    check(4)

@@ -58,7 +58,7 @@ def reads(monkeypatch):
         return formats.inspect_file(file, *rest)
 
     def read(file, contents, format, csv, columns, groups, *rest):
-        seen["columns"].update(contents.stored[at] for at in columns)
+        seen["columns"].update(contents.stored_names[at] for at in columns)
         seen["groups"] += len(contents.row_groups if groups is None else groups)
         return formats.read_file(file, contents, format, csv, columns, groups, *rest)
 

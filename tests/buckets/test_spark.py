@@ -14,6 +14,9 @@ import pytest
 
 import fastpart as fp
 from fastpart.cli import cli
+from tests.buckets.change.month import run_month
+from tests.buckets.change.rows import events, in_order, read
+from tests.buckets.table_kinds import Tables
 from tests.buckets.test_folder_values import FOLDER_NAMES
 
 pytestmark = pytest.mark.live
@@ -176,7 +179,7 @@ def test_a_week_of_writes_in_turn(spark, sql, tmp_path):
     fp.write_buckets(job["sales"](8), "orders", "customer", 4, "customer", mode="append", add_columns=True)
     sql("REFRESH TABLE orders")
     agree()
-    assert counts == [49, 89, 136, 144, 189, 219, 219, 47]
+    assert counts == [49, 89, 136, 144, 189, 219, 219, 214, 214, 47]
 
 
 def test_timestamp_folders_are_the_ones_that_spark_adds(sql, tmp_path):
@@ -230,3 +233,12 @@ def test_spark_sees_no_change_after_a_compaction(spark, tmp_path):
 
     before = read()
     assert fp.compact(folder).files_after == 1 and read() == before
+
+
+def test_it_joins_a_month_of_changes_without_a_shuffle(sql):
+    table, _ = run_month(Tables("spark-sql"), seed=2)
+    fp.upsert(events((1, 1, 99, "last", 0)), table, ["user", "id"])
+    declare(sql, fp.open_table(table), "month")
+    declare(sql, fp.write_buckets({"user": range(12)}, "users", "user", 4, "user"), "users")
+    joined = sql("SELECT * FROM month LEFT JOIN users USING (`user`)")
+    assert "Exchange" not in plan(joined) and in_order(joined.toArrow()) == read(table)

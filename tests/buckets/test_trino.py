@@ -7,7 +7,10 @@ import pyarrow as pa
 import pytest
 
 import fastpart as fp
+from tests.buckets.change.month import run_month
+from tests.buckets.change.rows import events, read
 from tests.buckets.iceberg_tables import ROWS, new_table
+from tests.buckets.table_kinds import Tables
 from tests.oracle.trino import trino_server
 
 pytestmark = pytest.mark.live
@@ -99,3 +102,26 @@ def test_it_writes_into_our_folders_of_numbers(sql):
     Path("t").rename("before"), Path("t").mkdir()
     sql("INSERT INTO numbers VALUES (1, 1.50, 1E-4), (2, 100.00, 1E7)")
     assert set(Path("t").glob("d=*/f=*")) == ours
+
+
+@pytest.mark.parametrize("kind", ["hive-v2", "iceberg"])
+def test_it_reads_a_month_of_changes(sql, kind):
+    table, _ = run_month(Tables(kind), seed=2)
+    fp.upsert(events((1, 1, 99, "last", 0)), table, ["user", "id"])
+    if kind == "iceberg":
+        name = "iceberg.shop.month"
+        sql(
+            f"CALL iceberg.system.register_table('shop', 'month', '{table.location()}', '{Path(table.metadata_location).name}')"
+        )
+    else:
+        name = "month"
+        for statement in fp.open_table(table).ddl(name):
+            sql(statement)
+    # Each user is a look-up of its own, so that Trino relies on the buckets.
+    tests = [*(f"= {user}" for user in range(12)), "IS NULL"]
+    found, _ = sql(
+        " UNION ALL ".join(
+            f'SELECT "user", id, seen, note, day FROM {name} WHERE "user" {test}' for test in tests
+        )
+    )
+    assert sorted(map(repr, found)) == sorted(repr(list(row.values())) for row in read(table))

@@ -57,7 +57,7 @@ class Compaction:
 
 
 def compact(
-    path: PathLike,
+    path: Any,
     out: PathLike | None = None,
     target_size: int | str = "128MB",
     *,
@@ -78,7 +78,8 @@ def compact(
     afterwards: those stay as they are.
 
     Args:
-        path: A folder; or, to choose partition folders, one of them or a glob.
+        path: A folder; or, to choose partition folders, one of them or a glob; or a PyIceberg table, which is
+            compacted in place, as one snapshot.
         out, filesystem: The new folder, and the pyarrow or fsspec filesystem that holds both.
         target_size: Bytes, or a size such as "128MB".
         dry_run: Whether only to plan.

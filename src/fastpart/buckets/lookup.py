@@ -7,7 +7,7 @@ import pyarrow as pa
 from fastpart.keys.columns import read_column
 from fastpart.keys.names import Names, resolve_names
 from fastpart.keys.types import plain_type
-from fastpart.layouts.table import BucketedFiles
+from fastpart.layouts.bucketed_files import BucketedFiles
 
 
 def lookup_rows(stored: BucketedFiles, by: list[str], keys: Any, columns: Names | None) -> pa.Table:
@@ -16,10 +16,8 @@ def lookup_rows(stored: BucketedFiles, by: list[str], keys: Any, columns: Names 
     from fastpart.lineage.jobs import Job
     from fastpart.lineage.planner.lookups import plan_lookup
 
-    if not by:
-        raise ValueError("the table has no bucket key to look up; filter its dataset instead")
     schema = stored.files.schema
-    key_table = read_keys(keys, pa.schema([(name, plain_type(schema.field(name).type)) for name in by]))
+    key_table = read_wanted_keys(keys, schema, by)
     if columns is None:
         return Job.of().collect(plan_lookup(stored, key_table, None))
     returned = resolve_names(schema.names, columns, as_key=True)
@@ -27,8 +25,11 @@ def lookup_rows(stored: BucketedFiles, by: list[str], keys: Any, columns: Names 
     return Job.of().collect(plan_lookup(stored, key_table, with_keys)).select(returned)
 
 
-def read_keys(keys: Any, schema: pa.Schema) -> pa.Table:
+def read_wanted_keys(keys: Any, table_schema: pa.Schema, by: list[str]) -> pa.Table:
     """Cast keys, in any form that `Table.lookup` takes, to a table of the key columns."""
+    if not by:
+        raise ValueError("the table has no bucket key, so give a condition on its columns instead of keys")
+    schema = pa.schema([(name, plain_type(table_schema.field(name).type)) for name in by])
     if _is_single_value(keys):
         keys = [keys]
     if hasattr(keys, "columns") or isinstance(keys, dict):

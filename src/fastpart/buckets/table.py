@@ -11,12 +11,13 @@ from fastpart.io.scan.snapshots import retry_after_commits
 from fastpart.io.storage.uri import without_secrets
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy
+from fastpart.layouts.bucketed_files import BucketedFiles
 from fastpart.layouts.description import StatedLayout, TableLayout
 from fastpart.layouts.resolve import resolve_table
-from fastpart.layouts.table import BucketedFiles
 from fastpart.partitioners import Partitioner
 
 if TYPE_CHECKING:
+    from fastpart.buckets.describe import TableDescription
     from fastpart.lineage.dataset import Dataset
 
 
@@ -56,6 +57,15 @@ class Table:
         from fastpart.lineage.plan import plan_bucket_scan
 
         return to_dataset(plan_bucket_scan(self._files))
+
+    def describe(self, target_size: int | str = "128MB") -> "TableDescription":
+        """Count the rows, files and bytes, and tell whether `compact` with this ``target_size`` would help.
+
+        It reads each file's footer, and none of its rows.
+        """
+        from fastpart.buckets.describe import describe_table
+
+        return describe_table(self.layout, self._files, target_size)
 
     def lookup(self, keys: Any, columns: Names | None = None) -> pa.Table:
         """Return the rows that have any of ``keys``, bucket by bucket. None finds the rows whose key is null.

@@ -123,7 +123,7 @@ def write_buckets(
         sort_by: The columns that order each file.
         partition_by: The columns of ``column=value`` folders, each with its own buckets.
         mode: "error", "append", "overwrite" or "overwrite_partitions" (those that the rows fall in), which keep the
-            layout; or "replace", which may change it, and whose source may be the table itself.
+            layout; or "replace", which may change it. The source of the last two may be the table itself.
         add_columns: Whether the table gains the source's other columns and struct fields, and those that the source lacks are null.
         types: Casts columns first: by name, or one for each key.
         max_file_size: Starts another file for a bucket before this size.

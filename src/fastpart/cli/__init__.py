@@ -15,8 +15,9 @@ import click
 from fastpart import __version__
 from fastpart.cli.assign import assign
 from fastpart.cli.bucket import bucket
+from fastpart.cli.changes import delete, upsert
 from fastpart.cli.skew import skew
-from fastpart.cli.tables import compact, lookup, verify
+from fastpart.cli.tables import compact, info, lookup, verify
 from fastpart.cli.terminal import Commands, printable, set_up_logging
 
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000  # At Python's 700, the imports alone cause a hundred.
@@ -34,7 +35,10 @@ verbose_option = click.option(
 
 @click.group(
     cls=Commands,
-    commands=[verbose_option(command) for command in (assign, bucket, lookup, verify, skew, compact)],
+    commands=[
+        verbose_option(command)
+        for command in (assign, bucket, lookup, delete, upsert, info, verify, skew, compact)
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="fastpart")

@@ -53,16 +53,7 @@ if TYPE_CHECKING:
 @click.option("--write-empty", is_flag=True, help="Write a file for each empty bucket too.")
 @options.compression_option
 @options.delta_encoding_option
-@click.option(
-    "--type",
-    "typed",
-    metavar="COL:TYPE",
-    multiple=True,
-    help="Store a column as this type. Repeat for several.",
-)
-@click.option(
-    "--infer-types", is_flag=True, help="Infer the types of other CSV columns, which else stay text."
-)
+@options.typing_options
 @options.reading_options
 def bucket(
     source: str,

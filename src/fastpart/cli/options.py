@@ -1,5 +1,6 @@
 """Options that several commands share, and what they stand for."""
 
+import csv
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from inspect import signature
@@ -52,16 +53,29 @@ memory_options = _combine(
         help="Where to spill.  [default: beside a local table, else the temporary folder]",
     ),
 )
+catalog_option = click.option(
+    "--catalog",
+    metavar="NAME",
+    help="Take the table as an Iceberg table's name in this catalog of PyIceberg's configuration.",
+)
 table_options = _combine(
     click.option(
         "--scheme",
         metavar="NAME",
         help="The layout: spark-sql, hive-v1 or hive-v2.  [default: the manifest's, or spark-sql]",
     ),
+    catalog_option,
+)
+typing_options = _combine(
     click.option(
-        "--catalog",
-        metavar="NAME",
-        help="Take the table as an Iceberg table's name in this catalog of PyIceberg's configuration.",
+        "--type",
+        "typed",
+        metavar="COL:TYPE",
+        multiple=True,
+        help="Store a column as this type. Repeat for several.",
+    ),
+    click.option(
+        "--infer-types", is_flag=True, help="Infer the types of other CSV columns, which else stay text."
     ),
 )
 compression_option = click.option(
@@ -156,6 +170,13 @@ def _split_column(spec: str) -> tuple[str, str]:
     return spec, ""
 
 
+def parse_keys(texts: Sequence[str], num_columns: int) -> list[Any]:
+    """A key of several columns is a line of CSV, in which an empty field is null."""
+    if num_columns == 1:
+        return list(texts)
+    return [tuple(part or None for part in row) for row in csv.reader(texts)]
+
+
 def load_table(name: str, catalog: str | None) -> Any:
     """Return a table's path as it is, or the PyIceberg table of that name."""
     if catalog is None:
@@ -195,8 +216,8 @@ def open_keyed(path: str, by: Sequence[str], settings: dict[str, Any]) -> "Files
 
     keys, stated = parse_columns(by)
     types = typed_columns(settings.pop("typed", ()))
-    csv: Any = reading_keywords(settings)
-    reading = ReadOptions.of(csv.pop("format"), None, csv, settings.pop("infer_types", False))
+    keywords: Any = reading_keywords(settings)
+    reading = ReadOptions.of(keywords.pop("format"), None, keywords, settings.pop("infer_types", False))
     files = open_files(path, replace(reading, types_by_position=True), keys, types | stated)
     settings["key_types"] = list(map(stated.get, keys))  # As spelled, which may say more than Arrow's.
     check_keys(files, files.keys)

@@ -1,4 +1,4 @@
-"""``fastpart lookup``, ``verify`` and ``compact``."""
+"""``fastpart lookup``, ``info``, ``verify`` and ``compact``."""
 
 import json
 import sys
@@ -39,8 +39,6 @@ def lookup(
     Example:
       fastpart lookup orders 17 99 --columns id --columns amount
     """
-    import csv
-
     from fastpart.buckets.table import open_table
     from fastpart.io.sink import Sink, wrap_without_closing, write_file
     from fastpart.io.storage.location import locate
@@ -49,10 +47,7 @@ def lookup(
     names, types = options.parse_columns(by)
     place = options.load_table(path, catalog)
     table = open_table(place, names, count, scheme=scheme, types=types or None)
-    wanted: list[Any] = list(keys)
-    if len(table.layout.by) != 1:
-        wanted = [tuple(part or None for part in row) for row in csv.reader(keys)]
-    rows = table.lookup(wanted, columns or None)
+    rows = table.lookup(options.parse_keys(keys, len(table.layout.by)), columns or None)
     if output is None or output == "-":
         Sink.of("csv", None).write(lambda _: wrap_without_closing(binary_output()), rows.schema, [rows])
         sys.stdout.flush()
@@ -61,6 +56,32 @@ def lookup(
     if resolve_table(place).would_read(file):
         raise ValueError(f"the output {file} lies in the table; write elsewhere")
     write_file(file, rows.schema, [rows])
+
+
+@click.command(short_help="Show a bucketed table's layout and size, and whether compact would help.")
+@click.argument("path", metavar="TABLE")
+@click.option("--json", "as_json", is_flag=True, help="Print it as JSON, with each bucket's rows.")
+@options.by_option(required=False)
+@click.option("-n", "--num-buckets", "count", type=int, metavar="N", help="The number of buckets.")
+@options.table_options
+def info(
+    path: str, as_json: bool, by: tuple[str, ...], count: int | None, scheme: str | None, catalog: str | None
+) -> None:
+    """Show the layout of TABLE, its rows, files and bytes, their spread over the buckets, and whether compact would help.
+
+    For a table that has no manifest, give --by and -n as its DDL has them.
+
+    \b
+    Example:
+      fastpart info orders
+    """
+    from fastpart.buckets.table import open_table
+
+    names, types = options.parse_columns(by)
+    description = open_table(
+        options.load_table(path, catalog), names, count, scheme=scheme, types=types or None
+    ).describe()
+    show(json.dumps(description.to_dict()) if as_json else str(description))
 
 
 @click.command(short_help="Check a bucketed table, ours or Spark's.")

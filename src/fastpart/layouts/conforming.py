@@ -79,6 +79,20 @@ def open_source_for_table(
     return rows
 
 
+def select_stored_columns(
+    source: pa.Schema, table_names: Sequence[str], control_columns: Sequence[str]
+) -> pa.Schema:
+    """Return a source's columns without those that only steer an upsert."""
+    if not control_columns:
+        return source
+    stored = [
+        column
+        for column in source
+        if has_column(table_names, column.name) or not has_column(control_columns, column.name)
+    ]
+    return pa.schema(stored, source.metadata)
+
+
 def match_to_table(
     schema: pa.Schema, table_schema: pa.Schema, stated_names: Sequence[str], *, fills_fields: bool
 ) -> pa.Schema:

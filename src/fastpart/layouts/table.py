@@ -1,38 +1,23 @@
 """The interface behind which every kind of table stands.
 
-`buckets/` opens, looks up, writes, verifies and compacts a table through `TableHandle` alone. There are two
+`buckets/` opens, looks up, writes, changes, verifies and compacts a table through `TableHandle` alone. There are two
 implementations: `folder.table.FolderTable` for Spark's and Hive's layouts, and `iceberg.table.IcebergTable`.
 `resolve.resolve_table` chooses between them.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from fastpart.io.options import ReadOptions
 from fastpart.io.scan.files import Files
-from fastpart.io.scan.fragments import Fragment
 from fastpart.io.storage.location import Location
 from fastpart.keys import Types
+from fastpart.layouts.bucketed_files import BucketedFiles
+from fastpart.layouts.changing import TableEditor
 from fastpart.layouts.compacting import CompactionOptions, FileMerger
 from fastpart.layouts.description import StatedLayout, TableLayout
-from fastpart.layouts.row_checks import BucketSpec
 from fastpart.layouts.verifying import TableToVerify
 from fastpart.layouts.writing import PreparedWrite, WriteOptions
-
-
-@dataclass(frozen=True)
-class BucketedFiles:
-    """The data files of one committed state of a table, by bucket.
-
-    Attributes:
-        bucket_spec: What the table claims of each file. It is None if the files do not all follow one layout, and
-            then each file is a group of its own in ``buckets``.
-    """
-
-    files: Files
-    bucket_spec: BucketSpec | None
-    buckets: list[list[Fragment]]
 
 
 class OpenedTable(NamedTuple):
@@ -63,6 +48,10 @@ class TableHandle(ABC):
 
         It changes nothing, and refuses whatever can be refused before the rows are read.
         """
+
+    @abstractmethod
+    def prepare_change(self, source: Any, options: WriteOptions) -> TableEditor:
+        """List the table's newest state for an upsert from ``source``, or for a delete if that is None. It changes nothing."""
 
     @abstractmethod
     def list_files_to_verify(self, stated: StatedLayout) -> TableToVerify:

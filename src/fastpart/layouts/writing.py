@@ -23,18 +23,26 @@ WriteMode = Literal["error", "append", "overwrite", "overwrite_partitions", "rep
 
 @dataclass(frozen=True, kw_only=True)
 class WriteOptions:
-    """The arguments of `write_buckets` that concern the table, after they have been checked."""
+    """The arguments of `write_buckets` or `upsert` that concern the table, after they have been checked.
 
-    mode: WriteMode
-    stated: StatedLayout
-    add_columns: bool
-    write_empty: bool
-    compression: str | None
-    delta_encoding: bool | None
-    max_file_bytes: int | None
-    reading: ReadOptions
+    Attributes:
+        has_delete_rows: Whether some of the source's rows may only name rows to delete, and are never written. The
+            source may then lack columns, and have nulls in required ones.
+        control_columns: Those of the source that steer an upsert. They are stored only if the table has them.
+    """
+
     budget: Budget
-    is_on_cluster: bool
+    mode: WriteMode = "append"
+    stated: StatedLayout = field(default_factory=StatedLayout)
+    add_columns: bool = False
+    write_empty: bool = False
+    compression: str | None = None
+    delta_encoding: bool | None = None
+    max_file_bytes: int | None = None
+    reading: ReadOptions = field(default_factory=ReadOptions)
+    is_on_cluster: bool = False
+    has_delete_rows: bool = False
+    control_columns: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -26,10 +26,10 @@ from fastpart.io.sink import Sink
 from fastpart.io.storage.location import PathLike, locate
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy
+from fastpart.layouts.bucketed_files import BucketedFiles
 from fastpart.layouts.folder.target import WriteTarget
 from fastpart.layouts.folder.write.plain_writer import PlainMode, PlainWriter, read_stored_schema
 from fastpart.layouts.resolve import resolve_table
-from fastpart.layouts.table import BucketedFiles
 from fastpart.lineage import actions
 from fastpart.lineage.dependencies import Dependency
 from fastpart.lineage.explain import Explanation, Stages

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +15,7 @@ from fastpart._arrow.batches import Batches, slice_by_bytes
 from fastpart._checks import is_a
 from fastpart._runtime.budget import DEFAULT_BUDGET, Budget, SpillDir
 from fastpart._runtime.progress import Progress, ProgressMeter
+from fastpart._runtime.threads import run_each
 from fastpart.io.scan.files import Files
 from fastpart.io.scan.source import InMemory, Source
 from fastpart.lineage.dependencies import ShuffleDependency
@@ -107,6 +108,28 @@ class Job:
         )
         run_as_tasks()
         raise failure
+
+    def map(self, work: Callable[[Any, Budget], Any], items: Sequence[Any], step: str) -> list[Any]:
+        """Return ``work(item, budget)`` for each item, as tasks that read no plan, and report that as ``step``.
+
+        On a cluster, all three must pickle, and a task may run more than once.
+        """
+        meter = ProgressMeter(self.progress, step, len(items))
+        if self.client is None:
+
+            def run_task(item: Any) -> Any:
+                result = work(item, self.budget)
+                meter.add(1)
+                return result
+
+            results = run_each(run_task, items)
+        else:
+            from fastpart.lineage.engines.dask.cluster import DaskEngine
+
+            with closing(DaskEngine(self.client, self.budget)) as engine:
+                results = engine.map(work, items, meter)
+        meter.finish()
+        return results
 
     def collect(self, node: Node) -> pa.Table:
         """Return all of a plan's rows, in order."""

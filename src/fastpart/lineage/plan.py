@@ -14,7 +14,7 @@ from fastpart.grouping.locations import Host, read_locations
 from fastpart.io.scan.files import Files
 from fastpart.io.scan.inferred_types import InferredTypes
 from fastpart.io.scan.source import Source
-from fastpart.layouts.table import BucketedFiles
+from fastpart.layouts.bucketed_files import BucketedFiles
 from fastpart.lineage.dependencies import Dependency, OneToOneDependency, ShuffleDependency
 from fastpart.lineage.operators.base import Step
 from fastpart.lineage.operators.file_scans import FileGroup, FileScan

@@ -8,13 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart._arrow.batches import Batches
+from fastpart._arrow.row_sets import RowSet
 from fastpart._runtime.budget import DEFAULT_BUDGET, Budget
 from fastpart._runtime.progress import ProgressMeter
 from fastpart.errors import FileChangedError, RefusedKeyError
 from fastpart.io import text_types
 from fastpart.io.formats.access import inspect_file, read_file
 from fastpart.io.formats.csv.options import CsvOptions
-from fastpart.io.formats.interface import FileFormat, FileMetadata
+from fastpart.io.formats.interface import FileFormat, FileMetadata, RowGroupStatistics
 from fastpart.io.formats.parquet.passthrough import (
     cast_to_passthrough,
     has_passthrough_text,
@@ -133,6 +134,23 @@ class Fragment:
     def partition(self) -> Hashable:
         """A value that is equal for fragments that have the same `partition_values`."""
         return self.name.rpartition("/")[0]
+
+    @property
+    def partition_id(self) -> Hashable:
+        """A value that is equal for the files of one partition, which a compaction may merge if they share a bucket."""
+        return self.partition
+
+    def read_listed_statistics(self, schema: pa.Schema) -> RowGroupStatistics:
+        """Return what its table's own metadata says of these columns in the whole file. It does not open the file."""
+        return {}
+
+    def read_deleted_rows(self) -> RowSet | None:
+        """Return the positions of the rows that `batches` leaves out, if its table has deleted any."""
+        return None
+
+    def with_deleted_rows(self) -> "Fragment":
+        """Return a fragment that yields every row in the file, so that a row's position can be counted."""
+        return self
 
     def partition_values(self, schema: pa.Schema) -> dict[str, pa.Scalar]:
         """Return the values that the names of its folders give any of these columns."""

@@ -43,6 +43,7 @@ _MIRRORED = {
     "equal": "equal",
     "not_equal": "not_equal",
 }
+_MAX_LISTED_KEYS = 4096
 _MAX_DEPTH = 64  # Of and, or and not within each other. What lies deeper is not used.
 
 
@@ -56,23 +57,38 @@ class RowFilter(Protocol):
     def may_be_in(self, row_groups: list[RowGroupStatistics]) -> list[bool]:
         """Tell for each row group whether it may hold a wanted row."""
 
+    def may_be_under(self, fragments: Sequence[Fragment]) -> list[bool]:
+        """Tell for each fragment whether its partition folder may hold a wanted row."""
+
 
 class _ValueSet(NamedTuple):
     values: list[Any]  # In order, and of the column's `comparable_type`.
     has_null: bool
+    is_range: bool = False  # Whether it has only the least and the greatest, and stands for all between them.
 
     @classmethod
     def of(cls, values: pa.Array | pa.ChunkedArray) -> Self:
-        chunks = getattr(values, "chunks", [values])
         column_type = comparable_type(values.type)
-        distinct = {value for chunk in chunks for value in chunk.view(column_type).to_pylist()}
+        chunks = [chunk.view(column_type) for chunk in getattr(values, "chunks", [values])]
+        distinct = {value for chunk in chunks for value in chunk.to_pylist()}
         return cls(sorted(distinct - {None}), None in distinct)
+
+    @classmethod
+    def covering(cls, values: pa.ChunkedArray) -> Self:
+        """Return a set that has at least these values. A great many would hit nearly every row group in their range."""
+        if len(values) - values.null_count <= _MAX_LISTED_KEYS:
+            return cls.of(values)
+        column_type = comparable_type(values.type)
+        ends = pc.min_max(pa.chunked_array([chunk.view(column_type) for chunk in values.chunks], column_type))
+        return cls([ends["min"].as_py(), ends["max"].as_py()], values.null_count > 0, is_range=True)
 
     def may_be_in(self, column: ColumnStatistics) -> bool:
         if self.has_null and column.has_nulls:
             return True
         if column.least is None:
             return False
+        if self.is_range:
+            return self.values[0] <= column.greatest and column.least <= self.values[-1]
         index = bisect_left(self.values, column.least)
         return index < len(self.values) and self.values[index] <= column.greatest
 
@@ -86,14 +102,29 @@ class KeyFilter:
 
     @classmethod
     def of(cls, keys: pa.Table) -> Self:
+        """``keys`` must have plain types."""
         schema = pa.schema([field for field in keys.schema if has_usable_statistics(field.type)])
-        return cls(schema, {name: _ValueSet.of(keys[name]) for name in schema.names})
+        return cls(schema, {name: _ValueSet.covering(keys[name]) for name in schema.names})
 
     def may_be_in(self, row_groups: list[RowGroupStatistics]) -> list[bool]:
         return [self._may_be_in_group(statistics) for statistics in row_groups]
 
+    def may_be_under(self, fragments: Sequence[Fragment]) -> list[bool]:
+        verdicts = {}
+        for partition, example in {fragment.partition: fragment for fragment in fragments}.items():
+            values = example.partition_values(self.schema)
+            verdicts[partition] = self._may_be_in_group(
+                {name: _describe_constant(value) for name, value in values.items()}
+            )
+        return [verdicts[fragment.partition] for fragment in fragments]
+
     def _may_be_in_group(self, statistics: RowGroupStatistics) -> bool:
         return all(self.values[name].may_be_in(column) for name, column in statistics.items())
+
+
+def _describe_constant(value: pa.Scalar) -> ColumnStatistics:
+    comparable = pa.repeat(value, 1).view(comparable_type(value.type))[0].as_py()
+    return ColumnStatistics(comparable, comparable, has_nulls=comparable is None)
 
 
 class _Outcomes(NamedTuple):
@@ -117,6 +148,11 @@ class ExpressionFilter:
 
     expression: pc.Expression
     schema: pa.Schema
+
+    @classmethod
+    def of(cls, expression: pc.Expression, schema: pa.Schema, columns: Sequence[str]) -> Self:
+        """``columns`` are those of the schema that the expression names."""
+        return cls(expression, pa.schema([(name, plain_type(schema.field(name).type)) for name in columns]))
 
     def may_be_in(self, row_groups: list[RowGroupStatistics]) -> list[bool]:
         return self._may_be_true(partial(self._test_statistics, row_groups), len(row_groups))
@@ -282,10 +318,30 @@ def _find_outcomes(function: str, literals: _ValueSet, column: ColumnStatistics)
     return (may_equal, may_differ) if function == "equal" else (may_differ, may_equal)
 
 
+def prune_files(fragments: Sequence[Fragment], wanted: Sequence[RowFilter]) -> list[bool]:
+    """Tell for each fragment, without opening it, whether it may hold rows that pass all the ``wanted`` filters."""
+    by_folder = [row_filter.may_be_under(fragments) for row_filter in wanted]
+    return [
+        all(verdicts) and _passes_listed_statistics(fragment, wanted)
+        for fragment, *verdicts in zip(fragments, *by_folder, strict=True)
+    ]
+
+
+def _passes_listed_statistics(fragment: Fragment, wanted: Sequence[RowFilter]) -> bool:
+    for row_filter in wanted:
+        statistics = fragment.read_listed_statistics(row_filter.schema)
+        if statistics and row_filter.may_be_in([statistics]) == [False]:
+            logger.debug("skipping %s by what its table lists of it", fragment.name)
+            return False
+    return True
+
+
 def prune_row_groups(fragment: Fragment, wanted: Sequence[RowFilter]) -> list[Fragment]:
     """Open a fragment, and return its runs of row groups that may hold rows that pass all the ``wanted`` filters."""
     if not wanted or not fragment.file_format.has_row_groups:
         return [fragment.open()]
+    if not fragment.is_open and not _passes_listed_statistics(fragment, wanted):
+        return []
     fragment = fragment.open(keeps_footer=True)
     sizes = fragment.metadata.row_groups or ()
     candidates = fragment.row_groups or range(len(sizes))

@@ -16,11 +16,11 @@ from fastpart.keys import Types
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import as_names, find_column, has_column, resolve_names
 from fastpart.keys.types import VARCHAR, list_unmatched_fields, with_new_fields
+from fastpart.layouts.bucketed_files import BucketedFiles
 from fastpart.layouts.description import StatedLayout
 from fastpart.layouts.folder.layout import Layout
 from fastpart.layouts.folder.registry import SPARK, get_layout_class
 from fastpart.layouts.row_checks import BucketSpec
-from fastpart.layouts.table import BucketedFiles
 
 
 def group_by_bucket(layout: Layout, files: Files) -> BucketedFiles:

@@ -11,11 +11,13 @@ from fastpart.io.scan.snapshots import Snapshot, take_snapshot
 from fastpart.io.storage.location import Location, locate
 from fastpart.keys import Types
 from fastpart.keys.names import as_names
+from fastpart.layouts.bucketed_files import BucketedFiles
+from fastpart.layouts.changing import TableEditor
 from fastpart.layouts.compacting import CompactionOptions, FileMerger
 from fastpart.layouts.description import StatedLayout
 from fastpart.layouts.folder.reading import group_by_bucket, infer_layout, open_all_files
 from fastpart.layouts.folder.registry import find_layout
-from fastpart.layouts.table import BucketedFiles, OpenedTable, TableHandle
+from fastpart.layouts.table import OpenedTable, TableHandle
 from fastpart.layouts.verifying import TableToVerify
 from fastpart.layouts.writing import PreparedWrite, WriteOptions
 
@@ -65,6 +67,11 @@ class FolderTable(TableHandle):
         from fastpart.layouts.folder.write.preparing import prepare_write
 
         return prepare_write(source, self._path, self._folder, options)
+
+    def prepare_change(self, source: Any, options: WriteOptions) -> TableEditor:
+        from fastpart.layouts.folder.editor import FolderEditor
+
+        return FolderEditor(self._folder, source, options)
 
     def list_files_to_verify(self, stated: StatedLayout) -> TableToVerify:
         from fastpart.layouts.folder.verifying import list_files_to_verify

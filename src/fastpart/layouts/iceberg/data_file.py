@@ -6,23 +6,25 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-import numpy as np
 import pyarrow as pa
 from pyiceberg.manifest import FileFormat
 from pyiceberg.transforms import IdentityTransform
 
 from fastpart import _compute as pc
 from fastpart._arrow.batches import Batches
-from fastpart._arrow.take import RowIndices, filter_rows
+from fastpart._arrow.row_sets import RowSet, drop_rows
 from fastpart._runtime.budget import DEFAULT_BUDGET, Budget
 from fastpart._runtime.progress import ProgressMeter
+from fastpart.io.formats.interface import ColumnStatistics, RowGroupStatistics
 from fastpart.io.formats.parquet.reader import open_parquet
+from fastpart.io.formats.parquet.statistics import has_usable_statistics
 from fastpart.io.scan.fragments import Fragment, select_fields
-from fastpart.keys.buffers import from_numbers, to_numbers
+from fastpart.keys.buffers import to_numbers
 from fastpart.keys.nested import align_fields
 from fastpart.keys.types import child_fields, contains_type
 from fastpart.layouts.iceberg.file_io import locate_file
 from fastpart.layouts.iceberg.layout import FIELD_ID, arrow_schema, get_field_id
+from fastpart.layouts.iceberg.statistics import read_bounds, read_partition_range
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,9 @@ class TableColumns:
     with_ids: pa.Schema
     names_by_id: Mapping[int, list[str]]  # The name mapping, for files that were written without field ids.
     defaults: Mapping[int, Any]  # What a field holds in files that were written before it was added.
-    # For each spec's id: the position in a partition of each column that is a partition field as it is.
-    identity_fields: Mapping[int, Mapping[int, int]]
+    schema: Any
+    specs: Mapping[int, Any]
+    current_spec_id: int
     io: Any
 
     @classmethod
@@ -46,9 +49,9 @@ class TableColumns:
             defaults={
                 field.field_id: field.initial_default for field in fields if field.initial_default is not None
             },
-            identity_fields={
-                spec_id: _find_identity_fields(spec) for spec_id, spec in metadata.specs().items()
-            },
+            schema=schema,
+            specs=metadata.specs(),
+            current_spec_id=metadata.default_spec_id,
             io=io,
         )
 
@@ -115,6 +118,36 @@ class DataFile(Fragment):
     def partition(self) -> Hashable:
         return self.file.path
 
+    @property
+    def partition_id(self) -> Hashable:
+        """A file of an older spec shares a partition with no other, since its rows may now belong in several."""
+        return (
+            tuple(self.entry.partition)
+            if self.entry.spec_id == self.table.current_spec_id
+            else self.file.path
+        )
+
+    def read_listed_statistics(self, schema: pa.Schema) -> RowGroupStatistics:
+        statistics = {}
+        for column in schema:
+            field = self.table.with_ids.field(column.name)
+            if has_usable_statistics(field.type) and field.type == column.type:
+                known = self._read_column_statistics(get_field_id(field), field.type)
+                if known is not None:
+                    statistics[column.name] = known
+        return statistics
+
+    def _read_column_statistics(self, field_id: int, data_type: pa.DataType) -> ColumnStatistics | None:
+        """Bounds are at least as tight as a partition's range, but a table need not list them."""
+        known = read_bounds(self.entry, field_id, self.table.schema.find_type(field_id), data_type)
+        for position, field in enumerate(self.table.specs[self.entry.spec_id].fields):
+            if known is None and field.source_id == field_id:
+                known = read_partition_range(field.transform, self.entry.partition[position], data_type)
+        return known
+
+    def with_deleted_rows(self) -> "DataFile":
+        return dataclasses.replace(self, delete_files=())
+
     def partition_values(self, schema: pa.Schema) -> dict[str, pa.Scalar]:
         """Only a column that the file lacks takes its value from the partition, or else from its default."""
         if not self.is_open or not self._constants:
@@ -127,7 +160,7 @@ class DataFile(Fragment):
         return {name: value for name, value in values.items() if value is not None}
 
     def count_rows(self) -> int | None:
-        return (super().count_rows() or 0) - len(self.read_deleted_rows())
+        return self.entry.record_count - len(self.read_deleted_rows() or ())
 
     def batches(
         self,
@@ -137,27 +170,25 @@ class DataFile(Fragment):
         meter: ProgressMeter | None = None,
     ) -> Batches:
         batches = super().batches(columns, budget=budget, meter=meter)
-        if not self.is_open or not self.delete_files:  # One that is not open comes here again once it is.
-            yield from batches
-            return
-        deleted, start = self.read_deleted_rows(), self.first_row
-        for batch in batches:
-            is_kept = np.ones(len(batch), np.bool_)
-            first, last = deleted.searchsorted([start, start + len(batch)])
-            is_kept[deleted[first:last] - start] = False
-            start += len(batch)
-            yield from filter(len, filter_rows(batch, from_numbers(is_kept)))
+        deleted = (
+            self.read_deleted_rows() if self.is_open else None
+        )  # One that is not open comes here again once it is.
+        yield from batches if deleted is None else drop_rows(batches, deleted, self.first_row)
 
-    def read_deleted_rows(self) -> RowIndices:
-        """Return the positions that its delete files list, in order and each once."""
-        positions = [np.zeros(0, np.int64)]
+    def read_deleted_rows(self) -> RowSet | None:
+        """Its delete files are read batch by batch, so that only one bit for each row is held."""
+        if not self.delete_files:
+            return None
+        deleted = RowSet(self.entry.record_count)
         for delete_file in self.delete_files:
-            positions += map(to_numbers, _read_positions(self.table.io, delete_file, self.entry.file_path))
-        return np.unique(np.concatenate(positions))
+            for listed in _read_positions(self.table.io, delete_file, self.entry.file_path):
+                positions = to_numbers(listed)
+                deleted.add(positions[(positions >= 0) & (positions < deleted.num_rows)])
+        return deleted
 
     @cached_property
     def _constants(self) -> dict[int, Any]:
-        positions = self.table.identity_fields[self.entry.spec_id]
+        positions = _find_identity_fields(self.table.specs[self.entry.spec_id])
         return {
             **self.table.defaults,
             **{field_id: self.entry.partition[position] for field_id, position in positions.items()},

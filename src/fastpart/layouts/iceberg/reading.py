@@ -1,15 +1,18 @@
 """One snapshot of an Iceberg table, as files by bucket."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from pyiceberg.manifest import FileFormat
+from pyiceberg.table import FileScanTask
 
 from fastpart.errors import BrokenTableError
 from fastpart.io.formats.access import UNOPENED
 from fastpart.io.options import CsvOptions
 from fastpart.io.scan.files import Files
 from fastpart.io.scan.fragments import Fragment
+from fastpart.layouts.bucketed_files import BucketedFiles
 from fastpart.layouts.iceberg.data_file import DataFile, TableColumns
 from fastpart.layouts.iceberg.file_io import locate_file
 from fastpart.layouts.iceberg.layout import (
@@ -18,7 +21,6 @@ from fastpart.layouts.iceberg.layout import (
     list_columns_in_sparks_order,
 )
 from fastpart.layouts.row_checks import BucketSpec
-from fastpart.layouts.table import BucketedFiles
 from fastpart.partitioners import IcebergPartitioner
 
 
@@ -34,15 +36,20 @@ class SnapshotFiles(Files):
 
 def list_data_files(table: Any) -> SnapshotFiles:
     """List the snapshot that the table object is at. No data file is opened."""
-    metadata, csv, files = table.metadata, CsvOptions(), []
-    schema, columns = arrow_schema(metadata.schema()), TableColumns.of(metadata, table.io)
-    for task in sorted(table.scan().plan_files(), key=lambda task: task.file.file_path):
+    return describe_data_files(table.scan().plan_files(), table.metadata, table.io)
+
+
+def describe_data_files(tasks: Iterable[FileScanTask], metadata: Any, io: Any) -> SnapshotFiles:
+    """Make a fragment of each of PyIceberg's scan tasks, under the current schema of ``metadata``."""
+    schema, columns, csv = arrow_schema(metadata.schema()), TableColumns.of(metadata, io), CsvOptions()
+    files = []
+    for task in sorted(tasks, key=lambda task: task.file.file_path):
         entry = task.file
         if entry.file_format != FileFormat.PARQUET:
             raise NotImplementedError(
                 f"{entry.file_path} is {entry.file_format.name}, and only Parquet is read"
             )
-        location = locate_file(table.io, entry.file_path)
+        location = locate_file(io, entry.file_path)
         # Its name has no folders, since values come from the metadata and never from a path.
         files.append(
             DataFile(
@@ -70,9 +77,8 @@ def list_data_files(table: Any) -> SnapshotFiles:
     )
 
 
-def list_files_by_bucket(table: Any) -> BucketedFiles:
+def group_by_bucket(files: SnapshotFiles, metadata: Any) -> BucketedFiles:
     """The buckets and the order are claimed only if every file was written under them."""
-    metadata, files = table.metadata, list_data_files(table)
     bucket_field = find_bucket_field(metadata.spec(), metadata.schema())
     positions = _find_in_each_spec(bucket_field, metadata) if bucket_field else {}
     if not bucket_field or any(file.entry.spec_id not in positions for file in files.files):

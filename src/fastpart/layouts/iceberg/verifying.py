@@ -1,7 +1,7 @@
 """Lists an Iceberg table's files for `verify_buckets`, each with all that its manifest says of it."""
 
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -38,12 +38,10 @@ def list_files_to_verify(table: Any, layout: IcebergLayout) -> TableToVerify:
             _claim_order(SortOrder.of(order, schema)),
         )
         file = FileToVerify(entry.file_path.removeprefix(f"{metadata.location}/"), checker=checker)
-        with_deleted_rows = replace(
-            data_file, delete_files=()
-        )  # The manifest's counts and bounds cover those too.
+        with_deleted_rows = data_file.with_deleted_rows()  # The manifest's counts and bounds cover those too.
         try:
             stored_names = with_deleted_rows.open().find_file_columns(None)
-            file.num_deleted_rows = len(data_file.read_deleted_rows())
+            file.num_deleted_rows = len(data_file.read_deleted_rows() or ())
         except (ValueError, OSError) as error:
             file.report("unreadable", str(error))
             return file

@@ -56,7 +56,7 @@ class Filter(Step):
 
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
         for batch in inputs[0]:
-            yield from filter_rows(batch, self._test_rows(as_table(batch)))
+            yield from filter_rows(batch, self.test_rows(as_table(batch)))
 
     @property
     def supports_small_jobs(self) -> bool:
@@ -66,7 +66,7 @@ class Filter(Step):
         self, inputs: Sequence[PartitionedTable], schema: pa.Schema, budget: Budget
     ) -> PartitionedTable:
         (parent,) = inputs
-        keep = self._test_rows(parent.rows)
+        keep = self.test_rows(parent.rows)
         batches: list[pa.RecordBatch] = []
         start = 0
         for batch in parent.rows.to_batches():
@@ -75,7 +75,7 @@ class Filter(Step):
         offsets = np.flatnonzero(to_mask(keep)).searchsorted(parent.offsets)
         return PartitionedTable(pa.Table.from_batches(batches, parent.rows.schema), offsets)
 
-    def _test_rows(self, table: pa.Table) -> pa.BooleanArray:
+    def test_rows(self, table: pa.Table) -> pa.BooleanArray:
         return to_single_array(evaluate([self.expression], table)[0])
 
 

@@ -20,7 +20,7 @@ from fastpart._runtime.threads import run_each
 from fastpart.grouping import balance
 from fastpart.io.scan.files import Files
 from fastpart.io.scan.fragments import Fragment, plan_prefetch, select_fields
-from fastpart.io.scan.pruning import ExpressionFilter, RowFilter, prune_row_groups
+from fastpart.io.scan.pruning import ExpressionFilter, RowFilter, prune_files, prune_row_groups
 from fastpart.layouts.row_checks import BucketSpec
 from fastpart.lineage.arithmetic import divide_rounding_up
 from fastpart.lineage.operators.exchange import close_all, merge_sorted_streams
@@ -199,7 +199,7 @@ class FileScan(Scan):
         candidates = [
             group.fragments if buckets is None or group.bucket in buckets else [] for group in self.groups
         ]
-        may_match = iter(condition.may_be_under(list(chain.from_iterable(candidates))))
+        may_match = iter(prune_files(list(chain.from_iterable(candidates)), [condition]))
         groups = []
         for group, fragments in zip(self.groups, candidates, strict=True):
             kept = [fragment for fragment in fragments if next(may_match)]
@@ -208,7 +208,7 @@ class FileScan(Scan):
         if logger.isEnabledFor(logging.DEBUG):
             before, after = _count_files(self.fragments), _count_files(scan.fragments)
             logger.debug(
-                "The filter on %s skips %d of %d files by their bucket or partition folder",
+                "The filter on %s skips %d of %d files by their bucket, partition or listed bounds",
                 condition.schema.names,
                 before - after,
                 before,

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from fastpart import _compute as pc
 from fastpart._arrow.batches import Batches
 from fastpart._arrow.take import filter_rows, take_table, to_mask
 from fastpart._runtime.budget import Budget
 from fastpart.keys import key_table, order_keys
-from fastpart.keys.buffers import from_numbers, to_single_array
+from fastpart.keys.buffers import from_numbers, to_numbers, to_single_array
 from fastpart.keys.casts import decode
 from fastpart.keys.sort_keys import make_sort_keys
 from fastpart.keys.types import plain_type
@@ -116,9 +117,18 @@ class KeySet:
 
     def match_rows(self, batch: pa.RecordBatch) -> pa.BooleanArray:
         """Return, for each row, whether it has one of the keys."""
+        return pc.is_in(self._read_keys(batch), self._values)
+
+    def find_rows(self, batches: Sequence[pa.RecordBatch]) -> NDArray[np.int32]:
+        """Return, for each row of the batches, the position of its key in the set, or -1."""
+        keys = pa.chunked_array([self._read_keys(batch) for batch in batches])
+        positions = to_single_array(pc.index_in(keys, self._values))
+        return np.where(to_mask(positions.is_valid()), to_numbers(positions), np.int32(-1))
+
+    def _read_keys(self, batch: pa.RecordBatch) -> pa.Array:
         if self._compares_values:
-            return pc.is_in(decode(batch.column(self._names[0])), self._values)
-        return pc.is_in(make_sort_keys(batch.select(self._names), comparable="across_tables"), self._values)
+            return decode(batch.column(self._names[0]))
+        return make_sort_keys(batch.select(self._names), comparable="across_tables")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from fastpart._arrow.take import take_table
 from fastpart._sizes import format_count
 from fastpart.io.scan.fragments import select_fields
 from fastpart.io.scan.pruning import KeyFilter
-from fastpart.layouts.table import BucketedFiles
+from fastpart.layouts.bucketed_files import BucketedFiles
 from fastpart.lineage.operators.file_scans import FileGroup, FileScan
 from fastpart.lineage.operators.key_filters import KeepKeys, KeySet
 from fastpart.lineage.plan import Node, plan_narrow_step
@@ -27,7 +27,7 @@ def plan_lookup(table: BucketedFiles, keys: pa.Table, columns: list[str] | None)
     """
     groups: list[FileGroup] = []
     key_sets: list[KeySet] = []
-    for bucket, bucket_keys in _split_by_bucket(table, _add_opposite_zeros(keys)).items():
+    for bucket, bucket_keys in split_keys_by_bucket(table, keys).items():
         filters, key_set = (KeyFilter.of(bucket_keys),), KeySet(bucket_keys)
         for file in table.buckets[bucket]:
             groups.append(FileGroup([file], bucket, filters))
@@ -46,9 +46,9 @@ def plan_lookup(table: BucketedFiles, keys: pa.Table, columns: list[str] | None)
     return plan_narrow_step(scan, f"lookup({format_count(len(keys), 'key')})", KeepKeys(key_sets))
 
 
-def _split_by_bucket(table: BucketedFiles, keys: pa.Table) -> dict[int, pa.Table]:
+def split_keys_by_bucket(table: BucketedFiles, keys: pa.Table) -> dict[int, pa.Table]:
     """Return the keys that each of the table's buckets may hold, in the order of the buckets."""
-    spec = table.bucket_spec
+    spec, keys = table.bucket_spec, _add_opposite_zeros(keys)
     if spec is None:  # The files are not all in one layout, so any of them may hold any key.
         return dict.fromkeys(range(len(table.buckets)), keys) if keys.num_rows else {}
     # A key that has no bucket gets -1, and its rows lie in the last group.

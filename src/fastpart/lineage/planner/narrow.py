@@ -65,10 +65,9 @@ def match_stored_schema(parent: Node, stored: pa.Schema) -> Node:
 def plan_filter(parent: Node, expression: Any) -> Node:
     step = Filter(expression, parent.schema)
     if parent.inputs and step.input_columns is not None:
-        schema = pa.schema(
-            [(name, plain_type(parent.schema.field(name).type)) for name in step.input_columns]
+        parent = push_down_filter(
+            parent, ExpressionFilter.of(step.expression, parent.schema, step.input_columns)
         )
-        parent = push_down_filter(parent, ExpressionFilter(step.expression, schema))
     text = str(expression)
     return plan_filter_step(parent, f"filter{text}" if text.startswith("(") else f"filter({text})", step)
 

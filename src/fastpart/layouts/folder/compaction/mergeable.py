@@ -38,23 +38,34 @@ class InspectedFile:
     ordered_categories: Hashable
 
 
+class RewriteCheck:
+    """Tells whether pyarrow can write a file again without loss. It keeps its answer for each schema that it has tried."""
+
+    def __init__(self) -> None:
+        self._keeps_types: dict[Hashable, bool] = {}
+
+    def can_rewrite(self, file: StoredFile, footer: pq.FileMetaData) -> bool:
+        meaning = file.fragment.metadata.logical_types
+        # A type that Arrow lacks would be lost, and so would a named index that pandas kept in the footer alone.
+        if meaning.unsupported or meaning.range_indexes or _has_fastparquet_types(footer):
+            return False
+        leaves = _describe_leaves(footer)
+        key = leaves, tuple(map(str, file.schema.types))
+        if key not in self._keeps_types:
+            self._keeps_types[key] = _describe_rewritten_leaves(file) == leaves
+        return self._keeps_types[key] and not _has_int96_nanoseconds(file)
+
+
 def inspect_files(snapshot: Snapshot) -> list[InspectedFile]:
-    keeps_types: dict[Hashable, bool] = {}  # Nearly all files have one schema, which need be tried only once.
+    check = RewriteCheck()
 
     cache = ScanCache()
 
     def inspect(name: str) -> InspectedFile:
         file, footer = StoredFile.open(snapshot.root / name, name, snapshot.files[name], cache)
-        meaning, leaves = file.fragment.metadata.logical_types, _describe_leaves(footer)
-        # A type that Arrow lacks would be lost, and so would a named index that pandas kept in the footer alone.
-        if meaning.unsupported or meaning.range_indexes or _has_fastparquet_types(footer):
+        if not check.can_rewrite(file, footer):
             return InspectedFile(file, is_rewritable=False, ordered_categories=())
-        key = leaves, tuple(map(str, file.schema.types))
-        if key not in keeps_types:
-            keeps_types[key] = _describe_rewritten_leaves(file) == leaves
-        return InspectedFile(
-            file, keeps_types[key] and not _has_int96_nanoseconds(file), _read_ordered_categories(file)
-        )
+        return InspectedFile(file, is_rewritable=True, ordered_categories=_read_ordered_categories(file))
 
     names = [name for name, size in snapshot.files.items() if size]
     return snapshot.root.store.run_tasks(inspect, names)

@@ -17,7 +17,6 @@ from fastpart.io.commit.journal import MANIFEST
 from fastpart.io.commit.protocol import Change, Commit
 from fastpart.io.commit.staging import StagedFile, StagingArea
 from fastpart.io.formats.access import DATASET_FILE
-from fastpart.io.formats.parquet.writer import LOOKUP_ROW_GROUP_BYTES, ParquetOptions
 from fastpart.io.formats.registry import DEFAULT_FORMAT
 from fastpart.io.options import ReadOptions
 from fastpart.io.scan.files import common_format, files_with_known_schema, open_snapshots
@@ -28,7 +27,7 @@ from fastpart.io.storage.store import Stamp
 from fastpart.keys.names import SortBy, SortColumn, parse_sort_by
 from fastpart.layouts.compacting import CompactionOptions, FileMerger, MergeTransaction
 from fastpart.layouts.folder.compaction.mergeable import group_mergeable, inspect_files
-from fastpart.layouts.folder.compaction.merging import FileRewriter
+from fastpart.layouts.folder.compaction.merging import FileRewriter, WriterChoice
 from fastpart.layouts.folder.compaction.stored_file import StoredFile, find_declared_order
 from fastpart.layouts.folder.layout import Layout
 from fastpart.layouts.folder.reading import find_undeclared_columns
@@ -101,15 +100,7 @@ class FolderMerger(FileMerger[StoredFile]):
             staging=staging,
             make_name=partial(_name_merged_file, str(uuid.uuid4()), naming, _has_one_schema(self._files)),
             order=self._order,
-            compression=options.compression,
-            parquet=ParquetOptions(
-                small_group_bytes=LOOKUP_ROW_GROUP_BYTES if layout and layout.is_sorted_by_key else None,
-                delta_encoding=bool(options.delta_encoding),
-                decimals_as_integers=naming.decimals_as_integers if naming else True,
-            ),
-            keeps_delta_encoding=options.delta_encoding is None
-            and naming is not None
-            and naming.delta_encoding,
+            choice=WriterChoice.for_table(naming, layout, options.compression, options.delta_encoding),
             budget=options.budget.with_default_spill_dir(staging.spill_dir),
             meter=meter,
         )

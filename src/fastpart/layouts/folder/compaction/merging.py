@@ -2,16 +2,17 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Self
 
 import pyarrow as pa
 
 from fastpart._runtime.budget import Budget
 from fastpart._runtime.progress import ProgressMeter
 from fastpart.io.commit.staging import StagingArea
-from fastpart.io.formats.parquet.writer import ParquetOptions
+from fastpart.io.formats.parquet.writer import LOOKUP_ROW_GROUP_BYTES, ParquetOptions
 from fastpart.io.scan.column_mapping import ScanCache
 from fastpart.io.scan.fragments import plan_prefetch
 from fastpart.io.sink import Sink
@@ -20,8 +21,52 @@ from fastpart.io.storage.location import Location
 from fastpart.keys.names import SortColumn
 from fastpart.layouts.folder.compaction.stored_file import StoredFile, find_declared_order, merge_file_schemas
 from fastpart.layouts.folder.compaction.writer_settings import choose_parquet_options
+from fastpart.layouts.folder.layout import Layout
 from fastpart.layouts.folder.write.transaction import stage_files
 from fastpart.shuffle.within_partition import bind_single_partition_spec, shuffle_within_partition
+
+
+@dataclass(frozen=True, kw_only=True)
+class WriterChoice:
+    """What the caller and the table ask of a file that is written again. All else is as in its inputs.
+
+    Attributes:
+        compression: The codec. None keeps that of most inputs.
+        keeps_delta_encoding: Whether it may have that if one of its inputs does, whatever ``parquet`` says.
+    """
+
+    compression: str | None
+    parquet: ParquetOptions
+    keeps_delta_encoding: bool
+
+    @classmethod
+    def for_table(
+        cls,
+        naming: type[Layout] | None,
+        layout: Layout | None,
+        compression: str | None,
+        delta_encoding: bool | None,
+    ) -> Self:
+        """``naming`` is the system whose buckets the files have, and ``layout`` is what their manifest says."""
+        parquet = ParquetOptions(
+            small_group_bytes=LOOKUP_ROW_GROUP_BYTES if layout and layout.is_sorted_by_key else None,
+            delta_encoding=bool(delta_encoding),
+            decimals_as_integers=naming.decimals_as_integers if naming else True,
+        )
+        keeps_delta_encoding = delta_encoding is None and naming is not None and naming.delta_encoding
+        return cls(compression=compression, parquet=parquet, keeps_delta_encoding=keeps_delta_encoding)
+
+    def make_sink(
+        self, files: list[StoredFile], schema: pa.Schema, order: list[SortColumn], budget: Budget
+    ) -> Sink:
+        codecs = Counter(file.settings.codec for file in files if file.settings.codec)
+        codec = self.compression or max(codecs, key=codecs.__getitem__, default="snappy")
+        had_delta = any(origin.settings.has_delta_encoding for file in files for origin in file.inputs)
+        delta_encoding = self.parquet.delta_encoding or (self.keeps_delta_encoding and had_delta)
+        asked = replace(self.parquet, sorted_by=tuple(order), delta_encoding=delta_encoding)
+        return Sink(
+            "parquet", codec, budget.row_group_bytes, parquet=choose_parquet_options(files, schema, asked)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,16 +76,12 @@ class FileRewriter:
     Attributes:
         make_name: Gives a merged file's path from its first input's path, a number and a codec.
         order: The order to keep. None keeps what the footers declare.
-        compression: The codec. None keeps that of most inputs.
-        keeps_delta_encoding: Whether a merged file may have it if one of its inputs does, whatever ``parquet`` says.
     """
 
     staging: StagingArea
     make_name: Callable[[str, int, str], str]
     order: list[SortColumn] | None
-    compression: str | None
-    parquet: ParquetOptions
-    keeps_delta_encoding: bool
+    choice: WriterChoice
     budget: Budget
     meter: ProgressMeter
 
@@ -62,7 +103,7 @@ class FileRewriter:
         schema = merge_file_schemas(files)
         order = find_declared_order(files, schema.names) if self.order is None else self.order
         order = [column for column in order if column.name in schema.names]
-        sink = self._make_sink(files, inputs, schema, order)
+        sink = self.choice.make_sink(files, schema, order, self.budget)
         name = self.make_name(inputs[0].name, number, sink.compression)
         (written,) = stage_files(
             self.staging, sink, lambda _: name, 0, schema, self._read(files, schema, order)
@@ -73,26 +114,6 @@ class FileRewriter:
         )
         fragment = replace(files[0].fragment, file=self.staging.folder / written.staged, size=written.size)
         return StoredFile(name, fragment, files[0].settings, origins=inputs)
-
-    def _make_sink(
-        self,
-        files: list[StoredFile],
-        inputs: Sequence[StoredFile],
-        schema: pa.Schema,
-        order: list[SortColumn],
-    ) -> Sink:
-        codecs = Counter(file.settings.codec for file in files if file.settings.codec)
-        codec = self.compression or max(codecs, key=codecs.__getitem__, default="snappy")
-        keeps_delta = self.keeps_delta_encoding and any(file.settings.has_delta_encoding for file in inputs)
-        asked = replace(
-            self.parquet, sorted_by=tuple(order), delta_encoding=self.parquet.delta_encoding or keeps_delta
-        )
-        return Sink(
-            "parquet",
-            codec,
-            self.budget.row_group_bytes,
-            parquet=choose_parquet_options(files, schema, asked),
-        )
 
     @staticmethod
     def _reopen(merged: StoredFile) -> StoredFile:

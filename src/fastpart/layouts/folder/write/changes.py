@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Self
 
+from fastpart.errors import WriteConflictError
 from fastpart.io.commit.journal import MANIFEST
 from fastpart.io.commit.protocol import Change
 from fastpart.io.commit.stamps import read_stamp
@@ -29,7 +30,8 @@ class TableChange:
         may_add_columns: Whether the table may gain the columns and struct fields of the written rows.
         new_columns, new_fields: Those that it gains, as far as was known at the start. A field is a dotted path.
         adopted_files: The files that may be there without a manifest, since they are verified before the write.
-        own_inputs: The table's files that the rows come from, if it is replaced from itself.
+        own_inputs: The table's files that the rows come from, if it is rewritten from itself.
+        folders_read: The folders that were listed to find those.
     """
 
     target: WriteTarget
@@ -41,6 +43,7 @@ class TableChange:
     new_fields: list[str]
     adopted_files: frozenset[str]
     own_inputs: Mapping[str, Stamp] | None = None
+    folders_read: tuple[Location, ...] = ()
 
     @property
     def keeps_old_files(self) -> bool:
@@ -51,15 +54,20 @@ class TableChange:
         return self.mode == "replace" and not self.target.prefix
 
     def with_inputs(self, inputs: Sequence[Files]) -> Self:
-        """Only "replace" may read the folder that it writes."""
-        own_inputs = self.own_inputs
+        """Only "replace" and "overwrite_partitions" may read the folder that they write."""
+        own_inputs, whole_folders = self.own_inputs, list(self.folders_read)
         for files in inputs:
-            stamps = _stamp_files_within(files, self.target) if self.mode == "replace" else None
+            stamps = (
+                stamp_files_within(files, self.target)
+                if self.mode in ("replace", "overwrite_partitions")
+                else None
+            )
             if stamps is None:
                 files.check_apart_from(self.target.named)
             else:
                 own_inputs = {**stamps, **(own_inputs or {})}
-        return replace(self, own_inputs=own_inputs)
+                whole_folders += [folder.resolve_links() for folder in files.folders]
+        return replace(self, own_inputs=own_inputs, folders_read=tuple(whole_folders))
 
     def describe_table(self) -> TableAfterWrite:
         target = self.target
@@ -97,7 +105,8 @@ class TableChange:
             self.mode, (old or new).is_data_file, target.list_other_spellings(new)
         )
         if self.mode == "overwrite_partitions":
-            removed = _list_files_in_same_partitions(new, files, listing)
+            removed = _list_files_in_same_partitions(new, files, listing.data)
+            self._check_partitions_are_as_read(removed, listing)
         elif self.own_inputs is None:
             removed = list(listing.data)
         else:  # What a rival has added since the rows were read stays.
@@ -105,10 +114,12 @@ class TableChange:
             target.check_still_has(removed, listing)
             if change.new_manifest:
                 self._refuse_unread_files(listing.data.keys() - removed)
+        own_inputs = self.own_inputs or {}
+        read = {name: own_inputs[name] for name in removed if name in own_inputs}
         return replace(
             change,
             remove=add_checksum_files(removed, listing),
-            read=self.own_inputs or {},
+            read=read,
             hidden=listing.hidden,
         )
 
@@ -171,6 +182,22 @@ class TableChange:
             f"cannot write to {self.target.named}, whose layout differs: {'; '.join(differences)}{remedy}"
         )
 
+    def _check_partitions_are_as_read(self, removed: list[str], listing: Listing) -> None:
+        """If the rows come from the table itself, a rival's change to what was read must not be lost or undone."""
+        if self.own_inputs is None or not removed:
+            return
+        table = self.target.table
+        if gone := self.own_inputs.keys() - listing.data.keys():
+            raise WriteConflictError(
+                f"another writer has rewritten or removed {table / min(gone)} since it was read; run this again"
+            )
+        unread = [name for name in removed if name not in self.own_inputs]
+        for name, stamp in table.stamp_files(unread).items():
+            if stamp.size and any(folder.contains(table / name) for folder in self.folders_read):
+                raise WriteConflictError(
+                    f"another writer has added {table / name} since the table was read; run this again"
+                )
+
     def _refuse_unread_files(self, names: Collection[str]) -> None:
         stamps = self.target.table.stamp_files(names)
         if nonempty := [name for name, stamp in stamps.items() if stamp.size]:
@@ -181,18 +208,16 @@ class TableChange:
 
 
 def _list_files_in_same_partitions(
-    layout: Layout, files: Sequence[WrittenFile], listing: Listing
+    layout: Layout, files: Sequence[WrittenFile], paths: Collection[str]
 ) -> list[str]:
     written_folders = {file.name[: file.name.rfind("/") + 1] for file in files if file.num_rows}
-    check_new_folders(layout, listing.data, written_folders)
+    check_new_folders(layout, paths, written_folders)
     parse_partition = cache(layout.parse_partition)
     written_partitions = set(map(parse_partition, written_folders))
-    return [
-        name for name in listing.data if parse_partition(name[: name.rfind("/") + 1]) in written_partitions
-    ]
+    return [name for name in paths if parse_partition(name[: name.rfind("/") + 1]) in written_partitions]
 
 
-def _stamp_files_within(source: Files, target: WriteTarget) -> dict[str, Stamp] | None:
+def stamp_files_within(source: Files, target: WriteTarget) -> dict[str, Stamp] | None:
     """Return the stamps of a source's files by their paths under the table, if all of them are in the target."""
     real_roots: dict[str, Location] = {}
     fragments: dict[str, Fragment] = {}

@@ -11,7 +11,12 @@ from fastpart.io.scan.inferred_types import check_order
 from fastpart.io.scan.source import Source
 from fastpart.keys.names import as_names, find_column, has_column, match_names, parse_sort_by
 from fastpart.keys.types import list_unmatched_fields, with_new_fields
-from fastpart.layouts.conforming import key_types_by_name, match_to_table, open_source_for_table
+from fastpart.layouts.conforming import (
+    key_types_by_name,
+    match_to_table,
+    open_source_for_table,
+    select_stored_columns,
+)
 from fastpart.layouts.description import StatedLayout
 from fastpart.layouts.folder.layout import Layout
 from fastpart.layouts.folder.registry import SPARK, get_layout_class
@@ -66,10 +71,14 @@ def resolve_layout(source: Any, target: WriteTarget, options: WriteOptions) -> R
         )
         existing = existing.with_types_from(rows, list(stated_types))
         rows = _keep_guessed_columns_as_text(rows, existing.layout)
-        columns = _match_columns(rows.schema, existing.layout, list(stated_types), options.add_columns)
+        source_schema = select_stored_columns(
+            rows.schema, list(existing.layout.columns), options.control_columns
+        )
+        columns = _match_columns(source_schema, existing.layout, list(stated_types), options)
     else:
         rows = open_source_for_table(source, pa.schema([]), keys, stated_types, options.reading, partitioner)
-        columns = WrittenColumns(rows.schema)
+        source_schema = rows.schema
+        columns = WrittenColumns(source_schema)
 
     if existing:
         stated = _inherit_unstated(stated, existing.layout, keys, columns.schema.names, replaces_layout)
@@ -89,7 +98,7 @@ def resolve_layout(source: Any, target: WriteTarget, options: WriteOptions) -> R
 
     _check_named_folder(target)
     _check_partition_columns(layout, options.mode, target)
-    source_names = dict(zip(columns.schema.names, rows.schema.names, strict=False))
+    source_names = dict(zip(columns.schema.names, source_schema.names, strict=False))
     check_order(rows, [source_names[name] for name in source_names if name in layout.sort_by])
     return ResolvedWrite(rows, columns, layout, existing)
 
@@ -123,13 +132,18 @@ def _keep_guessed_columns_as_text(rows: Source, layout: Layout) -> Source:
 
 
 def _match_columns(
-    source: pa.Schema, layout: Layout, stated_names: list[str], add_columns: bool
+    source: pa.Schema, layout: Layout, stated_names: list[str], options: WriteOptions
 ) -> WrittenColumns:
-    if not add_columns:
-        return WrittenColumns(match_to_table(source, layout.schema, stated_names, fills_fields=False))
-    table, new_fields = _add_struct_fields(layout.schema, source)
-    matched = match_to_table(source, table, stated_names, fills_fields=True)
-    missing = [column for column in table if column.name not in (*matched.names, *layout.partition_by)]
+    table, new_fields = layout.schema, list[str]()
+    if options.add_columns:
+        table, new_fields = _add_struct_fields(table, source)
+    fills_missing = options.add_columns or options.has_delete_rows
+    matched = match_to_table(source, table, stated_names, fills_fields=fills_missing)
+    if not fills_missing:
+        return WrittenColumns(matched)
+    # A row that is written needs its partition values.
+    never_filled = [] if options.has_delete_rows else layout.partition_by
+    missing = [column for column in table if column.name not in (*matched.names, *never_filled)]
     new_columns = [name for name in matched.names if name not in table.names]
     return WrittenColumns(pa.schema([*matched, *missing], matched.metadata), new_columns, new_fields)
 

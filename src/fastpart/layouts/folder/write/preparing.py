@@ -1,5 +1,6 @@
 """Prepares a write to a bucketed folder: finds the table, resolves the layout, and makes the writer."""
 
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -18,7 +19,8 @@ from fastpart.layouts.folder.registry import find_layout
 from fastpart.layouts.folder.target import WriteTarget
 from fastpart.layouts.folder.write.bucket_writer import BucketWriter
 from fastpart.layouts.folder.write.changes import TableChange
-from fastpart.layouts.folder.write.layout_resolution import resolve_layout
+from fastpart.layouts.folder.write.existing import ExistingTable
+from fastpart.layouts.folder.write.layout_resolution import WrittenColumns, resolve_layout
 from fastpart.layouts.writing import PreparedWrite, WriteOptions
 
 
@@ -29,11 +31,30 @@ def prepare_write(source: Any, path: Any, folder: Location, options: WriteOption
         source = _open_if_table_itself(source, path, target)
     resolved = resolve_layout(source, target, options)
     layout, columns, existing = resolved.layout, resolved.columns, resolved.existing
-    adopted = existing if existing and existing.is_adopted else None
-
-    rows, passed_through = use_passthrough_columns(
-        resolved.rows, list(columns.schema), [*layout.by, *layout.sort_by, *layout.partition_by]
+    needed_plain = [*layout.by, *layout.sort_by, *layout.partition_by]
+    rows, passed_through = use_passthrough_columns(resolved.rows, list(columns.schema), needed_plain)
+    schema = pa.schema(
+        [passed_through.get(column.name, column) for column in columns.schema], columns.schema.metadata
     )
+    adopted = existing if existing and existing.is_adopted else None
+    writer = make_writer(target, layout, replace(columns, schema=schema), options, adopted)
+    if adopted is None:
+        return PreparedWrite(rows, writer)
+    old = adopted.layout
+    return PreparedWrite(
+        rows,
+        writer,
+        StatedLayout(by=old.by, num_buckets=old.num_buckets, sort_by=old.sort_by, scheme=old.scheme),
+    )
+
+
+def make_writer(
+    target: WriteTarget,
+    layout: Layout,
+    columns: WrittenColumns,
+    options: WriteOptions,
+    adopted: ExistingTable | None = None,
+) -> BucketWriter:
     change = TableChange(
         target=target,
         mode=options.mode,
@@ -44,24 +65,14 @@ def prepare_write(source: Any, path: Any, folder: Location, options: WriteOption
         new_fields=columns.new_fields,
         adopted_files=frozenset(adopted.files if adopted else ()),
     )
-    writer = BucketWriter(
+    return BucketWriter(
         target=target,
         mode=options.mode,
-        schema=pa.schema(
-            [passed_through.get(column.name, column) for column in columns.schema], columns.schema.metadata
-        ),
+        schema=columns.schema,
         sink=_make_sink(layout, options),
         layout=layout,
         change=change,
         write_empty=options.write_empty,
-    )
-    if adopted is None:
-        return PreparedWrite(rows, writer)
-    old = adopted.layout
-    return PreparedWrite(
-        rows,
-        writer,
-        StatedLayout(by=old.by, num_buckets=old.num_buckets, sort_by=old.sort_by, scheme=old.scheme),
     )
 
 

@@ -86,10 +86,10 @@ class FolderWriter(PartitionWriter):
         with Commit(
             self.target.table, self.target.named, partial(self.decide_change, files), budget.io_buffer_bytes
         ) as commit:
-            yield _FolderTransaction(self, commit, files)
+            yield FolderTransaction(self, commit, files)
 
 
-class _FolderTransaction(Transaction):
+class FolderTransaction(Transaction):
     """Holds the commit and its staging area. After a failure the commit deletes that, with all that was written."""
 
     def __init__(self, writer: FolderWriter, commit: Commit, files_to_commit: list[WrittenFile]) -> None:

@@ -4,7 +4,7 @@ import logging
 import socket
 import uuid
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
@@ -118,7 +118,24 @@ class DaskEngine:
         self._held.update(zip(kept, futures[len(keys) :], strict=True))
         self._pending = {future: index for index, future in enumerate(futures[: len(keys)])}
         del futures
-        results: list[Any] = [None] * len(keys)
+        return self._gather_pending(meter)
+
+    def map(
+        self, work: Callable[[Any, Budget], Any], items: Sequence[Any], meter: ProgressMeter
+    ) -> list[Any]:
+        shared, name = (
+            self._add_data("fastpart-work", worker.ItemWork(self._job, work, self._budget)),
+            self._make_name("fastpart-item"),
+        )
+        keys = [
+            self._add_task((name, index), worker.run_item, TaskRef(shared), item)
+            for index, item in enumerate(items)
+        ]
+        self._pending = {future: index for index, future in enumerate(self._submit(keys))}
+        return self._gather_pending(meter)
+
+    def _gather_pending(self, meter: ProgressMeter | None) -> list[Any]:
+        results: list[Any] = [None] * len(self._pending)
         for ready in as_completed(self._pending, loop=self._client.loop).batches():
             for future, result in zip(ready, self._client.gather(ready), strict=True):
                 index = self._pending.pop(future)

@@ -74,6 +74,24 @@ def run_task(
         return stage.work(partition, batches)
 
 
+@dataclass(frozen=True)
+class ItemWork:
+    """What all the tasks of one `Job.map` share."""
+
+    job: str
+    work: Callable[[Any, Budget], Any]
+    budget: Budget
+
+
+def run_item(shared: ItemWork, item: Any) -> Any:
+    worker = get_worker()
+    budget = shared.budget.on_worker(worker.memory_manager.memory_limit, worker.local_directory)
+    with _count_running_task(shared.job) as stop:
+        if stop.is_set():
+            raise TaskCancelledError
+        return shared.work(item, replace(budget, threads=worker.state.nthreads))
+
+
 @dataclass
 class _Job:
     """How many of a job's tasks run on this worker, and the event that stops them."""

@@ -1,0 +1,200 @@
+"""``fastpart delete`` and ``upsert``."""
+
+import operator
+import re
+from collections.abc import Sequence
+from functools import reduce
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from fastpart.cli import options
+from fastpart.cli.terminal import ignore_signals_after_commit, progress_bar, show
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_COMPARISONS = {
+    "<=": operator.le,
+    ">=": operator.ge,
+    "!=": operator.ne,
+    "=": operator.eq,
+    "<": operator.lt,
+    ">": operator.gt,
+}
+_CONDITION = re.compile(rf"(.+?)\s*({'|'.join(_COMPARISONS)})\s*(.*)", re.DOTALL)
+
+
+@click.command(short_help="Delete the rows of a bucketed table that have some keys.")
+@click.argument("path", metavar="TABLE")
+@click.argument("keys", metavar="[KEY]...", nargs=-1)
+@click.option(
+    "--keys-from",
+    metavar="FILE",
+    help="Also take keys from this file: one on each line, or the key's columns of a CSV or Parquet file.",
+)
+@click.option(
+    "--where",
+    metavar="COL=VALUE",
+    multiple=True,
+    help="Delete only such rows. It takes != < <= > >= too. Repeat for several, which must all hold.",
+)
+@options.catalog_option
+@options.memory_options
+def delete(
+    path: str,
+    keys: tuple[str, ...],
+    keys_from: str | None,
+    where: tuple[str, ...],
+    catalog: str | None,
+    **limits: Any,
+) -> None:
+    """Delete the rows of TABLE that have any KEY, in one commit. Only the files that hold one are written again.
+
+    A key of several columns is a line of CSV. Put -- before a key that starts with a minus.
+
+    \b
+    Example:
+      fastpart delete orders 17 99
+      fastpart delete events --where 'day<2026-01-01'
+    """
+    import pyarrow as pa
+
+    from fastpart.buckets.change import delete as deleting
+    from fastpart.buckets.lookup import read_wanted_keys
+    from fastpart.buckets.table import open_table
+
+    if not keys and keys_from is None and not where:
+        raise click.UsageError("give a KEY, --keys-from or --where")
+    place = options.load_table(path, catalog)
+    table = open_table(place)
+    by, given = table.layout.by, []
+    if keys:
+        given.append(options.parse_keys(keys, len(by)))
+    if keys_from is not None:
+        given.append(_read_keys(keys_from, by))
+    wanted = pa.concat_tables(read_wanted_keys(each, table.schema, by) for each in given) if given else None
+    condition = (
+        reduce(operator.and_, (_parse_comparison(text, table.schema) for text in where)) if where else None
+    )
+    with progress_bar() as progress:
+        changes = deleting.delete(place, wanted, where=condition, progress=progress, **limits)
+    ignore_signals_after_commit()
+    show(str(changes))
+
+
+def _read_keys(path: str, by: list[str]) -> Any:
+    """A file of text has one key on each line, and may start with the key's names. Any other has the key's columns."""
+    from fastpart.io.formats.access import format_from_name
+    from fastpart.io.formats.registry import get_format
+    from fastpart.lineage.dataset import Dataset
+
+    format = format_from_name(path)
+    if format and get_format(format).stores_column_names:
+        return Dataset.read(path).select(by).collect()
+    lines = [
+        line
+        for line in Dataset.read(path, format="text").collect().column(0).to_pylist()
+        if line and line.strip()
+    ]
+    if lines and lines[0].strip().lower() == ",".join(by).lower():
+        del lines[0]
+    return options.parse_keys(lines, len(by))
+
+
+def _split_condition(text: str, option: str) -> Sequence[str]:
+    match = _CONDITION.fullmatch(text.strip())
+    if match is None:
+        raise click.UsageError(f"{option} takes COL=VALUE, got {text!r}")
+    return match.groups()
+
+
+def _parse_comparison(text: str, schema: "pa.Schema") -> Any:
+    from fastpart import _compute as pc
+    from fastpart.keys.columns import read_column
+    from fastpart.keys.names import resolve_names
+    from fastpart.keys.types import plain_type
+
+    given_name, comparison, value = _split_condition(text, "--where")
+    (name,) = resolve_names(schema.names, [given_name])
+    literal = read_column([value], plain_type(schema.field(name).type), name)[0]
+    return _COMPARISONS[comparison](pc.field(name), literal)
+
+
+@click.command(short_help="Apply new, changed and deleted rows to a bucketed table.")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.argument("path", metavar="TABLE")
+@click.option(
+    "--on",
+    metavar="COL",
+    multiple=True,
+    required=True,
+    help="A column that identifies a row. Repeat for several; the bucket key must be one.",
+)
+@click.option(
+    "--latest-by",
+    metavar="COL[:TYPE]",
+    help="Of rows with the same --on values, keep the greatest in this column.",
+)
+@click.option(
+    "--delete-where",
+    metavar="COL=VALUE",
+    help="A source row with this text in this column deletes its match.",
+)
+@click.option("--add-columns", is_flag=True, help="Add SOURCE's other columns to the table.")
+@options.catalog_option
+@options.memory_options
+@options.compression_option
+@options.delta_encoding_option
+@options.typing_options
+@options.reading_options
+def upsert(
+    sources: tuple[str, ...],
+    path: str,
+    on: tuple[str, ...],
+    latest_by: str | None,
+    delete_where: str | None,
+    catalog: str | None,
+    typed: tuple[str, ...],
+    **settings: Any,
+) -> None:
+    """Put each row of SOURCE in place of the rows of TABLE that have its --on values, or add it, in one commit.
+
+    \b
+    Example:
+      fastpart upsert changes.csv orders --on id --latest-by seen:timestamp --delete-where op=D
+    """
+    from fastpart.buckets.change import upsert as upserting
+
+    latest_names, latest_types = options.parse_columns([] if latest_by is None else [latest_by])
+    reading = options.reading_keywords(settings)
+    with progress_bar() as progress:
+        changes = upserting.upsert(
+            list(sources),
+            options.load_table(path, catalog),
+            list(on),
+            latest_by=latest_names[0] if latest_names else None,
+            delete_where=None
+            if delete_where is None
+            else _parse_delete_marker(delete_where, sources, reading),
+            types=options.typed_columns(typed) | latest_types,
+            progress=progress,
+            **reading,
+            **settings,
+        )
+    ignore_signals_after_commit()
+    show(str(changes))
+
+
+def _parse_delete_marker(text: str, sources: Sequence[str], reading: dict[str, Any]) -> Any:
+    import pyarrow as pa
+
+    from fastpart import _compute as pc
+    from fastpart.keys.names import resolve_names
+    from fastpart.lineage.dataset import Dataset
+
+    given_name, comparison, value = _split_condition(text, "--delete-where")
+    if comparison != "=":
+        raise click.UsageError(f"--delete-where takes COL=VALUE, got {text!r}")
+    (name,) = resolve_names(Dataset.read(list(sources), **reading).schema.names, [given_name])
+    return pc.field(name).cast(pa.string()) == value

@@ -1,0 +1,200 @@
+"""Deletes and upserts in a bucketed folder: writes files again without some rows, and checks for rivals at the commit."""
+
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from fastpart._arrow.row_sets import drop_rows
+from fastpart._runtime.budget import Budget
+from fastpart.errors import WriteConflictError
+from fastpart.io.commit.journal import MANIFEST
+from fastpart.io.commit.protocol import Change, Commit
+from fastpart.io.commit.staging import StagingArea
+from fastpart.io.scan.column_mapping import ScanCache
+from fastpart.io.scan.files import Files, files_with_known_schema
+from fastpart.io.scan.snapshots import Snapshot, take_snapshot
+from fastpart.io.storage.location import Location
+from fastpart.io.storage.store import Stamp
+from fastpart.layouts.bucketed_files import BucketedFiles
+from fastpart.layouts.changing import ChangeTransaction, ConflictTest, RewriteTask, RowsToRemove, TableEditor
+from fastpart.layouts.folder.compaction.mergeable import RewriteCheck
+from fastpart.layouts.folder.compaction.merging import WriterChoice
+from fastpart.layouts.folder.compaction.stored_file import StoredFile, find_declared_order
+from fastpart.layouts.folder.layout import Layout
+from fastpart.layouts.folder.reading import group_by_bucket
+from fastpart.layouts.folder.registry import parse_layout
+from fastpart.layouts.folder.target import WriteTarget, add_checksum_files
+from fastpart.layouts.folder.write.bucket_writer import BucketWriter
+from fastpart.layouts.folder.write.existing import ExistingTable
+from fastpart.layouts.folder.write.layout_resolution import WrittenColumns, resolve_layout
+from fastpart.layouts.folder.write.preparing import make_writer
+from fastpart.layouts.folder.write.transaction import FolderTransaction, stage_files
+from fastpart.layouts.writing import WriteOptions, WrittenFile
+
+
+@dataclass
+class _Removal:
+    """What the commit removes. It is empty until the rows have been searched."""
+
+    stamps: dict[str, Stamp] = field(default_factory=dict)  # By the files' paths under the table.
+    has_conflict: ConflictTest | None = None
+
+
+class FolderEditor(TableEditor):
+    """One snapshot of a table's folder, or of one of its partition folders."""
+
+    writer: BucketWriter
+
+    def __init__(self, folder: Location, source: Any, options: WriteOptions) -> None:
+        self._target = target = WriteTarget.find(folder)
+        if target.layout is None:
+            raise ValueError(
+                f"{folder} has no {MANIFEST} to show that it is a bucketed table. Make it one with write_buckets; "
+                "to keep the files that it has, give mode='append' and its DDL's by=, num_buckets= and sort_by="
+            )
+        if source is None:
+            layout = ExistingTable.from_manifest(target, finds_added_columns=False).layout
+            self.rows, columns = None, WrittenColumns(layout.schema)
+        else:
+            resolved = resolve_layout(source, target, options)
+            self.rows, layout, columns = resolved.rows, resolved.layout, resolved.columns
+        self.writer = make_writer(target, layout, columns, options)
+        self._options = options
+        self._snapshot = self._take_snapshot()
+        self.files = self._group_by_bucket(self._snapshot)
+
+    def _take_snapshot(self) -> Snapshot:
+        target = self._target
+        try:
+            snapshot = take_snapshot(target.folder)
+        except FileNotFoundError:
+            if not target.prefix:
+                raise
+            return Snapshot(target.folder, {})  # The partition folder is yet to be made.
+        self._check_layout_is(parse_layout(snapshot.manifest))
+        return snapshot
+
+    def _group_by_bucket(self, snapshot: Snapshot) -> BucketedFiles:
+        layout = self.writer.layout
+        return group_by_bucket(layout, files_with_known_schema(snapshot, layout.schema))
+
+    def _check_layout_is(self, layout: Layout | None) -> None:
+        if layout != self._target.layout:
+            raise WriteConflictError(
+                f"another writer has changed the layout of {self._target.table}; run this again"
+            )
+
+    def reads_own_rows(self, inputs: Sequence[Files]) -> bool:
+        # A source of an older state fails by itself, since the files that it lacks now are gone.
+        one_per_folder = {
+            fragment.file.parent.path: fragment.file for files in inputs for fragment in files.files
+        }
+        return any(map(self._target.table.contains, one_per_folder.values()))
+
+    @contextmanager
+    def begin(self, budget: Budget) -> Iterator[ChangeTransaction]:
+        removal, target = _Removal(), self._target
+        with Commit(
+            target.table, target.named, partial(self._decide_change, removal), budget.io_buffer_bytes
+        ) as commit:
+            yield _FolderChangeTransaction(self.writer, commit, removal, self._options)
+
+    def _decide_change(self, removal: _Removal) -> Change:
+        target = self._target
+        self._check_layout_is(parse_layout(target.read_manifest()))
+        change = self.writer.decide_change([])
+        listing = target.list_files()
+        # Before the search, the listing may still show the files of a commit that was cut short.
+        if removal.has_conflict is not None:
+            if gone := removal.stamps.keys() - listing.data.keys():
+                raise WriteConflictError(
+                    f"another writer has rewritten or removed {target.table / min(gone)}; run this again"
+                )
+            new_files = self._list_new_files(listing.data)
+            if new_files and removal.has_conflict(new_files):
+                raise WriteConflictError(
+                    f"another writer has added rows to {target.table} that this change must see; run this again"
+                )
+        return replace(
+            change,
+            remove=add_checksum_files(list(removal.stamps), listing),
+            read=removal.stamps,
+            hidden=listing.hidden,
+        )
+
+    def _list_new_files(self, paths: Iterable[str]) -> BucketedFiles | None:
+        prefix = self._target.prefix
+        new_paths = [path for path in paths if path.removeprefix(prefix) not in self._snapshot.files]
+        if not new_paths:
+            return None
+        sizes = {
+            path.removeprefix(prefix): stamp.size or 0
+            for path, stamp in self._target.table.stamp_files(new_paths).items()
+        }
+        return self._group_by_bucket(Snapshot(self._snapshot.root, sizes))
+
+
+class _FolderChangeTransaction(FolderTransaction, ChangeTransaction):
+    def __init__(
+        self, writer: BucketWriter, commit: Commit, removal: _Removal, options: WriteOptions
+    ) -> None:
+        super().__init__(writer, commit, [])
+        self._prefix, self._removal = writer.target.prefix, removal
+        choice = WriterChoice.for_table(
+            type(writer.layout), writer.layout, options.compression, options.delta_encoding
+        )
+        self._rewriter = _Rewriter(
+            commit.staging, self._prefix, writer.layout, choice, RewriteCheck(), ScanCache()
+        )
+
+    @property
+    def rewrite_task(self) -> RewriteTask:
+        return self._rewriter.rewrite
+
+    def remove_at_commit(self, removals: Sequence[RowsToRemove], has_conflict: ConflictTest) -> None:
+        self._removal.stamps = {self._prefix + removal.fragment.name: removal.stamp for removal in removals}
+        self._removal.has_conflict = has_conflict
+
+
+@dataclass(frozen=True)
+class _Rewriter:
+    """Writes a file again as compaction does: with the columns that it stores, and the settings that it was written with."""
+
+    staging: StagingArea
+    prefix: str
+    layout: Layout
+    choice: WriterChoice
+    check: RewriteCheck
+    cache: ScanCache
+
+    def rewrite(self, removal: RowsToRemove, budget: Budget) -> list[WrittenFile]:
+        listed = removal.fragment
+        file, footer = StoredFile.open(listed.file, listed.name, listed.size, self.cache)
+        if file.stamp != removal.stamp:
+            raise WriteConflictError(f"{listed.file} has changed since it was searched; run this again")
+        if not self.check.can_rewrite(file, footer):
+            raise ValueError(
+                f"{listed.file} stores a column in a form that pyarrow cannot write again without loss, so no row can be "
+                "removed from it; rewrite that file with the engine that wrote it"
+            )
+        sink = self.choice.make_sink(
+            [file], file.schema, find_declared_order([file], file.schema.names), budget
+        )
+        folder, slash, name = listed.name.rpartition("/")
+        bucket, write_id = self.layout.parse_bucket(name), str(uuid.uuid4())
+        assert bucket is not None
+
+        def make_name(number: int) -> str:
+            return (
+                self.prefix
+                + folder
+                + slash
+                + self.layout.make_file_name(write_id, bucket, number, sink.compression)
+            )
+
+        batches = drop_rows(file.fragment.batches(budget=budget), removal.positions)
+        with self.staging.task() as staging:
+            return stage_files(staging, sink, make_name, bucket, file.schema, batches)

@@ -126,3 +126,22 @@ def test_only_its_own_engine_and_plug_in_import_dask():
         if any(name.split(".")[0] in ("dask", "distributed") for name in imported_names(file, text))
     }
     assert users == {"lineage/engines/dask/cluster.py", "lineage/engines/dask/worker.py"}
+
+
+@pytest.mark.parametrize(
+    ("branch", "most_files"),
+    [
+        (r"is_table_object\(|isinstance\(\w+, (Folder|Iceberg)Table", 2),
+        (r"format (==|!=|in|not in) \(?(None, )?(DEFAULT_FORMAT|\"(parquet|arrow|csv|text)\")", 4),
+        (r"\.(has_latency|has_os_paths|has_folders|can_rename)\b|isinstance\([\w.]+, \w*Store", 6),
+    ],
+    ids=["table", "format", "storage"],
+)
+def test_few_files_ask_which_kind_they_have(branch, most_files):
+    stores = ("store.py", "local.py", "objects.py", "fsspec.py")
+    files = [
+        file
+        for file, text in SOURCES.items()
+        if re.search(branch, text) and file.removeprefix("io/storage/") not in stores
+    ]
+    assert 0 < len(files) <= most_files, files

@@ -15,7 +15,7 @@ from fastpart.io.sink import Sink
 from fastpart.io.storage.location import PathLike
 from fastpart.keys.names import SortBy
 from fastpart.layouts.compacting import CompactionOptions, File, FileMerger, MergeableFile, MergeTransaction
-from fastpart.layouts.resolve import is_table_object, resolve_table
+from fastpart.layouts.resolve import resolve_table
 
 logger = logging.getLogger(__name__)
 
@@ -113,10 +113,6 @@ def compact(
         delta_encoding=delta_encoding,
         budget=Budget.of(memory_limit, spill_dir),
     )
-    if is_table_object(out):
-        raise NotImplementedError(
-            "compaction writes only to a folder; load a table from another with write_buckets"
-        )
     merger = resolve_table(path, filesystem).prepare_compaction(options)
     if merger.max_file_bytes:
         target_bytes = min(target_bytes, merger.max_file_bytes // 2)  # Merged files may grow.

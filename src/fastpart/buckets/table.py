@@ -13,7 +13,7 @@ from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy
 from fastpart.layouts.bucketed_files import BucketedFiles
 from fastpart.layouts.description import StatedLayout, TableLayout
-from fastpart.layouts.resolve import resolve_table
+from fastpart.layouts.resolve import is_table_object, resolve_table
 from fastpart.partitioners import Partitioner
 
 if TYPE_CHECKING:
@@ -111,3 +111,8 @@ def open_table(
     table = resolve_table(path, filesystem)
     opened = retry_after_commits(lambda: table.open(stated))
     return Table(opened.layout, opened.location, opened.files)
+
+
+def as_source(source: Any) -> Any:
+    """Return a table object as a Dataset, whose plan shows which files it reads; and any other source as it is."""
+    return open_table(source).dataset() if is_table_object(source) else source

@@ -10,7 +10,7 @@ from fastpart._checks import check_choice
 from fastpart._runtime.budget import Budget, SpillDir
 from fastpart._runtime.progress import Progress
 from fastpart._sizes import parse_size
-from fastpart.buckets.table import open_table
+from fastpart.buckets.table import as_source
 from fastpart.buckets.verify import verify_table
 from fastpart.errors import BrokenTableError
 from fastpart.io.commit.protocol import warn_after_commit
@@ -23,7 +23,7 @@ from fastpart.io.storage.uri import without_secrets
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy
 from fastpart.layouts.description import StatedLayout, TableLayout
-from fastpart.layouts.resolve import is_table_object, resolve_table
+from fastpart.layouts.resolve import resolve_table
 from fastpart.layouts.table import TableHandle
 from fastpart.layouts.writing import TableWriter, Transaction, WriteMode, WriteOptions, WrittenFile
 from fastpart.lineage.dataset import files_read_by
@@ -167,9 +167,7 @@ def write_buckets(
         budget=job.budget,
         is_on_cluster=engine is not None,
     )
-    if is_table_object(source):
-        source = open_table(source).dataset()
-    return _write_table(source, resolve_table(path, filesystem), options, job)
+    return _write_table(as_source(source), resolve_table(path, filesystem), options, job)
 
 
 def _write_table(source: Any, table: TableHandle, options: WriteOptions, job: Job) -> BucketedTable:

@@ -1,4 +1,4 @@
-"""Finds out which kind of table a caller has named. It is the only module that tells the kinds apart."""
+"""Finds out which kind of table a caller has named."""
 
 from typing import Any
 

@@ -21,7 +21,7 @@ from fastpart.buckets.change.applying import (
 )
 from fastpart.buckets.change.feed import DELETES, Feed
 from fastpart.buckets.change.matching import UpsertTask
-from fastpart.buckets.table import open_table
+from fastpart.buckets.table import as_source
 from fastpart.io.commit.protocol import warn_after_commit
 from fastpart.io.formats.registry import FormatName
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
@@ -33,7 +33,7 @@ from fastpart.keys.names import Names, as_names, has_column
 from fastpart.keys.types import contains_type
 from fastpart.layouts.bucketed_files import BucketedFiles
 from fastpart.layouts.description import StatedLayout
-from fastpart.layouts.resolve import is_table_object, resolve_table
+from fastpart.layouts.resolve import resolve_table
 from fastpart.layouts.sorted_writes import SortingWriter
 from fastpart.layouts.table import TableHandle
 from fastpart.layouts.writing import WriteOptions
@@ -116,9 +116,9 @@ def upsert(
         has_delete_rows=True,
         control_columns=_list_control_columns(on, latest_by, delete_where),
     )
-    if is_table_object(source):
-        source = open_table(source).dataset()
-    change = _Upsert(source, resolve_table(path, filesystem), on, latest_by, delete_where, options, job)
+    change = _Upsert(
+        as_source(source), resolve_table(path, filesystem), on, latest_by, delete_where, options, job
+    )
     return retry_after_conflicts(change.run, can_retry=lambda: change.can_run_again)
 
 

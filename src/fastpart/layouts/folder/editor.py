@@ -1,38 +1,33 @@
 """Deletes and upserts in a bucketed folder: writes files again without some rows, and checks for rivals at the commit."""
 
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from fastpart._arrow.row_sets import drop_rows
 from fastpart._runtime.budget import Budget
 from fastpart.errors import WriteConflictError
 from fastpart.io.commit.journal import MANIFEST
 from fastpart.io.commit.protocol import Change, Commit
-from fastpart.io.commit.staging import StagingArea
-from fastpart.io.scan.column_mapping import ScanCache
 from fastpart.io.scan.files import Files, files_with_known_schema
 from fastpart.io.scan.snapshots import Snapshot, take_snapshot
 from fastpart.io.storage.location import Location
 from fastpart.io.storage.store import Stamp
 from fastpart.layouts.bucketed_files import BucketedFiles
 from fastpart.layouts.changing import ChangeTransaction, ConflictTest, RewriteTask, RowsToRemove, TableEditor
-from fastpart.layouts.folder.compaction.mergeable import RewriteCheck
 from fastpart.layouts.folder.compaction.merging import WriterChoice
-from fastpart.layouts.folder.compaction.stored_file import StoredFile, find_declared_order
 from fastpart.layouts.folder.layout import Layout
 from fastpart.layouts.folder.reading import group_by_bucket
 from fastpart.layouts.folder.registry import parse_layout
+from fastpart.layouts.folder.row_removal import RowRemover
 from fastpart.layouts.folder.target import WriteTarget, add_checksum_files
 from fastpart.layouts.folder.write.bucket_writer import BucketWriter
 from fastpart.layouts.folder.write.existing import ExistingTable
 from fastpart.layouts.folder.write.layout_resolution import WrittenColumns, resolve_layout
 from fastpart.layouts.folder.write.preparing import make_writer
-from fastpart.layouts.folder.write.transaction import FolderTransaction, stage_files
-from fastpart.layouts.writing import WriteOptions, WrittenFile
+from fastpart.layouts.folder.write.transaction import FolderTransaction
+from fastpart.layouts.writing import WriteOptions
 
 
 @dataclass
@@ -146,55 +141,12 @@ class _FolderChangeTransaction(FolderTransaction, ChangeTransaction):
         choice = WriterChoice.for_table(
             type(writer.layout), writer.layout, options.compression, options.delta_encoding
         )
-        self._rewriter = _Rewriter(
-            commit.staging, self._prefix, writer.layout, choice, RewriteCheck(), ScanCache()
-        )
+        self._remover = RowRemover(commit.staging, self._prefix, writer.layout, choice)
 
     @property
     def rewrite_task(self) -> RewriteTask:
-        return self._rewriter.rewrite
+        return self._remover.write_other_rows
 
     def remove_at_commit(self, removals: Sequence[RowsToRemove], has_conflict: ConflictTest) -> None:
         self._removal.stamps = {self._prefix + removal.fragment.name: removal.stamp for removal in removals}
         self._removal.has_conflict = has_conflict
-
-
-@dataclass(frozen=True)
-class _Rewriter:
-    """Writes a file again as compaction does: with the columns that it stores, and the settings that it was written with."""
-
-    staging: StagingArea
-    prefix: str
-    layout: Layout
-    choice: WriterChoice
-    check: RewriteCheck
-    cache: ScanCache
-
-    def rewrite(self, removal: RowsToRemove, budget: Budget) -> list[WrittenFile]:
-        listed = removal.fragment
-        file, footer = StoredFile.open(listed.file, listed.name, listed.size, self.cache)
-        if file.stamp != removal.stamp:
-            raise WriteConflictError(f"{listed.file} has changed since it was searched; run this again")
-        if not self.check.can_rewrite(file, footer):
-            raise ValueError(
-                f"{listed.file} stores a column in a form that pyarrow cannot write again without loss, so no row can be "
-                "removed from it; rewrite that file with the engine that wrote it"
-            )
-        sink = self.choice.make_sink(
-            [file], file.schema, find_declared_order([file], file.schema.names), budget
-        )
-        folder, slash, name = listed.name.rpartition("/")
-        bucket, write_id = self.layout.parse_bucket(name), str(uuid.uuid4())
-        assert bucket is not None
-
-        def make_name(number: int) -> str:
-            return (
-                self.prefix
-                + folder
-                + slash
-                + self.layout.make_file_name(write_id, bucket, number, sink.compression)
-            )
-
-        batches = drop_rows(file.fragment.batches(budget=budget), removal.positions)
-        with self.staging.task() as staging:
-            return stage_files(staging, sink, make_name, bucket, file.schema, batches)

@@ -90,3 +90,10 @@ def test_athena_is_given_no_name_or_location_that_it_cannot_take():
     command = ["bucket", "plain", "u", "--by", "id", "-n", "1", "--dialect", "athena"]
     assert "with --location" in CliRunner().invoke(cli, command).stderr
     assert "LOCATION 's3://b/u/'" in CliRunner().invoke(cli, [*command, "--location", "s3://b/u"]).stdout
+
+
+def test_a_varchar_key_of_version_one_is_not_written_as_a_string():
+    fp.write_buckets(ROWS, "t", "name", 4, scheme="hive-v1")
+    Path("t/_fastpart.json").unlink()
+    with pytest.raises(NotImplementedError, match="can be read, but not written"):
+        fp.write_buckets(ROWS, "t", "name", 4, scheme="hive-v1", mode="append", types={"NAME": "varchar(9)"})

@@ -1,6 +1,6 @@
 """The interface behind which every kind of table stands.
 
-`buckets/` opens, looks up, writes, changes, verifies and compacts a table through `TableHandle` alone. There are two
+`buckets/` opens, looks up, writes, changes, verifies and compacts a table through `TableHandle`. There are two
 implementations: `folder.table.FolderTable` for Spark's and Hive's layouts, and `iceberg.table.IcebergTable`.
 `resolve.resolve_table` chooses between them.
 """

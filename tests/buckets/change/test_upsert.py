@@ -246,3 +246,12 @@ def test_on_a_store_and_on_a_cluster(place, request, tmp_path):
         assert fp.delete(path, [2], where=pc.field("day") > 0, **where, **engine).deleted == 4
     assert fp.verify_buckets(path, **where).num_rows == 58
     assert fp.open_table(path, **where).lookup([1, 77])["note"].to_pylist().count("new") == 2
+
+
+def test_a_column_is_added_even_if_no_row_changes(tables):
+    table = create(tables)
+    assert (
+        fp.upsert(events((1, 1, 0, "older", 0), coupon=["x"]), table, ON, latest_by="seen", add_columns=True)
+        == fp.RowChanges()
+    )
+    assert "coupon" in fp.open_table(table).schema.names and read(table) == in_order(EVENTS)

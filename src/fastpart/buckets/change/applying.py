@@ -53,7 +53,12 @@ def spill_beside_table(job: Job, transaction: ChangeTransaction) -> Job:
 
 
 def rewrite_and_commit(
-    transaction: ChangeTransaction, results: Sequence[SearchResult], has_conflict: ConflictTest, job: Job
+    transaction: ChangeTransaction,
+    results: Sequence[SearchResult],
+    has_conflict: ConflictTest,
+    job: Job,
+    *,
+    adds_columns: bool = False,
 ) -> None:
     removals = [removal for result in results for removal in result.removals]
     with_rows_left = sorted(
@@ -62,7 +67,7 @@ def rewrite_and_commit(
     logger.debug("%d files lose rows, and %d of those are written again", len(removals), len(with_rows_left))
     rewritten = job.map(transaction.rewrite_task, with_rows_left, "Rewriting")
     added = [file for files in (*(result.new_files for result in results), *rewritten) for file in files]
-    if added or removals:
+    if added or removals or adds_columns:
         transaction.remove_at_commit(removals, has_conflict)
         transaction.commit(added)
 

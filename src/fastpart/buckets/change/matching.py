@@ -39,7 +39,7 @@ class UpsertTask:
     feed: Feed
     table: BucketedFiles
     is_by_bucket: bool
-    writer: SortingWriter
+    new_rows: SortingWriter
     budget: Budget
 
     def __call__(self, partition: int, batches: Iterable[pa.RecordBatch]) -> SearchResult | None:
@@ -55,9 +55,9 @@ class UpsertTask:
                 outcome, is_written = self._apply(source, files)
                 outcomes.append(outcome)
                 rows = source if is_written.all() else take_table(source, np.flatnonzero(is_written))
-                yield from rows.select(range(self.writer.num_columns)).to_batches()
+                yield from rows.select(range(self.new_rows.num_columns)).to_batches()
 
-        new_files = self.writer.write(rows_to_write(), self.budget)
+        new_files = self.new_rows.write(rows_to_write(), self.budget)
         if not outcomes:
             return None
         with_matches = [file for file in files if file.num_marked]

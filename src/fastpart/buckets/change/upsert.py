@@ -69,7 +69,8 @@ def upsert(
     """Put each source row in place of the stored rows that have its ``on`` values, or add it, in one commit.
 
     Only the source's buckets are read, and only the files that lose a row are written again. Columns match and are
-    cast as in an append, but the source must have all of the table's, unless all its rows delete.
+    cast as in an append, but the source must have all of the table's, unless all its rows delete. If equal keys need
+    not share a bucket, as after a change of an Iceberg table's spec, one task searches all the files.
 
     Args:
         source: Paths, a Dataset, or whatever `Dataset.from_table` takes, of any size.
@@ -117,7 +118,15 @@ def upsert(
         control_columns=_list_control_columns(on, latest_by, delete_where),
     )
     change = _Upsert(
-        as_source(source), resolve_table(path, filesystem), on, latest_by, delete_where, options, job
+        source=as_source(source),
+        table=resolve_table(path, filesystem),
+        on=on,
+        latest_by=latest_by,
+        delete_where=delete_where,
+        options=options,
+        job=job,
+        # Until the source is open, only these are known not to be streams that opening has used up.
+        can_run_again=is_path(source) or isinstance(source, pa.Table | pa.RecordBatch | dict),
     )
     return retry_after_conflicts(change.run, can_retry=lambda: change.can_run_again)
 
@@ -145,11 +154,10 @@ class _Upsert:
     delete_where: Any
     options: WriteOptions
     job: Job
-    can_run_again: bool = False
+    can_run_again: bool
 
     def run(self) -> RowChanges:
         # 1. Open the source under the table's columns.
-        self.can_run_again = is_path(self.source)
         editor = self.table.prepare_change(self.source, self.options)
         rows, writer, stored = editor.rows, editor.writer, editor.files
         assert rows is not None
@@ -167,7 +175,7 @@ class _Upsert:
         # 2. Plan a shuffle of the source to the buckets, in the order of its `on` values.
         is_by_bucket = _can_match_by_bucket(stored)
         plan = _plan_feed(rows, feed, is_by_bucket, self.job.budget)
-        # Rows that were computed from the table would be out of date in another attempt.
+        # A stream cannot be read twice, and rows that were computed from the table would be out of date.
         self.can_run_again = False
         reads_own_rows = editor.reads_own_rows(plan.inputs or files_read_by(self.source))
         self.can_run_again = not (reads_own_rows or isinstance(rows, Stream))
@@ -195,9 +203,15 @@ class _Upsert:
                 return any(new_files.buckets[bucket] for bucket in searched)
 
             # 4. Write the files that lose rows again, and commit.
-            rewrite_and_commit(transaction, list(searched.values()), has_conflict, job)
+            rewrite_and_commit(
+                transaction,
+                list(searched.values()),
+                has_conflict,
+                job,
+                adds_columns=bool(after.added_columns),
+            )
         changes = count_changes(list(searched.values()))
-        if after.warning and changes.inserted + changes.updated + changes.deleted:
+        if after.warning:
             warn_after_commit(after.warning)
         return changes
 

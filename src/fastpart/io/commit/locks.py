@@ -116,7 +116,7 @@ class Lock:
         if not self._is_held():
             raise self._describe_loss()
 
-    def regain(self) -> bool:
+    def retake_if_lost(self) -> bool:
         """Take the lock again if it may have been lost, and return whether that was so."""
         if self._is_held():
             return False

@@ -32,7 +32,7 @@ def has_committed(table: Location, journal: Journal, lock: Lock, error: BaseExce
 
 def _find_proof(table: Location, journal: Journal, lock: Lock) -> bool | None:
     """Return whether the commit has happened, or None if nothing proves either."""
-    lock.regain()  # No other writer then changes the table during the checks.
+    lock.retake_if_lost()  # No other writer then changes the table during the checks.
     may_yet_arrive = lock.can_be_lost  # A disk has done with a request when it answers.
     with suppress(OSError):
         stop_writer(journal.staging_folder(table))

@@ -57,11 +57,19 @@ class Change:
     hidden: Collection[str] = field(default=(), compare=False)
 
 
+@dataclass(frozen=True)
+class _Withdrawal:
+    """A commit has stepped back. It is tried again once the commits of these folders, if any, have ended."""
+
+    overlapping_folders: list[Location]
+
+
 class Commit:
     """A ``with`` block in which files are made on `staging`, and which ends with `commit`.
 
     ``folder`` is what the caller named: the table, or a partition folder of it. ``decide()`` refuses the table or says
-    what changes. It runs at the start, and again under the lock.
+    what changes. It runs several times, from the start until the lock is held and the commit is announced. So it must
+    change nothing, and must give equal answers for as long as the table stays the same.
 
     An error leaves the block only if the commit has not happened, or is a `CommitUnknownError`. After the commit point,
     it becomes a `CommitWarning`, and the journal stays for the next writer.
@@ -76,8 +84,8 @@ class Commit:
 
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
-            self._writer = cleanup.enter_context(new_writer())
-            self.staging = StagingArea.for_table(self._table, self._writer, self._buffer_bytes)
+            self._writer_id = cleanup.enter_context(new_writer())
+            self.staging = StagingArea.for_table(self._table, self._writer_id, self._buffer_bytes)
             self._prepare(cleanup)
             self._cleanup = cleanup.pop_all()
         return self
@@ -101,7 +109,7 @@ class Commit:
         return self._has_committed
 
     def commit(self, files: Sequence[StagedFile]) -> None:
-        """Put the staged files in the table. A "rival" is another folder whose commit overlaps this one."""
+        """Put the staged files in the table. A new local table appears by one rename, and all else goes by the journal."""
         mover = choose_mover(self.staging, self._table, files)
         mover.prepare()
         if mover.can_create_table and self._create_table(mover):
@@ -109,11 +117,11 @@ class Commit:
         wait = Wait(self._table)
         while True:
             with self._lock(self._table) as lock:
-                rivals = self._commit_under(lock, mover, files)
-            if self._has_committed:
+                withdrawal = self._commit_under(lock, mover, files)
+            if withdrawal is None:
                 return
             # Our own lock is free meanwhile, or two writers could wait for each other.
-            self.wait_and_recover(rivals)
+            self.wait_and_recover(withdrawal.overlapping_folders)
             wait.pause(lambda: "a writer of a folder inside it or around it", longest_pause=1)
 
     def wait_and_recover(self, folders: Sequence[Location]) -> None:
@@ -123,27 +131,27 @@ class Commit:
             with self._lock(folder) as lock:
                 recovery.recover(folder, lock, self.staging)
 
-    def _commit_under(self, lock: Lock, mover: FileMover, files: Sequence[StagedFile]) -> list[Location]:
-        """Commit; or step back, and return the folders whose own commits must end first."""
-        table, stage = self._table, self.staging
+    def _commit_under(self, lock: Lock, mover: FileMover, files: Sequence[StagedFile]) -> _Withdrawal | None:
+        """Commit and return None; or leave the table as it was, so that the commit can be tried again."""
+        table, staging = self._table, self.staging
 
         # 1. Clear away an earlier writer's commit, and decide on ours.
-        recovery.recover(table, lock, stage)
+        recovery.recover(table, lock, staging)
         try:
             change = self._decide()
         except _REFUSALS:
-            if rivals := self._search_for_rivals():
-                return rivals
+            if overlapping := self._search_for_overlapping():
+                return _Withdrawal(overlapping)
             raise
         journal = self._plan_journal(change, files, mover.list_new_folders())
 
         # 2. Stage both states of the journal. Whoever takes the lock from us deletes them, so we cannot commit late.
-        pending = stage.put_for(table, recovery.STAGED_PENDING, journal.to_bytes())
-        committed = stage.put_for(
+        pending = staging.put_for(table, recovery.STAGED_PENDING, journal.to_bytes())
+        committed = staging.put_for(
             table, recovery.STAGED_COMMITTED, replace(journal, committed=True).to_bytes()
         )
-        stage.wait()
-        stage.folder.sync()
+        staging.wait()
+        staging.folder.sync()
         lock.confirm()
 
         may_have_committed = False
@@ -159,14 +167,14 @@ class Commit:
             )
 
             # 4. The writer of an inner or an outer folder has another lock. Step back if one is at work, or just was.
-            overlapping = self._announce_to_other_folders(journal, change)
-            if overlapping is not None:
+            withdrawal = self._check_other_folders(journal) or self._check_decision_holds(change)
+            if withdrawal is not None:
                 logger.debug(
                     "withdrawing the commit to %s, which overlaps another; it will be tried again", table
                 )
-                recovery.stop_writer(stage.folder)
-                recovery.remove_journal(table, journal, lock, stage)
-                return overlapping
+                recovery.stop_writer(staging.folder)
+                recovery.remove_journal(table, journal, lock, staging)
+                return withdrawal
 
             # 5. Move the new files in, and see that the old ones are still those that were read.
             mover.move_in(journal.folders)
@@ -186,13 +194,13 @@ class Commit:
                 with suppress(OSError):  # The journal then stays, for the next writer.
                     self._undo(journal, lock)
                 raise
-            recovery.recover(table, lock, stage)
-            return []
+            recovery.recover(table, lock, staging)
+            return None
 
         # 7. Put the manifest in place, and delete the old files and the journal.
         logger.debug("committed to %s", table)
         self._complete(replace(journal, committed=True), lock)
-        return []
+        return None
 
     def _plan_journal(self, change: Change, files: Sequence[StagedFile], new_folders: list[str]) -> Journal:
         unread = sorted(change.remove - change.read.keys())
@@ -206,35 +214,39 @@ class Commit:
             new_manifest=change.new_manifest,
         )
 
-    def _announce_to_other_folders(self, journal: Journal, change: Change) -> list[Location] | None:
-        """Return None if the commit can go on; otherwise the folders to wait for, if any."""
+    def _check_other_folders(self, journal: Journal) -> _Withdrawal | None:
+        """Make our commit known to the folders that ours links to, and look for commits of inner and outer folders."""
         table = self._table
         linked = nesting.list_linked_folders(table, journal)
         for folder in linked:
             nesting.leave_link_note(table, folder)
         hidden = nesting.list_commit_files(table, journal)
-        if rivals := self._find_rivals_above(*linked) + self._find_rivals_below(table, hidden):
-            return rivals
+        overlapping = self._find_overlapping_above(*linked) + self._find_overlapping_below(table, hidden)
+        return _Withdrawal(overlapping) if overlapping else None
+
+    def _check_decision_holds(self, change: Change) -> _Withdrawal | None:
+        """Another folder's commit may have begun and ended between our decision and our announcement."""
         again = self._decide()
-        rivals = self._find_rivals_below(table, again.hidden)
-        return rivals if rivals or again != change else None
+        overlapping = self._find_overlapping_below(self._table, again.hidden)
+        return _Withdrawal(overlapping) if overlapping or again != change else None
 
     def _complete(self, journal: Journal, lock: Lock) -> None:
-        table, stage = self._table, self.staging
+        table, staging = self._table, self.staging
         try:
             if journal.remove:
                 recovery.check_files(table, journal)
-            recovery.complete(table, journal, lock, stage)
+            recovery.complete(table, journal, lock, staging)
         except KeyboardInterrupt:
             # It is too late to stop, and other programs should not see both sets of files.
-            recovery.recover(table, lock, stage)
+            recovery.recover(table, lock, staging)
         except OSError:
-            if not lock.regain():
+            was_lost = lock.retake_if_lost()
+            if not was_lost:
                 raise
-            recovery.recover(table, lock, stage)  # Another writer may have done the rest meanwhile.
+            recovery.recover(table, lock, staging)  # Another writer may have done the rest meanwhile.
         else:
-            stage.start_discarding()
-            recovery.remove_journal(table, journal, lock, stage)
+            staging.start_discarding()
+            recovery.remove_journal(table, journal, lock, staging)
 
     def _undo(self, journal: Journal, lock: Lock) -> None:
         logger.debug("undoing the commit to %s", self._table)
@@ -277,39 +289,41 @@ class Commit:
             raise FileExistsError(f"{table} is a file; name a folder")
         # They are found before the journal is looked for, so that none is swept whose commit is yet to be recovered.
         abandoned = list_abandoned_stages(table, names)
-        rivals = self._find_rivals_below(table, change.hidden) if change else self._search_for_rivals()
+        overlapping = (
+            self._find_overlapping_below(table, change.hidden) if change else self._search_for_overlapping()
+        )
         # A refusal may be due to a commit that began after the listing.
         needs_lock = (
             JOURNAL in names or bool(names and abandoned) or (not change and (table / JOURNAL).is_file())
         )
-        if not (change or rivals or needs_lock):
+        if not (change or overlapping or needs_lock):
             self._decide()  # It raises, unless another writer's commit was under way.
         cleanup.callback(lambda: self.staging.discard(keeps_parents=self._has_committed))
         self.staging.open()
         logger.debug("staging files in %s", self.staging.folder)
-        self.wait_and_recover(rivals)
+        self.wait_and_recover(overlapping)
         if needs_lock:
             with self._lock(table) as lock:
                 recovery.recover(table, lock, self.staging)
                 self._decide()
-        elif rivals:
+        elif overlapping:
             self._decide()
         for folder in abandoned:
             sweep(folder)
 
     def _lock(self, folder: Location) -> Lock:
-        return Lock(folder, self._writer, partial(recovery.take_over_from, folder))
+        return Lock(folder, self._writer_id, partial(recovery.take_over_from, folder))
 
-    def _find_rivals_above(self, *linked: Location) -> list[Location]:
+    def _find_overlapping_above(self, *linked: Location) -> list[Location]:
         commits = nesting.find_commits_above([self._table, self._folder, *linked], skipped=self._table)
         return [commit.table for commit in commits]
 
-    def _find_rivals_below(self, folder: Location, hidden: Collection[str]) -> list[Location]:
+    def _find_overlapping_below(self, folder: Location, hidden: Collection[str]) -> list[Location]:
         return [commit.table for commit in nesting.find_commits_below(folder, hidden, skipped=self._table)]
 
-    def _search_for_rivals(self) -> list[Location]:
+    def _search_for_overlapping(self) -> list[Location]:
         """A folder may have been refused only for the files of a commit that is under way, or was cut short."""
         with suppress(OSError):
             hidden = walk(self._folder, sizes=False).hidden
-            return self._find_rivals_above() + self._find_rivals_below(self._folder, hidden)
+            return self._find_overlapping_above() + self._find_overlapping_below(self._folder, hidden)
         return []

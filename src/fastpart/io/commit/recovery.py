@@ -20,27 +20,27 @@ _MAX_MANIFEST_BYTES = 16 << 20
 logger = logging.getLogger(__name__)
 
 
-def recover(table: Location, lock: Lock, stage: StagingArea) -> None:
+def recover(table: Location, lock: Lock, staging: StagingArea) -> None:
     """Clear away the commit of a writer that no longer holds the lock, if there is one."""
     journal = Journal.read(table)
     if journal is None:
         return None
     staging_folder = journal.staging_folder(table)
-    is_own = staging_folder.name == stage.folder.name
+    is_own = staging_folder.name == staging.folder.name
     if journal.committed or not is_own:
         check_recoverable(table, journal)
     try:
         _stop_if_needed(lock, lambda: stop_writer(staging_folder))
         if Journal.read(table) != journal:  # Its last request has only just arrived.
-            return recover(table, lock, stage)
+            return recover(table, lock, staging)
         logger.debug("%s an earlier write to %s", "completing" if journal.committed else "undoing", table)
         if journal.committed:
-            complete(table, journal, lock, stage)
+            complete(table, journal, lock, staging)
         if not is_own:
             _stop_if_needed(lock, staging_folder.delete_tree)
         if not journal.committed:
             undo(table, journal)
-        remove_journal(table, journal, lock, stage)
+        remove_journal(table, journal, lock, staging)
     except RecoveryError:
         raise
     except OSError as error:
@@ -81,12 +81,12 @@ def describe_damage(table: Location, journal: Journal, problem: str) -> Recovery
     )
 
 
-def complete(table: Location, journal: Journal, lock: Lock, stage: StagingArea) -> None:
+def complete(table: Location, journal: Journal, lock: Lock, staging: StagingArea) -> None:
     """Finish a commit that is past its commit point: put the manifest in place, and delete the old files."""
     table.sync()  # The commit must outlast a power cut before any old file goes.
     if journal.new_manifest is not None:
-        staged = stage.put_for(table, STAGED_MANIFEST, journal.new_manifest)
-        stage.wait()
+        staged = staging.put_for(table, STAGED_MANIFEST, journal.new_manifest)
+        staging.wait()
         lock.confirm()
         staged.place_at(table / MANIFEST)
         table.sync()
@@ -110,15 +110,17 @@ def undo(table: Location, journal: Journal) -> None:
             (table / name).delete_empty_folder()
 
 
-def remove_journal(table: Location, journal: Journal, lock: Lock, stage: StagingArea) -> None:
+def remove_journal(table: Location, journal: Journal, lock: Lock, staging: StagingArea) -> None:
     """A store cannot make a deletion depend on the lock. So the lock is confirmed before it, and again after it."""
-    if not lock.regain():
+    was_lost = lock.retake_if_lost()
+    if not was_lost:
         for linked in list_linked_folders(table, journal):
             remove_link_note(table, linked)
         (table / JOURNAL).delete()
-        if not lock.regain():
+        was_lost = lock.retake_if_lost()
+        if not was_lost:
             return
-    recover(table, lock, stage)
+    recover(table, lock, staging)
 
 
 def stop_writer(staging_folder: Location) -> None:

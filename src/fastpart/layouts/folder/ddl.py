@@ -107,7 +107,7 @@ def _write_for_athena(table: TableDefinition) -> list[str]:
         return f"{quote_spark_name(column)} {format_hive_type(schema.field(column).type, column)}"
 
     # Athena was not run, so it is told nothing of Hive's version 2, nor of keys beyond the plain types.
-    is_bucketed = layout.scheme != "hive-v2" and all(
+    is_bucketed = layout.scheme in ("spark-sql", "hive-v1") and all(
         layout.columns[key] in _ATHENA_KEY_TYPES for key in layout.by
     )
     in_files = [column for column in table.old_columns if column not in layout.partition_by]

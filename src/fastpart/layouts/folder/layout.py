@@ -59,7 +59,11 @@ class Layout(ABC):
     @staticmethod
     @abstractmethod
     def make_file_name(write_id: str, bucket: int, number: int, codec: str) -> str:
-        """Return the name of a bucket's ``number``-th file in one write."""
+        """Return the name of a bucket's ``number``-th file in one write.
+
+        The name must hold ``write_id`` unchanged, with no later run of 12 hex digits. Readers of a busy table tell by it
+        which files belong to one write.
+        """
 
     @staticmethod
     @abstractmethod

@@ -14,6 +14,7 @@ from fastpart.io.scan.source import Source
 from fastpart.io.text_types import find_respelled
 from fastpart.keys import cast_key, logical_type
 from fastpart.keys.names import as_names, find_column, has_column
+from fastpart.keys.types import VARCHAR
 from fastpart.layouts.conforming import key_types_by_name
 from fastpart.layouts.description import StatedLayout
 from fastpart.layouts.folder.guessed_types import read_folder_texts, refit_guessed_types
@@ -74,6 +75,13 @@ class ExistingTable:
         # The files give their own columns' types. The stated ones count only for those that lie in folder names.
         partition_columns = list(folder_values(min(snapshot.files)))
         stated_types = key_types_by_name(stated.types, as_names(stated.by))
+        if stated.scheme == "hive-v1" and any(
+            isinstance(given, str) and VARCHAR.fullmatch(given) and has_column(as_names(stated.by), name)
+            for name, given in stated_types.items()
+        ):
+            raise NotImplementedError(
+                "a table in Hive's version 1 whose key is a varchar(n) can be read, but not written"
+            )
         folder_types = {
             name: given for name, given in stated_types.items() if has_column(partition_columns, name)
         }

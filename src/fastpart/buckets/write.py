@@ -165,7 +165,6 @@ def write_buckets(
         max_file_bytes=_parse_max_file_size(max_file_size),
         reading=ReadOptions.of(format, csv, csv_options, infer_types),
         budget=job.budget,
-        is_on_cluster=engine is not None,
     )
     return _write_table(as_source(source), resolve_table(path, filesystem), options, job)
 
@@ -186,7 +185,7 @@ def _write_table(source: Any, table: TableHandle, options: WriteOptions, job: Jo
     logger.debug("writing %s in mode %r, as %s", without_secrets(result.path), options.mode, result.layout)
 
     # 3. Run the plan, write each bucket's files, and commit them.
-    needs_sharing = isinstance(rows, Stream) and options.is_on_cluster
+    needs_sharing = isinstance(rows, Stream) and job.client is not None
     replan = partial(_plan_from_shared_copy, rows, writer, job.budget) if needs_sharing else None
     files = write_plan(plan, writer, job, replan)
     if result.warning:

@@ -19,6 +19,7 @@ from fastpart.layouts.description import StatedLayout, TableLayout
 from fastpart.partitioners import Partitioner
 
 WriteMode = Literal["error", "append", "overwrite", "overwrite_partitions", "replace"]
+SHARED_FILE_BYTES = 16 << 20  # Each file that `Transaction.share_with_workers` saves becomes one task.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,6 @@ class WriteOptions:
     delta_encoding: bool | None = None
     max_file_bytes: int | None = None
     reading: ReadOptions = field(default_factory=ReadOptions)
-    is_on_cluster: bool = False
     has_delete_rows: bool = False
     control_columns: tuple[str, ...] = ()
 

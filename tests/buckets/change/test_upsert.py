@@ -1,5 +1,4 @@
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 
 import fastpart as fp
 from tests.buckets.change.rows import EVENTS, create, events, find, in_order, list_all_files, read
-from tests.buckets.table_kinds import run_once_at
+from tests.buckets.table_kinds import Tables, run_once_at
 from tests.io.stores import memory_store, s3_client
 from tests.lineage.clusters import two_workers
 
@@ -227,25 +226,32 @@ def test_writers_side_by_side_leave_one_row_for_each_key(tables):
     assert rows["id"].to_pylist() == [1, 11, 21, 31, 41, 51, 100, 101, 102] and rows["seen"][0].as_py() == 12
 
 
-@pytest.mark.parametrize("place", ["s3", "fsspec", "dask"])
-def test_on_a_store_and_on_a_cluster(place, request, tmp_path):
-    with ExitStack() as stack:
-        path, where, engine = "t", {}, {}
-        if place == "s3":
-            s3 = request.getfixturevalue("s3")
-            path, where = s3.new_folder(), {"filesystem": s3_client(s3.port)}
-        elif place == "fsspec":
-            path, where = "t", {"filesystem": memory_store()}
-        else:
-            path, engine = tmp_path / "t", {"engine": stack.enter_context(two_workers(tmp_path))}
-        fp.write_buckets(EVENTS, path, "user", 2, partition_by="day", **where)
-        feed = events((1, 1, 6, "new", 2), (77, 77, 6, "new", 0))
-        assert fp.upsert(feed.to_reader(), path, ON, **where, **engine) == fp.RowChanges(
-            inserted=1, updated=1
-        )
-        assert fp.delete(path, [2], where=pc.field("day") > 0, **where, **engine).deleted == 4
-    assert fp.verify_buckets(path, **where).num_rows == 58
-    assert fp.open_table(path, **where).lookup([1, 77])["note"].to_pylist().count("new") == 2
+@pytest.mark.parametrize("place", ["s3", "fsspec"])
+def test_on_a_store(place, request):
+    path, filesystem = "t", memory_store()
+    if place == "s3":
+        s3 = request.getfixturevalue("s3")
+        path, filesystem = s3.new_folder(), s3_client(s3.port)
+    fp.write_buckets(EVENTS, path, "user", 2, partition_by="day", filesystem=filesystem)
+    change_and_check(path, {"filesystem": filesystem}, {})
+
+
+def test_on_a_cluster(tmp_path):
+    with two_workers(tmp_path) as client:
+        change_and_check(create(Tables("spark-sql"), engine=client), {}, {"engine": client})
+        table = create(Tables("iceberg"), EVENTS.slice(0, 30))
+        fp.write_buckets(EVENTS.slice(30).to_reader(), table, mode="append", engine=client)
+        change_and_check(table, {}, {"engine": client})
+    assert not list(Path().rglob("*.arrow")) and len(table.scan().to_arrow()) == 58
+
+
+def change_and_check(table, store, engine):
+    feed = events((1, 1, 6, "new", 2), (77, 77, 6, "new", 0))
+    assert fp.upsert(feed.to_reader(), table, ON, **store, **engine) == fp.RowChanges(inserted=1, updated=1)
+    assert fp.delete(table, [2], where=pc.field("day") > 0, **store, **engine).deleted == 4
+    found = fp.verify_buckets(table, **store)
+    assert found.ok and found.num_rows == 58
+    assert fp.open_table(table, **store).lookup([1, 77])["note"].to_pylist().count("new") == 2
 
 
 def test_a_column_is_added_even_if_no_row_changes(tables):

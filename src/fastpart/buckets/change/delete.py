@@ -78,7 +78,7 @@ def delete(
 
 
 def _delete_once(table: TableHandle, keys: Any, where: "pc.Expression | None", job: Job) -> RowChanges:
-    editor = table.prepare_change(None, WriteOptions(budget=job.budget, is_on_cluster=job.client is not None))
+    editor = table.prepare_change(None, WriteOptions(budget=job.budget))
     schema, by = editor.files.files.schema, editor.writer.describe_table().layout.by
     wanted_keys = None if keys is None else read_wanted_keys(keys, schema, by)
     condition = None if where is None else Filter(where, schema)

@@ -113,7 +113,6 @@ def upsert(
         compression=compression,
         delta_encoding=delta_encoding,
         reading=ReadOptions.of(format, csv, csv_options, infer_types),
-        is_on_cluster=engine is not None,
         has_delete_rows=True,
         control_columns=_list_control_columns(on, latest_by, delete_where),
     )
@@ -182,7 +181,7 @@ class _Upsert:
 
         with editor.begin(self.job.budget) as transaction:
             job = spill_beside_table(self.job, transaction)
-            if isinstance(rows, Stream) and self.options.is_on_cluster:
+            if isinstance(rows, Stream) and job.client is not None:
                 plan = _plan_feed(
                     transaction.share_with_workers(rows, job.budget), feed, is_by_bucket, job.budget
                 )

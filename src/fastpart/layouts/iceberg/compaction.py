@@ -15,7 +15,7 @@ from fastpart.layouts.iceberg.data_file import DataFile
 from fastpart.layouts.iceberg.layout import IcebergLayout
 from fastpart.layouts.iceberg.removals import FilesByPath
 from fastpart.layouts.iceberg.rewriting import SnapshotRewrite
-from fastpart.layouts.iceberg.transaction import IcebergTransaction
+from fastpart.layouts.iceberg.transaction import IcebergTransaction, list_entries
 from fastpart.layouts.iceberg.writing import IcebergWriter
 from fastpart.layouts.writing import WrittenFile
 
@@ -92,8 +92,8 @@ class _IcebergMergeTransaction(MergeTransaction[_Mergeable]):
         )
         self._written.update({file.name: file for file in written})
         # No snapshot lists what an earlier round has merged.
-        transaction.delete_files(path for file in files if file.origins for path in file.paths)
-        merged = rewrite.describe_entries(transaction.entries[file.name] for file in written)
+        transaction.file_writer.delete_files(path for file in files if file.origins for path in file.paths)
+        merged = rewrite.describe_entries(list_entries(written))
         return _Mergeable.of(
             merged.files, rewrite.commit.metadata, tuple(origin for file in files for origin in file.inputs)
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from pyiceberg.table import FileScanTask
@@ -107,13 +108,7 @@ class _IcebergChangeTransaction(ChangeTransaction):
 
     @property
     def rewrite_task(self) -> RewriteTask:
-        return self._write_other_rows
-
-    def _write_other_rows(self, removal: RowsToRemove, budget: Budget) -> list[WrittenFile]:
-        batches = drop_rows(removal.fragment.with_deleted_rows().batches(budget=budget), removal.positions)
-        return self._sorting_writer.write(
-            self._rewrite.writer.prepare_rows(batches), budget.share(budget.threads)
-        )
+        return partial(_write_other_rows, self._rewrite.writer, self._sorting_writer)
 
     def remove_at_commit(self, removals: Sequence[RowsToRemove], has_conflict: ConflictTest) -> None:
         rewrite = self._rewrite
@@ -132,3 +127,10 @@ class _IcebergChangeTransaction(ChangeTransaction):
             return [live[path] for path in paths]
 
         self._transaction.choose_removed = choose_removed
+
+
+def _write_other_rows(
+    writer: IcebergWriter, sorting_writer: SortingWriter, removal: RowsToRemove, budget: Budget
+) -> list[WrittenFile]:
+    batches = drop_rows(removal.fragment.with_deleted_rows().batches(budget=budget), removal.positions)
+    return sorting_writer.write(writer.prepare_rows(batches), budget.share(budget.threads))

@@ -92,7 +92,6 @@ class IcebergTable(TableHandle):
         is_given = {
             "partition_by=": options.stated.partition_by,
             "write_empty=": options.write_empty,
-            "engine=": options.is_on_cluster,
             "filesystem=": self._filesystem,
             "mode='replace'": options.mode == "replace",
         }

@@ -18,6 +18,7 @@ from fastpart.keys.nested import make_fields_nullable
 from fastpart.layouts.conforming import cast_to_stored_type
 from fastpart.layouts.iceberg import removals
 from fastpart.layouts.iceberg.committing import SnapshotCommit
+from fastpart.layouts.iceberg.data_writer import DataFileWriter
 from fastpart.layouts.iceberg.layout import IcebergLayout, arrow_schema, list_columns_in_sparks_order
 from fastpart.layouts.iceberg.partitioning import RowPlacement
 from fastpart.layouts.iceberg.reading import SnapshotFiles
@@ -36,7 +37,7 @@ _CODECS = {"uncompressed": "none", **{name: name for name in ("zstd", "snappy", 
 
 
 class IcebergWriter(TableWriter):
-    """One write to an Iceberg table. It runs only in this process, and keeps nothing of the files that are written."""
+    """One write to an Iceberg table. It keeps nothing of the files that are written. A pickled one can only prepare rows."""
 
     def __init__(
         self,
@@ -66,6 +67,10 @@ class IcebergWriter(TableWriter):
             )
         self._schema, self._file_schema = schema, file_schema
         self._sink = self._make_sink(metadata, options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A catalog need not pickle, and only the client commits."""
+        return {"_schema": self._schema, "_placement": self._placement}
 
     @staticmethod
     def check_can_write(commit: SnapshotCommit, options: WriteOptions) -> None:
@@ -155,9 +160,10 @@ class IcebergWriter(TableWriter):
         )
 
     def begin(self, budget: Budget) -> IcebergTransaction:
-        transaction = IcebergTransaction(
-            self._table.io, self._commit, self._placement, self._file_schema, self._sink
+        file_writer = DataFileWriter(
+            self._table.io, self._commit.metadata, self._placement, self._file_schema, self._sink
         )
+        transaction = IcebergTransaction(self._table.io, self._commit, file_writer)
         if self._mode != "append":
             transaction.choose_removed = self._choose_removed
         return transaction

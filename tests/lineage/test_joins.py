@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import fastpart as fp
 from fastpart._runtime.budget import Budget
+from fastpart.lineage.operators import join_windows, joins
 from fastpart.lineage.operators.join_schemas import FILTERING_JOINS, JOIN_TYPES
 
 NAN, OTHER_NAN = np.array([0x7FF8 << 48, (0xFFF8 << 48) + 1], np.uint64).view(np.float64)
@@ -34,9 +35,9 @@ def shuffles(joined):
     st.lists(st.sampled_from([None, 0, 1, 1, 2, 4, 6]), max_size=20),
     st.sampled_from(JOIN_TYPES),
     st.integers(1, 400),
-    st.booleans(),
+    st.sampled_from([pa.int64(), pa.int32(), pa.uint8(), pa.float64(), pa.string(), pa.decimal128(20, 0)]),
 )
-def test_rows_and_their_order_are_the_same_in_any_window(left, right, how, window, as_text):
+def test_rows_and_their_order_are_the_same_in_any_window(left, right, how, window, kind):
     expected = []
     for key in [None, *range(7)]:
         ours, theirs = ([at for at, each in enumerate(keys) if each == key] for keys in (left, right))
@@ -47,7 +48,6 @@ def test_rows_and_their_order_are_the_same_in_any_window(left, right, how, windo
         else:
             expected += [(key, a, None) for a in ours if how in ("left", "full")]
             expected += [(key, None, b) for b in theirs if how in ("right", "full")]
-    kind = pa.string() if as_text else pa.int64()
     sides = [side(name, pa.array(keys, pa.int64()).cast(kind)) for name, keys in (("a", left), ("b", right))]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Budget, "join_window_bytes", window)
@@ -55,6 +55,85 @@ def test_rows_and_their_order_are_the_same_in_any_window(left, right, how, windo
     assert (
         list(zip(*(column.cast(pa.int64()).to_pylist() for column in table.columns), strict=True)) == expected
     )
+
+
+KEY_COLUMNS = {
+    "integer": lambda keys: {"k": pa.array(keys)},
+    "string": lambda keys: {"k": pa.array(keys).cast(pa.string())},
+    "two columns": lambda keys: {"j": pa.array(keys // 3), "k": pa.array(keys % 3).cast(pa.string())},
+}
+
+
+def keyed(name, kind, keys):
+    columns = KEY_COLUMNS[kind](keys)
+    return fp.Dataset.from_table(pa.table({**columns, name: np.arange(len(keys))}), 2), list(columns)
+
+
+@pytest.mark.parametrize("how", JOIN_TYPES)
+@pytest.mark.parametrize("window", [2000, 1 << 20])
+def test_integers_are_paired_as_their_text_is(monkeypatch, how, window):
+    """Only numbers take the kernel's loop for foreign keys. Keys that are missing or repeated interrupt it."""
+    monkeypatch.setattr(Budget, "join_window_bytes", window)
+    random, keys = np.random.default_rng(0), np.arange(-200, 200)
+    left = keys.repeat(random.choice([0, 1, 2, 5], len(keys), p=[0.1, 0.3, 0.3, 0.3]))
+    right = keys.repeat(random.choice([0, 1, 2], len(keys), p=[0.1, 0.8, 0.1]))
+    by_number, by_text = (
+        keyed("a", kind, left + shift)[0].join(keyed("b", kind, right + shift)[0], "k", 1, how=how).collect()
+        for kind, shift in (("integer", 0), ("string", 500))
+    )
+    assert by_number.num_rows and by_number.drop_columns("k") == by_text.drop_columns("k")
+
+
+@pytest.mark.parametrize("kind", KEY_COLUMNS)
+@pytest.mark.parametrize("how", JOIN_TYPES)
+@pytest.mark.parametrize(
+    ("hot_left", "hot_right"), [(5000, 1), (1, 5000), (5, 5000), (5000, 5), (5000, 0), (0, 5000)]
+)
+def test_the_work_for_a_hot_key_grows_with_its_input_and_output(monkeypatch, kind, how, hot_left, hot_right):
+    """The work is the rows whose keys are encoded, and the rows that are given to a take, which may copy them all."""
+    work = []
+    window, take = join_windows.Window, joins.take_table
+    monkeypatch.setattr(Budget, "join_window_bytes", 16_000)
+    monkeypatch.setattr(
+        join_windows,
+        "Window",
+        lambda rows, *rest, **more: work.append(len(rows)) or window(rows, *rest, **more),
+    )
+    monkeypatch.setattr(joins, "take_table", lambda table, rows: work.append(len(table)) or take(table, rows))
+    left, by = keyed("a", kind, np.r_[:500, [500] * hot_left, 501:1000].astype(np.int64))
+    right, _ = keyed("b", kind, np.r_[250:500, [500] * hot_right, 501:1250].astype(np.int64))
+    num_rows = left.join(right, by, 1, how=how).collect().num_rows
+
+    left_only, right_only = 250 + (0 if hot_right else hot_left), 250 + (0 if hot_left else hot_right)
+    matches = 749 + hot_left * hot_right
+    assert (
+        num_rows
+        == {
+            "inner": matches,
+            "left": matches + left_only,
+            "right": matches + right_only,
+            "full": matches + left_only + right_only,
+            "semi": 999 + hot_left - left_only,
+            "anti": left_only,
+        }[how]
+    )
+    assert sum(work) <= 6 * (2000 + hot_left + hot_right + num_rows)
+
+
+@pytest.mark.parametrize("kind", KEY_COLUMNS)
+@pytest.mark.parametrize("how", FILTERING_JOINS)
+def test_a_filtering_join_holds_no_hot_key(monkeypatch, kind, how):
+    held, window = [], join_windows.Window
+    monkeypatch.setattr(Budget, "join_window_bytes", 16_000)
+    monkeypatch.setattr(
+        join_windows,
+        "Window",
+        lambda rows, *rest, **more: held.append(len(rows)) or window(rows, *rest, **more),
+    )
+    left, by = keyed("a", kind, np.r_[[7] * 5000, 8])
+    right, _ = keyed("b", kind, np.full(5000, 7))
+    assert left.join(right, by, 1, how=how).collect().num_rows == (5000 if how == "semi" else 1)
+    assert max(held) < 500 and sum(held) == 10_001
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@
 3. The strings themselves, if the key is one string or binary column without nulls.
 4. One uint64 for any other single column of numbers without nulls, and a byte string for the rest (`keys.order`).
 
-The first three depend on the values, so keys that must be comparable across tables are always byte strings.
+The first three depend on the values, so keys that must be comparable across tables are always byte strings. A caller
+that compares just two tables can ask `try_plain_keys` for both first.
 """
 
 from typing import Any, Literal, TypeAlias
@@ -65,6 +66,27 @@ def try_integer_keys(table: pa.Table | pa.RecordBatch, *, allow_signed: bool = F
         if column.type.id in SIGNED_INTEGER_TYPE_IDS and not column.null_count:
             return view_as_integers(column) if allow_signed else order_keys(table)
     return pack_keys(table)
+
+
+def try_plain_keys(table: pa.Table) -> SortKeys | None:
+    """Return the keys of one column of numbers or strings without nulls, and otherwise None.
+
+    They are int64, uint64 or the strings themselves, by the column's type alone. So they can be compared with what
+    this function returns for any other table of that type.
+    """
+    if table.num_columns != 1:
+        return None
+    column = table.column(0)
+    if column.null_count:
+        return None
+    integers = view_as_integers(column)
+    if integers is not None:
+        return integers.astype(np.int64, copy=False)
+    if column.type in _STRING_TYPES:
+        return to_single_array(column.cast(pa.large_binary()))
+    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+        return order_keys(table)
+    return None
 
 
 def _is_one_string_column(table: pa.Table | pa.RecordBatch) -> bool:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from libc.stdint cimport UINT64_MAX, int32_t, int64_t, uint8_t, uint64_t
+from libc.stdint cimport UINT64_MAX, int64_t, uint8_t, uint64_t
 from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memcpy
 
@@ -18,12 +18,6 @@ from fastpart._kernels.order.order_keys cimport (
     read_keys,
     string_at,
 )
-
-from fastpart._kernels.core.memory import pooled
-
-ctypedef fused number:
-    int32_t
-    int64_t
 
 cdef enum:
     INSERTION_SORT_ROWS = 24  # Insertion sorts this many rows faster than another radix pass would.
@@ -203,26 +197,3 @@ def argsort(keys, bint descending=False):
     rows = np.arange(len(keys), dtype=np.int64)
     sort_parts(keys, rows, [0, len(keys)], descending)
     return rows
-
-
-def match_sorted(const int64_t[::1] left_keys, const int64_t[::1] right_keys):
-    """Match the keys of a merge join, which ascend on both sides.
-
-    Return, for each left key, how many right keys are lower and how many are equal; and whether exactly one is equal
-    for every left key.
-    """
-    lower_array, equal_array = pooled(2 * left_keys.shape[0], np.int64).reshape(2, -1)
-    cdef int64_t[::1] lower = lower_array, equal = equal_array
-    cdef int64_t row, start = 0, stop = 0, mismatches = 0
-    with nogil:
-        for row in range(left_keys.shape[0]):
-            if not row or left_keys[row] != left_keys[row - 1]:
-                start = stop
-                while start < right_keys.shape[0] and right_keys[start] < left_keys[row]:
-                    start += 1
-                stop = start
-                while stop < right_keys.shape[0] and right_keys[stop] == left_keys[row]:
-                    stop += 1
-                mismatches |= stop - start - 1  # It stays 0 while each key has one match.
-            lower[row], equal[row] = start, stop - start
-    return lower_array, equal_array, not mismatches

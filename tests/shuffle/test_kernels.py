@@ -19,6 +19,11 @@ NUMBERS = {
     "powers of two": np.uint64(1) << RANDOM.integers(0, 64, 5000, np.uint64),
     "floats": RANDOM.exponential(size=20_000).view(np.uint64),
     "sorted": np.arange(5000, dtype=np.uint64) // 3,
+    **{
+        f"a span of {span}": np.r_[RANDOM.integers(0, span, 5000, np.uint64), np.uint64([span, 0])]
+        + np.uint64(2**63 - 9)
+        for span in (1, 2**11 - 1, 2**11, 2**22 - 1, 2**22, 2**32 - 1, 2**32)
+    },
     "empty": np.empty(0, np.uint64),
 }
 
@@ -44,6 +49,21 @@ def test_strings_sort_stably_and_group(keys, prefix, descending):
     groups, firsts = combine.group_rows(array, [0, len(keys)])
     assert firsts.tolist() == [keys.index(key) for key in dict.fromkeys(keys)]
     assert [keys[row] for row in firsts[groups]] == keys
+
+
+@pytest.mark.parametrize("span", [4999, 19_999, 20_001])
+def test_numbers_that_lie_close_together_group_as_others_do(span):
+    keys = np.r_[0, span, RANDOM.integers(0, span, 4998)].astype(np.uint64)
+    close, far_apart = (combine.group_rows(each, [0, 5000]) for each in (keys, keys << np.uint64(40)))
+    assert all(map(np.array_equal, close, far_apart))
+
+
+@pytest.mark.parametrize("total", [0, -1, 2**63 - 1, -(2**63), 2**63, -(2**63) - 1, 2**64, -(2**64)])
+def test_only_sums_that_fit_an_int64_are_narrowed(total):
+    sums = np.frombuffer(b"".join(each.to_bytes(16, "little", signed=True) for each in (5, total)), np.uint8)
+    out, fits = np.empty(2, np.int64), -(2**63) <= total < 2**63
+    assert combine.narrow_sums(sums, out) == combine.narrow_sums(sums, None) == fits
+    assert not fits or out.tolist() == [5, total]
 
 
 def test_very_long_ties_do_not_overflow_the_stack():

@@ -18,7 +18,7 @@ from fastpart.layouts.bucketed_files import BucketedFiles
 from fastpart.lineage.dependencies import Dependency, OneToOneDependency, ShuffleDependency
 from fastpart.lineage.operators.base import Step
 from fastpart.lineage.operators.file_scans import FileGroup, FileScan
-from fastpart.lineage.operators.scans import Scan
+from fastpart.lineage.operators.scans import Scan, StreamScan
 from fastpart.lineage.placement import PendingRanges, Placement, resolve_partitioner
 
 Hosts = tuple[tuple[Host, ...], ...]
@@ -45,10 +45,19 @@ class Node:
     # Plans this node again, given the columns that are needed of it and a function that prunes its parents.
     # It returns None if nothing can be left out.
     replan_with_columns: Callable[[set[str], PruneColumns], "Node | None"] | None = None
+    # Whether its batches may lie in the user's memory, which could be overwritten once the next batch is asked for.
+    has_batches_from_user: bool = field(init=False)
 
     def __post_init__(self) -> None:
         if self.sizes is not None:
             self.sizes.flags.writeable = False
+        if self.step is not None and self.step.calls_user_function:
+            from_user = True
+        elif self.scan is not None:
+            from_user = isinstance(self.scan, StreamScan)
+        else:
+            from_user = any(parent.has_batches_from_user for parent in self.narrow_parents)
+        object.__setattr__(self, "has_batches_from_user", from_user)
 
     @property
     def num_partitions(self) -> int:

@@ -32,6 +32,10 @@ cdef extern from *:
 
 cdef enum:
     HASH_BATCH_ROWS = 64  # Rows that are hashed, and their slots fetched, before any is looked up.
+    # Numbers are grouped by direct indexing if they span less than this many values for each row. A bucket has only a
+    # part of a table's ids, so they lie further apart than in the table.
+    DENSE_SPAN_PER_ROW = 4
+    MAX_SPARSE_SPAN = 1 << 20  # Past this, the index must be no longer than the rows, or it would miss the cache more.
     # Flags in `Sum.specials`.
     NOT_A_NUMBER = 1
     PLUS_INFINITY = 2
@@ -93,13 +97,14 @@ cdef inline Outcome group_part(const Keys *keys, bint strings, int64_t start, in
 
 cdef bint group_dense_integers(const Keys *keys, int64_t start, int64_t stop, int32_t *groups, int64_t *first_rows,
                               int64_t *num_groups) noexcept nogil:
-    """Group numbers that span less than their count, as ids and dates often do, by direct indexing; or return False."""
+    """Group numbers that lie close together, as ids and dates often do, by direct indexing; or return False."""
     cdef const uint8_t *items = keys.items
     cdef uint64_t low = read64(items + 8 * start), high = low, index
     cdef int64_t row, count = num_groups[0]
+    cdef uint64_t max_span = max(stop - start, min(DENSE_SPAN_PER_ROW * (stop - start), <int64_t>MAX_SPARSE_SPAN))
     for row in range(start, stop):
         low, high = min(low, read64(items + 8 * row)), max(high, read64(items + 8 * row))
-        if high - low >= <uint64_t>(stop - start):
+        if high - low >= max_span:
             return False
     cdef int32_t *group_by_value = <int32_t *>calloc(high - low + 1, sizeof(int32_t))
     if not group_by_value:
@@ -182,6 +187,21 @@ def sum_integers(const uint8_t[::1] items, bint are_wide, const uint8_t[::1] val
                 else:
                     value = <uint128><int128><int64_t>read64(&items[8 * row])
                 sums[groups[row]] += value
+
+
+def narrow_sums(const uint8_t[::1] sums, int64_t[::1] out):
+    """Tell whether every 128-bit sum fits in an int64, and copy the low halves to ``out`` unless that is None."""
+    cdef int64_t index, low, misfits = 0, count = sums.shape[0] // sizeof(uint128)
+    cdef bint copies = out is not None
+    if copies and out.shape[0] != count:
+        raise ValueError("the output must have space for each sum")
+    with nogil:
+        for index in range(count):
+            low = read64(&sums[16 * index])
+            misfits |= <int64_t>read64(&sums[16 * index + 8]) ^ (low >> 63)
+            if copies:
+                out[index] = low
+    return not misfits
 
 
 # The bits of all floats lie on one line, from 2**-1074 up, which is cut into bins of 64. A sum adds up each

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from libc.stdint cimport UINT64_MAX, int64_t, uint8_t, uint64_t
+from libc.stdint cimport UINT32_MAX, UINT64_MAX, int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free, realloc
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from fastpart._kernels.core.bits cimport leading_zeros, prefetch, read64, swap64
 from fastpart._kernels.order.order_keys cimport (
@@ -19,12 +19,19 @@ from fastpart._kernels.order.order_keys cimport (
     string_at,
 )
 
+from fastpart._kernels.core.memory import pooled
+
 cdef enum:
     INSERTION_SORT_ROWS = 24  # Insertion sorts this many rows faster than another radix pass would.
     # A pass over rows that fit the CPU cache can use more bits, and so more buckets, than one over more rows.
     CACHED_ROWS = 1 << 16
     CACHED_BITS = 16
     UNCACHED_BITS = 9
+    # Numbers in a narrow range are sorted from their lowest digit up, in at most this many passes of this many bits.
+    MAX_DIGITS = 3
+    DIGIT_BITS = 11
+    MIN_DIGIT_SORT_ROWS = 1 << 12  # With fewer, clearing and adding up each digit's counts costs too much.
+    MAX_DIGIT_SORT_ROWS = 1 << 19  # With more, every pass would miss the CPU cache.
     # A string is sorted by one word at a time: seven of its bytes, then how many are left, up to HAS_MORE_BYTES.
     WORD_BYTES = 7
     HAS_MORE_BYTES = 8
@@ -157,10 +164,78 @@ cdef Outcome sort_strings(const Keys *keys, uint64_t flip, Entry *entries, Entry
         tie = ties[pending]
 
 
+cdef bint sort_narrow_numbers(const Keys *keys, uint64_t flip, int64_t *rows, int64_t count,
+                             uint64_t *words) noexcept nogil:
+    """Sort numbers that span less than 2**32, or return False. ``words`` has room for twice ``count``.
+
+    Such a number shares one word with its row, so each pass moves half the bytes that one of `radix_sort` does.
+    """
+    cdef uint32_t[MAX_DIGITS << DIGIT_BITS] counts
+    cdef uint32_t *positions
+    cdef uint64_t *spare = words + count
+    cdef uint64_t low = UINT64_MAX, high = 0, word
+    cdef int64_t index
+    cdef uint32_t start, size
+    cdef bint is_unsorted = False
+    cdef int digit, shift
+    if keys.rows > UINT32_MAX:
+        return False
+    for index in range(count):
+        if <uint64_t>rows[index] >= <uint64_t>keys.rows:
+            return False
+        word = words[index] = read64(keys.items + 8 * rows[index]) ^ flip
+        is_unsorted |= word < high
+        low, high = min(low, word), max(high, word)
+        if high - low > UINT32_MAX:
+            return False
+    if not is_unsorted:
+        return True
+    cdef int bits = 64 - leading_zeros(high - low)
+    cdef int num_digits = (bits + DIGIT_BITS - 1) // DIGIT_BITS, digit_bits = (bits + num_digits - 1) // num_digits
+    cdef uint64_t mask = (1ULL << digit_bits) - 1
+    memset(counts, 0, sizeof(uint32_t) * num_digits << digit_bits)
+    for index in range(count):
+        word = words[index] - low
+        words[index] = word << 32 | <uint32_t>rows[index]
+        counts[word & mask] += 1
+        if num_digits > 1:
+            counts[(1 << digit_bits) + (word >> digit_bits & mask)] += 1
+        if num_digits > 2:
+            counts[(2 << digit_bits) + (word >> 2 * digit_bits)] += 1
+    for digit in range(num_digits):
+        positions, shift, start = &counts[digit << digit_bits], 32 + digit * digit_bits, 0
+        for index in range(1 << digit_bits):
+            size = positions[index]
+            positions[index] = start
+            start += size
+        if digit == num_digits - 1:
+            scatter_by_digit(words, <uint64_t *>rows, count, positions, shift, mask, UINT32_MAX)
+        else:
+            scatter_by_digit(words, spare, count, positions, shift, mask, UINT64_MAX)
+            words, spare = spare, words
+    return True
+
+
+cdef inline void scatter_by_digit(const uint64_t *words, uint64_t *out, int64_t count, uint32_t *positions, int shift,
+                                  uint64_t mask, uint64_t kept_bits) noexcept nogil:
+    cdef int64_t index
+    cdef uint64_t word
+    cdef uint32_t position
+    for index in range(count):
+        word = words[index]
+        position = positions[word >> shift & mask]
+        positions[word >> shift & mask] = position + 1
+        out[position] = word & kept_bits
+        prefetch(out + position + 8)
+
+
 cdef Outcome sort_part(const Keys *keys, uint64_t flip, int64_t *rows, int64_t count,
                        Entry *entries) noexcept nogil:
     cdef int64_t index, row
     cdef Outcome outcome
+    if keys.text_size < 0 and MIN_DIGIT_SORT_ROWS <= count <= MAX_DIGIT_SORT_ROWS:
+        if sort_narrow_numbers(keys, flip, rows, count, <uint64_t *>entries):
+            return DONE
     for index in range(count):
         row = entries[index].row = rows[index]
         if <uint64_t>row >= <uint64_t>keys.rows:
@@ -182,7 +257,7 @@ def sort_parts(keys, int64_t[::1] rows, bounds, bint descending=False):
     cdef Keys view = read_keys(keys)
     cdef uint64_t flip = UINT64_MAX if descending else 0  # Inverting every bit reverses the order.
     cdef int64_t part, count, longest = longest_part(part_bounds, rows.shape[0])
-    cdef int64_t[::1] scratch = np.empty(4 * longest, np.int64)
+    cdef int64_t[::1] scratch = pooled(4 * longest, np.int64)
     cdef Outcome outcome = DONE
     with nogil:
         for part in range(part_bounds.shape[0] - 1):

@@ -27,8 +27,6 @@ from fastpart.lineage.engines.program import (
 )
 from fastpart.lineage.operators.exchange import run_map_side, run_reduce_side
 from fastpart.lineage.operators.file_scans import FileScan
-from fastpart.lineage.operators.scans import StreamScan
-from fastpart.lineage.plan import Node
 from fastpart.lineage.stages import Stage, find_last_readers
 from fastpart.partitioners import PartitionIdPassthrough
 from fastpart.shuffle.bound_spec import BoundSpec
@@ -95,7 +93,7 @@ class ThreadEngine:
             # A Shuffle reduces many partitions in one go, so a failure of the user's function could not name one.
             by_ids = ShuffleSpec(PartitionIdPassthrough(spec.num_parts), serializer=spec.spec.serializer)
             stored_spec, reduce_in_task = BoundSpec(by_ids, spec.block_schema), spec
-        inputs_are_immutable = not any(map(_has_batches_from_user, stage.nodes))
+        inputs_are_immutable = not stage.node.has_batches_from_user
         shuffle = Shuffle.of(
             stored_spec, self._budget, read_by_threads=True, inputs_are_immutable=inputs_are_immutable
         )
@@ -250,7 +248,3 @@ def _count_memory_holders(stages: list[Stage]) -> int:
         peak = max(peak, live_shuffles + 1 if count_sorts_per_task(stage) else live_shuffles)
         live_shuffles -= released_after[stage.id]
     return peak
-
-
-def _has_batches_from_user(node: Node) -> bool:
-    return isinstance(node.scan, StreamScan) or (node.step is not None and node.step.calls_user_function)

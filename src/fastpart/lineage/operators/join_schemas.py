@@ -6,7 +6,7 @@ from typing import Literal, get_args
 import pyarrow as pa
 
 from fastpart.keys.types import map_type, plain_type, widen_types
-from fastpart.shuffle.bound_spec import BoundSpec
+from fastpart.lineage.operators.partition_sorts import PartitionSort
 
 JoinType = Literal["inner", "left", "right", "full", "semi", "anti"]
 JOIN_TYPES: tuple[JoinType, ...] = get_args(JoinType)
@@ -20,7 +20,7 @@ class JoinSide:
     schema: pa.Schema
     keys: tuple[str, ...]
     keeps_unmatched: bool
-    sort: BoundSpec | None  # None if the rows arrive sorted by the keys.
+    sort: PartitionSort | None  # None if the rows arrive sorted by the keys.
 
 
 def find_common_key_type(left: pa.Field, right: pa.Field) -> pa.DataType:

@@ -16,7 +16,6 @@ from fastpart.lineage.operators.exchange import close_all
 from fastpart.lineage.operators.join_schemas import FILTERING_JOINS, JoinSide, JoinType
 from fastpart.lineage.operators.join_windows import Window, WindowReader
 from fastpart.shuffle.ordering import argsort_table
-from fastpart.shuffle.within_partition import shuffle_within_partition
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Join(Step):
 
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
         streams = [
-            batches if side.sort is None else shuffle_within_partition(side.sort, batches, budget)
+            batches if side.sort is None else side.sort(batches, budget)
             for side, batches in zip((self.left, self.right), inputs, strict=True)
         ]
         try:

@@ -13,8 +13,8 @@ from fastpart.lineage.operators.exchange import (
     merge_sorted_streams,
     shuffle_within_all_partitions,
 )
+from fastpart.lineage.operators.partition_sorts import PartitionSort
 from fastpart.shuffle.bound_spec import BoundSpec
-from fastpart.shuffle.within_partition import shuffle_within_partition
 
 
 @dataclass(frozen=True)
@@ -67,15 +67,18 @@ class _WithinPartitions(Step):
         return shuffle_within_all_partitions(self.spec, inputs[0])
 
 
+@dataclass(frozen=True)
 class SortOrAggregate(_WithinPartitions):
     """Sorts or aggregates each partition by itself, and spills if it must."""
+
+    inputs_are_immutable: bool
 
     @property
     def num_sorts(self) -> int:
         return 1
 
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
-        return shuffle_within_partition(self.spec, inputs[0], budget)
+        return PartitionSort(self.spec, self.inputs_are_immutable)(inputs[0], budget)
 
 
 class AggregateSorted(_WithinPartitions):

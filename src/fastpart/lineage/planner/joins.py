@@ -21,6 +21,7 @@ from fastpart.lineage.operators.join_schemas import (
     name_right_columns,
 )
 from fastpart.lineage.operators.joins import Join
+from fastpart.lineage.operators.partition_sorts import PartitionSort
 from fastpart.lineage.operators.rows import Cast
 from fastpart.lineage.placement import Placement, choose_existing_placement
 from fastpart.lineage.plan import Node, PruneColumns, plan_aligned_child, plan_narrow_step
@@ -142,7 +143,8 @@ def _plan_side(
     else:
         dependency = OneToOneDependency(placed)
         if placed.order[: len(keys)] != keys:
-            sort = bind_single_partition_spec(node.schema, keys, key_ordering="ascending")
+            spec = bind_single_partition_spec(node.schema, keys, key_ordering="ascending")
+            sort = PartitionSort(spec, inputs_are_immutable=not placed.has_batches_from_user)
     return dependency, JoinSide(node.schema, keys, keeps_unmatched, sort)
 
 

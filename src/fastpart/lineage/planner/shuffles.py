@@ -14,6 +14,7 @@ from fastpart.io.scan.inferred_types import check_keys
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy, SortColumn, parse_sort_by
 from fastpart.lineage.dependencies import CoalesceDependency, ShuffleDependency, SplitDependency
+from fastpart.lineage.operators.base import Step
 from fastpart.lineage.operators.key_filters import KeepPartition
 from fastpart.lineage.operators.rows import AggregateSorted, MergeSorted, SortOrAggregate
 from fastpart.lineage.placement import PendingRanges, Placement, resolve_partitioner
@@ -62,9 +63,8 @@ def plan_shuffle(
         return plan_narrow_step(placed, "in order already", None, order=placed.order)
     spec = bind_single_partition_spec(parent.schema, sort_by=sort_by)
     inferred_types = infer_types_after_shuffle(parent, spec)
-    return plan_narrow_step(
-        placed, "sort within partitions", SortOrAggregate(spec), inferred_types=inferred_types
-    )
+    step = SortOrAggregate(spec, inputs_are_immutable=not placed.has_batches_from_user)
+    return plan_narrow_step(placed, "sort within partitions", step, inferred_types=inferred_types)
 
 
 def plan_repartition(parent: Node, num_partitions: int, serializer: Any) -> Node:
@@ -125,7 +125,11 @@ def plan_aggregation(
     if placed is None:
         return _add_shuffle(parent, label, wanted, serializer=serializer, **options)
     spec = bind_single_partition_spec(placed.schema, keys, **options)
-    step = AggregateSorted(spec) if placed.order[: len(keys)] == keys else SortOrAggregate(spec)
+    step: Step
+    if placed.order[: len(keys)] == keys:
+        step = AggregateSorted(spec)
+    else:
+        step = SortOrAggregate(spec, inputs_are_immutable=not placed.has_batches_from_user)
     inferred_types = infer_types_after_shuffle(placed, spec)
     return plan_narrow_step(placed, label, step, spec.schema, inferred_types=inferred_types, order=keys)
 

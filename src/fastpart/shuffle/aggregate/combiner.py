@@ -134,13 +134,13 @@ class Combiner:
         if sort_keys is None:
             sort_keys = make_sort_keys(keys, comparable="within_table")
         group_ids, first_rows = group_rows(sort_keys, bounds, int(expected_keys))
+        states = self._fold(table, Groups(group_ids, len(first_rows)), merging)
         if descending is not None:
             sort_parts(sort_keys, first_rows, first_rows.searchsorted(bounds), descending)
-            ranks = np.empty(len(first_rows), np.int32)
-            ranks[group_ids[first_rows]] = np.arange(len(first_rows), dtype=np.int32)
-            group_ids = ranks.take(group_ids)
-        groups = Groups(group_ids, len(first_rows), are_sorted=descending is not None)
-        return CombinedRows(self._fold(table, take_table(keys, first_rows), groups, merging), first_rows)
+            if states:  # Ordering the states is less work than renumbering the group of every row.
+                unordered = pa.Table.from_arrays(states, names=self.state_schema.names[len(self.keys) :])
+                states = take_table(unordered, group_ids[first_rows].astype(np.int64)).columns
+        return CombinedRows(self._attach_keys(take_table(keys, first_rows), states), first_rows)
 
     def estimate_distinct_keys(self, table: pa.Table, sort_keys: Any) -> float:
         """Estimate the number of keys from the repeats in a sample; or return 0 if the table is too small to matter.
@@ -167,11 +167,11 @@ class Combiner:
     def make_state_per_row(self, table: pa.Table) -> pa.Table:
         """Turn values into states without grouping them."""
         groups = Groups(np.arange(table.num_rows, dtype=np.int32), table.num_rows)
-        return self._fold(table, table.select(self.keys), groups, merging=False)
+        return self._attach_keys(table.select(self.keys), self._fold(table, groups, merging=False))
 
-    def _fold(self, table: pa.Table, keys: pa.Table, groups: Groups, merging: bool) -> pa.Table:
-        """Return ``keys``, which has a row for each group, with the groups' states beside it."""
-        old_states = iter(table.columns[len(self.keys) :])
+    def _fold(self, table: pa.Table, groups: Groups, merging: bool) -> list[Any]:
+        """Return the columns of states, with a row for each group."""
+        old_states = iter(table.columns[len(self.keys) :] if merging else ())
         deferred = []
         for input_name, function in self._aggregations:
             if merging:
@@ -182,29 +182,31 @@ class Combiner:
             else:
                 values = _decode_column(table[input_name])
             deferred += [state.fold(groups, values, merging=False) for state in function.states]
-        states = [compute() for compute in deferred]
+        return [compute() for compute in deferred]
+
+    def _attach_keys(self, keys: pa.Table, states: list[Any]) -> pa.Table:
         return pa.Table.from_arrays(keys.columns + states, schema=self.state_schema)
 
     def combine_sorted(self, tables: Iterable[pa.Table], merging: bool) -> Iterator[pa.Table]:
-        """Combine rows that come in key order. A table's last key is held back, since the next may continue it."""
-        held_back = None
+        """Combine rows that come in key order. A table's states wait for the next, which may continue its last key."""
+        waiting = None
         for table in filter(len, tables):
             keys = table.select(self.keys)
             group_ids, first_rows = _group_adjacent_rows(keys)
-            states = self._fold(
-                table, take_table(keys, first_rows), Groups(group_ids, len(first_rows)), merging
-            )
-            if held_back is not None:
-                boundary = pa.concat_tables([held_back, states.slice(0, 1)])
+            folded = self._fold(table, Groups(group_ids, len(first_rows)), merging)
+            states = self._attach_keys(take_table(keys, first_rows), folded)
+            if waiting is not None:
+                last_row = waiting.num_rows - 1
+                boundary = pa.concat_tables([waiting.slice(last_row), states.slice(0, 1)])
                 _, distinct = _group_adjacent_rows(boundary.select(self.keys))
                 if len(distinct) == 1:
-                    boundary = self.combine(boundary, merging=True).states
-                states = pa.concat_tables([boundary, states.slice(1)])
-            held_back = states.slice(states.num_rows - 1)
-            if states.num_rows > 1:
-                yield states.slice(0, states.num_rows - 1)
-        if held_back is not None:
-            yield held_back
+                    states = pa.concat_tables([self.combine(boundary, merging=True).states, states.slice(1)])
+                    waiting = waiting.slice(0, last_row)
+                if waiting.num_rows:
+                    yield waiting
+            waiting = states
+        if waiting is not None:
+            yield waiting
 
     def finish(self, table: pa.Table) -> pa.Table:
         """Turn states into results."""

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from fastpart import _compute as pc
 from fastpart._arrow.take import take_chunks
-from fastpart._kernels.aggregate.combine import SUM_BYTES, round_sums, sum_floats, sum_integers
+from fastpart._kernels.aggregate.combine import SUM_BYTES, narrow_sums, round_sums, sum_floats, sum_integers
+from fastpart._kernels.core.memory import pooled
 from fastpart._kernels.order.sort import argsort
 from fastpart._kernels.rules.sampling import count_ids
 from fastpart.errors import SumOverflowError
@@ -27,19 +28,21 @@ Deferred = Callable[[], Any]  # Computes a column when it is called.
 
 _MAX_DIGITS = 38  # The greatest precision of Spark's decimals.
 _COUNT_DIGITS = 18  # No key has more rows than this many digits can count.
-_UINT64_DIGITS = 20
+_INT64_DIGITS = 19
+# The kernel adds these as they are. A decimal128 has the sum's scale already.
+_SUMMED_TYPE_IDS = {pa.int64().id, pa.decimal128(1).id}
 
 
 class Groups:
     """Each row's group id, and the aggregations that have been asked of pyarrow for those groups.
 
     All requests are answered together by one group-by, when the first result is needed. Groups are numbered from 0
-    in the order in which they appear, or in key order if they ``are_sorted``.
+    in the order in which they appear.
     """
 
-    def __init__(self, ids: NDArray[np.int32], count: int, are_sorted: bool = False) -> None:
+    def __init__(self, ids: NDArray[np.int32], count: int) -> None:
         self.ids, self.count = ids, count
-        self._is_each_row_a_group = count == len(ids) and not are_sorted
+        self._is_each_row_a_group = count == len(ids)
         self._requests: list[tuple[pa.ChunkedArray, str]] = []
         self._results: pa.Table | None = None
 
@@ -110,10 +113,9 @@ class _WideSum:
         if self.type.byte_width > 16:
             total = groups.request(column.cast(self.type), "sum")
             return lambda: total().cast(self.type)
-        if pa.types.is_integer(column.type) and column.type != pa.uint64():
-            column = column.cast(pa.int64())
-        elif not pa.types.is_decimal128(column.type):  # A decimal128 has the sum's scale already.
-            column = column.cast(self.type)
+        if column.type.id not in _SUMMED_TYPE_IDS:
+            is_narrow_integer = pa.types.is_integer(column.type) and column.type != pa.uint64()
+            column = column.cast(pa.int64() if is_narrow_integer else self.type)
         array = to_single_array(column)
         nulls = null_mask(array)
         is_all_null = None if nulls is None else count_ids(groups.ids[~nulls], groups.count) == 0
@@ -196,9 +198,20 @@ def _finish_floats(sums: pa.ChunkedArray, mean: bool) -> pa.Array:
     return from_numbers(totals / np.maximum(counts, 1) if mean else totals, counts == 0)
 
 
-def _has_64_bit_magnitudes(decimals: pa.Array) -> bool:
-    high_halves = to_numbers(decimals, "V16").view(np.int64)[1::2]
-    return not len(high_halves) or (high_halves.min() >= -1 and high_halves.max() <= 0)
+def _cast_small_sums(sums: pa.Array, result_type: pa.DataType) -> pa.Array | None:
+    """Cast decimal128 values many times quicker than pyarrow would; or return None unless all fit in an int64."""
+    items = to_numbers(sums, "V16").view(np.uint8)
+    if pa.types.is_decimal(result_type):
+        return sums.view(result_type) if narrow_sums(items, None) else None
+    integers = pooled(len(sums), np.int64)
+    return from_numbers(integers, null_mask(sums)) if narrow_sums(items, integers) else None
+
+
+def _holds_every_int64(result_type: pa.DataType, scale: int) -> bool:
+    """Tell whether a type can hold any unscaled int64 of a decimal with this scale, as it is."""
+    if pa.types.is_decimal128(result_type):
+        return result_type.scale == scale and result_type.precision >= _INT64_DIGITS
+    return pa.types.is_int64(result_type) and scale == 0
 
 
 def _bounded_decimal(digits: int, scale: int) -> pa.DataType:
@@ -216,15 +229,10 @@ def _divide_decimals(total: pa.ChunkedArray, count: pa.ChunkedArray, scale: int)
 
 def _cast_result(values: pa.Array | pa.ChunkedArray, result_type: pa.DataType, name: str, column: str) -> Any:
     """Cast wide decimals to the function's result type, or raise `SumOverflowError`."""
-    differs_only_in_precision = (
-        pa.types.is_decimal128(values.type)
-        and pa.types.is_decimal128(result_type)
-        and result_type.scale == values.type.scale
-    )
-    if differs_only_in_precision and result_type.precision >= _UINT64_DIGITS:
-        chunks = values.chunks if isinstance(values, pa.ChunkedArray) else [values]
-        if all(map(_has_64_bit_magnitudes, chunks)):  # This is many times quicker than the cast's own check.
-            return pa.chunked_array([chunk.view(result_type) for chunk in chunks], result_type)
+    if pa.types.is_decimal128(values.type) and _holds_every_int64(result_type, values.type.scale):
+        result = _cast_small_sums(to_single_array(values), result_type)
+        if result is not None:
+            return result
     try:
         return values.cast(result_type)
     except pa.ArrowInvalid:

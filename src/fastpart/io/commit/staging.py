@@ -20,6 +20,10 @@ STAGED = ".fastpart-staged-"  # The writer's id follows.
 ABANDONED_SECONDS = 24 * 3600
 _UPLOAD_BUFFER_BYTES = 8 << 20  # A larger file is uploaded in parts while it is written.
 _MAX_PENDING_FILES = IO_THREADS + 2  # One for each thread, and a few that wait their turn.
+# Small files are synced in a burst, once so many are written or so long has passed. Syncing each at once costs more
+# than writing it: it wakes a thread, and writes the folder's own blocks again.
+_FILES_PER_SYNC_BURST = 16
+_SYNC_BURST_INTERVAL_SECONDS = 0.025
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +88,7 @@ class _PendingFile(NamedTuple):
 class StagingArea:
     """Makes files in a staging folder. They are synced or uploaded while the next are made.
 
-    It holds the syncs and uploads that are under way, with at most ``buffer_bytes`` of their data. One that fails
+    It holds the syncs and uploads that are queued or under way, with at most ``buffer_bytes`` of their data. One that fails
     raises in `wait` or in a later `create`. Nothing in the folder is part of a table, so `discard` undoes it all.
 
     A pickled one, on a worker, finishes its files at the end of each `task`.
@@ -93,6 +97,8 @@ class StagingArea:
     def __init__(self, folder: Location, buffer_bytes: int, is_on_worker: bool = False) -> None:
         self.folder, self._buffer_bytes, self._is_on_worker = folder, buffer_bytes, is_on_worker
         self._under_way: deque[_PendingFile] = deque()
+        self._queued_syncs: deque[Callable[[], None]] = deque()
+        self._next_burst_time = 0.0
         self._lock = threading.Lock()
         self._new_parents: list[Location] = []
         self._finish_discarding: Callable[[], None] = lambda: None
@@ -188,6 +194,8 @@ class StagingArea:
     def wait(self) -> None:
         """Return when every file so far is whole in the folder, or raise the first failure when none is under way."""
         with self._lock:
+            for _ in range(len(self._queued_syncs)):  # A thread for each, since a failure ends its thread.
+                self._start(self._run_queued_syncs, 0)
             errors = []
             while self._under_way:
                 try:
@@ -199,10 +207,31 @@ class StagingArea:
 
     def _finish_later(self, work: Callable[[], None], buffered_bytes: int) -> None:
         with self._lock:
-            wait = start_in_background(work, len(self._under_way))
-            self._under_way.append(_PendingFile(wait, buffered_bytes))
+            if self.folder.store.has_latency:
+                self._start(work, buffered_bytes)
+            else:
+                self._queue_sync(work)
             while (
                 len(self._under_way) > _MAX_PENDING_FILES
                 or sum(file.buffered_bytes for file in self._under_way) > self._buffer_bytes
             ):
                 self._under_way.popleft().wait()
+
+    def _queue_sync(self, sync: Callable[[], None]) -> None:
+        """While a slow disk keeps the queue full, each new file adds a thread to work on it."""
+        self._queued_syncs.append(sync)
+        now = time.monotonic()
+        if len(self._queued_syncs) >= _FILES_PER_SYNC_BURST or now >= self._next_burst_time:
+            self._next_burst_time = now + _SYNC_BURST_INTERVAL_SECONDS
+            self._start(self._run_queued_syncs, 0)
+
+    def _run_queued_syncs(self) -> None:
+        while True:
+            try:
+                sync = self._queued_syncs.popleft()
+            except IndexError:
+                return
+            sync()
+
+    def _start(self, work: Callable[[], None], buffered_bytes: int) -> None:
+        self._under_way.append(_PendingFile(start_in_background(work, len(self._under_way)), buffered_bytes))

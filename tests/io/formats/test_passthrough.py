@@ -88,6 +88,22 @@ def test_buckets_hold_the_same_rows_and_no_others_values(name, sort_by, limit):
     )
 
 
+@pytest.mark.parametrize("name", ["text", "large text", "views"])
+@pytest.mark.parametrize("scheme", ["spark-sql", "hive-v1", "hive-v2"])
+@pytest.mark.parametrize(("other_keys", "limit"), [([], None), (["half"], "100KB")])
+def test_a_key_that_stays_a_dictionary_is_placed_as_its_text(name, scheme, other_keys, limit):
+    rows = saved(name)
+    buckets = []
+    for source, folder in ("in.parquet", "t"), (rows, "plain"):
+        table = fp.write_buckets(
+            source, folder, [name, *other_keys], 8, "id", scheme=scheme, memory_limit=limit
+        )
+        buckets.append({file.bucket: pq.read_table(Path(folder, file.name)) for file in table.files})
+    assert buckets[0] == buckets[1] and len(buckets[0]) > 4
+    assert fp.verify_buckets("t").ok
+    assert Path("t/_fastpart.json").read_text() == Path("plain/_fastpart.json").read_text()
+
+
 @pytest.mark.parametrize("name", COLUMNS)
 def test_copies_keep_their_types(name):
     rows = saved(name)

@@ -31,7 +31,9 @@ def prepare_write(source: Any, path: Any, folder: Location, options: WriteOption
         source = _open_if_table_itself(source, path, target)
     resolved = resolve_layout(source, target, options)
     layout, columns, existing = resolved.layout, resolved.columns, resolved.existing
-    needed_plain = [*layout.by, *layout.sort_by, *layout.partition_by]
+    # A key of text may stay a dictionary, since a partitioner places that as it does the text.
+    other_keys = [name for name in layout.by if columns.schema.field(name).type != pa.string()]
+    needed_plain = [*other_keys, *layout.sort_by, *layout.partition_by]
     rows, passed_through = use_passthrough_columns(resolved.rows, list(columns.schema), needed_plain)
     schema = pa.schema(
         [passed_through.get(column.name, column) for column in columns.schema], columns.schema.metadata

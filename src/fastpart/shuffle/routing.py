@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from fastpart._arrow.take import RowIndices, concat_chunks, take_array, take_chunks, take_table
 from fastpart._kernels.core.memory import pooled
 from fastpart._kernels.move import sources
-from fastpart._runtime.threads import row_ranges, run_each
+from fastpart._runtime.threads import row_ranges, run_each, spare_threads
 from fastpart.keys.types import cache_by_schema
 from fastpart.shuffle.ordering import SortPass, sort_rows
 from fastpart.shuffle.scatter import MIN_TASK_ROWS, ColumnScatter
@@ -30,6 +30,8 @@ _MAX_CACHED_ROWS = 1 << 17  # About as many rows as a task can sort or take with
 # In a table that is both wider and shorter than this, setting up the kernel for a column costs more than moving it.
 _WIDE_TABLE_COLUMNS = 16
 _SHORT_TABLE_ROWS = 1 << 13
+_SHORT_COLUMN_ROWS = 1 << 20
+_MIN_COLUMNS_PER_THREAD = 4
 
 
 def count_parts(partitioner: Any) -> int:
@@ -88,7 +90,8 @@ class Routing:
 
     def map_columns(self, move: Callable[[Column], Moved], columns: Sequence[Column]) -> list[Moved]:
         """Call ``move`` on each column; in parallel if one column is too short to keep several threads busy."""
-        if self._scatter.num_tasks == 1 and self.num_rows * len(columns) >= 4 * MIN_TASK_ROWS:
+        is_worth_threads = self.num_rows * len(columns) >= 4 * MIN_TASK_ROWS
+        if is_worth_threads and (self._scatter.num_tasks == 1 or self._has_many_short_columns(len(columns))):
             return run_each(move, columns)
         return [move(column) for column in columns]
 
@@ -135,6 +138,12 @@ class Routing:
         if array is not None:
             return pa.chunked_array(self._take(array, self.order), array.type)
         return pa.chunked_array(take_chunks(chunks, self.order), column.type)
+
+    def _has_many_short_columns(self, num_columns: int) -> bool:
+        """Threads that share a column wait for each other at its end. Many short columns even out without that."""
+        return (
+            self.num_rows <= _SHORT_COLUMN_ROWS and num_columns >= _MIN_COLUMNS_PER_THREAD * spare_threads()
+        )
 
     def _take(self, array: pa.Array, rows: RowIndices) -> list[pa.Array]:
         tasks = self._sort_tasks or self.split_into_tasks()

@@ -12,6 +12,7 @@ from tests.oracle.datasets import flights, write_tpch
 
 KEYS = {
     "lineitem": ("l_orderkey", "l_partkey"),
+    "partsupp": ("ps_partkey", "ps_suppkey"),
     "flights": ("tailnum", "time_hour"),
     "events": ("user", "at"),
     "wide": ("id", "c1"),
@@ -59,7 +60,7 @@ def nested(rows, random):
 @cache
 def table_file(name, folder, quick):
     path = Path(folder, f"{name}.parquet")
-    if name in ("lineitem", "orders"):
+    if name in ("lineitem", "orders", "partsupp"):
         write_tpch(folder, 0.005 if quick else 1, name)
     elif name == "flights":
         pq.write_table(flights()[: 20_000 if quick else None], path)

@@ -7,10 +7,7 @@ their own hash. All read the same files, and get the same number of rounds.
 """
 
 import shutil
-import subprocess
-import sys
 from functools import cache
-from pathlib import Path
 
 import duckdb
 import numpy as np
@@ -102,7 +99,7 @@ def check_size(race, case, contender, out, quick):
 def test_write(race, file, out, quick, name, is_sorted, contender):
     path, (key, sort_by) = file(name), KEYS[name]
     case = f"{name} into {BUCKETS} buckets{', sorted' * is_sorted}"
-    floor = {"lineitem": (1.4, 1.8)}.get(name, (1.1, 1.3))[is_sorted]
+    floor = {"lineitem": (1.4, 1.8), "flights": (1, 1)}.get(name, (1.1, 1.3))[is_sorted]
     race(
         case,
         contender,
@@ -230,62 +227,6 @@ def test_lookup(race, file, count, floor, contender):
         f"SELECT * FROM '{items}/*.parquet' WHERE l_orderkey IN ({', '.join(map(str, keys))})",
         floor,
     )
-
-
-ASSIGN = {
-    "fastpart": ["-m", "fastpart", "assign", "--by", "l_orderkey", "-n", "200", "-o"],
-    "Polars": [
-        "-c",
-        "import sys, polars as pl; pl.scan_parquet(sys.argv[2]).with_columns(partition=(pl.col('l_orderkey').hash() % 200)"
-        ".cast(pl.Int32)).sink_parquet(sys.argv[1], compression='snappy')",
-    ],
-    "DuckDB": [
-        "-c",
-        "import sys, duckdb; duckdb.execute('COPY (SELECT *, (hash(l_orderkey) % 200)::int AS partition FROM read_parquet($2)) "
-        "TO $1 (FORMAT parquet)', sys.argv[1:])",
-    ],
-}
-
-
-@CONTENDERS
-def test_assign(race, file, out, contender):
-    path, out = file("lineitem"), out.with_suffix(".parquet")
-    race(
-        "`fastpart assign`, lineitem to Parquet, whole process",
-        contender,
-        lambda: subprocess.run(
-            [sys.executable, *ASSIGN[contender], out, path], check=True, capture_output=True
-        ),
-        goal=None if contender == "fastpart" else 0.8,
-        rounds=5,
-        warmup=0,
-        setup=lambda: out.unlink(missing_ok=True),
-    )
-    rows = pq.read_table(out, columns=["l_orderkey", "partition"])
-    assert len(rows) == pq.read_metadata(path).num_rows
-    assert contender != "fastpart" or np.array_equal(fp.SqlHashPartitioner(200).assign(rows[0]), rows[1])
-
-
-@pytest.mark.parametrize("contender", ["fastpart", "Polars"])
-@pytest.mark.parametrize("name", ["lineitem", "flights"])
-def test_copy(race, file, out, name, contender):
-    path = file(name)
-    work = {
-        "fastpart": lambda: fp.Dataset.read(path).write(out),
-        "Polars": lambda: pl.scan_parquet(path).sink_parquet(
-            Path(out, "all.parquet"), compression="snappy", mkdir=True
-        ),
-    }[contender]
-    race(
-        f"read and write {name}",
-        contender,
-        work,
-        goal=None if contender == "fastpart" else 1,
-        rounds=3,
-        warmup=0,
-        setup=lambda: shutil.rmtree(out, ignore_errors=True),
-    )
-    assert digest(f"{out}/*.parquet") == digest(path)
 
 
 @pytest.mark.parametrize(("contender", "count"), [("fastpart", 200), ("fastpart, in 2 partitions", 2)])

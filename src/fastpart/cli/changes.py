@@ -84,22 +84,40 @@ def delete(
 
 
 def _read_keys(path: str, by: list[str]) -> Any:
-    """A file of text has one key on each line, and may start with the key's names. Any other has the key's columns."""
+    """A file of text has one key on each line, and may start with the key's names. Any other has the key's columns.
+
+    An empty line or row is skipped. It would otherwise stand for null, and delete all the rows that have no key.
+    """
+    import pyarrow as pa
+
     from fastpart.io.formats.access import format_from_name
     from fastpart.io.formats.registry import get_format
-    from fastpart.lineage.dataset import Dataset
+    from fastpart.io.options import ReadOptions
+    from fastpart.io.scan.files import open_files
 
     format = format_from_name(path)
     if format and get_format(format).stores_column_names:
-        return Dataset.read(path).select(by).collect()
-    lines = [
-        line
-        for line in Dataset.read(path, format="text").collect().column(0).to_pylist()
-        if line and line.strip()
-    ]
+        files = open_files(path, ReadOptions(), by)
+        keys = pa.Table.from_batches(
+            files.batches(files.keys), pa.schema(map(files.schema.field, files.keys))
+        )
+        return keys.filter(reduce(operator.or_, map(_mark_filled, keys.columns)))
+    batches = open_files(path, ReadOptions("text")).batches()
+    lines = [line for batch in batches for line in batch.column(0).to_pylist() if line and line.strip()]
     if lines and lines[0].strip().lower() == ",".join(by).lower():
         del lines[0]
     return options.parse_keys(lines, len(by))
+
+
+def _mark_filled(column: "pa.ChunkedArray") -> Any:
+    import pyarrow as pa
+
+    from fastpart import _compute as pc
+    from fastpart._arrow.take import to_mask
+
+    return to_mask(
+        pc.not_equal(pc.utf8_trim_whitespace(column), "") if column.type == pa.string() else column.is_valid()
+    )
 
 
 def _split_condition(text: str, option: str) -> Sequence[str]:
@@ -190,11 +208,14 @@ def _parse_delete_marker(text: str, sources: Sequence[str], reading: dict[str, A
     import pyarrow as pa
 
     from fastpart import _compute as pc
-    from fastpart.keys.names import resolve_names
-    from fastpart.lineage.dataset import Dataset
+    from fastpart.io.options import ReadOptions
+    from fastpart.io.scan.files import open_files
 
     given_name, comparison, value = _split_condition(text, "--delete-where")
     if comparison != "=":
         raise click.UsageError(f"--delete-where takes COL=VALUE, got {text!r}")
-    (name,) = resolve_names(Dataset.read(list(sources), **reading).schema.names, [given_name])
+    csv_options: Any = {name: value for name, value in reading.items() if name != "format"}
+    (name,) = open_files(
+        list(sources), ReadOptions.of(reading["format"], None, csv_options, False), [given_name]
+    ).keys
     return pc.field(name).cast(pa.string()) == value

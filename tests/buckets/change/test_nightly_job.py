@@ -125,12 +125,15 @@ def test_the_commands(tmp_path):
 
     fp.write_buckets(EVENTS, "t", "user", 4, partition_by="day")
     (tmp_path / "keys.txt").write_bytes(b"\xef\xbb\xbfUser\r\n3\r\n\r\n4\r\n")
-    (tmp_path / "keys.csv").write_text("why,USER\nasked,5\n")
+    (tmp_path / "keys.csv").write_text("why,USER\nasked,5\nno key,\nblank,  \n")
     assert run("delete", "t", "1", "2", "--keys-from", "keys.txt") == "0 rows inserted, 0 updated, 24 deleted"
     assert run("delete", "t", "--keys-from", "keys.csv", "--where", "Day>=1", "--where", "note=old").endswith(
         " 4 deleted"
     )
     assert "give a KEY" in run("delete", "t") and "'x'" in run("delete", "t", "--where", "day=x")
+    (tmp_path / "titled.csv").write_text("To erase\nuser\n6\n")
+    assert "header" in run("delete", "t", "--keys-from", "titled.csv")
+    assert run("delete", "t", "--keys-from", "keys.csv", "--where", "id=60").endswith(" 0 deleted")
     header = "user,id,seen,note,day,op\n"
     (tmp_path / "a.csv").write_text(header + "6,6,7,a,0,U\n7,7,7,,,D\n")
     (tmp_path / "b.csv").write_text(header + "6,6,6,b,0,U\n99,99,1,c,0,I\n")

@@ -18,10 +18,9 @@ from hypothesis import strategies as st
 
 import fastpart as fp
 from fastpart.cli import cli
-from fastpart.io.formats import access as formats
-from fastpart.io.scan import fragments as pieces
 from fastpart.keys.names import SortColumn
 from fastpart.shuffle.merging import merge_streams
+from tests.io.scan.watching import watch_reads
 from tests.lineage.clusters import two_workers
 
 KEYS = np.r_[9, 7, 10, np.random.default_rng(0).integers(0, 300, 897)]
@@ -50,21 +49,7 @@ def bag(rows):
 
 @pytest.fixture
 def reads(monkeypatch):
-    """The names of the files that are opened, and the columns and row groups that are decoded."""
-    seen = {"opened": [], "columns": set(), "groups": 0}
-
-    def inspect(file, *rest):
-        seen["opened"].append(file.path)
-        return formats.inspect_file(file, *rest)
-
-    def read(file, contents, format, csv, columns, groups, *rest):
-        seen["columns"].update(contents.stored_names[at] for at in columns)
-        seen["groups"] += len(contents.row_groups if groups is None else groups)
-        return formats.read_file(file, contents, format, csv, columns, groups, *rest)
-
-    monkeypatch.setattr(pieces, "inspect_file", inspect)
-    monkeypatch.setattr(pieces, "read_file", read)
-    return seen
+    return watch_reads(monkeypatch)
 
 
 @pytest.mark.parametrize("appends", [1, 3, 20])
@@ -145,24 +130,25 @@ def test_a_file_that_belies_its_table_is_named(fault):
 
 def test_only_what_is_needed_is_opened_and_decoded(reads):
     rows = table(ORDERS, "t", 8, partition_by="day")
-    assert not reads["opened"]
+    assert not reads.opened
     found = rows.filter((ID == 9) & (pc.add(pc.field("day"), 1) == 1)).select("n").collect()
     assert found["n"].to_pylist() == np.flatnonzero(KEYS == 9).tolist()
-    assert len(set(reads["opened"])) == 1 and reads["columns"] == {"id", "n"}
-    reads["opened"].clear()
+    assert len(set(reads.opened)) == 1 and reads.columns == {"id", "n"}
+    reads.opened.clear()
     assert rows.filter(ID.isin([9, 10]) | (ID == 9)).count() == np.isin(KEYS, [9, 10]).sum()
-    assert len(set(reads["opened"])) <= 6
-    reads["columns"].clear()
+    assert len(set(reads.opened)) <= 6
+    reads.columns.clear()
     rows.with_columns(twice=pc.field("n") * 2, unused=pc.utf8_upper(pc.field("text"))).join(
         table(NAMES, "b", 8), "id"
     ).select("twice").collect()
-    assert reads["columns"] == {"id", "n"}
+    assert reads.columns == {"id", "n"}
 
 
 def test_row_groups_are_skipped_in_any_parquet_file(reads):
     pq.write_table(ORDERS, "plain.parquet", row_group_size=100)
     assert (
-        fp.Dataset.read("plain.parquet").filter(pc.field("n") >= 750).count() == 150 and reads["groups"] == 2
+        fp.Dataset.read("plain.parquet").filter(pc.field("n") >= 750).count() == 150
+        and len(reads.row_counts) == 2
     )
 
 
@@ -243,7 +229,7 @@ def test_a_lookup_casts_its_keys(kind, values, asked):
 def test_a_lookup_reads_its_bucket_and_row_group_alone(reads):
     table(pa.table({"id": range(200_000), "n": range(200_000)}), "t", 4, memory_limit="256KB")
     assert fp.open_table("t").lookup(np.array([123_456]))["n"].to_pylist() == [123_456]
-    assert (len(reads["opened"]), reads["groups"]) == (1, 1)
+    assert (len(reads.opened), len(reads.row_counts)) == (1, 1)
     with pytest.raises(fp.RefusedKeyError, match=r"1\.5"):
         fp.open_table("t").lookup([1.5])
 
@@ -357,4 +343,4 @@ def test_times_are_skipped_in_the_unit_that_they_are_stored_in(kind, reads):
     pq.write_table(pa.table({"at": days}), "times.parquet", row_group_size=2)
     rows = fp.Dataset.read("times.parquet")
     assert rows.filter(pc.field("at") > days.cast(rows.schema.types[0])[5]).count() == 2
-    assert reads["groups"] == 1 or kind in (pa.timestamp("s"), pa.date64())
+    assert len(reads.row_counts) == 1 or kind in (pa.timestamp("s"), pa.date64())

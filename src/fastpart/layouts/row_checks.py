@@ -5,7 +5,7 @@ Scans and `verify_buckets` use the same `RowChecker`, for every kind of table. A
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -117,6 +117,12 @@ class RowChecker:
 
 def _find_first_unsorted(rows: pa.RecordBatch | pa.Table, columns: Sequence[SortColumn]) -> int | None:
     """Return the first row that Spark would sort before the row above it."""
+    is_unsorted = _mark_unsorted(rows, columns)
+    return int(is_unsorted.argmax()) + 1 if is_unsorted.any() else None
+
+
+def _mark_unsorted(rows: pa.RecordBatch | pa.Table, columns: Sequence[SortColumn]) -> NDArray[np.bool_]:
+    """Tell for each row but the last whether Spark would sort the next row before it."""
     is_unsorted = None
     # From the least significant key to the most: each key decides a pair of rows unless they are tied in it.
     for sort_pass in reversed(plan_table_sort(rows, columns, allow_signed=True)):
@@ -127,9 +133,8 @@ def _find_first_unsorted(rows: pa.RecordBatch | pa.Table, columns: Sequence[Sort
             is_unsorted = _is_less(later, earlier)
         else:
             is_unsorted = _is_less(later, earlier) | (is_unsorted & ~_is_less(earlier, later))
-    if is_unsorted is None or not is_unsorted.any():
-        return None
-    return int(is_unsorted.argmax()) + 1
+    assert is_unsorted is not None
+    return is_unsorted
 
 
 def _is_less(left: Any, right: Any) -> NDArray[np.bool_]:
@@ -158,7 +163,7 @@ class BucketSpec:
     def checked(self, batches: Iterable[pa.RecordBatch], file: Location, bucket: int) -> Batches:
         """Yield one file's batches, and raise `BrokenTableError` for a misplaced or unsorted row."""
         count = self.partitioner.num_partitions
-        placement = InBucket(self.partitioner, self.keys, self.types, bucket if bucket < count else -1)
+        placement = self._claim_bucket(bucket)
         checker = RowChecker(placement if self.keys else None, OrderClaim(list(map(SortColumn, self.order))))
         advice = "`fastpart verify` checks the whole table, and may tell why"
         for batch in batches:
@@ -171,3 +176,26 @@ class BucketSpec:
             if checker.first_unsorted:
                 raise BrokenTableError(f"{file} is not sorted by {', '.join(self.order)}; {advice}")
             yield batch
+
+    def checked_together(
+        self, batch: pa.RecordBatch, files: Sequence[Location], row_counts: Sequence[int], bucket: int
+    ) -> Batches:
+        """Do what `checked` does for a batch that holds several whole files, each of at least one row."""
+        stops = list(accumulate(row_counts))
+        if not self._is_true_of(batch, stops, bucket):  # Only a check of each file can name the one at fault.
+            for file, num_rows, stop in zip(files, row_counts, stops, strict=True):
+                list(self.checked([batch.slice(stop - num_rows, num_rows)], file, bucket))
+        yield batch
+
+    def _is_true_of(self, batch: pa.RecordBatch, file_stops: list[int], bucket: int) -> bool:
+        if self.keys and self._claim_bucket(bucket).mark_misplaced(batch).any():
+            return False
+        if not self.order:
+            return True
+        is_unsorted = _mark_unsorted(batch, list(map(SortColumn, self.order)))
+        between_files = is_unsorted[[stop - 1 for stop in file_stops[:-1]]]
+        return bool(np.count_nonzero(is_unsorted) == np.count_nonzero(between_files))
+
+    def _claim_bucket(self, bucket: int) -> InBucket:
+        is_numbered = bucket < self.partitioner.num_partitions
+        return InBucket(self.partitioner, self.keys, self.types, bucket if is_numbered else -1)

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import fastpart as fp
-from fastpart.io.scan import fragments
+from tests.io.scan.watching import watch_reads
 
 NAN, NOON = float("nan"), dt.datetime(2020, 1, 1, 12)
 COLUMNS = {
@@ -116,15 +116,7 @@ def test_a_null_of_large_text_is_a_null(kind):
 
 @pytest.fixture
 def rows_read(monkeypatch):
-    counts, read_file = [], fragments.read_file
-
-    def counted(*arguments):
-        for batch in read_file(*arguments):
-            counts.append(len(batch))
-            yield batch
-
-    monkeypatch.setattr(fragments, "read_file", counted)
-    return counts
+    return watch_reads(monkeypatch).row_counts
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import pyarrow as pa
 
@@ -25,6 +26,7 @@ UNOPENED = FileMetadata(pa.schema([]), None)
 # Such files are refused rather than read in the fallback format, unless a registered format has the suffix.
 _UNSUPPORTED_SUFFIXES = {"avro", "json", "jsonl", "ndjson", "ods", "orc", "xls", "xlsx", "xz", "zip"}
 _MAX_MAGIC_BYTES = 8
+READ_ERRORS = (ValueError, OSError, pa.ArrowException)
 
 
 def suffix_of(name: str) -> str:
@@ -62,21 +64,27 @@ def translate_read_errors(file: Location, format: str, csv: CsvOptions) -> Itera
     """Turn an error about a file's contents into a ValueError that names it, or `FileChangedError` if it has gone."""
     try:
         yield
-    except (ValueError, OSError, pa.ArrowException) as error:
-        if isinstance(error, MemoryError | FileChangedError):
-            raise
-        if isinstance(error, FileNotFoundError) or (isinstance(error, OSError) and not file.is_file()):
-            raise FileChangedError(
-                f"{file} has changed or gone since it was listed; open its table again"
-            ) from None
-        if getattr(error, "errno", None):  # The operating system failed, which says nothing of the contents.
-            raise
-        file_format = get_format(format)
-        if isinstance(error, UnicodeError) and file_format.is_text:
-            cause = f"it is not {csv.encoding} text. Give its encoding=, such as cp1252 or utf-16"
-        else:
-            cause = str(error).strip()
-        raise ValueError(f"cannot read {file} as {file_format.title}: {cause}") from error
+    except READ_ERRORS as error:
+        _raise_translated(error, file, format, csv)
+
+
+def _raise_translated(error: Exception, file: Location, format: str, csv: CsvOptions) -> NoReturn:
+    if isinstance(error, MemoryError | FileChangedError):
+        raise error
+    if isinstance(error, FileNotFoundError) or (isinstance(error, OSError) and not file.is_file()):
+        raise make_changed_error(file) from None
+    if getattr(error, "errno", None):  # The operating system failed, which says nothing of the contents.
+        raise error
+    file_format = get_format(format)
+    if isinstance(error, UnicodeError) and file_format.is_text:
+        cause = f"it is not {csv.encoding} text. Give its encoding=, such as cp1252 or utf-16"
+    else:
+        cause = str(error).strip()
+    raise ValueError(f"cannot read {file} as {file_format.title}: {cause}") from error
+
+
+def make_changed_error(file: Location) -> FileChangedError:
+    return FileChangedError(f"{file} has changed or gone since it was listed; open its table again")
 
 
 def inspect_file(
@@ -96,6 +104,36 @@ def inspect_file(
         return file_format.read_metadata(stream, request)
 
 
+@contextmanager
+def hold_file(file: Location, format: str, csv: CsvOptions, cache: JobCache[Any]) -> Iterator[FileMetadata]:
+    """Open a local file that has row groups, and give metadata with which `read_file` need not open it again.
+
+    Raises:
+        FileChangedError: It has gone, or it was rewritten in place before the end of the block.
+    """
+    try:
+        stream = file.open()
+    except READ_ERRORS as error:
+        _raise_translated(error, file, format, csv)
+    with stream:
+        stamp = stamp_open_file(file, stream)
+        try:
+            try:
+                if not stamp.size:
+                    raise ValueError("it is empty")
+                request = MetadataRequest(file, stamp, csv, keeps_footer=True, cache=cache)
+                metadata = get_format(format).read_metadata(stream, request)
+            except READ_ERRORS as error:
+                _raise_translated(error, file, format, csv)
+            yield replace(metadata, stream=stream)
+        except (ValueError, OSError):  # If the file has changed, that explains the failure better.
+            if stamp_open_file(file, stream) == stamp:
+                raise
+            raise make_changed_error(file) from None
+        if stamp_open_file(file, stream) != stamp:
+            raise make_changed_error(file)
+
+
 def read_file(
     file: Location,
     metadata: FileMetadata,
@@ -113,11 +151,15 @@ def read_file(
     request = ReadRequest(
         file, metadata, csv, columns, row_groups, budget, buffer_bytes, dictionary_columns or {}
     )
-    with (
-        translate_read_errors(file, format, csv),
-        prefetched or open_unchanged(file, metadata.stamp) as stream,
-    ):
-        yield from get_format(format).read_batches(stream, request)
+    read_batches = get_format(format).read_batches
+    try:
+        if metadata.stream is not None:
+            yield from read_batches(metadata.stream, request)
+            return
+        with prefetched or open_unchanged(file, metadata.stamp) as stream:
+            yield from read_batches(stream, request)
+    except READ_ERRORS as error:
+        _raise_translated(error, file, format, csv)
 
 
 def read_first_dictionary(

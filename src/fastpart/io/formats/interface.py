@@ -37,6 +37,10 @@ class ColumnStatistics(NamedTuple):
 
 
 RowGroupStatistics = dict[str, ColumnStatistics]  # By column. Nothing is known of one that is missing.
+# Takes a file's footer and some of its row groups.
+StatisticsReader = Callable[[Any, Sequence[int]], list[RowGroupStatistics]]
+# Takes a file's footer and its number of row groups, and returns those to read.
+ChooseRowGroups = Callable[[Any, int], Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class FileMetadata:
         column_ranges: For a remote file, where each column starts and stops, by row group and column.
         footer_range: For a remote file, the bytes that must be fetched along with any of those.
         footer: The parsed footer. It can be large, so it is kept only for a file that is about to be read.
+        stream: The file itself, within a `hold_file` block. Its rows are then read from that.
     """
 
     schema: pa.Schema
@@ -64,6 +69,7 @@ class FileMetadata:
     column_ranges: NDArray[np.int64] | None = None
     footer_range: Span = (0, 0)
     footer: Any = None
+    stream: pa.NativeFile | None = None
 
 
 class MetadataRequest(NamedTuple):
@@ -106,6 +112,22 @@ class ReadRequest(NamedTuple):
     budget: Budget
     buffer_bytes: int
     dictionary_columns: DictionaryColumns
+
+
+class SmallFileReader(ABC):
+    """Reads the same columns of any number of files that are like one example, each in a single call.
+
+    It holds no open file and never changes, so threads may share it.
+    """
+
+    @abstractmethod
+    def read(
+        self, stream: pa.NativeFile, footer: Any, choose: ChooseRowGroups, budget: Budget
+    ) -> pa.Table | None:
+        """Return what `FileFormat.read_batches` would yield. ``footer`` is the file's own if it has been read, or None.
+
+        Return None if the file is unlike the example, or if its chosen rows may not fit one batch.
+        """
 
 
 @dataclass(frozen=True)
@@ -187,14 +209,18 @@ class FileFormat(ABC):
     def make_writer(self, schema: pa.Schema, options: WriteOptions) -> FileWriter:
         """Prepare to write a job's files."""
 
-    def read_statistics(
-        self, metadata: FileMetadata, columns: Mapping[int, pa.Field], row_groups: Sequence[int]
-    ) -> list[RowGroupStatistics]:
-        """Return for each row group those statistics that can be trusted for pruning.
+    def make_small_file_reader(self, example: FileMetadata, columns: Sequence[int]) -> SmallFileReader | None:
+        """Prepare to read these columns, given as in `ReadRequest`; or return None if only `read_batches` can."""
+        return None
+
+    def make_statistics_reader(
+        self, example: FileMetadata, columns: Mapping[int, pa.Field]
+    ) -> StatisticsReader:
+        """Prepare to read the statistics that can be trusted for pruning, from files that share the example's schema object.
 
         ``columns`` gives, for positions in the file's schema, the name and type under which each is read.
         """
-        return [{} for _ in row_groups]
+        return lambda footer, row_groups: [{} for _ in row_groups]
 
     def find_repetitive_text(self, metadata: FileMetadata) -> Mapping[str, Sequence[bool]]:
         """Tell for each leaf of each column whether it is text that is cheapest to read as a dictionary."""

@@ -1,10 +1,11 @@
 """How a file's columns map to those that a scan wants, and the cache in which a source's files share that."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from fastpart.io.formats.interface import DictionaryColumns
+from fastpart.io.formats.interface import DictionaryColumns, SmallFileReader, StatisticsReader
 from fastpart.io.formats.job_cache import JobCache
 from fastpart.io.formats.parquet.passthrough import find_dictionary_leaves, is_passthrough, original_type
 from fastpart.keys import logical_type
@@ -26,6 +27,7 @@ class ColumnMapping(NamedTuple):
         dictionary_columns: Those to read as dictionaries.
         trusts_types: Whether a column that is read with the wanted type needs no check and no conversion.
         trusts_batches: Whether that also holds for a batch that is read with the wanted schema.
+        constants: The values of the wanted partition columns, for each partition that has been read so far.
     """
 
     schema: pa.Schema
@@ -34,6 +36,7 @@ class ColumnMapping(NamedTuple):
     dictionary_columns: DictionaryColumns
     trusts_types: bool
     trusts_batches: bool
+    constants: dict[Hashable, dict[str, pa.Scalar]]
 
 
 class ScanCache:
@@ -44,6 +47,9 @@ class ScanCache:
 
     def __init__(self) -> None:
         self.schemas: JobCache[Any] = JobCache()
+        self.typed_columns: JobCache[frozenset[str]] = JobCache()
+        self.statistics_readers: JobCache[StatisticsReader] = JobCache()
+        self.small_file_readers: JobCache[SmallFileReader | None] = JobCache()
         self.mappings: JobCache[ColumnMapping] = JobCache()
 
 

@@ -1,8 +1,10 @@
 """A file, or some row groups of one, read under the schema of the source that it belongs to."""
 
 import logging
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +13,12 @@ from fastpart._arrow.batches import Batches
 from fastpart._arrow.row_sets import RowSet
 from fastpart._runtime.budget import DEFAULT_BUDGET, Budget
 from fastpart._runtime.progress import ProgressMeter
-from fastpart.errors import FileChangedError, RefusedKeyError
+from fastpart.errors import RefusedKeyError
 from fastpart.io import text_types
-from fastpart.io.formats.access import inspect_file, read_file
+from fastpart.io.formats.access import hold_file, inspect_file, make_changed_error, read_file
 from fastpart.io.formats.csv.options import CsvOptions
 from fastpart.io.formats.interface import FileFormat, FileMetadata, RowGroupStatistics
+from fastpart.io.formats.job_cache import JobCache, Value
 from fastpart.io.formats.parquet.passthrough import (
     cast_to_passthrough,
     has_passthrough_text,
@@ -35,7 +38,7 @@ from fastpart.io.scan.prefetch import Prefetch, ReadStep, plan_column_fetches
 from fastpart.io.storage.fetch import Fetch, ReadAhead
 from fastpart.io.storage.location import Location
 from fastpart.keys import spark_type_name
-from fastpart.keys.buffers import from_numbers
+from fastpart.keys.buffers import from_numbers, from_parts
 from fastpart.keys.casts import cast_exactly, cast_physical_form
 from fastpart.keys.names import find_column, has_column, match_names, resolve_names
 from fastpart.keys.types import is_alike, with_new_fields
@@ -92,25 +95,61 @@ class Fragment:
         if self.is_open and (not keeps_footer or self.metadata.footer is not None):
             return self
         keeps_footer = keeps_footer or not self.file.store.has_latency
-        schemas = self.cache.schemas if self.cache else None
+        schemas = self.get_cache().schemas
         metadata = inspect_file(self.file, self.format, self.csv, keeps_footer, schemas)
+        return self._with_metadata(metadata)
+
+    @property
+    def can_be_held_open(self) -> bool:
+        """A remote file's rows are fetched ahead instead, and a reader of text may close its stream."""
+        return not self.file.store.has_latency and self.file_format.has_row_groups
+
+    @contextmanager
+    def hold_open(self) -> Iterator["Fragment"]:
+        """Give this fragment with its file's metadata. Within the block, a local file is read without being opened again."""
+        if not self.can_be_held_open:
+            yield self.open()
+            return
+        with hold_file(self.file, self.format, self.csv, self.get_cache().schemas) as metadata:
+            yield self._with_metadata(metadata)
+
+    def get_cache(self) -> ScanCache:
+        return self.cache or ScanCache()
+
+    def _with_metadata(self, metadata: FileMetadata) -> "Fragment":
+        """Take in what has just been read from the file. Raise if that is not the file that was seen before."""
         if not self.is_open:
             return replace(self, metadata=metadata).with_table_schema(self.schema)
         if metadata.stamp != self.metadata.stamp:
-            raise FileChangedError(
-                f"{self.file} has changed or gone since it was listed; open its table again"
-            )
-        return replace(self, metadata=replace(self.metadata, footer=metadata.footer))
+            raise make_changed_error(self.file)
+        known = replace(self.metadata, footer=metadata.footer, stream=metadata.stream)
+        return replace(self, metadata=known)
 
     def with_table_schema(self, schema: pa.Schema) -> "Fragment":
         """Return this fragment as part of a table that has these columns. Raise if the file's own do not fit them."""
         fragment = self if schema is self.schema else replace(self, schema=schema)
-        typed = list(folder_values(self.name))
+        typed = fragment.get_shared(self.get_cache().typed_columns, fragment._find_typed_columns)
+        return fragment if typed == self.typed_columns else replace(fragment, typed_columns=typed)
+
+    def get_shared(self, cache: JobCache[Value], work_out: Callable[..., Value], *arguments: Any) -> Value:
+        """Return ``work_out(*arguments)``, which is the same for all files with the same schema and folder columns."""
+        # Files with equal schemas share these very objects, and comparing them by value would be slow.
+        shared = self.schema, self.metadata.schema, self.metadata.logical_types, self.metadata.stored_names
+        key = (*map(id, shared), arguments, tuple(folder_values(self.name)), self.typed_columns)
+        value = cache.get(key)
+        if value is None:
+            value = work_out(*arguments)
+            cache.add(key, value, keep_alive=shared)
+        return value
+
+    def _find_typed_columns(self) -> frozenset[str]:
+        """Return `typed_columns` with those that the table's schema gives a type. Raise if another does not fit it."""
+        schema, typed = self.schema, list(folder_values(self.name))
         if not typed and not self.metadata.logical_types.unsupported and self.metadata.schema.equals(schema):
-            return fragment
+            return self.typed_columns
         table_types = dict(zip(schema.names, schema.types, strict=True))
         file_types = self.metadata.schema.types
-        for name, position in fragment.find_file_columns(None).items():
+        for name, position in self.find_file_columns(None).items():
             file_type, table_type = file_types[position], table_types[name]
             # Parquet holds Spark's interval as a count, which may or may not have been read as a duration.
             is_interval = pa.types.is_duration(table_type)
@@ -125,10 +164,7 @@ class Fragment:
                 raise ValueError(
                     f"column {name!r} of {self.file} is {file_type}, but the table's is {table_type}{hint}"
                 )
-        return replace(
-            fragment,
-            typed_columns=self.typed_columns | {name for name in schema.names if has_column(typed, name)},
-        )
+        return self.typed_columns | {name for name in schema.names if has_column(typed, name)}
 
     @property
     def partition(self) -> Hashable:
@@ -148,6 +184,10 @@ class Fragment:
         """Return the positions of the rows that `batches` leaves out, if its table has deleted any."""
         return None
 
+    @property
+    def has_deleted_rows(self) -> bool:
+        return self.read_deleted_rows() is not None
+
     def with_deleted_rows(self) -> "Fragment":
         """Return a fragment that yields every row in the file, so that a row's position can be counted."""
         return self
@@ -161,7 +201,7 @@ class Fragment:
         for column in schema:
             if has_column(names, column.name):
                 text = texts[names[find_column(names, column.name)]]
-                values[column.name] = self._conform(pa.array([text], pa.string()), column, rows_before=0)[0]
+                values[column.name] = self._conform(_to_text_array(text), column, rows_before=0)[0]
         return values
 
     @property
@@ -195,17 +235,23 @@ class Fragment:
         The progress ``meter`` advances by `size` in all.
         """
         if not self.is_open:
-            yield from self.open().batches(columns, budget=budget, meter=meter)
+            with self.hold_open() as opened:
+                yield from opened.batches(columns, budget=budget, meter=meter)
             return
         num_rows = self.num_rows
         if not self.metadata.schema or num_rows == 0:
             return
-        mapping = self._get_mapping(columns)
-        constants = self.partition_values(mapping.schema)
+        mapping = self.get_mapping(columns)
+        constants = self.get_constants(mapping)
+
+        def repeat_constant(column: pa.Field, num_rows: int) -> pa.Array:
+            value = constants.get(column.name)
+            return pa.nulls(num_rows, column.type) if value is None else pa.repeat(value, num_rows)
+
         rows_before = self.first_row
         unreported_bytes = float(self.size)
         for batch in self._read(columns, budget, mapping):
-            yield self._apply_mapping(batch, mapping, constants, rows_before)
+            yield self.apply_mapping(batch, mapping, repeat_constant, rows_before)
             rows_before += batch.num_rows
             if meter:
                 # Without a number of rows, the share is a guess that never reaches the end.
@@ -228,18 +274,18 @@ class Fragment:
                 found[name] = position
         return found
 
-    def _get_mapping(self, columns: Sequence[str] | None) -> ColumnMapping:
-        if self.cache is None:
-            return self._map_columns(columns)
-        # Files with equal schemas share these very objects, and comparing them by value would be slow.
-        shared = self.schema, self.metadata.schema, self.metadata.logical_types, self.metadata.stored_names
+    def get_mapping(self, columns: Sequence[str] | None) -> ColumnMapping:
         wanted = None if columns is None else tuple(columns)
-        key = (*map(id, shared), wanted, tuple(folder_values(self.name)), self.typed_columns)
-        mapping = self.cache.mappings.get(key)
-        if mapping is None:
-            mapping = self._map_columns(columns)
-            self.cache.mappings.add(key, mapping, keep_alive=shared)
-        return mapping
+        return self.get_shared(self.get_cache().mappings, self._map_columns, wanted)
+
+    def get_constants(self, mapping: ColumnMapping) -> dict[str, pa.Scalar]:
+        """Return `partition_values` for the mapping's columns. They are cast only once for each partition."""
+        constants = mapping.constants.get(self.partition)
+        if constants is None:
+            constants = self.partition_values(mapping.schema)
+            if constants:
+                mapping.constants[self.partition] = constants
+        return constants
 
     def _map_columns(self, columns: Sequence[str] | None) -> ColumnMapping:
         """Match the file's columns to those that are wanted. Raise if any would be lost or misread."""
@@ -269,6 +315,7 @@ class Fragment:
             dictionary_columns=choose_dictionary_columns(mapped, self.metadata.schema),
             trusts_types=trusts_types,
             trusts_batches=trusts_types and are_all_stored,
+            constants={},
         )
 
     def _refuse_other_columns(self) -> None:
@@ -327,10 +374,14 @@ class Fragment:
                 mapping.dictionary_columns,
             )
 
-    def _apply_mapping(
-        self, batch: pa.RecordBatch, mapping: ColumnMapping, constants: dict[str, pa.Scalar], rows_before: int
+    def apply_mapping(
+        self,
+        batch: pa.RecordBatch,
+        mapping: ColumnMapping,
+        fill_column: Callable[[pa.Field, int], pa.Array],
+        rows_before: int,
     ) -> pa.RecordBatch:
-        """Give a batch from the file the wanted schema, with ``constants`` for the partition columns."""
+        """Give a batch from the file the wanted schema. ``fill_column`` makes so many rows of a column that it lacks."""
         read_schema = batch.schema
         if mapping.trusts_batches and read_schema.equals(mapping.schema):
             if read_schema.equals(mapping.schema, check_metadata=True):
@@ -340,8 +391,7 @@ class Fragment:
         arrays = []
         for wanted, name_in_file in mapping.columns:
             if name_in_file is None:
-                value = constants.get(wanted.name)
-                column = pa.nulls(len(batch), wanted.type) if value is None else pa.repeat(value, len(batch))
+                column = fill_column(wanted, len(batch))
             elif name_in_file in range_indexes:
                 values = range_indexes[name_in_file][rows_before : rows_before + len(batch)]
                 column = from_numbers(np.arange(values.start, values.stop, values.step, dtype=np.int64))
@@ -381,6 +431,14 @@ class Fragment:
         if wanted.name in self.typed_columns:
             return cast_exactly(column, wanted.type, wanted.name)
         return cast_physical_form(column, wanted.type, wanted.name)
+
+
+def _to_text_array(text: str | None) -> pa.Array:
+    """`pa.array` would import pandas."""
+    if text is None:
+        return pa.nulls(1, pa.string())
+    data = text.encode()
+    return from_parts(pa.string(), 1, None, np.array([0, len(data)], np.int32), data)
 
 
 def choose_passthrough_schema(

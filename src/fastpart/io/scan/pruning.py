@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -21,7 +22,7 @@ from numpy.typing import NDArray
 from fastpart import _compute as pc
 from fastpart._arrow.expressions import ExpressionTree, Term, evaluate
 from fastpart._arrow.take import to_mask
-from fastpart.io.formats.interface import ColumnStatistics, RowGroupStatistics
+from fastpart.io.formats.interface import ColumnStatistics, RowGroupStatistics, StatisticsReader
 from fastpart.io.formats.parquet.statistics import comparable_type, has_usable_statistics
 from fastpart.io.scan.fragments import Fragment
 from fastpart.keys.types import plain_type
@@ -322,12 +323,12 @@ def prune_files(fragments: Sequence[Fragment], wanted: Sequence[RowFilter]) -> l
     """Tell for each fragment, without opening it, whether it may hold rows that pass all the ``wanted`` filters."""
     by_folder = [row_filter.may_be_under(fragments) for row_filter in wanted]
     return [
-        all(verdicts) and _passes_listed_statistics(fragment, wanted)
+        all(verdicts) and passes_listed_statistics(fragment, wanted)
         for fragment, *verdicts in zip(fragments, *by_folder, strict=True)
     ]
 
 
-def _passes_listed_statistics(fragment: Fragment, wanted: Sequence[RowFilter]) -> bool:
+def passes_listed_statistics(fragment: Fragment, wanted: Sequence[RowFilter]) -> bool:
     for row_filter in wanted:
         statistics = fragment.read_listed_statistics(row_filter.schema)
         if statistics and row_filter.may_be_in([statistics]) == [False]:
@@ -340,34 +341,50 @@ def prune_row_groups(fragment: Fragment, wanted: Sequence[RowFilter]) -> list[Fr
     """Open a fragment, and return its runs of row groups that may hold rows that pass all the ``wanted`` filters."""
     if not wanted or not fragment.file_format.has_row_groups:
         return [fragment.open()]
-    if not fragment.is_open and not _passes_listed_statistics(fragment, wanted):
+    if not fragment.is_open and not passes_listed_statistics(fragment, wanted):
         return []
     fragment = fragment.open(keeps_footer=True)
     sizes = fragment.metadata.row_groups or ()
     candidates = fragment.row_groups or range(len(sizes))
-    kept = list(candidates)
-    for row_filter in wanted:
-        schema = row_filter.schema
-        columns = {
-            position: schema.field(name)
-            for name, position in fragment.find_file_columns(schema.names).items()
-        }
-        verdicts = row_filter.may_be_in(
-            fragment.file_format.read_statistics(fragment.metadata, columns, kept)
-        )
-        kept = [index for index, may_match in zip(kept, verdicts, strict=True) if may_match]
-    if len(kept) < len(candidates):
-        num_skipped = len(candidates) - len(kept)
-        logger.debug(
-            "skipping %d of %d row groups of %s by their statistics",
-            num_skipped,
-            len(candidates),
-            fragment.name,
-        )
+    readers = get_statistics_readers(fragment, wanted)
+    kept = choose_row_groups(fragment.name, fragment.metadata.footer, candidates, wanted, readers)
+    if kept and len(kept) == len(candidates):
+        return [fragment]
     return [
         replace(fragment, row_groups=run, size=sum(sizes[index].stored_bytes for index in run))
         for run in _find_consecutive_runs(kept)
     ]
+
+
+def get_statistics_readers(fragment: Fragment, wanted: Sequence[RowFilter]) -> list[StatisticsReader]:
+    """Return what reads the statistics for each filter, from any file that is like this open one."""
+
+    def make_reader(schema: pa.Schema) -> StatisticsReader:
+        positions = fragment.find_file_columns(schema.names)
+        columns = {position: schema.field(name) for name, position in positions.items()}
+        return fragment.file_format.make_statistics_reader(fragment.metadata, columns)
+
+    cache = fragment.get_cache().statistics_readers
+    return [fragment.get_shared(cache, make_reader, row_filter.schema) for row_filter in wanted]
+
+
+def choose_row_groups(
+    file_name: str,
+    footer: Any,
+    candidates: Sequence[int],
+    wanted: Sequence[RowFilter],
+    readers: Sequence[StatisticsReader],
+) -> list[int]:
+    """Return those of a file's row groups whose statistics pass all the filters."""
+    kept = list(candidates)
+    for row_filter, read_statistics in zip(wanted, readers, strict=True):
+        kept = list(compress(kept, row_filter.may_be_in(read_statistics(footer, kept))))
+    if len(kept) < len(candidates):
+        num_skipped = len(candidates) - len(kept)
+        logger.debug(
+            "skipping %d of %d row groups of %s by their statistics", num_skipped, len(candidates), file_name
+        )
+    return kept
 
 
 def _find_consecutive_runs(indices: list[int]) -> list[range]:

@@ -25,14 +25,17 @@ from fastpart.layouts.row_checks import BucketSpec
 
 def group_by_bucket(layout: Layout, files: Files) -> BucketedFiles:
     buckets: list[list[Fragment]] = [[] for _ in range(layout.num_buckets)]
+    checked_folders = set()
     for fragment in files.files:
-        bucket = layout.parse_bucket(fragment.file.name)
+        folder, _, file_name = fragment.name.rpartition("/")
+        bucket = layout.parse_bucket(file_name)
         if bucket is None or bucket >= layout.num_buckets:
             raise BrokenTableError(
                 f"{fragment.file} is not named for any of the table's {layout.num_buckets} buckets"
             )
-        if not layout.is_in_partition_folder(fragment.name):
+        if folder not in checked_folders and not layout.is_in_partition_folder(fragment.name):
             raise BrokenTableError(f"{fragment.file} does not lie in the table's partition folders")
+        checked_folders.add(folder)
         buckets[bucket].append(fragment)
     spec = BucketSpec(layout.partitioner, tuple(layout.by), tuple(layout.sort_by), layout.key_types)
     return BucketedFiles(files, spec, buckets)

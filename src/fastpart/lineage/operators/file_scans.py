@@ -3,12 +3,14 @@
 import logging
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, groupby, islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastpart._arrow.batches import Batches
@@ -21,11 +23,14 @@ from fastpart.grouping import balance
 from fastpart.io.scan.files import Files
 from fastpart.io.scan.fragments import Fragment, plan_prefetch, select_fields
 from fastpart.io.scan.pruning import ExpressionFilter, RowFilter, prune_files, prune_row_groups
+from fastpart.io.scan.reading import FragmentReader
 from fastpart.layouts.row_checks import BucketSpec
 from fastpart.lineage.arithmetic import divide_rounding_up
 from fastpart.lineage.operators.exchange import close_all, merge_sorted_streams
+from fastpart.lineage.operators.partition_sorts import PartitionSort
 from fastpart.lineage.operators.scans import Scan
 from fastpart.shuffle.merging import FAN_IN
+from fastpart.shuffle.within_partition import bind_single_partition_spec
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +48,8 @@ _MIN_FRAGMENT_BYTES = 4 << 20
 _MAX_FILTER_KEYS = 1 << 16
 # Decoded rows take about this many times the bytes of their file.
 _DECODED_BYTES_PER_STORED_BYTE = 8
+# A bucket that decodes to less than this is held whole, which is quicker than merging its files as they stream.
+_MAX_UNSTREAMED_BYTES = 64 << 20
 
 
 class FileGroup(NamedTuple):
@@ -51,6 +58,11 @@ class FileGroup(NamedTuple):
     fragments: Sequence[Fragment]
     bucket: int = 0  # The bucket that they belong to, if the scan has a bucket spec.
     filters: tuple[RowFilter, ...] = ()  # Row groups whose statistics fail one of these are skipped.
+
+    def is_merged_as_streams(self, max_bytes: int = _MAX_UNSTREAMED_BYTES) -> bool:
+        """Tell whether its files are few enough to be read side by side, and decode to more than ``max_bytes``."""
+        decoded_bytes = sum(fragment.size for fragment in self.fragments) * _DECODED_BYTES_PER_STORED_BYTE
+        return decoded_bytes > max_bytes and 1 < _count_files(self.fragments) <= FAN_IN
 
 
 @dataclass(frozen=True)
@@ -61,6 +73,7 @@ class FilePartition:
     columns: list[str] | None
     bucket_spec: BucketSpec | None
     merge_columns: Sequence[str]  # Read besides ``columns``, only to merge sorted files in their order.
+    merges_files: bool
 
     def batches(self, *, budget: Budget, meter: ProgressMeter | None) -> Batches:
         group, columns = self.group, _add_columns(self.columns, self.merge_columns)
@@ -68,27 +81,53 @@ class FilePartition:
             (group,) = _plan_fetches([group], columns, budget.io_buffer_bytes)
         if not group.fragments:
             return iter(())
-        schema = group.fragments[0].schema
+        reader = FragmentReader(columns, group.filters, budget, meter)
         files = [list(fragments) for _, fragments in groupby(group.fragments, lambda part: part.file.path)]
-        spec = None if self.bucket_spec is None else self.bucket_spec.within(columns or schema.names)
-        order = () if spec is None else spec.order
-        file_budget = budget.for_streams(min(len(files), FAN_IN)) if order else budget
-
-        def read_fragments(fragments: list[Fragment]) -> Batches:
-            for fragment in fragments:
-                for kept in prune_row_groups(fragment, group.filters):
-                    yield from kept.batches(columns, budget=file_budget, meter=meter)
-
-        def read_file(fragments: list[Fragment]) -> Batches:
-            batches = read_fragments(fragments)
-            return batches if spec is None else spec.checked(batches, fragments[0].file, group.bucket)
-
-        streams = list(map(read_file, files))
-        if len(streams) == 1:
-            batches = streams[0]
+        if self.bucket_spec is None:
+            return _read_in_turn(reader, files, spec=None, bucket=group.bucket)
+        schema = select_fields(group.fragments[0].schema, columns)
+        spec = self.bucket_spec.within(schema.names)
+        if self.merges_files and spec.order and len(files) > 1:
+            batches = _read_in_order(reader, group, files, spec, schema)
         else:
-            batches = merge_sorted_streams(select_fields(schema, columns), order, streams, budget.for_merge)
+            batches = _read_in_turn(reader, files, spec, group.bucket)
         return _select_columns(batches, self.columns) if self.merge_columns else batches
+
+
+def _read_in_turn(
+    reader: FragmentReader, files: list[list[Fragment]], spec: BucketSpec | None, bucket: int
+) -> Batches:
+    """Yield the rows of one file after another, checked against the spec."""
+    with closing(reader.read_files(files)) as parts:  # type: ignore[type-var]
+        for locations, batches, row_counts in parts:
+            try:
+                if spec is None:
+                    yield from batches
+                elif row_counts is None:
+                    yield from spec.checked(batches, locations[0], bucket)
+                else:
+                    yield from spec.checked_together(next(batches), locations, row_counts, bucket)
+            finally:
+                close_all([batches])
+
+
+def _read_in_order(
+    reader: FragmentReader, group: FileGroup, files: list[list[Fragment]], spec: BucketSpec, schema: pa.Schema
+) -> Batches:
+    """Yield the rows of several sorted files in the spec's order. In a tie, the earlier file comes first."""
+    merge_budget = reader.budget.for_merge
+    if not group.is_merged_as_streams(min(merge_budget.spill_threshold_bytes, _MAX_UNSTREAMED_BYTES)):
+        sort = PartitionSort(
+            bind_single_partition_spec(schema, sort_by=list(spec.order)), inputs_are_immutable=True
+        )
+        with closing(_read_in_turn(reader, files, spec, group.bucket)) as batches:  # type: ignore[type-var]
+            yield from sort(batches, merge_budget)
+        return
+    reader = replace(reader, budget=reader.budget.for_streams(len(files)))
+    streams = [
+        spec.checked(reader.read_file(fragments), fragments[0].file, group.bucket) for fragments in files
+    ]
+    yield from merge_sorted_streams(schema, spec.order, streams, merge_budget)
 
 
 def _add_columns(columns: list[str] | None, more: Sequence[str]) -> list[str] | None:
@@ -124,6 +163,9 @@ class FileScan(Scan):
     columns: list[str] | None = None
     bucket_spec: BucketSpec | None = None  # Set if each group lies within one bucket of a table.
     keeps_order: bool = True  # Whether a bucket's rows must come in the table's order, whatever the columns.
+    merges_files: bool = (
+        True  # If not, a bucket's rows come file after file, and the order of each is only checked.
+    )
 
     @classmethod
     def of(cls, source: Files, num_partitions: int | None, whole_files: bool) -> Self:
@@ -173,15 +215,25 @@ class FileScan(Scan):
         return int(self.sizes.sum()) * _DECODED_BYTES_PER_STORED_BYTE
 
     def __getitem__(self, partition: int) -> FilePartition:
-        return FilePartition(self.groups[partition], self.columns, self.bucket_spec, self._merge_columns)
+        return FilePartition(
+            self.groups[partition], self.columns, self.bucket_spec, self._merge_columns, self.merges_files
+        )
 
     @cached_property
     def _merge_columns(self) -> list[str]:
         """The sort columns that are not among `columns`, if they are needed to merge a bucket's files."""
-        if self.bucket_spec is None or self.columns is None or not self.keeps_order:
+        if self.bucket_spec is None or self.columns is None or not (self.keeps_order and self.merges_files):
             return []
         missing = [name for name in self.bucket_spec.order if name not in self.columns]
         return missing if missing and any(map(_has_several_files, self.groups)) else []
+
+    def without_merge(self) -> Self:
+        """Return a scan whose rows come file after file, unless merging costs nothing or spares holding large buckets."""
+        if not any(map(_has_several_files, self.groups)) or any(
+            group.is_merged_as_streams() for group in self.groups
+        ):
+            return self
+        return replace(self, merges_files=False)
 
     def with_prefetch(self, partitions: Iterable[int], max_bytes: int) -> Self:
         """Return a scan for one job in this process, which will read only these partitions, in this order."""

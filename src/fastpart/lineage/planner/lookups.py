@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from fastpart import _compute as pc
 from fastpart._arrow.take import take_table
+from fastpart._runtime.threads import get_num_threads
 from fastpart._sizes import format_count
 from fastpart.io.scan.fragments import select_fields
 from fastpart.io.scan.pruning import KeyFilter
@@ -18,26 +19,32 @@ from fastpart.lineage.plan import Node, plan_narrow_step
 
 logger = logging.getLogger(__name__)
 
+_MIN_TASKS_PER_THREAD = 3  # Several, so that the threads finish together; few, since each has a fixed cost.
+
 
 def plan_lookup(table: BucketedFiles, keys: pa.Table, columns: list[str] | None) -> Node:
-    """Return the rows that have any of ``keys``, with one partition for each file that may hold some.
+    """Return the rows that have any of ``keys``, with each partition reading some files of one bucket.
 
     ``keys`` has the table's key columns in their plain types, and ``columns`` must include those. The partitions
-    come bucket by bucket. A bucket's files are not merged, so that each is a task and their order is not checked.
+    come bucket by bucket. A bucket's files are not merged, so that threads can share them and their order is not checked.
     """
     groups: list[FileGroup] = []
     key_sets: list[KeySet] = []
-    for bucket, bucket_keys in split_keys_by_bucket(table, keys).items():
+    keys_by_bucket = split_keys_by_bucket(table, keys)
+    num_read = sum(len(table.buckets[bucket]) for bucket in keys_by_bucket)
+    files_per_task = num_read // (_MIN_TASKS_PER_THREAD * get_num_threads()) + 1
+    for bucket, bucket_keys in keys_by_bucket.items():
         filters, key_set = (KeyFilter.of(bucket_keys),), KeySet(bucket_keys)
-        for file in table.buckets[bucket]:
-            groups.append(FileGroup([file], bucket, filters))
+        files = table.buckets[bucket]
+        for start in range(0, len(files), files_per_task):
+            groups.append(FileGroup(files[start : start + files_per_task], bucket, filters))
             key_sets.append(key_set)
     num_files = len(table.files.files)
-    logger.debug("The look-up of %d keys skips %d of %d files", len(keys), num_files - len(groups), num_files)
+    logger.debug("The look-up of %d keys skips %d of %d files", len(keys), num_files - num_read, num_files)
     bucket_spec = None if table.bucket_spec is None else replace(table.bucket_spec, order=())
     scan = Node(
         select_fields(table.files.schema, columns),
-        f"read({format_count(len(groups), 'file')})",
+        f"read({format_count(num_read, 'file')})",
         len(groups),
         scan=FileScan(groups, columns, bucket_spec),
         inferred_types=table.files.inferred_types,

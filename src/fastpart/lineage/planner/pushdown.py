@@ -1,6 +1,7 @@
 """Pushes projections and filters down to the scan, so that other columns and row groups are never decoded."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import pyarrow as pa
@@ -12,6 +13,8 @@ from fastpart.lineage.operators.expressions import Filter
 from fastpart.lineage.operators.file_scans import FileScan
 from fastpart.lineage.operators.rows import Select
 from fastpart.lineage.plan import Node, PruneColumns, plan_narrow_step
+
+logger = logging.getLogger(__name__)
 
 # A pushdown passes at most this many nodes, so that planning a deep lineage takes linear time.
 _MAX_PUSHDOWN_DEPTH = 32
@@ -60,14 +63,37 @@ def project_scan(node: Node, names: list[str], keeps_order: bool = True) -> Node
     )
 
 
+def drop_order(node: Node, depth: int = _MAX_PUSHDOWN_DEPTH) -> Node:
+    """Return a node of the same rows and partitions, which is in order only if that is no dearer.
+
+    It is for a step whose result cannot show the order of its input. A scan then need not merge a bucket's files.
+    """
+    if not node.order:
+        return node
+    if isinstance(node.scan, FileScan):
+        scan = node.scan.without_merge()
+        if scan is node.scan:
+            return node
+        logger.debug("The files of a bucket are not merged, since the result cannot show their order")
+        return replace(node, scan=scan, order=())
+    return _push_through_step(node, lambda parent: drop_order(parent, depth - 1)) if depth else node
+
+
 def push_down_filter(node: Node, condition: ExpressionFilter, depth: int = _MAX_PUSHDOWN_DEPTH) -> Node:
     """Return a node that may lack rows for which the condition is not true."""
     if isinstance(node.scan, FileScan):
         return replace(node, scan=node.scan.with_filter(condition))
-    if not node.inputs or not depth or not isinstance(node.step, Filter | Select):
+    if not depth:
+        return node
+    return _push_through_step(node, lambda parent: push_down_filter(parent, condition, depth - 1))
+
+
+def _push_through_step(node: Node, rewrite: Callable[[Node], Node]) -> Node:
+    """Plan a filter or a projection again, on its rewritten parent. Any other node stays as it is."""
+    if not node.inputs or not isinstance(node.step, Filter | Select):
         return node
     (old_parent,) = node.parents
-    parent = push_down_filter(old_parent, condition, depth - 1)
+    parent = rewrite(old_parent)
     if parent is old_parent:
         return node
     if isinstance(node.step, Select):

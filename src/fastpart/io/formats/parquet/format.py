@@ -14,7 +14,8 @@ from fastpart.io.formats.interface import (
     FileWriter,
     MetadataRequest,
     ReadRequest,
-    RowGroupStatistics,
+    SmallFileReader,
+    StatisticsReader,
     WriteOptions,
 )
 from fastpart.io.formats.job_cache import JobCache
@@ -26,8 +27,8 @@ from fastpart.io.formats.parquet.column_chunks import (
     measure_row_group_sizes,
 )
 from fastpart.io.formats.parquet.logical_types import read_logical_types
-from fastpart.io.formats.parquet.reader import open_parquet, read_parquet
-from fastpart.io.formats.parquet.statistics import read_statistics
+from fastpart.io.formats.parquet.reader import SmallParquetReader, identify_schema, open_parquet, read_parquet
+from fastpart.io.formats.parquet.statistics import make_statistics_reader
 from fastpart.io.formats.parquet.writer import ParquetWriter
 
 _FIRST_READ_BYTES = 64 << 10  # What pyarrow reads from the end of a file before it knows the footer's size.
@@ -78,10 +79,15 @@ class ParquetFormat(FileFormat):
     def make_writer(self, schema: pa.Schema, options: WriteOptions) -> FileWriter:
         return ParquetWriter(schema, options.compression, options.parquet, options.row_group_bytes)
 
-    def read_statistics(
-        self, metadata: FileMetadata, columns: Mapping[int, pa.Field], row_groups: Sequence[int]
-    ) -> list[RowGroupStatistics]:
-        return read_statistics(metadata, columns, row_groups)
+    def make_small_file_reader(self, example: FileMetadata, columns: Sequence[int]) -> SmallFileReader | None:
+        if PANDAS in (example.footer.metadata or {}):  # Its index differs from file to file.
+            return None
+        return SmallParquetReader(example.footer, columns)
+
+    def make_statistics_reader(
+        self, example: FileMetadata, columns: Mapping[int, pa.Field]
+    ) -> StatisticsReader:
+        return make_statistics_reader(example, columns)
 
     def find_repetitive_text(self, metadata: FileMetadata) -> Mapping[str, Sequence[bool]]:
         parquet = open_parquet(pa.BufferReader(b""), footer=metadata.footer)  # Only its footer is used.
@@ -92,9 +98,7 @@ class ParquetFormat(FileFormat):
 def _parse_schema(parquet: pq.ParquetFile, cache: JobCache[_ParsedSchema]) -> _ParsedSchema:
     """A table's files nearly all have the same schema, and parsing it takes longer than reading a small file."""
     key_values = parquet.metadata.metadata or {}
-    # Unlike equality, the text covers the field ids. Its first line is only the object's address.
-    schema_text = repr(parquet.schema).partition("\n")[2]
-    key = schema_text, key_values
+    key = identify_schema(parquet.metadata)
     parsed = cache.get(key)
     if parsed is None:
         schema, logical_types = read_logical_types(parquet)

@@ -7,7 +7,7 @@ footer, and then corrected after each batch.
 import logging
 from collections.abc import Iterator, Sequence
 from itertools import chain, compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,7 +17,7 @@ from fastpart._arrow.take import dictionaries_in
 from fastpart._runtime.budget import Budget
 from fastpart._runtime.spill_files import SpillFolder
 from fastpart._runtime.threads import spare_threads
-from fastpart.io.formats.interface import DictionaryColumns, ReadRequest
+from fastpart.io.formats.interface import ChooseRowGroups, DictionaryColumns, ReadRequest, SmallFileReader
 from fastpart.io.formats.parquet.column_chunks import (
     has_varied_indices,
     is_dictionary_text,
@@ -45,6 +45,11 @@ _PAGE_BYTES = 1 << 20  # Most writers' default.
 _MAX_UNSPILLED_COLUMN_SETS = 2  # Exceeding the decoders' budget by this factor costs less than a spill.
 # The least that a value of each physical type decodes to. The others take 4 bytes, for a number or an offset.
 _DECODED_BYTES = {"INT64": 8, "DOUBLE": 8, "INT96": 8, "BOOLEAN": 0, "FIXED_LEN_BYTE_ARRAY": 16}
+_OPEN_OPTIONS = {
+    "pre_buffer": False,  # Otherwise all that has been read stays in memory.
+    "coerce_int96_timestamp_unit": "us",  # Nanoseconds wrap round outside the years 1677 to 2262.
+    "page_checksum_verification": True,
+}
 
 
 class _RowGroupRun(NamedTuple):
@@ -79,11 +84,53 @@ def open_parquet(
         stream,
         metadata=footer,
         read_dictionary=coded or None,
-        pre_buffer=False,  # Otherwise all that has been read stays in memory.
         buffer_size=max(buffer_bytes, _MIN_COLUMN_BUFFER_BYTES),
-        coerce_int96_timestamp_unit="us",  # Nanoseconds wrap round outside the years 1677 to 2262.
-        page_checksum_verification=True,
+        **_OPEN_OPTIONS,
     )
+
+
+def identify_schema(footer: pq.FileMetaData) -> object:
+    """Return a value that is equal for files that have the same columns, key-value metadata and writer."""
+    # Unlike equality, the text covers the field ids. Its first line is only the object's address.
+    schema_text = repr(pq.ParquetSchema(footer)).partition("\n")[2]
+    return schema_text, footer.metadata, footer.created_by
+
+
+class SmallParquetReader(SmallFileReader):
+    """For a few thousand rows, `read_parquet` spends longer on sizing its batches than pyarrow does on decoding them."""
+
+    def __init__(self, example: pq.FileMetaData, columns: Sequence[int]) -> None:
+        self._schema_id = identify_schema(example)
+        parquet = open_parquet(pa.BufferReader(b""), footer=example)  # Only its footer is used.
+        self._widths, self._wanted_order = _choose_leaves(parquet, columns)
+        self._leaves = list(self._widths)
+
+    def read(
+        self, stream: pa.NativeFile, footer: Any, choose: ChooseRowGroups, budget: Budget
+    ) -> pa.Table | None:
+        reader = pq.ParquetReader()
+        reader.open(stream, metadata=footer, arrow_extensions_enabled=True, **_OPEN_OPTIONS)
+        footer = reader.metadata
+        if identify_schema(footer) != self._schema_id:
+            return None
+        row_groups = choose(footer, footer.num_row_groups)
+        max_bytes = budget.batch_bytes
+        size = _estimate_decoded_size(
+            stream,
+            footer,
+            row_groups,
+            self._widths,
+            _MAX_OVERSHOOT * max_bytes,
+            budget.worst_case_batch_bytes,
+        )
+        if not size.num_rows:
+            return pa.table({})
+        if size.num_bytes > max_bytes or size.num_rows > (size.safe_batch_rows or _MAX_BATCH_ROWS):
+            return None
+        rows = reader.read_row_groups(row_groups, self._leaves, _is_worth_threads(size))
+        if rows.num_rows != size.num_rows:
+            raise ValueError(f"its row groups hold {rows.num_rows} of their {size.num_rows} rows")
+        return rows if self._wanted_order is None else rows.select(self._wanted_order)
 
 
 def read_parquet(stream: pa.NativeFile, request: ReadRequest) -> Iterator[pa.RecordBatch]:
@@ -92,16 +139,14 @@ def read_parquet(stream: pa.NativeFile, request: ReadRequest) -> Iterator[pa.Rec
     parquet = _open_with_dictionaries(
         stream, buffer_bytes // len(request.columns), request.metadata.footer, request.dictionary_columns
     )
-    decoded_columns, widths = _choose_leaves(parquet, request.columns)
-    wanted_order = [decoded_columns.index(position) for position in request.columns]
-    is_in_order = wanted_order == list(range(len(decoded_columns)))
+    widths, wanted_order = _choose_leaves(parquet, request.columns)
     footer = parquet.metadata
     row_groups = range(footer.num_row_groups) if request.row_groups is None else request.row_groups
     for run in _combine_small_row_groups(footer, row_groups, widths, request.budget.batch_bytes):
         rows_read = 0
         for batch in _read_run(stream, parquet, run.row_groups, widths, request.budget):
             rows_read += batch.num_rows
-            yield batch if is_in_order else batch.select(wanted_order)
+            yield batch if wanted_order is None else batch.select(wanted_order)
         if rows_read != run.num_rows:
             others = " and on" if len(run.row_groups) > 1 else ""
             raise ValueError(
@@ -124,19 +169,19 @@ def _open_with_dictionaries(
     return open_parquet(stream, buffer_bytes, footer, as_dictionaries)
 
 
-def _choose_leaves(parquet: pq.ParquetFile, columns: Sequence[int]) -> tuple[list[int], LeafWidths]:
-    """Return the positions of the columns that will be decoded, in the file's order, and their leaves.
+def _choose_leaves(parquet: pq.ParquetFile, columns: Sequence[int]) -> tuple[LeafWidths, list[int] | None]:
+    """Return the leaves to decode, and where each column then lies in a batch; None if they come as they are wanted.
 
     Columns are asked for by leaf, because pyarrow takes a dot in a name for a path into a struct.
     """
     schema, paths = parquet.schema_arrow, parquet.reader.column_paths
     names = schema.names
     if len(set(names)) < len(names):  # A path does not tell which column it belongs to, so all are decoded.
-        return list(range(len(names))), dict.fromkeys(range(len(paths)))
+        return dict.fromkeys(range(len(paths))), list(columns)
     positions, types = sorted(set(columns)), schema.types
     widths_by_name = {names[position]: _fixed_width(types[position]) for position in positions}
     widths = {leaf: widths_by_name[path[0]] for leaf, path in enumerate(paths) if path[0] in widths_by_name}
-    return positions, widths
+    return widths, None if positions == list(columns) else list(map(positions.index, columns))
 
 
 def _fixed_width(data_type: pa.DataType) -> int | None:
@@ -254,14 +299,10 @@ def _decode(
     reader = parquet.reader
     variable_leaves = [leaf for leaf, width in widths.items() if width is None]
     max_bytes = _MAX_OVERSHOOT * batch_bytes
-    size = _estimate_decoded_size(stream, parquet, row_groups, widths, max_bytes, worst_case_bytes)
+    size = _estimate_decoded_size(stream, parquet.metadata, row_groups, widths, max_bytes, worst_case_bytes)
     max_rows = size.safe_batch_rows or _MAX_BATCH_ROWS
     first_rows = _choose_first_batch_rows(size, batch_bytes, has_fixed_width=not variable_leaves)
-    use_threads = (
-        size.num_bytes > _MIN_THREADED_BYTES
-        and min(size.num_rows, max_rows) > _MIN_THREADED_ROWS
-        and spare_threads() > 1
-    )
+    use_threads = _is_worth_threads(size)
     reads = [row_groups]
     if len(row_groups) > 1:
         paths = reader.column_paths
@@ -287,6 +328,14 @@ def _decode(
         yield batch
 
 
+def _is_worth_threads(size: _DecodedSize) -> bool:
+    return (
+        size.num_bytes > _MIN_THREADED_BYTES
+        and min(size.num_rows, size.safe_batch_rows or _MAX_BATCH_ROWS) > _MIN_THREADED_ROWS
+        and spare_threads() > 1
+    )
+
+
 def _choose_first_batch_rows(size: _DecodedSize, batch_bytes: int, has_fixed_width: bool) -> int:
     if has_fixed_width and size.num_bytes <= batch_bytes:
         return size.num_rows
@@ -302,8 +351,8 @@ def _choose_first_batch_rows(size: _DecodedSize, batch_bytes: int, has_fixed_wid
 
 def _estimate_decoded_size(
     stream: pa.NativeFile,
-    parquet: pq.ParquetFile,
-    row_groups: list[int],
+    footer: pq.FileMetaData,
+    row_groups: Sequence[int],
     widths: LeafWidths,
     max_bytes: int,
     worst_case_bytes: int,
@@ -313,7 +362,7 @@ def _estimate_decoded_size(
     A dictionary's longest entry may be repeated in every row, however small its chunk is. Where that is unlikely,
     the dictionary is read only if a batch could also pass ``worst_case_bytes``.
     """
-    footer, fixed_row_bytes = parquet.metadata, _sum_fixed_widths(widths)
+    fixed_row_bytes = _sum_fixed_widths(widths)
     num_rows = num_bytes = 0
     safe_batch_rows = None
     for index in row_groups:
@@ -332,7 +381,7 @@ def _estimate_decoded_size(
                 limit = max(max_bytes, worst_case_bytes) if has_varied_indices(chunk) else max_bytes
                 if chunk_bytes * num_values * len(row_groups) > limit and may_repeat_long_entries(chunk):
                     risky_leaves.append(leaf)
-        if risky_leaves:
+        if risky_leaves and group.num_rows:
             values_per_row = max_values / group.num_rows
             worst_row_bytes = _sum_longest_entries(stream, footer, index, risky_leaves) * values_per_row
             fitting_rows = int(max_bytes / max(worst_row_bytes, 1)) + 1

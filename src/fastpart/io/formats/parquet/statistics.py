@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from fastpart.io.formats.interface import ColumnStatistics, FileMetadata, RowGroupStatistics
+from fastpart.io.formats.interface import ColumnStatistics, FileMetadata, RowGroupStatistics, StatisticsReader
 from fastpart.keys.types import plain_type
 
 _PARQUET_UNITS = {"ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
@@ -32,12 +33,34 @@ def comparable_type(data_type: pa.DataType) -> pa.DataType:
     return pa.binary() if data_type == pa.string() else data_type
 
 
-def read_statistics(
-    metadata: FileMetadata, columns: Mapping[int, pa.Field], row_groups: Sequence[int]
+class _TrustedLeaf(NamedTuple):
+    name: str  # Under which its column is read.
+    position: int
+    as_physical: bool  # Whether its `comparable_type` is its physical one.
+
+
+def make_statistics_reader(example: FileMetadata, columns: Mapping[int, pa.Field]) -> StatisticsReader:
+    return partial(_read_statistics, _find_trusted_leaves(example, columns))
+
+
+def _read_statistics(
+    leaves: list[_TrustedLeaf], footer: Any, row_groups: Sequence[int]
 ) -> list[RowGroupStatistics]:
-    """Return the statistics of those of these columns that are read just as they are stored."""
+    statistics = []
+    for row_group in map(footer.row_group, row_groups):
+        by_column = {}
+        for name, position, as_physical in leaves:
+            chunk_statistics = _read_chunk_statistics(row_group, position, as_physical)
+            if chunk_statistics is not None:
+                by_column[name] = chunk_statistics
+        statistics.append(by_column)
+    return statistics
+
+
+def _find_trusted_leaves(metadata: FileMetadata, columns: Mapping[int, pa.Field]) -> list[_TrustedLeaf]:
+    """Return the leaves of those of these columns that are read just as they are stored."""
     footer, logical_types = metadata.footer, metadata.logical_types
-    statistics = [RowGroupStatistics() for _ in row_groups]
+    leaves = []
     converted = {*logical_types.unsupported, *logical_types.legacy_calendar_columns, *logical_types.int96}
     paths = [leaf.path for leaf in footer.schema]
     for position, wanted in columns.items():
@@ -55,11 +78,8 @@ def read_statistics(
         ):
             continue
         as_physical = comparable_type(wanted.type) != wanted.type
-        for row_group, by_column in zip(map(footer.row_group, row_groups), statistics, strict=True):
-            chunk_statistics = _read_chunk_statistics(row_group, leaf_index, as_physical)
-            if chunk_statistics is not None:
-                by_column[wanted.name] = chunk_statistics
-    return statistics
+        leaves.append(_TrustedLeaf(wanted.name, leaf_index, as_physical))
+    return leaves
 
 
 def _read_chunk_statistics(row_group: Any, leaf_index: int, as_physical: bool) -> ColumnStatistics | None:

@@ -13,7 +13,7 @@ from fastpart.lineage.jobs import Job, PlanSource, read_partition
 from fastpart.lineage.operators.file_scans import FileScan
 from fastpart.lineage.operators.scans import TableSlice
 from fastpart.lineage.plan import Node
-from fastpart.lineage.planner.pushdown import add_footer_metadata, prune_columns
+from fastpart.lineage.planner.pushdown import add_footer_metadata, drop_order, prune_columns
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def count_rows(node: Node, job: Job) -> int:
             logger.debug("The files' footers give the count, so no rows are read")
             ProgressMeter(job.progress, "Computing", 1).finish()
             return num_rows
-    node = prune_columns(node, (), keeps_order=False)
+    node = drop_order(prune_columns(node, (), keeps_order=False))
     return sum(job.run(node, _count_partition, small_job_task=lambda result: [result.rows.num_rows]))
 
 

@@ -27,7 +27,7 @@ from fastpart.lineage.planner.keys import (
     resolve_columns,
 )
 from fastpart.lineage.planner.narrow import plan_select
-from fastpart.lineage.planner.pushdown import prune_columns
+from fastpart.lineage.planner.pushdown import drop_order, prune_columns
 from fastpart.partitioners import Partitioner, PartitionIdPassthrough, RangePartitioner, as_partitioner
 from fastpart.shuffle.aggregate.combiner import Combiner
 from fastpart.shuffle.routing import MAX_PARTS, count_parts
@@ -121,6 +121,8 @@ def plan_aggregation(
         combiner = Combiner(parent.schema, keys, aggregator)
         # Only the user's own functions can tell in which order they get a key's values.
         parent = prune_columns(parent, combiner.input_names, keeps_order=combiner.calls_user_functions)
+        if not combiner.calls_user_functions:
+            parent = drop_order(parent)
     placed = place_without_shuffle(parent, wanted) if existing else None
     if placed is None:
         return _add_shuffle(parent, label, wanted, serializer=serializer, **options)

@@ -17,6 +17,9 @@ import pytest
 
 import fastpart as fp
 from bench.inputs import PARTITIONS, ROWS, int64_keys, string_keys
+from fastpart._runtime.budget import Budget
+from fastpart.lineage.operators.partition_sorts import PartitionSort
+from fastpart.shuffle.within_partition import bind_single_partition_spec
 from tests.lineage.clusters import two_workers
 
 SOURCES = 8
@@ -153,6 +156,67 @@ def test_join(race, table, contender):
         work = partial(pl.from_arrow(left).join, pl.from_arrow(right), "id")
     joined = race("join to a table of the keys", contender, work, rounds=2)
     assert np.asarray(joined["amount"]) @ np.asarray(joined["weight"]) == pc.sum(table["amount"]).as_py()
+
+
+def hot_key_side(name, rows, is_hot, kind):
+    """A tenth of ``rows`` keys, once each. A hot side has one of them in all its other rows."""
+    keys = np.random.default_rng(0).permutation(rows if is_hot else rows // 10)
+    keys[keys >= rows // 10] = rows // 20
+    columns = {"id": pa.array(keys).cast(pa.int64() if kind == "int64" else pa.string())}
+    if kind == "two-column":
+        columns["part"] = pa.array(keys % 7)
+    return fp.Dataset.from_table(pa.table({**columns, name: np.ones(len(keys), np.int64)}), 4), list(columns)
+
+
+@pytest.mark.parametrize(("contender", "jobs"), [("fastpart", 1), ("fastpart, in 10 joins of a tenth", 10)])
+@pytest.mark.parametrize(
+    ("how", "kind", "hot", "limit"),
+    [
+        ("inner", "int64", "the left", None),
+        ("full", "string", "the right", None),
+        ("semi", "two-column", "both sides", None),
+        ("inner", "int64", "the right", "16MB"),
+        ("semi", "string", "both sides", "16MB"),
+    ],
+)
+def test_hot_key(race, scaled, how, kind, hot, limit, contender, jobs):
+    rows = scaled(4_000_000) // jobs
+    left, by = hot_key_side("a", rows, hot != "the right", kind)
+    right, _ = hot_key_side("b", rows, hot != "the left", kind)
+    joined = left.join(right, by, 16, how=how)
+    results = race(
+        f"{how} join of 4 million rows with a hot {kind} key on {hot}" + (f", in {limit}" if limit else ""),
+        contender,
+        lambda: [joined.collect(memory_limit=limit) for _ in range(jobs)],
+        goal=None if jobs == 1 else 0.8,
+        rounds=1 if limit else 3,
+        warmup=0,
+    )
+    counts = results[0].group_by("id").aggregate([("a", "sum")])["a_sum"].to_numpy()
+    assert (len(counts), counts.sum(), counts.max()) == (rows // 10, rows, rows - rows // 10 + 1)
+
+
+@pytest.mark.parametrize("contender", ["fastpart", "fastpart through a shuffle"])
+@pytest.mark.parametrize("operation", ["combine_by_key", "sort"])
+def test_small_batches(race, scaled, operation, contender):
+    """A bucket of a table with a folder for each day: 30 batches of 6,000 rows, with 12 rows for each key."""
+    random = np.random.default_rng(0)
+    ids = random.choice(500_000, scaled(15_000), replace=False)
+    days = [np.sort(random.choice(ids, len(ids) * 2 // 5)) for _ in range(30)]
+    batches = [pa.record_batch({"id": day, "amount": day % 100}) for day in days]
+    options = {"key_ordering": "ascending"} if operation == "sort" else {"aggregator": {"amount": "sum"}}
+    spec = bind_single_partition_spec(batches[0].schema, "id", **options)
+    step = PartitionSort(spec, inputs_are_immutable=contender == "fastpart")
+    found = race(
+        f"{operation} of a bucket in 30 small batches",
+        contender,
+        lambda: pa.Table.from_batches(step(iter(batches), Budget.of(None))),
+        goal=None if contender == "fastpart" else 1.1,
+        rounds=15,
+    )
+    keys = np.sort(np.concatenate(days))
+    assert np.array_equal(found["id"], keys if operation == "sort" else np.unique(keys))
+    assert pc.sum(found["amount"]).as_py() == (keys % 100).sum()
 
 
 @pytest.mark.parametrize("contender", ["fastpart", "fastpart with a task for each partition"])

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import fastpart as fp
-from fastpart._arrow.take import take_array
+from fastpart._arrow.take import take_array, to_mask
 from fastpart.keys.buffers import null_mask
 from fastpart.keys.casts import cast_physical_form
 
@@ -71,3 +71,11 @@ def test_a_short_wide_table_is_split_and_sorted(has_text):
         fp.split(table, fp.SqlHashPartitioner(3), "id", sort_by=[("id", "descending")])
     ):
         assert part == table.take(np.flatnonzero(ids == at)[::-1])
+
+
+@pytest.mark.parametrize("values", [[True, False, False] * 9, [True, None, False] * 9])
+@pytest.mark.parametrize(("start", "stop"), [(0, 27), (3, 8), (9, 26), (27, 27)])
+def test_a_mask_is_true_where_its_column_is(values, start, stop):
+    column, expected = pa.array(values)[start:stop], [value is True for value in values[start:stop]]
+    assert to_mask(column).tolist() == expected
+    assert to_mask(pa.chunked_array([column, column])).tolist() == expected * 2

@@ -96,7 +96,12 @@ def _can_pyarrow_take(schema: pa.Schema) -> bool:
 
 def to_mask(mask: pa.Array | pa.ChunkedArray) -> Any:
     """Return a boolean column as a NumPy array, in which a null is False."""
-    return to_numbers(to_single_array(pc.and_kleene(mask, mask.is_valid()).cast(pa.uint8())), np.bool_)
+    if not len(mask):
+        return np.zeros(0, np.bool_)
+    array = to_single_array(pc.and_kleene(mask, mask.is_valid()) if mask.null_count else mask)
+    first_byte, first_bit = divmod(array.offset, 8)
+    bits = np.frombuffer(array.buffers()[1], np.uint8, offset=first_byte)
+    return np.unpackbits(bits, count=first_bit + len(array), bitorder="little")[first_bit:].view(np.bool_)
 
 
 def filter_rows(batch: pa.RecordBatch, mask: pa.Array) -> list[pa.RecordBatch]:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from fastpart._arrow.batches import Batches
 from fastpart._runtime.progress import ProgressMeter
 from fastpart.lineage.jobs import Job, PlanSource, read_partition
+from fastpart.lineage.operators.base import PartitionedTable
 from fastpart.lineage.operators.file_scans import FileScan
 from fastpart.lineage.operators.scans import TableSlice
 from fastpart.lineage.plan import Node
@@ -20,10 +21,9 @@ logger = logging.getLogger(__name__)
 
 def collect_partitions(node: Node, job: Job) -> list[pa.Table]:
     node = add_footer_metadata(node)
-    slices = job.run(
-        node, read_partition, small_job_task=lambda result: list(map(TableSlice, result.split()))
-    )
-    return [part.rows for part in slices]
+    if job.client is not None:  # The rows must pickle.
+        return [part.rows for part in job.run(node, read_partition)]
+    return job.run(node, lambda _, batches: batches.read_all(), small_job_task=PartitionedTable.split)
 
 
 def collect_table(node: Node, job: Job) -> pa.Table:

@@ -40,7 +40,7 @@ ConflictTest = Callable[[BucketedFiles], bool]
 
 
 class ChangeTransaction(Transaction):
-    """A write that also removes rows. Its `commit` raises `WriteConflictError` if another writer got in its way."""
+    """A write that also removes rows. It ends with `commit_change`."""
 
     @property
     @abstractmethod
@@ -48,8 +48,10 @@ class ChangeTransaction(Transaction):
         """The function that writes a file's other rows as a new file. If it may run on a cluster, it pickles."""
 
     @abstractmethod
-    def remove_at_commit(self, removals: Sequence[RowsToRemove], has_conflict: ConflictTest) -> None:
-        """Have `commit` remove these files, if they are all still there and no rival's new file conflicts."""
+    def commit_change(
+        self, added: Sequence[WrittenFile], removals: Sequence[RowsToRemove], has_conflict: ConflictTest
+    ) -> None:
+        """Add these files and remove those. Raise `WriteConflictError` if one has gone, or a rival's new file conflicts."""
 
 
 class TableEditor(ABC):

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart._runtime.budget import Budget
+from fastpart.keys.names import parse_sort_by
 from fastpart.layouts.writing import Distribution, WriteTask, WrittenFile
 from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.shuffler import Shuffle
@@ -20,6 +21,7 @@ class SortingWriter:
             ShuffleSpec(distribution.partitioner, distribution.by, sort_by=distribution.sort_by), schema
         )
         self._task = task
+        self._order = parse_sort_by(distribution.sort_by, schema.names)
         self.num_columns = len(schema)
 
     def write(self, batches: Iterable[pa.RecordBatch], budget: Budget) -> list[WrittenFile]:
@@ -30,3 +32,11 @@ class SortingWriter:
             for partition in np.flatnonzero(shuffle.sizes).tolist():
                 files += self._task(partition, shuffle.read(partition))
         return files
+
+    def write_partition(
+        self, partition: int, batches: Iterable[pa.RecordBatch], sorted_by: list[str], budget: Budget
+    ) -> list[WrittenFile]:
+        """Write rows that are all of one partition. They are sorted again only if their order is not the table's."""
+        if parse_sort_by(sorted_by)[: len(self._order)] == self._order:
+            return self._task(partition, batches)
+        return self.write(batches, budget)

@@ -68,8 +68,7 @@ def rewrite_and_commit(
     rewritten = job.map(transaction.rewrite_task, with_rows_left, "Rewriting")
     added = [file for files in (*(result.new_files for result in results), *rewritten) for file in files]
     if added or removals or adds_columns:
-        transaction.remove_at_commit(removals, has_conflict)
-        transaction.commit(added)
+        transaction.commit_change(added, removals, has_conflict)
 
 
 def count_changes(results: Sequence[SearchResult]) -> RowChanges:

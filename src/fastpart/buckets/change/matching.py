@@ -57,7 +57,12 @@ class UpsertTask:
                 rows = source if is_written.all() else take_table(source, np.flatnonzero(is_written))
                 yield from rows.select(range(self.new_rows.num_columns)).to_batches()
 
-        new_files = self.new_rows.write(rows_to_write(), self.budget)
+        if self.is_by_bucket:
+            new_files = self.new_rows.write_partition(
+                partition, rows_to_write(), self.feed.order, self.budget
+            )
+        else:
+            new_files = self.new_rows.write(rows_to_write(), self.budget)
         if not outcomes:
             return None
         with_matches = [file for file in files if file.num_marked]

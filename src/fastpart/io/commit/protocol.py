@@ -68,8 +68,9 @@ class Commit:
     """A ``with`` block in which files are made on `staging`, and which ends with `commit`.
 
     ``folder`` is what the caller named: the table, or a partition folder of it. ``decide()`` refuses the table or says
-    what changes. It runs several times, from the start until the lock is held and the commit is announced. So it must
-    change nothing, and must give equal answers for as long as the table stays the same.
+    what changes. The one given here runs before any file is written, so that a refusal comes early. The one given to
+    `commit` knows the files, and runs until the lock is held and the commit is announced. Each runs several times. So
+    it must change nothing, and must give equal answers for as long as the table stays the same.
 
     An error leaves the block only if the commit has not happened, or is a `CommitUnknownError`. After the commit point,
     it becomes a `CommitWarning`, and the journal stays for the next writer.
@@ -108,8 +109,9 @@ class Commit:
             )
         return self._has_committed
 
-    def commit(self, files: Sequence[StagedFile]) -> None:
+    def commit(self, files: Sequence[StagedFile], decide: Callable[[], Change]) -> None:
         """Put the staged files in the table. A new local table appears by one rename, and all else goes by the journal."""
+        self._decide = decide
         mover = choose_mover(self.staging, self._table, files)
         mover.prepare()
         if mover.can_create_table and self._create_table(mover):

@@ -1,8 +1,8 @@
 """Deletes and upserts in a bucketed folder: writes files again without some rows, and checks for rivals at the commit."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,15 +27,7 @@ from fastpart.layouts.folder.write.existing import ExistingTable
 from fastpart.layouts.folder.write.layout_resolution import WrittenColumns, resolve_layout
 from fastpart.layouts.folder.write.preparing import make_writer
 from fastpart.layouts.folder.write.transaction import FolderTransaction
-from fastpart.layouts.writing import WriteOptions
-
-
-@dataclass
-class _Removal:
-    """What the commit removes. It is empty until the rows have been searched."""
-
-    stamps: dict[str, Stamp] = field(default_factory=dict)  # By the files' paths under the table.
-    has_conflict: ConflictTest | None = None
+from fastpart.layouts.writing import WriteOptions, WrittenFile
 
 
 class FolderEditor(TableEditor):
@@ -91,33 +83,30 @@ class FolderEditor(TableEditor):
 
     @contextmanager
     def begin(self, budget: Budget) -> Iterator[ChangeTransaction]:
-        removal, target = _Removal(), self._target
-        with Commit(
-            target.table, target.named, partial(self._decide_change, removal), budget.io_buffer_bytes
-        ) as commit:
-            yield _FolderChangeTransaction(self.writer, commit, removal, self._options)
+        target = self._target
+        with Commit(target.table, target.named, self._decide_before_search, budget.io_buffer_bytes) as commit:
+            yield _FolderChangeTransaction(self.writer, commit, self._decide_change, self._options)
 
-    def _decide_change(self, removal: _Removal) -> Change:
+    def _decide_before_search(self) -> Change:
+        self._check_layout_is(parse_layout(self._target.read_manifest()))
+        return replace(self.writer.decide_change([]), hidden=self._target.list_files().hidden)
+
+    def _decide_change(self, removed: dict[str, Stamp], has_conflict: ConflictTest) -> Change:
+        """``removed`` are the files that are to go, by their paths under the table."""
         target = self._target
         self._check_layout_is(parse_layout(target.read_manifest()))
-        change = self.writer.decide_change([])
-        listing = target.list_files()
-        # Before the search, the listing may still show the files of a commit that was cut short.
-        if removal.has_conflict is not None:
-            if gone := removal.stamps.keys() - listing.data.keys():
-                raise WriteConflictError(
-                    f"another writer has rewritten or removed {target.table / min(gone)}; run this again"
-                )
-            new_files = self._list_new_files(listing.data)
-            if new_files and removal.has_conflict(new_files):
-                raise WriteConflictError(
-                    f"another writer has added rows to {target.table} that this change must see; run this again"
-                )
+        change, listing = self.writer.decide_change([]), target.list_files()
+        if gone := removed.keys() - listing.data.keys():
+            raise WriteConflictError(
+                f"another writer has rewritten or removed {target.table / min(gone)}; run this again"
+            )
+        new_files = self._list_new_files(listing.data)
+        if new_files and has_conflict(new_files):
+            raise WriteConflictError(
+                f"another writer has added rows to {target.table} that this change must see; run this again"
+            )
         return replace(
-            change,
-            remove=add_checksum_files(list(removal.stamps), listing),
-            read=removal.stamps,
-            hidden=listing.hidden,
+            change, remove=add_checksum_files(list(removed), listing), read=removed, hidden=listing.hidden
         )
 
     def _list_new_files(self, paths: Iterable[str]) -> BucketedFiles | None:
@@ -134,10 +123,14 @@ class FolderEditor(TableEditor):
 
 class _FolderChangeTransaction(FolderTransaction, ChangeTransaction):
     def __init__(
-        self, writer: BucketWriter, commit: Commit, removal: _Removal, options: WriteOptions
+        self,
+        writer: BucketWriter,
+        commit: Commit,
+        decide: Callable[[dict[str, Stamp], ConflictTest], Change],
+        options: WriteOptions,
     ) -> None:
-        super().__init__(writer, commit, [])
-        self._prefix, self._removal = writer.target.prefix, removal
+        super().__init__(writer, commit)
+        self._prefix, self._decide = writer.target.prefix, decide
         choice = WriterChoice.for_table(
             type(writer.layout), writer.layout, options.compression, options.delta_encoding
         )
@@ -147,6 +140,8 @@ class _FolderChangeTransaction(FolderTransaction, ChangeTransaction):
     def rewrite_task(self) -> RewriteTask:
         return self._remover.write_other_rows
 
-    def remove_at_commit(self, removals: Sequence[RowsToRemove], has_conflict: ConflictTest) -> None:
-        self._removal.stamps = {self._prefix + removal.fragment.name: removal.stamp for removal in removals}
-        self._removal.has_conflict = has_conflict
+    def commit_change(
+        self, added: Sequence[WrittenFile], removals: Sequence[RowsToRemove], has_conflict: ConflictTest
+    ) -> None:
+        removed = {self._prefix + removal.fragment.name: removal.stamp for removal in removals}
+        self._commit.commit(added, partial(self._decide, removed, has_conflict))

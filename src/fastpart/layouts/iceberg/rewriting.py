@@ -110,13 +110,15 @@ class _IcebergChangeTransaction(ChangeTransaction):
     def rewrite_task(self) -> RewriteTask:
         return partial(_write_other_rows, self._rewrite.writer, self._sorting_writer)
 
-    def remove_at_commit(self, removals: Sequence[RowsToRemove], has_conflict: ConflictTest) -> None:
+    def commit_change(
+        self, added: Sequence[WrittenFile], removals: Sequence[RowsToRemove], has_conflict: ConflictTest
+    ) -> None:
         rewrite = self._rewrite
         paths = [
             removal.fragment.entry.file_path for removal in removals if isinstance(removal.fragment, DataFile)
         ]
 
-        def choose_removed(added: list[Any], live: FilesByPath) -> list[Any]:
+        def choose_removed(_: list[Any], live: FilesByPath) -> list[Any]:
             new_entries = rewrite.check_for_rivals(paths, live)
             if new_entries and has_conflict(
                 group_by_bucket(rewrite.describe_entries(new_entries), rewrite.commit.metadata)
@@ -127,6 +129,7 @@ class _IcebergChangeTransaction(ChangeTransaction):
             return [live[path] for path in paths]
 
         self._transaction.choose_removed = choose_removed
+        self._transaction.commit(added)
 
 
 def _write_other_rows(

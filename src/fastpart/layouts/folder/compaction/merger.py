@@ -84,15 +84,14 @@ class FolderMerger(FileMerger[StoredFile]):
 
     @contextmanager
     def begin(self, meter: ProgressMeter) -> Iterator[MergeTransaction[StoredFile]]:
-        merged_inputs: dict[str, Stamp] = {}
-        decide = (
-            partial(self._decide_in_place, merged_inputs) if self._is_in_place else self._decide_new_folder
-        )
         with Commit(
-            self._target.table, self._target.named, decide, self._options.budget.io_buffer_bytes
+            self._target.table,
+            self._target.named,
+            partial(self._decide, {}),
+            self._options.budget.io_buffer_bytes,
         ) as commit:
             rewriter = self._make_rewriter(commit.staging, meter)
-            yield _FolderMergeTransaction(rewriter, partial(self._commit, commit, rewriter, merged_inputs))
+            yield _FolderMergeTransaction(rewriter, partial(self._commit, commit, rewriter))
 
     def _make_rewriter(self, staging: StagingArea, meter: ProgressMeter) -> FileRewriter:
         options, layout, naming = self._options, self._layout, self._naming
@@ -105,24 +104,24 @@ class FolderMerger(FileMerger[StoredFile]):
             meter=meter,
         )
 
-    def _commit(
-        self, commit: Commit, rewriter: FileRewriter, merged_inputs: dict[str, Stamp], files: list[StoredFile]
-    ) -> None:
+    def _commit(self, commit: Commit, rewriter: FileRewriter, files: list[StoredFile]) -> None:
         prefix = self._target.prefix
         if self._is_in_place:
             added = [file for file in files if file.origins]
         else:
             added = run_each(lambda file: file if file.origins else rewriter.copy(file), files)
         rewriter.meter.finish()
-        merged_inputs.update(
-            {prefix + origin.name: origin.stamp for file in added for origin in file.origins}
-        )
+        merged_inputs = {prefix + origin.name: origin.stamp for file in added for origin in file.origins}
         if added or self._table_layout != self._old_table_layout:
             commit.commit(
-                [StagedFile(prefix + file.name, file.size, file.fragment.file.name) for file in added]
+                [StagedFile(prefix + file.name, file.size, file.fragment.file.name) for file in added],
+                partial(self._decide, merged_inputs),
             )
         else:  # A compaction that has nothing to merge still clears away the commits that were cut short.
             commit.wait_and_recover([open_commit.table for open_commit in self._snapshot.open_commits])
+
+    def _decide(self, merged_inputs: dict[str, Stamp]) -> Change:
+        return self._decide_in_place(merged_inputs) if self._is_in_place else self._decide_new_folder()
 
     def _decide_new_folder(self) -> Change:
         hidden = self._target.check_is_empty().hidden

@@ -18,9 +18,14 @@ from fastpart.io.scan.snapshots import Snapshot
 from fastpart.io.scan.source import Source
 from fastpart.io.sink import Sink
 from fastpart.layouts.folder.target import WriteTarget
-from fastpart.layouts.writing import PartitionWriter, Transaction, WriteMode, WriteTask, WrittenFile
-
-_SHARED_FILE_BYTES = 16 << 20  # Each such file becomes a task on the cluster.
+from fastpart.layouts.writing import (
+    SHARED_FILE_BYTES,
+    PartitionWriter,
+    Transaction,
+    WriteMode,
+    WriteTask,
+    WrittenFile,
+)
 
 
 def stage_files(
@@ -82,19 +87,17 @@ class FolderWriter(PartitionWriter):
 
     @contextmanager
     def begin(self, budget: Budget) -> Iterator[Transaction]:
-        files: list[WrittenFile] = []
         with Commit(
-            self.target.table, self.target.named, partial(self.decide_change, files), budget.io_buffer_bytes
+            self.target.table, self.target.named, partial(self.decide_change, []), budget.io_buffer_bytes
         ) as commit:
-            yield FolderTransaction(self, commit, files)
+            yield FolderTransaction(self, commit)
 
 
 class FolderTransaction(Transaction):
     """Holds the commit and its staging area. After a failure the commit deletes that, with all that was written."""
 
-    def __init__(self, writer: FolderWriter, commit: Commit, files_to_commit: list[WrittenFile]) -> None:
+    def __init__(self, writer: FolderWriter, commit: Commit) -> None:
         self._writer, self._commit, self._staging = writer, commit, commit.staging
-        self._files_to_commit = files_to_commit  # The list that the commit passes to `decide_change`.
 
     @property
     def task(self) -> WriteTask:
@@ -105,7 +108,7 @@ class FolderTransaction(Transaction):
         return self._staging.spill_dir
 
     def share_with_workers(self, rows: Source, budget: Budget) -> Source:
-        sink = Sink("arrow", "none", budget.row_group_bytes, _SHARED_FILE_BYTES)
+        sink = Sink("arrow", "none", budget.row_group_bytes, SHARED_FILE_BYTES)
         # Columns are named by position, since a source's own names may repeat or be empty.
         schema = pa.schema(column.with_name(str(position)) for position, column in enumerate(rows.schema))
         batches = (batch.rename_columns(schema.names) for batch in rows.batches(budget=budget))
@@ -119,8 +122,7 @@ class FolderTransaction(Transaction):
         return self._writer.write_missing_files(self._staging, files)
 
     def commit(self, files: Sequence[WrittenFile]) -> None:
-        self._files_to_commit.extend(files)
-        self._commit.commit(files)
+        self._commit.commit(files, partial(self._writer.decide_change, files))
 
 
 def _run_task(

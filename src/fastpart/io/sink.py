@@ -1,10 +1,11 @@
 """Writes batches as files of any format, of bounded size if need be. Every data file is written through here."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from functools import partial
+from itertools import chain, groupby, islice
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +14,7 @@ import pyarrow as pa
 from fastpart._arrow.batches import as_table, cast_rows, estimate_bytes, merge_small_tables, slice_by_bytes
 from fastpart._checks import check_choice
 from fastpart._runtime.budget import ROW_GROUP_BYTES
+from fastpart._runtime.pipeline import run_ahead
 from fastpart._runtime.threads import work_and_fetch
 from fastpart._sizes import format_size
 from fastpart.io.commit.single_file import replace_atomically
@@ -20,7 +22,15 @@ from fastpart.io.formats.access import format_from_name, suffix_of
 from fastpart.io.formats.compression import CODECS_BY_SUFFIX
 from fastpart.io.formats.interface import FileFormat, FileWriter, WriteOptions, WriteTable
 from fastpart.io.formats.job_cache import JobCache
-from fastpart.io.formats.parquet.writer import ParquetOptions
+from fastpart.io.formats.parquet.footer import FooterError
+from fastpart.io.formats.parquet.joining import (
+    EncodedColumns,
+    FileTemplate,
+    JoinedFile,
+    RowGroupTask,
+    encode_row_groups,
+)
+from fastpart.io.formats.parquet.writer import ParquetOptions, ParquetWriter
 from fastpart.io.formats.registry import DEFAULT_FORMAT, FORMATS, get_format
 from fastpart.io.storage.location import Location
 
@@ -38,11 +48,25 @@ class FileSize(NamedTuple):
 
 
 @dataclass(frozen=True)
+class PartlyEncodedRows:
+    """Batches, with row groups among them that are already encoded. `Sink.write` takes this in place of batches."""
+
+    template: FileTemplate
+    items: Iterable[pa.RecordBatch | RowGroupTask]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.items)
+
+
+@dataclass(frozen=True)
 class Sink:
     """How one job's files are written.
 
     It holds no open file, only the writer that it has prepared for the job's schema, which is dropped on pickling.
     Threads may share it. A failed write leaves it usable, and leaves the unfinished file to whoever created it.
+
+    Attributes:
+        threads: How many row groups of one Parquet file are encoded at once. Each takes `row_group_bytes`.
     """
 
     format: str = DEFAULT_FORMAT
@@ -51,6 +75,7 @@ class Sink:
     max_file_bytes: int | None = None
     parquet: ParquetOptions = ParquetOptions()  # noqa: RUF009
     delimiter: str = ","
+    threads: int = 1
     # Copies that are made by `replace` share it.
     _writers: JobCache[FileWriter] = field(default_factory=JobCache, repr=False, compare=False, kw_only=True)
 
@@ -63,6 +88,24 @@ class Sink:
             compression = codecs[0]
         check_choice(compression, f"the compression of {format} files", codecs)
         return cls(format, compression, **settings)
+
+    @classmethod
+    def for_file(cls, file: Location, compression: str | None, **settings: Any) -> Self:
+        """Return the sink for one file, in the format that its name gives."""
+        format = format_from_name(file.name)
+        if format is None:
+            raise ValueError(
+                f"cannot tell a format from the name {file.name!r}; end it in .parquet, .arrow or .csv"
+            )
+        if get_format(format).is_text:
+            named_codec = CODECS_BY_SUFFIX.get(file.name.rpartition(".")[2], "none")
+            if compression not in (None, named_codec):
+                raise ValueError(
+                    f"a {format} file's name gives its compression, and {file.name!r} does not say {compression}"
+                )
+            compression = named_codec
+        delimiter = "\t" if suffix_of(file.name) == "tsv" else ","
+        return cls.of(format, compression, delimiter=delimiter, **settings).limit_to_store(file)
 
     @property
     def file_format(self) -> FileFormat:
@@ -89,7 +132,9 @@ class Sink:
         self, create: Callable[[int], AbstractContextManager[Any]], schema: pa.Schema, batches: Iterable[Any]
     ) -> list[FileSize]:
         """Write at least one file, each to the stream that ``create(number)`` opens."""
-        writer = self._prepare_writer(schema)
+        writer = self.prepare_writer(schema)
+        if isinstance(batches, PartlyEncodedRows):
+            return self._join_row_groups(create, batches.template, self._list_tasks(batches, writer))
         has_row_groups = self.file_format.has_row_groups
         inputs = _PeekableIterator(cast_rows(batch, writer.schema) for batch in batches if len(batch))
         tables = self._make_row_groups(inputs, writer) if has_row_groups else self._slice_batches(inputs)
@@ -102,13 +147,85 @@ class Sink:
             if has_row_groups and not inputs.peek(1):
                 pending.extend(islice(tables, 2 - len(pending)))
                 is_whole_file = len(pending) == 1
+            if (
+                self.threads > 1
+                and not is_whole_file
+                and not sizes
+                and (template := self.make_template(schema))
+            ):
+                row_groups = chain((pending.pop(0) for _ in range(len(pending))), tables)
+                return self._join_row_groups(create, template, _encode_each(writer, row_groups))
             with create(len(sizes)) as stream:
                 with self._compress(stream) as output, writer.open(output, pending, is_whole_file) as write:
                     num_rows = self._fill_file(stream, write, pending, tables, is_whole_file)
                 sizes.append(FileSize(num_rows, stream.tell()))
         return sizes
 
-    def _prepare_writer(self, schema: pa.Schema) -> FileWriter:
+    def write_file(self, file: Location, schema: pa.Schema, batches: Iterable[Any]) -> None:
+        """Write one file. It appears whole or not at all."""
+
+        def create(number: int) -> AbstractContextManager[pa.NativeFile]:
+            if number > 0:
+                raise ValueError(
+                    f"{file} would pass {format_size(file.store.max_file_bytes or 0)}, the most for one file on a store"
+                )
+            # The file is published only when the stack exits, once it is known that no second file is needed.
+            return nullcontext(stack.enter_context(replace_atomically(file)))
+
+        with ExitStack() as stack:
+            self.write(create, schema, batches)
+
+    def make_template(self, schema: pa.Schema) -> FileTemplate | None:
+        """Return what a file of these columns is joined from, or None if it cannot be made of encoded column chunks."""
+        writer = self.prepare_writer(schema)
+        if not isinstance(writer, ParquetWriter) or not schema:
+            return None
+        try:
+            return FileTemplate.of(writer)
+        except FooterError as error:
+            logger.debug("column chunks cannot be joined: in the footer that pyarrow writes, %s", error)
+            return None
+
+    def _list_tasks(self, rows: PartlyEncodedRows, writer: FileWriter) -> Iterator[RowGroupTask]:
+        """Yield the encoded row groups as they are, and make row groups of the batches between them."""
+        for are_encoded, items in groupby(rows, callable):
+            if are_encoded:
+                yield from items
+            else:
+                inputs = _PeekableIterator(cast_rows(batch, writer.schema) for batch in items if len(batch))
+                yield from _encode_each(writer, self._make_row_groups(inputs, writer))
+
+    def _join_row_groups(
+        self,
+        create: Callable[[int], AbstractContextManager[Any]],
+        template: FileTemplate,
+        tasks: Iterable[RowGroupTask],
+    ) -> list[FileSize]:
+        """Run the tasks on `threads` threads, and write their row groups in order."""
+        logger.debug("joining row groups that are encoded or copied, %d at a time", self.threads)
+        sizes: list[FileSize] = []
+        with closing(run_ahead(tasks, self.threads)) as results:
+            row_groups = chain.from_iterable(results)
+            parts = next(row_groups, None)
+            while parts or not sizes:
+                with create(len(sizes)) as stream:
+                    file = JoinedFile(stream, template)
+                    while parts and (not file.num_rows or self._has_room(stream, file, parts)):
+                        file.add_row_group(*parts)
+                        parts = None  # So that its bytes are freed before the next row group is read.
+                        parts = next(row_groups, None)
+                    file.finish()
+                    sizes.append(FileSize(file.num_rows, stream.tell()))
+        return sizes
+
+    def _has_room(self, stream: pa.NativeFile, file: JoinedFile, parts: Sequence[EncodedColumns]) -> bool:
+        if not self.max_file_bytes:
+            return True
+        num_chunks = file.num_chunks + sum(len(part.chunks) for part in parts)
+        added_bytes = sum(part.num_bytes for part in parts) + num_chunks * _FOOTER_BYTES_PER_COLUMN_CHUNK
+        return stream.tell() + added_bytes + file.reserved_bytes <= self.max_file_bytes
+
+    def prepare_writer(self, schema: pa.Schema) -> FileWriter:
         """Return the writer for a schema. All of a job's files have the same one, so it is made once."""
         options = WriteOptions(self.compression, self.row_group_bytes, self.delimiter, self.parquet)
         key = id(schema), self.format, options
@@ -185,6 +302,10 @@ class Sink:
         return num_rows
 
 
+def _encode_each(writer: FileWriter, tables: Iterable[pa.Table]) -> Iterator[RowGroupTask]:
+    return map(lambda table: partial(encode_row_groups, writer, table), tables)  # noqa: C417
+
+
 class _PeekableIterator:
     """Holds the items of an iterator that have been looked at but not yet taken."""
 
@@ -213,28 +334,4 @@ def write_file(
     file: Location, schema: pa.Schema, batches: Iterable[Any], compression: str | None = None, **settings: Any
 ) -> None:
     """Write one file in the format that its name gives. It appears whole or not at all."""
-    format = format_from_name(file.name)
-    if format is None:
-        raise ValueError(
-            f"cannot tell a format from the name {file.name!r}; end it in .parquet, .arrow or .csv"
-        )
-    if get_format(format).is_text:
-        named_codec = CODECS_BY_SUFFIX.get(file.name.rpartition(".")[2], "none")
-        if compression not in (None, named_codec):
-            raise ValueError(
-                f"a {format} file's name gives its compression, and {file.name!r} does not say {compression}"
-            )
-        compression = named_codec
-    delimiter = "\t" if suffix_of(file.name) == "tsv" else ","
-    sink = Sink.of(format, compression, delimiter=delimiter, **settings)
-
-    def create(number: int) -> AbstractContextManager[pa.NativeFile]:
-        if number > 0:
-            raise ValueError(
-                f"{file} would pass {format_size(file.store.max_file_bytes or 0)}, the most for one file on a store"
-            )
-        # The file is published only when the stack exits, once it is known that no second file is needed.
-        return nullcontext(stack.enter_context(replace_atomically(file)))
-
-    with ExitStack() as stack:
-        sink.limit_to_store(file).write(create, schema, batches)
+    Sink.for_file(file, compression, **settings).write_file(file, schema, batches)

@@ -1,8 +1,11 @@
 """``fastpart assign``."""
 
+import logging
 import sys
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
@@ -12,8 +15,18 @@ from fastpart.cli.terminal import binary_output, progress_bar
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from fastpart._runtime.budget import Budget
+    from fastpart._runtime.progress import ProgressMeter
     from fastpart.io.scan.files import Files
+    from fastpart.io.sink import Sink
     from fastpart.io.storage.location import Location
+
+logger = logging.getLogger(__name__)
+
+# Batches and row groups are sized as for this many threads, so that the output does not depend on the machine.
+_SIZING_THREADS = 2
+# Parquet sources are decoded if they have more row groups than this and those are smaller, so that they are merged.
+_MAX_SMALL_ROW_GROUPS, _SMALL_ROW_GROUP_BYTES = 64, 128 << 10
 
 
 @click.command(short_help="Add each row's partition as a column.")
@@ -55,16 +68,16 @@ def assign(
 
     from fastpart._runtime.budget import Budget
     from fastpart._runtime.progress import ProgressMeter
+    from fastpart.errors import RefusedKeyError
     from fastpart.io.commit.single_file import replace_atomically
-    from fastpart.io.formats.parquet.writer import ParquetOptions
     from fastpart.io.formats.registry import FALLBACK_FORMAT
-    from fastpart.io.sink import Sink, wrap_without_closing, write_file
+    from fastpart.io.sink import Sink, wrap_without_closing
     from fastpart.io.storage.location import locate
     from fastpart.keys.buffers import from_numbers
     from fastpart.keys.names import has_column
-    from fastpart.keys.row_numbers import map_with_row_offsets
 
-    budget = Budget.of(settings["memory_limit"], settings["spill_dir"])
+    given_budget = Budget.of(settings["memory_limit"], settings["spill_dir"])
+    budget = replace(given_budget, threads=_SIZING_THREADS)
     files = options.open_keyed(source, by, settings)
     if has_column(files.schema.names, column):
         raise ValueError(
@@ -74,33 +87,117 @@ def assign(
     partitioner_file = locate(save_partitioner) if save_partitioner else None
     _check_outputs(files, output_file, partitioner_file)
     rows = _choose_output_types(files, output_file)
-    schema = rows.schema.append(pa.field(column, pa.int32()))
+    id_field = pa.field(column, pa.int32())
 
-    def add_partition_ids(batch: pa.RecordBatch) -> pa.RecordBatch:
-        keys = [_cast_key_column(files, key, batch.column(key)) for key in rows.keys]
-        ids = partitioner.assign(pa.RecordBatch.from_arrays(keys, rows.keys), types=settings["key_types"])
-        return pa.RecordBatch.from_arrays([*batch.columns, from_numbers(ids)], schema=schema)
+    def find_partitions(batch: pa.RecordBatch, rows_before: int) -> pa.Array:
+        try:
+            keys = [_cast_key_column(files, key, batch.column(key)) for key in rows.keys]
+            ids = partitioner.assign(pa.RecordBatch.from_arrays(keys, rows.keys), types=settings["key_types"])
+        except RefusedKeyError as error:
+            raise error.shifted(rows_before) from None
+        return from_numbers(ids)
 
     prints_rows_to_terminal = output_file is None and sys.stdout.isatty()
     with progress_bar(wanted=not prints_rows_to_terminal) as progress, ExitStack() as stack:
         partitioner = options.choose_partitioner(files, settings, progress)
-        meter = ProgressMeter(progress, "Assigning", rows.size)
-        batches = map_with_row_offsets(add_partition_ids, rows.batches(budget=budget, meter=meter))
+        job = _Assignment(
+            rows, id_field, find_partitions, budget, ProgressMeter(progress, "Assigning", rows.size)
+        )
         if partitioner_file is not None:  # It is published when the stack exits, so only if the rows are too.
             stack.enter_context(replace_atomically(partitioner_file)).write(partitioner.to_json().encode())
         if output_file is not None:
-            write_file(
-                output_file,
-                schema,
-                batches,
-                settings["compression"],
-                row_group_bytes=budget.row_group_bytes,
-                parquet=ParquetOptions(delta_encoding=bool(settings["delta_encoding"])),
-            )
+            job.write_file(output_file, _make_sink(output_file, rows, settings, given_budget, budget))
         else:
             sink = Sink.of(FALLBACK_FORMAT, settings["compression"])
-            sink.write(lambda _: wrap_without_closing(binary_output()), schema, batches)
+            sink.write(lambda _: wrap_without_closing(binary_output()), job.schema, job.decode())
             sys.stdout.flush()
+
+
+class _Assignment(NamedTuple):
+    """A source's rows, and the new column that ``find_partitions`` makes of a batch and the number of rows before it."""
+
+    rows: "Files"
+    id_field: "pa.Field"
+    find_partitions: Callable[["pa.RecordBatch", int], "pa.Array"]
+    budget: "Budget"
+    meter: "ProgressMeter"
+
+    @property
+    def schema(self) -> "pa.Schema":
+        return self.rows.schema.append(self.id_field)
+
+    def decode(self) -> Iterator["pa.RecordBatch"]:
+        import pyarrow as pa
+
+        schema, rows_before = self.schema, 0
+        for batch in self.rows.batches(budget=self.budget, meter=self.meter):
+            ids = self.find_partitions(batch, rows_before)
+            rows_before += len(batch)
+            yield pa.RecordBatch.from_arrays([*batch.columns, ids], schema=schema)
+
+    def write_file(self, file: "Location", sink: "Sink") -> None:
+        if sink.file_format.has_row_groups and self._copy_chunks(file, sink):
+            return
+        job = self
+        if sink.file_format.takes_passthrough:
+            others = {
+                field.name: field.type for field in self.rows.schema if field.name not in self.rows.keys
+            }
+            job = self._replace(rows=self.rows.with_passthrough(others))
+        sink.write_file(file, job.schema, job.decode())
+
+    def _copy_chunks(self, file: "Location", sink: "Sink") -> bool:
+        """Write the source's column chunks as they are, beside the new column's. Return False if that cannot be done."""
+        from fastpart.io.copying import ChunkCopier
+        from fastpart.io.formats.parquet.copyable import has_decimals_as_bytes
+
+        # Whoever asks for delta encoding wants the source's columns to have it too.
+        if sink.parquet.delta_encoding or (footer := _read_largest_footer(self.rows)) is None:
+            return False
+        num_row_groups = sum(len(source.metadata.row_groups or ()) for source in self.rows.files)
+        if num_row_groups > max(_MAX_SMALL_ROW_GROUPS, self.rows.size // _SMALL_ROW_GROUP_BYTES):
+            logger.debug("decoding, since the %d row groups are small, and are better merged", num_row_groups)
+            return False
+        sink = replace(
+            sink, parquet=replace(sink.parquet, decimals_as_integers=not has_decimals_as_bytes(footer))
+        )
+        copier = ChunkCopier(sink, self.schema, self.budget)
+        row_groups = copier.read_with_column(
+            self.rows.files, self.rows.keys, self.find_partitions, self.meter
+        )
+        if row_groups is None:
+            return False
+        sink.write_file(file, self.schema, row_groups)
+        return True
+
+
+def _make_sink(
+    file: "Location", rows: "Files", settings: dict[str, Any], given_budget: "Budget", budget: "Budget"
+) -> "Sink":
+    from fastpart.io.formats.parquet.copyable import read_codec
+    from fastpart.io.formats.parquet.writer import ParquetOptions
+    from fastpart.io.sink import Sink
+
+    # As many row groups are encoded at once as fit in the memory that all threads have for them.
+    fitting = given_budget.threads * given_budget.row_group_bytes // budget.row_group_bytes
+    sink = Sink.for_file(
+        file,
+        settings["compression"],
+        row_group_bytes=budget.row_group_bytes,
+        parquet=ParquetOptions(delta_encoding=bool(settings["delta_encoding"])),
+        threads=max(min(fitting, given_budget.threads), 1),
+    )
+    keeps_codec = settings["compression"] is None and sink.file_format.has_row_groups
+    if keeps_codec and (footer := _read_largest_footer(rows)) is not None:
+        return replace(sink, compression=read_codec(footer) or sink.compression)
+    return sink
+
+
+def _read_largest_footer(rows: "Files") -> Any:
+    """Return the footer of the largest file, or None if the files have none."""
+    if not rows.file_format.has_row_groups:
+        return None
+    return max(rows.files, key=lambda file: file.size).open(keeps_footer=True).metadata.footer
 
 
 def _check_outputs(
@@ -124,12 +221,7 @@ def _choose_output_types(files: "Files", output_file: "Location | None") -> "Fil
         return files
     output_format = get_format(format)
     keys_gain_types = output_format.stores_types and not files.file_format.stores_types
-    rows = files if keys_gain_types else files.as_stored()
-    if output_format.takes_passthrough:
-        rows = rows.with_passthrough(
-            {field.name: field.type for field in rows.schema if field.name not in rows.keys}
-        )
-    return rows
+    return files if keys_gain_types else files.as_stored()
 
 
 def _cast_key_column(files: "Files", key: str, values: "pa.Array") -> "pa.Array":

@@ -1,6 +1,7 @@
 """`Dataset`: a lazy table in partitions, which knows how each comes from its parents'."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Unpack, get_args
 from weakref import WeakValueDictionary
@@ -391,6 +392,8 @@ class Dataset:
             compression,
             row_group_bytes=job.budget.row_group_bytes,
             parquet=ParquetOptions(delta_encoding=delta_encoding),
+            # The threads that no partition occupies encode the row groups of those that there are.
+            threads=1 if job.client else max(job.budget.threads // max(self._node.max_partitions, 1), 1),
         )
         check_choice(mode, "mode", get_args(PlainMode))
         for source in self._node.inputs:
@@ -398,11 +401,19 @@ class Dataset:
         node, place = pushdown.add_footer_metadata(self._node), WriteTarget.find(target)
         if mode == "append" and (stored := read_stored_schema(place, sink.format)) is not None:
             node = narrow.match_stored_schema(node, stored)
-        if sink.file_format.takes_passthrough:
-            node = pushdown.use_passthrough_types(node)
         writer = PlainWriter(
             target=place, mode=mode, schema=node.schema, sink=sink, num_partitions=self._node.max_partitions
         )
+        scan = node.scan
+        if job.client is None and isinstance(scan, FileScan) and _reads_whole_fragments(scan):
+            files = writer.copy_partitions(
+                [group.fragments for group in scan.groups], job.budget, job.progress
+            )
+            if files is not None:
+                return sum(file.num_rows for file in files)
+        if sink.file_format.takes_passthrough:
+            node = pushdown.use_passthrough_types(node)
+            writer = replace(writer, schema=node.schema)
         return sum(file.num_rows for file in write_plan(node, writer, job))
 
     def __fastpart_source__(self, budget: Budget | None = None) -> PlanSource:
@@ -415,6 +426,12 @@ class Dataset:
 
     def __repr__(self) -> str:
         return f"<Dataset {describe_schema(self.schema)} in {self._node.describe_count('partition')}>"
+
+
+def _reads_whole_fragments(scan: FileScan) -> bool:
+    """Tell whether a scan yields every row and column of its fragments, with no bucket to check or order to merge."""
+    has_filters = any(group.filters for group in scan.groups)
+    return scan.columns is None and scan.bucket_spec is None and not has_filters
 
 
 # A node has one Dataset for as long as anyone holds it, so that a dependency's parent is the very one that the caller has.

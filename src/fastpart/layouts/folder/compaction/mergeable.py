@@ -1,10 +1,9 @@
 """Decides which Parquet files can become one, so that every reader sees the rows and types that it saw before."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,6 +12,7 @@ from fastpart import _compute as pc
 from fastpart._arrow.metadata import PANDAS, PandasView
 from fastpart._arrow.schemas import merge_schemas
 from fastpart.io.formats.access import read_first_dictionary, translate_read_errors
+from fastpart.io.formats.parquet.copyable import describe_leaf_type
 from fastpart.io.formats.parquet.writer import ParquetOptions
 from fastpart.io.scan.column_mapping import ScanCache
 from fastpart.io.scan.snapshots import Snapshot
@@ -80,20 +80,7 @@ def _has_fastparquet_types(footer: pq.FileMetaData) -> bool:
 
 
 def _describe_leaves(footer: pq.FileMetaData) -> tuple[str, ...]:
-    """Return each Parquet column's type, without what makes no difference to a reader."""
-
-    def describe(leaf: Any) -> str:
-        logical = {
-            key: value
-            for key, value in json.loads(leaf.logical_type.to_json()).items()
-            if "converted" not in key
-        }
-        if logical["Type"] == "Decimal":
-            return str(logical)
-        is_plain = logical["Type"] == "Int" and logical["isSigned"] and logical["bitWidth"] >= 32
-        return f"{leaf.physical_type} {None if is_plain or logical['Type'] == 'None' else logical}"
-
-    return tuple(map(describe, footer.schema))
+    return tuple(map(describe_leaf_type, footer.schema))
 
 
 def _describe_rewritten_leaves(file: StoredFile) -> tuple[str, ...] | None:

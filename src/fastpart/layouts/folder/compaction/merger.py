@@ -99,6 +99,7 @@ class FolderMerger(FileMerger[StoredFile]):
             staging=staging,
             make_name=partial(_name_merged_file, str(uuid.uuid4()), naming, _has_one_schema(self._files)),
             order=self._order,
+            total_bytes=sum(file.size for files in self.mergeable_sets if len(files) > 1 for file in files),
             choice=WriterChoice.for_table(naming, layout, options.compression, options.delta_encoding),
             budget=options.budget.with_default_spill_dir(staging.spill_dir),
             meter=meter,

@@ -2,16 +2,17 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Self
+from typing import Any, Self
 
 import pyarrow as pa
 
 from fastpart._runtime.budget import Budget
 from fastpart._runtime.progress import ProgressMeter
 from fastpart.io.commit.staging import StagingArea
+from fastpart.io.copying import ChunkCopier
 from fastpart.io.formats.parquet.writer import LOOKUP_ROW_GROUP_BYTES, ParquetOptions
 from fastpart.io.scan.column_mapping import ScanCache
 from fastpart.io.scan.fragments import plan_prefetch
@@ -24,6 +25,8 @@ from fastpart.layouts.folder.compaction.writer_settings import choose_parquet_op
 from fastpart.layouts.folder.layout import Layout
 from fastpart.layouts.folder.write.transaction import stage_files
 from fastpart.shuffle.within_partition import bind_single_partition_spec, shuffle_within_partition
+
+_MIN_COPIED_ROW_GROUP_BYTES = 1 << 20  # Smaller row groups are slow to read, so they are decoded and merged.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,12 +79,14 @@ class FileRewriter:
     Attributes:
         make_name: Gives a merged file's path from its first input's path, a number and a codec.
         order: The order to keep. None keeps what the footers declare.
+        total_bytes: The size of all the files that may be merged.
     """
 
     staging: StagingArea
     make_name: Callable[[str, int, str], str]
     order: list[SortColumn] | None
     choice: WriterChoice
+    total_bytes: int
     budget: Budget
     meter: ProgressMeter
 
@@ -104,9 +109,12 @@ class FileRewriter:
         order = find_declared_order(files, schema.names) if self.order is None else self.order
         order = [column for column in order if column.name in schema.names]
         sink = self.choice.make_sink(files, schema, order, self.budget)
+        # Merges run side by side, so each has threads, and memory for their row groups, by its share of the bytes.
+        threads = self.budget.threads * sum(origin.size for origin in inputs) // max(self.total_bytes, 1)
+        sink = replace(sink, threads=max(threads, 1)).limit_to_store(self.staging.folder)
         name = self.make_name(inputs[0].name, number, sink.compression)
         (written,) = stage_files(
-            self.staging, sink, lambda _: name, 0, schema, self._read(files, schema, order)
+            self.staging, sink, lambda _: name, 0, schema, self._read(files, schema, order, sink)
         )
         # Files that an earlier round has merged are staged, and no longer needed.
         self.staging.folder.run_requests(
@@ -122,12 +130,16 @@ class FileRewriter:
         return replace(reopened, origins=merged.origins)
 
     def _read(
-        self, files: list[StoredFile], schema: pa.Schema, order: list[SortColumn]
-    ) -> Iterator[pa.RecordBatch]:
+        self, files: list[StoredFile], schema: pa.Schema, order: list[SortColumn], sink: Sink
+    ) -> Iterable[Any]:
         task_budget = self.budget.share(self.budget.threads)
         fragments = plan_prefetch(
             [replace(file.fragment, schema=schema) for file in files], None, task_budget.io_buffer_bytes
         )
+        # Whoever asks for delta encoding wants all the rows to have it.
+        if not order and not self.choice.parquet.delta_encoding:
+            copier = ChunkCopier(sink, schema, self.budget, min_row_group_bytes=_MIN_COPIED_ROW_GROUP_BYTES)
+            return copier.read(fragments, [None if file.origins else self.meter for file in files])
         batches = chain.from_iterable(
             fragment.batches(budget=self.budget, meter=None if file.origins else self.meter)
             for fragment, file in zip(fragments, files, strict=True)

@@ -10,23 +10,15 @@ import pyarrow.parquet as pq
 
 from fastpart._arrow.metadata import ARROW_SCHEMA, SPARK_SCHEMA
 from fastpart._arrow.schemas import merge_schemas
-from fastpart.io.formats.access import inspect_file
+from fastpart.io.formats.access import inspect_file, translate_read_errors
+from fastpart.io.formats.parquet.copyable import has_decimals_as_bytes, read_codec
+from fastpart.io.formats.parquet.footer_checks import check_footer
 from fastpart.io.options import CsvOptions
 from fastpart.io.scan.column_mapping import ScanCache
 from fastpart.io.scan.fragments import Fragment
 from fastpart.io.storage.location import Location
 from fastpart.io.storage.store import Stamp
 from fastpart.keys.names import SortColumn
-
-_CODECS = {
-    "UNCOMPRESSED": "none",
-    "ZSTD": "zstd",
-    "GZIP": "gzip",
-    "BROTLI": "brotli",
-    "LZ4": "lz4",
-    "LZ4_RAW": "lz4",
-}
-_MAX_INTEGER_DIGITS = 18  # A decimal of up to so many digits fits an INT64.
 
 
 @dataclass(frozen=True)
@@ -49,17 +41,14 @@ class WriterSettings:
         groups = [group for group in map(footer.row_group, range(footer.num_row_groups)) if group.num_rows]
         chunks = [groups[0].column(index) for index in range(len(leaves))] if groups else []
         return cls(
-            codec=_CODECS.get(chunks[0].compression, "snappy") if chunks else None,
+            codec=read_codec(footer),
             orders={_read_sort_order(group, leaves) for group in groups},
             timestamp_types=frozenset(
                 leaf.physical_type
                 for leaf in leaves
                 if leaf.physical_type == "INT96" or leaf.logical_type.type == "TIMESTAMP"
             ),
-            has_decimals_as_bytes=any(
-                "BYTE_ARRAY" in leaf.physical_type and 0 < leaf.precision <= _MAX_INTEGER_DIGITS
-                for leaf in leaves
-            ),
+            has_decimals_as_bytes=has_decimals_as_bytes(footer),
             has_delta_encoding=any("DELTA_BINARY_PACKED" in chunk.encodings for chunk in chunks),
             bloom_filters={chunk.path_in_schema for chunk in chunks if chunk.bloom_filter_offset},
             has_page_index=any(chunk.has_offset_index for chunk in chunks),
@@ -96,6 +85,8 @@ class StoredFile:
         """Also return the footer, which is too large to keep for every file."""
         csv = CsvOptions()
         contents = inspect_file(file, "parquet", csv, keeps_footer=True, cache=cache.schemas)
+        with translate_read_errors(file, "parquet", csv):
+            check_footer(contents.footer)
         meaning, schema = (
             replace(contents.logical_types, legacy_calendar_columns=frozenset()),
             contents.logical_types.stored_schema,

@@ -2,17 +2,23 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import Literal
 
 import pyarrow as pa
 
 from fastpart._arrow.batches import describe_schema
+from fastpart._runtime.budget import Budget
+from fastpart._runtime.progress import Progress, ProgressMeter
+from fastpart._runtime.threads import run_each
 from fastpart.io.commit.protocol import Change
 from fastpart.io.commit.staging import StagingArea
+from fastpart.io.copying import ChunkCopier
 from fastpart.io.formats.access import DATASET_FILE, format_from_name
 from fastpart.io.formats.registry import get_format
 from fastpart.io.options import ReadOptions
 from fastpart.io.scan.files import open_files
+from fastpart.io.scan.fragments import Fragment
 from fastpart.io.storage.store import Listing
 from fastpart.keys import logical_type
 from fastpart.layouts.folder.target import WriteTarget, add_checksum_files
@@ -20,6 +26,8 @@ from fastpart.layouts.folder.write.transaction import FolderWriter, stage_files
 from fastpart.layouts.writing import WrittenFile
 
 PlainMode = Literal["error", "append", "overwrite"]
+
+_MIN_COPIED_ROW_GROUP_BYTES = 256 << 10  # Smaller ones take little time to encode, and are better merged.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +52,35 @@ class PlainWriter(FolderWriter):
             return f"part-{partition:0{digits}}-{self.write_id[-12:]}{continuation}{self.sink.extension}"
 
         return stage_files(staging, self.sink, make_name, partition, self.schema, batches)
+
+    def copy_partitions(
+        self, partitions: Sequence[Sequence[Fragment]], budget: Budget, progress: Progress | None
+    ) -> list[WrittenFile] | None:
+        """Write and commit partitions that are fragments of Parquet files, with their row groups copied where possible.
+
+        Return None, having done nothing, if the largest fragment cannot be copied.
+        """
+        fragments = list(chain.from_iterable(partitions))
+        # Whoever asks for delta encoding wants all the rows to have it.
+        if not fragments or self.sink.parquet.delta_encoding:
+            return None
+        sink, reading_budget = self.sink.limit_to_store(self.target.table), budget.without_writer_buffers
+        copier = ChunkCopier(sink, self.schema, reading_budget, _MIN_COPIED_ROW_GROUP_BYTES)
+        if not any(copier.find_copies([max(fragments, key=lambda fragment: fragment.size)])):
+            return None
+        with self.begin(budget) as transaction:
+            reading = ProgressMeter(progress, "Reading", sum(fragment.size for fragment in fragments))
+            writing = ProgressMeter(progress, "Writing", len(partitions))
+
+            def write(partition: int) -> list[WrittenFile]:
+                written = transaction.task(partition, copier.read(partitions[partition], repeat(reading)))
+                writing.add(1)
+                return written
+
+            files = list(chain.from_iterable(run_each(write, range(len(partitions)))))
+            reading.finish()
+            transaction.commit(files)
+        return files
 
     def write_missing_files(self, staging: StagingArea, files: Sequence[WrittenFile]) -> list[WrittenFile]:
         return [] if files else self.write_partition(staging, 0, [])  # The folder must still tell its schema.

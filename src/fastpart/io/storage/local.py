@@ -68,15 +68,18 @@ class LocalStore(Store):
             prefix = waiting.pop()
             with suppress(FileNotFoundError), os.scandir(f"{folder}/{prefix}") as entries:
                 for entry in entries:
-                    if is_hidden(entry.name):
-                        found.hidden.add(prefix + entry.name)
-                    elif entry.is_dir():
-                        waiting.append(f"{prefix}{entry.name}/")
-                        if entry.is_symlink():
-                            found.links.add(prefix + entry.name)
+                    name = entry.name
+                    if is_hidden(name):
+                        found.hidden.add(prefix + name)
                     elif entry.is_file():
-                        with suppress(FileNotFoundError):
-                            found.data[prefix + entry.name] = entry.stat().st_size if sizes else 0
+                        try:
+                            found.data[prefix + name] = entry.stat().st_size if sizes else 0
+                        except FileNotFoundError:
+                            continue
+                    elif entry.is_dir():
+                        waiting.append(f"{prefix}{name}/")
+                        if entry.is_symlink():
+                            found.links.add(prefix + name)
         return found
 
     def is_known_missing(self, path: str) -> bool:

@@ -137,6 +137,8 @@ class KeepKeys(Step):
 
     key_sets: Sequence[KeySet]
 
+    allows_large_batches = True
+
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
         keys = self.key_sets[partition]
         for batch in inputs[0]:

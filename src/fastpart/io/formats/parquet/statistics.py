@@ -36,7 +36,7 @@ def comparable_type(data_type: pa.DataType) -> pa.DataType:
 class _TrustedLeaf(NamedTuple):
     name: str  # Under which its column is read.
     position: int
-    as_physical: bool  # Whether its `comparable_type` is its physical one.
+    as_physical: bool  # Whether its physical values are those of its `comparable_type`.
 
 
 def make_statistics_reader(example: FileMetadata, columns: Mapping[int, pa.Field]) -> StatisticsReader:
@@ -77,7 +77,8 @@ def _find_trusted_leaves(metadata: FileMetadata, columns: Mapping[int, pa.Field]
             footer.created_by, leaf, stored.type
         ):
             continue
-        as_physical = comparable_type(wanted.type) != wanted.type
+        # Converting a value to its logical type takes longer than reading it, and changes no signed integer.
+        as_physical = comparable_type(wanted.type) != wanted.type or pa.types.is_signed_integer(stored.type)
         leaves.append(_TrustedLeaf(wanted.name, leaf_index, as_physical))
     return leaves
 

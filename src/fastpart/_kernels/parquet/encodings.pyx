@@ -7,14 +7,12 @@ take under each encoding after Snappy, and picks the smallest. It also tells whi
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.math cimport INFINITY, expm1, log2, sqrt
 from libc.stdint cimport INT64_MAX, int64_t, uint8_t, uint32_t, uint64_t
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memset, strchr, strcmp, strncmp
 
 from fastpart._kernels.core.bits cimport leading_zeros, murmur_finish, read32, read64
 from fastpart._kernels.core.hash_table cimport scramble
 from fastpart._kernels.core.arrow_c_data cimport ArrowArray, ArrowSchema, is_valid, number_at, offset_width
-
-from fastpart._kernels.core.memory import pooled
 
 cdef enum:
     # At most one of the first two; with neither, values are stored plain.
@@ -349,12 +347,12 @@ def analyze_leaves(list batches not None, int64_t num_groups, bint is_whole_file
     cdef const ArrowArray *array
     cdef int64_t index, count = count_leaves(schema), num_chunks = len(exported)
     flags = bytearray(count)
-    cdef uint32_t[::1] seen = pooled(4 * RUN_LENGTH * MAX_RESAMPLED_RUNS, "u4")
     cdef char *leaf_flags = flags
     cdef Leaf *leaves = <Leaf *>calloc(count, sizeof(Leaf) + num_chunks * sizeof(Chunk))
-    if not leaves:
-        raise MemoryError
+    cdef uint32_t *seen = <uint32_t *>malloc(4 * RUN_LENGTH * MAX_RESAMPLED_RUNS * sizeof(uint32_t))
     try:
+        if not leaves or not seen:
+            raise MemoryError
         for index in range(count):
             leaves[index].chunks = <Chunk *>(leaves + count) + index * num_chunks
         for _, capsule in exported:
@@ -365,7 +363,8 @@ def analyze_leaves(list batches not None, int64_t num_groups, bint is_whole_file
                 leaf_flags[index] = check_for_nan(leaves + index)
                 if not only_nan:
                     leaf_flags[index] |= choose_encoding(leaves + index, max(num_groups, 1), is_whole_file,
-                                                         may_use_delta, &seen[0])
+                                                         may_use_delta, seen)
     finally:
         free(leaves)
+        free(seen)
     return bytes(flags)

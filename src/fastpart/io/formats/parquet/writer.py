@@ -161,8 +161,10 @@ class ParquetWriter(FileWriter):
         """Return a row group whose dictionaries are fit to be stored."""
         if not self._dictionary_columns:
             return table
-        batches = table.to_batches()
-        positions = find_columns_to_compact(batches[0]) if len(batches) == 1 else self._dictionary_columns
+        positions = self._dictionary_columns
+        batches = table.select(positions).to_batches()
+        if len(batches) == 1:
+            positions = [positions[index] for index in find_columns_to_compact(batches[0])]
         if not positions:
             return table
         columns = table.columns

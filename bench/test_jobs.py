@@ -134,6 +134,20 @@ def test_few_buckets(race, file, out, quick, name, contender):
 
 
 @pytest.mark.parametrize("contender", ["fastpart", "Polars"])
+def test_sorted_by_key(race, file, out, quick, contender):
+    """Such a table has small row groups, for look-ups, and each of them stores its dictionaries again."""
+    path, key = file("events"), KEYS["events"][0]
+    work = {
+        "fastpart": lambda: fp.write_buckets(path, out, key, 16, key),
+        "Polars": lambda: with_polars(path, out, key, key, 16),
+    }[contender]
+    case = "events into 16 buckets, sorted by the key"
+    race(case, contender, work, rounds=2, warmup=0, setup=lambda: shutil.rmtree(out, ignore_errors=True))
+    check_size(race, case, contender, out, quick)
+    assert digest(f"{out}/**/*.parquet") == digest(path)
+
+
+@pytest.mark.parametrize("contender", ["fastpart", "Polars"])
 @pytest.mark.parametrize(("files", "count"), [(300, 32), (1, 1000)])
 def test_many_files(race, file, out, quick, files, count, contender):
     rows, count = pq.read_table(file("orders")), count // 10 if quick else count

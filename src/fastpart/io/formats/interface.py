@@ -99,7 +99,7 @@ class ReadRequest(NamedTuple):
         csv: The caller's options for text.
         columns: The positions of the wanted columns as they lie in the file, in the wanted order; one at least.
         row_groups: The wanted row groups, or None for all.
-        budget: Its ``batch`` is the size in bytes that a batch should have.
+        budget: Its ``batch_bytes`` is the size in bytes that a batch should have.
         buffer_bytes: How much to read at once if each read is a request to a store, or else 0.
         dictionary_columns: Those that are cheapest to read as dictionaries. A format may ignore this.
     """

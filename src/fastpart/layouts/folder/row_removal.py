@@ -1,19 +1,22 @@
 """Writes one of a folder's files again, without some of its rows."""
 
 import uuid
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fastpart._arrow.row_sets import drop_rows
+from fastpart._arrow.row_sets import RowSet, drop_rows
 from fastpart._runtime.budget import Budget
 from fastpart.errors import WriteConflictError
 from fastpart.io.commit.staging import StagingArea
+from fastpart.io.formats.access import hold_file, inspect_file
+from fastpart.io.formats.interface import FileMetadata
 from fastpart.io.formats.job_cache import JobCache
 from fastpart.io.scan.column_mapping import ScanCache
-from fastpart.io.scan.fragments import choose_passthrough_schema
+from fastpart.io.scan.fragments import Fragment, choose_passthrough_schema
 from fastpart.io.sink import Sink
 from fastpart.layouts.changing import RowsToRemove
 from fastpart.layouts.folder.compaction.mergeable import RewriteCheck
@@ -43,9 +46,23 @@ class RowRemover:
 
     def write_other_rows(self, removal: RowsToRemove, budget: Budget) -> list[WrittenFile]:
         listed = removal.fragment
-        file, footer = StoredFile.open(listed.file, listed.name, listed.size, self._scan_cache)
-        if file.stamp != removal.stamp:
-            raise WriteConflictError(f"{listed.file} has changed since it was searched; run this again")
+        with self._open(listed) as metadata:
+            if metadata.stamp != removal.stamp:
+                raise WriteConflictError(f"{listed.file} has changed since it was searched; run this again")
+            file = StoredFile.of(listed.file, listed.name, listed.size, metadata)
+            return self._write_without(file, metadata.footer, removal.positions, budget)
+
+    def _open(self, listed: Fragment) -> AbstractContextManager[FileMetadata]:
+        schemas = self._scan_cache.schemas
+        if listed.can_be_held_open:
+            return hold_file(listed.file, listed.format, listed.csv, schemas)
+        return nullcontext(
+            inspect_file(listed.file, listed.format, listed.csv, keeps_footer=True, cache=schemas)
+        )
+
+    def _write_without(
+        self, file: StoredFile, footer: pq.FileMetaData, positions: RowSet, budget: Budget
+    ) -> list[WrittenFile]:
         schema, sink = self._plan_rewriting(file, footer, budget)
         fragment = replace(
             file.fragment,
@@ -53,7 +70,7 @@ class RowRemover:
             schema=schema,
             cache=self._scan_cache,
         )
-        folder, slash, name = listed.name.rpartition("/")
+        folder, slash, name = file.name.rpartition("/")
         bucket, write_id = self._layout.parse_bucket(name), str(uuid.uuid4())
         assert bucket is not None
 
@@ -65,7 +82,7 @@ class RowRemover:
                 + self._layout.make_file_name(write_id, bucket, number, sink.compression)
             )
 
-        batches = drop_rows(fragment.batches(budget=budget), removal.positions)
+        batches = drop_rows(fragment.batches(budget=budget), positions)
         with self._staging.task() as staging:
             return stage_files(staging, sink, make_name, bucket, schema, batches)
 

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from fastpart._arrow.metadata import ARROW_SCHEMA, SPARK_SCHEMA
 from fastpart._arrow.schemas import merge_schemas
 from fastpart.io.formats.access import inspect_file, translate_read_errors
+from fastpart.io.formats.interface import FileMetadata
 from fastpart.io.formats.parquet.copyable import has_decimals_as_bytes, read_codec
 from fastpart.io.formats.parquet.footer_checks import check_footer
 from fastpart.io.options import CsvOptions
@@ -83,17 +84,20 @@ class StoredFile:
     @classmethod
     def open(cls, file: Location, name: str, size: int, cache: ScanCache) -> tuple[Self, pq.FileMetaData]:
         """Also return the footer, which is too large to keep for every file."""
-        csv = CsvOptions()
-        contents = inspect_file(file, "parquet", csv, keeps_footer=True, cache=cache.schemas)
-        with translate_read_errors(file, "parquet", csv):
-            check_footer(contents.footer)
-        meaning, schema = (
-            replace(contents.logical_types, legacy_calendar_columns=frozenset()),
-            contents.logical_types.stored_schema,
-        )
-        as_stored = replace(contents, schema=schema, logical_types=meaning, footer=None)
-        fragment = Fragment(file, file.name, "parquet", size, as_stored, schema, csv)
-        return cls(name, fragment, WriterSettings.of(contents.footer)), contents.footer
+        metadata = inspect_file(file, "parquet", CsvOptions(), keeps_footer=True, cache=cache.schemas)
+        return cls.of(file, name, size, metadata), metadata.footer
+
+    @classmethod
+    def of(cls, file: Location, name: str, size: int, metadata: FileMetadata) -> Self:
+        """``metadata`` must have the file's footer."""
+        with translate_read_errors(file, "parquet", CsvOptions()):
+            check_footer(metadata.footer)
+        logical_types, schema = metadata.logical_types, metadata.logical_types.stored_schema
+        if logical_types.legacy_calendar_columns:
+            logical_types = replace(logical_types, legacy_calendar_columns=frozenset())
+        as_stored = replace(metadata, schema=schema, logical_types=logical_types, footer=None)
+        fragment = Fragment(file, file.name, "parquet", size, as_stored, schema, CsvOptions())
+        return cls(name, fragment, WriterSettings.of(metadata.footer))
 
     @property
     def schema(self) -> pa.Schema:

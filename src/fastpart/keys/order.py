@@ -32,7 +32,13 @@ ORDERS = {
 }
 _CODED_KINDS = kind_mask(_NUMERIC_TYPES)
 # Types that are stored as int32 or int64 and sort as those do. The one id stands for timestamps of every unit.
-SIGNED_INTEGER_TYPE_IDS = {pa.int32().id, pa.int64().id, pa.date32().id, pa.timestamp("us").id}
+_SIGNED_DTYPES = {
+    pa.int32().id: np.dtype(np.int32),
+    pa.int64().id: np.dtype(np.int64),
+    pa.date32().id: np.dtype(np.int32),
+    pa.timestamp("us").id: np.dtype(np.int64),
+}
+SIGNED_INTEGER_TYPE_IDS = set(_SIGNED_DTYPES)
 _MAX_CODED_DIGITS = 18  # A decimal of up to this precision fits in 64 bits.
 _MIN_ROWS_PER_THREAD = 20_000
 
@@ -111,9 +117,10 @@ def _encode_as_bytes(columns: list[Column], scheme: Scheme, options: _KernelOpti
 def view_as_integers(*columns: Any) -> NDArray[Any] | None:
     """View the key as signed integers if it is one integer, date or timestamp column without nulls; or return None."""
     column = columns[0]
-    if len(columns) > 1 or column.type.id not in SIGNED_INTEGER_TYPE_IDS or column.null_count:
+    dtype = _SIGNED_DTYPES.get(column.type.id)
+    if len(columns) > 1 or dtype is None or column.null_count:
         return None
-    return to_numbers(to_single_array(column))
+    return to_numbers(to_single_array(column), dtype)
 
 
 def is_not_negative_zero(floats: pa.Array) -> pa.Array:

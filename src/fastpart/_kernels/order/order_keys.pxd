@@ -1,6 +1,6 @@
 """Reads what ``make_sort_keys`` returns: uint64 numbers, or strings with 64-bit offsets."""
 
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int64_t, uint8_t, uint64_t
 
 from fastpart._kernels.core.bits cimport read64
 
@@ -21,10 +21,14 @@ cdef struct Keys:
 cdef inline Keys read_keys(keys) except *:
     """The result is valid for as long as ``keys`` lives."""
     cdef Keys view = Keys(len(keys), NULL, NULL, -1)
+    cdef const uint64_t[::1] numbers
     if hasattr(keys, "dtype"):
-        if keys.dtype != "uint64" or keys.ndim != 1 or not keys.flags.c_contiguous:
-            raise TypeError("numeric keys must be one contiguous array of uint64")
-        view.items = <const uint8_t *><size_t>keys.__array_interface__["data"][0]
+        try:
+            numbers = keys
+        except ValueError:
+            raise TypeError("numeric keys must be one contiguous array of uint64") from None
+        if view.rows:
+            view.items = <const uint8_t *>&numbers[0]
         return view
     _, offsets, text = keys.buffers()
     if view.rows and offsets.size < 8 * (keys.offset + view.rows + 1):

@@ -83,6 +83,9 @@ class Combiner:
                 state_fields.append(pa.field(f"{output.name}: state {index}", state.type))
             result_fields.append(pa.field(output.name, function.type))
         key_fields = [schema.field(key) for key in self.keys]
+        self._keys_with_floats = [
+            index for index, field in enumerate(key_fields) if contains_type(field.type, pa.types.is_floating)
+        ]
         self.state_schema = pa.schema(key_fields + state_fields)
         self.schema = pa.schema(key_fields + result_fields)
         _check_unique_names(self.schema.names)
@@ -92,11 +95,10 @@ class Combiner:
     def normalize_keys(self, table: pa.Table) -> pa.Table:
         """Select the input columns, and normalize NaN and -0.0 in the keys so that equal keys get one partition."""
         table = table.select(self.input_names)
-        for index in range(len(self.keys)):
+        for index in self._keys_with_floats:
             field = table.field(index)
-            if contains_type(field.type, pa.types.is_floating):
-                chunks = [_normalize_floats(chunk) for chunk in table.column(index).chunks]
-                table = table.set_column(index, field, pa.chunked_array(chunks, field.type))
+            chunks = [_normalize_floats(chunk) for chunk in table.column(index).chunks]
+            table = table.set_column(index, field, pa.chunked_array(chunks, field.type))
         return table
 
     def concat_key_chunks(self, table: pa.Table) -> pa.Table:

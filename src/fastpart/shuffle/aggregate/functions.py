@@ -123,6 +123,13 @@ class _WideSum:
         return lambda: from_parts(self.type, groups.count, is_all_null, sums)
 
 
+def _view_bytes(array: pa.Array, width: int) -> NDArray[np.uint8]:
+    """Return the bytes of an array's values, which are each ``width`` bytes wide."""
+    if not len(array):
+        return np.empty(0, np.uint8)
+    return np.frombuffer(array.buffers()[1], np.uint8, len(array) * width, array.offset * width)
+
+
 def _sum_in_128_bits(
     groups: Groups, array: pa.Array, nulls: NDArray[np.bool_] | None = None
 ) -> NDArray[np.uint8]:
@@ -130,7 +137,7 @@ def _sum_in_128_bits(
     width = array.type.byte_width
     sums = np.frombuffer(pa.allocate_buffer(16 * groups.count), np.uint8)
     valid = None if nulls is None else (~nulls).view(np.uint8)
-    sum_integers(to_numbers(array, f"V{width}").view(np.uint8), width == 16, valid, groups.ids, sums)
+    sum_integers(_view_bytes(array, width), width == 16, valid, groups.ids, sums)
     return sums
 
 
@@ -141,7 +148,7 @@ class _FloatSum:
 
     def fold(self, groups: Groups, column: pa.ChunkedArray, merging: bool) -> Deferred:
         array = to_single_array(column if merging else column.cast(pa.float64()))
-        items = to_numbers(array, f"V{array.type.byte_width}").view(np.uint8)
+        items = _view_bytes(array, array.type.byte_width)
         nulls = null_mask(array)
         sums = np.frombuffer(pa.allocate_buffer(groups.count * SUM_BYTES), np.uint8)
         sum_floats(items, merging, None if nulls is None else (~nulls).view(np.uint8), groups.ids, sums)
@@ -194,13 +201,13 @@ def _flip_float_bits(array: pa.Array, dtype: str) -> pa.Array:
 
 
 def _finish_floats(sums: pa.ChunkedArray, mean: bool) -> pa.Array:
-    totals, counts = round_sums(to_numbers(to_single_array(sums), f"V{SUM_BYTES}").view(np.uint8))
+    totals, counts = round_sums(_view_bytes(to_single_array(sums), SUM_BYTES))
     return from_numbers(totals / np.maximum(counts, 1) if mean else totals, counts == 0)
 
 
 def _cast_small_sums(sums: pa.Array, result_type: pa.DataType) -> pa.Array | None:
     """Cast decimal128 values many times quicker than pyarrow would; or return None unless all fit in an int64."""
-    items = to_numbers(sums, "V16").view(np.uint8)
+    items = _view_bytes(sums, 16)
     if pa.types.is_decimal(result_type):
         return sums.view(result_type) if narrow_sums(items, None) else None
     integers = pooled(len(sums), np.int64)

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -139,3 +140,27 @@ def test_a_folder_without_a_manifest_is_refused():
         with pytest.raises(ValueError, match=r"no _fastpart\.json"):
             fp.delete(path, [1])
     assert not Path("missing").exists()
+
+
+@pytest.mark.parametrize("scheme", ["spark-sql", "hive-v2"])
+def test_row_groups_that_lose_no_row_are_copied(scheme, caplog):
+    ids = np.arange(200_000)
+    prices = np.where(ids % 1000 == 1, np.nan, ids)
+    rows = pa.table({"id": ids, "price": prices, "note": [f"note {number % 50}" for number in ids]})
+    fp.write_buckets(rows, "prices", "id", 1, "id", scheme=scheme)
+    with caplog.at_level("DEBUG", "fastpart.io.copying"):
+        assert fp.delete("prices", [0, 199_998]).deleted == 2
+    assert "copying" in caplog.messages[0]
+    found, is_kept = fp.Dataset.read("prices").collect(), ~np.isin(ids, [0, 199_998])
+    assert found.drop("price") == rows.drop("price").filter(is_kept)
+    assert np.array_equal(found["price"], prices[is_kept], equal_nan=True)
+    assert fp.verify_buckets("prices").ok
+
+
+def test_small_files_that_are_searched_together_lose_their_own_rows(tables):
+    table = create(tables)
+    for _ in range(3):
+        fp.write_buckets(EVENTS, table, mode="append")
+    goes = pc.field("id").isin([2, 11, 23])
+    assert fp.delete(table, where=goes).deleted == 4 * 3
+    assert read(table) == in_order(pa.concat_tables([EVENTS.filter(~goes)] * 4))

@@ -12,6 +12,7 @@ from fastpart._arrow.row_sets import RowSet, drop_rows
 from fastpart._runtime.budget import Budget
 from fastpart.errors import WriteConflictError
 from fastpart.io.commit.staging import StagingArea
+from fastpart.io.copying import ChunkCopier
 from fastpart.io.formats.access import hold_file, inspect_file
 from fastpart.io.formats.interface import FileMetadata
 from fastpart.io.formats.job_cache import JobCache
@@ -25,6 +26,9 @@ from fastpart.layouts.folder.compaction.stored_file import StoredFile, find_decl
 from fastpart.layouts.folder.layout import Layout
 from fastpart.layouts.folder.write.transaction import stage_files
 from fastpart.layouts.writing import WrittenFile
+
+# The other row groups are then decoded without passthrough columns, which costs more than copying fewer would save.
+_MIN_COPIED_SHARE = 1 / 3
 
 
 class _Rewriting(NamedTuple):
@@ -64,6 +68,11 @@ class RowRemover:
         self, file: StoredFile, footer: pq.FileMetaData, positions: RowSet, budget: Budget
     ) -> list[WrittenFile]:
         schema, sink = self._plan_rewriting(file, footer, budget)
+        copies_row_groups = (
+            _count_rows_in_untouched_groups(file, positions) >= _MIN_COPIED_SHARE * positions.num_rows
+        )
+        if copies_row_groups:
+            schema = file.schema
         fragment = replace(
             file.fragment,
             metadata=replace(file.fragment.metadata, footer=footer),
@@ -82,7 +91,10 @@ class RowRemover:
                 + self._layout.make_file_name(write_id, bucket, number, sink.compression)
             )
 
-        batches = drop_rows(fragment.batches(budget=budget), positions)
+        if copies_row_groups:
+            batches = ChunkCopier(sink, schema, budget).read_without(fragment, positions)
+        else:
+            batches = drop_rows(fragment.batches(budget=budget), positions)
         with self._staging.task() as staging:
             return stage_files(staging, sink, make_name, bucket, schema, batches)
 
@@ -105,3 +117,12 @@ class RowRemover:
             known = _Rewriting(schema, sink)
             self._rewritings.add(key, known, keep_alive=file.schema)
         return known
+
+
+def _count_rows_in_untouched_groups(file: StoredFile, positions: RowSet) -> int:
+    start = untouched = 0
+    for group in file.fragment.metadata.row_groups or ():
+        if not positions.mark(start, group.num_rows).any():
+            untouched += group.num_rows
+        start += group.num_rows
+    return untouched

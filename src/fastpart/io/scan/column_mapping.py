@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from fastpart.io.formats.interface import DictionaryColumns, SmallFileReader, StatisticsReader
+from fastpart.io.formats.interface import DictionaryColumns, StatisticsReader
 from fastpart.io.formats.job_cache import JobCache
 from fastpart.io.formats.parquet.passthrough import find_dictionary_leaves, is_passthrough, original_type
 from fastpart.keys import logical_type
@@ -49,7 +49,7 @@ class ScanCache:
         self.schemas: JobCache[Any] = JobCache()
         self.typed_columns: JobCache[frozenset[str]] = JobCache()
         self.statistics_readers: JobCache[StatisticsReader] = JobCache()
-        self.small_file_readers: JobCache[SmallFileReader | None] = JobCache()
+        self.small_file_plans: JobCache[Any] = JobCache()
         self.mappings: JobCache[ColumnMapping] = JobCache()
 
 

@@ -133,14 +133,20 @@ class Fragment:
 
     def get_shared(self, cache: JobCache[Value], work_out: Callable[..., Value], *arguments: Any) -> Value:
         """Return ``work_out(*arguments)``, which is the same for all files with the same schema and folder columns."""
-        # Files with equal schemas share these very objects, and comparing them by value would be slow.
-        shared = self.schema, self.metadata.schema, self.metadata.logical_types, self.metadata.stored_names
-        key = (*map(id, shared), arguments, tuple(folder_values(self.name)), self.typed_columns)
+        key = self.make_cache_key(*arguments)
         value = cache.get(key)
         if value is None:
             value = work_out(*arguments)
-            cache.add(key, value, keep_alive=shared)
+            cache.add(key, value, keep_alive=self.schema_objects)
         return value
+
+    def make_cache_key(self, *arguments: Any) -> object:
+        """Files with equal schemas share the very same `schema_objects`, and comparing those by value would be slow."""
+        return (*map(id, self.schema_objects), arguments, tuple(folder_values(self.name)), self.typed_columns)
+
+    @property
+    def schema_objects(self) -> tuple[object, ...]:
+        return self.schema, self.metadata.schema, self.metadata.logical_types, self.metadata.stored_names
 
     def _find_typed_columns(self) -> frozenset[str]:
         """Return `typed_columns` with those that the table's schema gives a type. Raise if another does not fit it."""

@@ -120,7 +120,10 @@ class KeyFilter:
         return [verdicts[fragment.partition] for fragment in fragments]
 
     def _may_be_in_group(self, statistics: RowGroupStatistics) -> bool:
-        return all(self.values[name].may_be_in(column) for name, column in statistics.items())
+        for name, column in statistics.items():  # noqa: SIM110 - A generator would double the time.
+            if not self.values[name].may_be_in(column):
+                return False
+        return True
 
 
 def _describe_constant(value: pa.Scalar) -> ColumnStatistics:

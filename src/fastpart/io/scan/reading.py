@@ -7,14 +7,12 @@ by the plan that was made for it. Whatever does not fit that plan, or fails unde
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from fastpart._arrow.batches import Batches
-from fastpart._arrow.take import take_array
 from fastpart._runtime.budget import Budget
 from fastpart._runtime.progress import ProgressMeter
 from fastpart.errors import FileChangedError
@@ -33,7 +31,9 @@ from fastpart.io.storage.location import Location
 
 logger = logging.getLogger(__name__)
 
-_MAX_JOINED_BYTES = 4 << 20  # More would save no Python time, and would not stay in the CPU's cache.
+_MAX_JOINED_BYTES = (
+    16 << 20
+)  # Each batch costs the later steps a fraction of a millisecond, so more would save little.
 
 
 class FileRows(NamedTuple):
@@ -60,9 +60,34 @@ class _SmallFilePlan(NamedTuple):
 
 
 class _SmallFile(NamedTuple):
+    plan: _SmallFilePlan
     fragment: Fragment
     rows: pa.Table  # As they are stored.
+    num_bytes: int
     constants: dict[str, pa.Scalar]
+
+
+class _Run:
+    """Holds small files of one plan, up to ``max_bytes``, until they are joined."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._files: list[_SmallFile] = []
+        self._num_bytes = 0
+
+    def has_room_for(self, file: _SmallFile) -> bool:
+        if not self._files:
+            return True
+        return file.plan is self._files[0].plan and self._num_bytes + file.num_bytes <= self._max_bytes
+
+    def add(self, file: _SmallFile) -> None:
+        if file.rows.num_rows:
+            self._files.append(file)
+            self._num_bytes += file.num_bytes
+
+    def take_files(self) -> list[_SmallFile]:
+        files, self._files, self._num_bytes = self._files, [], 0
+        return files
 
 
 @dataclass(frozen=True)
@@ -85,39 +110,31 @@ class FragmentReader:
 
     def read_files(self, files: Sequence[Sequence[Fragment]]) -> Iterator[FileRows]:
         """Yield the rows of these files, each given as its fragments. Small files come several to a batch."""
-        max_bytes = min(self.budget.batch_bytes, _MAX_JOINED_BYTES)
-        plan = None
-        waiting: list[_SmallFile] = []
-        waiting_bytes = 0
+        run = _Run(max_bytes=min(self.budget.batch_bytes, _MAX_JOINED_BYTES))
+        plan = self._find_earlier_plan(files[0][0])
         for fragments in files:
             fragment = fragments[0]
             if len(fragments) > 1 or not self._may_be_small(fragment, len(files)):
-                yield from self._join(plan, waiting)
+                yield from self._join(run)
                 yield FileRows([fragment.file], self.read_file(fragments))
                 continue
             if self.filters and not fragment.is_open and not passes_listed_statistics(fragment, self.filters):
                 continue
-            small_file = None if plan is None else self._open_and_read(plan, fragment)
+            small_file = self._open_and_read(plan, fragment)
             if small_file is None:
-                yield from self._join(plan, waiting)
                 with fragment.hold_open() as opened:
                     plan = self._get_plan(opened)
-                    if plan is not None:
-                        small_file = self._read(
-                            plan, fragment, opened.metadata.stream, opened.metadata.footer
-                        )
+                    small_file = self._read(plan, fragment, opened.metadata.stream, opened.metadata.footer)
                     if small_file is None:
-                        plan = None
+                        plan = None  # The next file is likely to be as large.
+                        yield from self._join(run)
                         yield FileRows([fragment.file], self._read_pruned(opened))
                         continue
-            if not small_file.rows.num_rows:
-                continue
-            num_bytes = small_file.rows.get_total_buffer_size()
-            if waiting_bytes + num_bytes > max_bytes:
-                yield from self._join(plan, waiting)
-            waiting_bytes = waiting_bytes + num_bytes if waiting else num_bytes
-            waiting.append(small_file)
-        yield from self._join(plan, waiting)
+                self._share_plan(small_file.plan, fragment)
+            if not run.has_room_for(small_file):
+                yield from self._join(run)
+            run.add(small_file)
+        yield from self._join(run)
 
     def _read_batches(self, fragment: Fragment) -> Batches:
         return fragment.batches(self.columns, budget=self.budget, meter=self.meter)
@@ -131,7 +148,24 @@ class FragmentReader:
         is_promising = bool(self.filters) or (num_files > 1 and fragment.size <= self.budget.batch_bytes)
         return is_promising and fragment.can_be_held_open and not fragment.has_deleted_rows
 
+    @property
+    def _wanted(self) -> object:
+        """All that a plan depends on, apart from the files."""
+        return self.columns, [row_filter.schema for row_filter in self.filters]
+
     def _get_plan(self, opened: Fragment) -> _SmallFilePlan | None:
+        plans = opened.get_cache().small_file_plans
+        return opened.get_shared(plans, lambda _: self._make_plan(opened), self._wanted)
+
+    def _share_plan(self, plan: _SmallFilePlan, fragment: Fragment) -> None:
+        """Let other tasks try this plan on their first file, before they know its schema."""
+        key = fragment.make_cache_key(self._wanted)
+        fragment.get_cache().small_file_plans.add(key, plan, keep_alive=fragment.schema_objects)
+
+    def _find_earlier_plan(self, fragment: Fragment) -> _SmallFilePlan | None:
+        return fragment.get_cache().small_file_plans.get(fragment.make_cache_key(self._wanted))
+
+    def _make_plan(self, opened: Fragment) -> _SmallFilePlan | None:
         if not opened.metadata.schema or not opened.num_rows:  # Such a file need not have the wanted columns.
             return None
         mapping = opened.get_mapping(self.columns)
@@ -139,17 +173,17 @@ class FragmentReader:
         converts_nested = not mapping.trusts_types and any(field.type.num_fields for field in mapping.schema)
         if mapping.dictionary_columns or converts_nested or opened.metadata.logical_types.range_indexes:
             return None
-        reader = opened.get_shared(
-            opened.get_cache().small_file_readers,
-            lambda positions: opened.file_format.make_small_file_reader(opened.metadata, positions),
-            mapping.positions,
-        )
+        reader = opened.file_format.make_small_file_reader(opened.metadata, mapping.positions)
         if reader is None:
             return None
         lacking = frozenset(column.field.name for column in mapping.columns if column.name_in_file is None)
-        return _SmallFilePlan(opened, mapping, reader, get_statistics_readers(opened, self.filters), lacking)
+        # The cache will hold the plan, so the plan must not hold the cache or the file.
+        example = replace(opened, cache=None, metadata=replace(opened.metadata, stream=None, footer=None))
+        return _SmallFilePlan(example, mapping, reader, get_statistics_readers(opened, self.filters), lacking)
 
-    def _open_and_read(self, plan: _SmallFilePlan, fragment: Fragment) -> _SmallFile | None:
+    def _open_and_read(self, plan: _SmallFilePlan | None, fragment: Fragment) -> _SmallFile | None:
+        if plan is None:
+            return None
         file = fragment.file
         try:
             with file.open() as stream:
@@ -165,8 +199,12 @@ class FragmentReader:
         except OSError:
             return None
 
-    def _read(self, plan: _SmallFilePlan, fragment: Fragment, stream: Any, footer: Any) -> _SmallFile | None:
+    def _read(
+        self, plan: _SmallFilePlan | None, fragment: Fragment, stream: Any, footer: Any
+    ) -> _SmallFile | None:
         """Return None for a file that must be read batch by batch, which also explains any error."""
+        if plan is None:
+            return None
 
         def choose(footer: Any, num_row_groups: int) -> Sequence[int]:
             candidates = fragment.row_groups or range(num_row_groups)
@@ -182,21 +220,25 @@ class FragmentReader:
         except READ_ERRORS as error:
             logger.debug("reading %s again batch by batch, since %s", fragment.name, error)
             return None
-        return None if rows is None else _SmallFile(fragment, rows, constants)
+        return (
+            None
+            if rows is None
+            else _SmallFile(plan, fragment, rows, rows.get_total_buffer_size(), constants)
+        )
 
-    def _join(self, plan: _SmallFilePlan | None, waiting: list[_SmallFile]) -> Iterator[FileRows]:
-        """Empty the list, and yield its files as one batch."""
-        if not waiting:
+    def _join(self, run: _Run) -> Iterator[FileRows]:
+        """Empty the run, and yield its files as one batch."""
+        files = run.take_files()
+        if not files:
             return
-        assert plan is not None
-        fragments = [small_file.fragment for small_file in waiting]
-        row_counts = [small_file.rows.num_rows for small_file in waiting]
+        fragments = [file.fragment for file in files]
+        row_counts = [file.rows.num_rows for file in files]
         try:
-            batch = _make_batch(plan, waiting, row_counts)
+            batch = _make_batch(files)
         except READ_ERRORS as error:  # Only a file's own reading can say where a refused value lies.
             logger.debug("reading %d files again batch by batch, since %s", len(fragments), error)
             batch = None
-        waiting.clear()
+        del files  # The batch is a copy of their rows.
         if batch is None:
             yield from (FileRows([fragment.file], self.read_file([fragment])) for fragment in fragments)
             return
@@ -205,10 +247,13 @@ class FragmentReader:
         yield FileRows([fragment.file for fragment in fragments], iter([batch]), row_counts)
 
 
-def _make_batch(plan: _SmallFilePlan, files: list[_SmallFile], row_counts: list[int]) -> pa.RecordBatch:
+def _make_batch(files: list[_SmallFile]) -> pa.RecordBatch:
     def repeat_constants(column: pa.Field, num_rows: int) -> pa.Array:
-        values = pa.concat_arrays([pa.repeat(file.constants[column.name], 1) for file in files])
-        return take_array(values, np.repeat(np.arange(len(files)), row_counts))
+        return pa.concat_arrays(
+            [pa.repeat(file.constants[column.name], file.rows.num_rows) for file in files]
+        )
 
-    (stored,) = pa.concat_tables([file.rows for file in files]).combine_chunks().to_batches()
+    batches = [batch for file in files for batch in file.rows.to_batches()]
+    stored = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+    plan = files[0].plan
     return plan.example.apply_mapping(stored, plan.mapping, repeat_constants, rows_before=0)

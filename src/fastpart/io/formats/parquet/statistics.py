@@ -93,7 +93,7 @@ def _read_chunk_statistics(row_group: Any, leaf_index: int, as_physical: bool) -
     least, greatest = (stored.min_raw, stored.max_raw) if as_physical else (stored.min, stored.max)
     if least > greatest:
         return None
-    return ColumnStatistics(least, greatest, has_nulls=not stored.has_null_count or stored.null_count != 0)
+    return ColumnStatistics(least, greatest, stored.null_count != 0)  # The count is None if it is not known.
 
 
 def _is_stored_in_unit_of(leaf: Any, data_type: pa.DataType) -> bool:

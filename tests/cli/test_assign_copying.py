@@ -224,6 +224,10 @@ def test_an_encrypted_file_is_refused(run):
         pq.write_table(ROWS, "in.parquet", encryption_properties=properties)
         assert "cannot read" in run("assign in.parquet --by k -n 2 -o out.parquet", 1).output
         assert not Path("out.parquet").exists()
+        Path("in").mkdir(exist_ok=True)
+        for name in ("a", "b"):
+            shutil.copy("in.parquet", f"in/{name}.parquet")
+        assert "cannot read" in run("compact in", 1).output
 
 
 def test_int96_times_become_instants(assign):

@@ -106,7 +106,8 @@ def assign(
         if partitioner_file is not None:  # It is published when the stack exits, so only if the rows are too.
             stack.enter_context(replace_atomically(partitioner_file)).write(partitioner.to_json().encode())
         if output_file is not None:
-            job.write_file(output_file, _make_sink(output_file, rows, settings, given_budget, budget))
+            sink = _make_sink(output_file, settings, given_budget, budget)
+            job.write_file(output_file, sink, keeps_codec=settings["compression"] is None)
         else:
             sink = Sink.of(FALLBACK_FORMAT, settings["compression"])
             sink.write(lambda _: wrap_without_closing(binary_output()), job.schema, job.decode())
@@ -135,9 +136,17 @@ class _Assignment(NamedTuple):
             rows_before += len(batch)
             yield pa.RecordBatch.from_arrays([*batch.columns, ids], schema=schema)
 
-    def write_file(self, file: "Location", sink: "Sink") -> None:
-        if sink.file_format.has_row_groups and self._copy_chunks(file, sink):
-            return
+    def write_file(self, file: "Location", sink: "Sink", *, keeps_codec: bool) -> None:
+        if sink.file_format.has_row_groups and self.rows.file_format.has_row_groups:
+            from fastpart.io.copying import check_parquet_footer
+            from fastpart.io.formats.parquet.copyable import read_codec
+
+            largest = max(self.rows.files, key=lambda source: source.size).open(keeps_footer=True)
+            check_parquet_footer(largest.file, largest.metadata)
+            if keeps_codec:
+                sink = replace(sink, compression=read_codec(largest.metadata.footer) or sink.compression)
+            if self._copy_chunks(file, sink, largest.metadata.footer):
+                return
         job = self
         if sink.file_format.takes_passthrough:
             others = {
@@ -146,13 +155,13 @@ class _Assignment(NamedTuple):
             job = self._replace(rows=self.rows.with_passthrough(others))
         sink.write_file(file, job.schema, job.decode())
 
-    def _copy_chunks(self, file: "Location", sink: "Sink") -> bool:
+    def _copy_chunks(self, file: "Location", sink: "Sink", footer: Any) -> bool:
         """Write the source's column chunks as they are, beside the new column's. Return False if that cannot be done."""
         from fastpart.io.copying import ChunkCopier
         from fastpart.io.formats.parquet.copyable import has_decimals_as_bytes
 
         # Whoever asks for delta encoding wants the source's columns to have it too.
-        if sink.parquet.delta_encoding or (footer := _read_largest_footer(self.rows)) is None:
+        if sink.parquet.delta_encoding:
             return False
         num_row_groups = sum(len(source.metadata.row_groups or ()) for source in self.rows.files)
         if num_row_groups > max(_MAX_SMALL_ROW_GROUPS, self.rows.size // _SMALL_ROW_GROUP_BYTES):
@@ -172,32 +181,20 @@ class _Assignment(NamedTuple):
 
 
 def _make_sink(
-    file: "Location", rows: "Files", settings: dict[str, Any], given_budget: "Budget", budget: "Budget"
+    file: "Location", settings: dict[str, Any], given_budget: "Budget", budget: "Budget"
 ) -> "Sink":
-    from fastpart.io.formats.parquet.copyable import read_codec
     from fastpart.io.formats.parquet.writer import ParquetOptions
     from fastpart.io.sink import Sink
 
     # As many row groups are encoded at once as fit in the memory that all threads have for them.
     fitting = given_budget.threads * given_budget.row_group_bytes // budget.row_group_bytes
-    sink = Sink.for_file(
+    return Sink.for_file(
         file,
         settings["compression"],
         row_group_bytes=budget.row_group_bytes,
         parquet=ParquetOptions(delta_encoding=bool(settings["delta_encoding"])),
         threads=max(min(fitting, given_budget.threads), 1),
     )
-    keeps_codec = settings["compression"] is None and sink.file_format.has_row_groups
-    if keeps_codec and (footer := _read_largest_footer(rows)) is not None:
-        return replace(sink, compression=read_codec(footer) or sink.compression)
-    return sink
-
-
-def _read_largest_footer(rows: "Files") -> Any:
-    """Return the footer of the largest file, or None if the files have none."""
-    if not rows.file_format.has_row_groups:
-        return None
-    return max(rows.files, key=lambda file: file.size).open(keeps_footer=True).metadata.footer
 
 
 def _check_outputs(

@@ -15,6 +15,8 @@ from fastpart._arrow.row_sets import RowSet, drop_rows
 from fastpart._runtime.budget import Budget
 from fastpart._runtime.progress import ProgressMeter
 from fastpart.io.formats.access import translate_read_errors
+from fastpart.io.formats.csv.options import CsvOptions
+from fastpart.io.formats.interface import FileMetadata
 from fastpart.io.formats.job_cache import JobCache
 from fastpart.io.formats.parquet.copyable import (
     CopyableFile,
@@ -22,19 +24,36 @@ from fastpart.io.formats.parquet.copyable import (
     NotCopyableError,
     list_leaf_types,
 )
-from fastpart.io.formats.parquet.encoded_chunks import EncodedChunk, verify_checksums
+from fastpart.io.formats.parquet.encoded_chunks import BLOCK_BYTES, EncodedChunk, verify_checksums
 from fastpart.io.formats.parquet.footer import FooterError
+from fastpart.io.formats.parquet.footer_checks import check_footer
 from fastpart.io.formats.parquet.joining import EncodedColumns, FileTemplate, encode_row_groups
+from fastpart.io.formats.registry import DEFAULT_FORMAT
 from fastpart.io.partition_paths import folder_values
 from fastpart.io.scan.fragments import Fragment
 from fastpart.io.sink import PartlyEncodedRows, Sink
 from fastpart.io.storage.fetch import open_unchanged
+from fastpart.io.storage.location import Location
 from fastpart.keys.nested import leaf_arrays
 
 logger = logging.getLogger(__name__)
 
 _METADATA_BYTES_PER_CHUNK = 2 << 10  # In Python objects, which are held until the footer is written.
 _MAX_GROUP_ROWS = 64 << 20  # pyarrow cuts a longer row group in two.
+
+
+def has_cheap_reads(file: Location) -> bool:
+    """Tell whether a small read of a file costs so little that it needs no buffer."""
+    return not file.store.read_buffer_bytes(BLOCK_BYTES)
+
+
+def check_parquet_footer(file: Location, metadata: FileMetadata) -> None:
+    """Read a file's footer again, and raise for the damage on which pyarrow would abort. ``metadata`` holds the footer."""
+    with (
+        translate_read_errors(file, DEFAULT_FORMAT, CsvOptions()),
+        open_unchanged(file, metadata.stamp) as stream,
+    ):
+        check_footer(stream, metadata.footer.schema)
 
 
 @dataclass(frozen=True)
@@ -255,7 +274,7 @@ class ChunkCopier:
         """Raise unless reading the fragment yields each of its file's columns with nothing checked or changed."""
         if type(fragment) is not Fragment or not fragment.file_format.has_row_groups:
             raise NotCopyableError("it is not a plain Parquet file")
-        if fragment.file.store.read_buffer_bytes(self._budget.batch_bytes):
+        if not has_cheap_reads(fragment.file):
             raise NotCopyableError("each of the many small reads would be a request to its store")
         fragment = fragment.open()
         metadata, logical_types = fragment.metadata, fragment.metadata.logical_types

@@ -13,7 +13,6 @@ from fastpart.io.formats.parquet.footer import (
     FileMetaData,
     RowGroup,
     SchemaElement,
-    encode_parsed_footer,
     read_footer_bytes,
 )
 from fastpart.io.formats.parquet.footer_checks import check_row_groups
@@ -44,12 +43,10 @@ class CopyableRowGroup(NamedTuple):
 
 def read_codec(footer: pq.FileMetaData) -> str | None:
     """Return the codec of a file's first column chunk, or Snappy if that cannot be written. None if it has no rows."""
-    # pyarrow's own `compression` ends the process if the number is damaged.
-    decoded, _ = FileMetaData.decode(encode_parsed_footer(footer))
-    for group in decoded.row_groups:
-        if group.num_rows and group.columns and group.columns[0].meta_data:
-            number = group.columns[0].meta_data.codec
-            return next((name for name, known in _CODECS.items() if known == number), "snappy")
+    for group in map(footer.row_group, range(footer.num_row_groups)):
+        if group.num_rows and group.num_columns:
+            name = group.column(0).compression.lower().removesuffix("_raw").replace("uncompressed", "none")
+            return name if name in _CODECS else "snappy"
     return None
 
 

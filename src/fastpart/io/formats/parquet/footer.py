@@ -259,13 +259,6 @@ def read_footer_bytes(stream: pa.NativeFile) -> bytes:
     return stream.read_at(length, size - _TRAILER_BYTES - length)
 
 
-def encode_parsed_footer(footer: pq.FileMetaData) -> bytes:
-    """Return bytes that start with the encoded `FileMetaData` of a footer that pyarrow has parsed."""
-    stream = pa.BufferOutputStream()
-    footer.write_metadata_file(stream)
-    return stream.getvalue().to_pybytes().removeprefix(MAGIC)
-
-
 def add_trailer(encoded_footer: bytes) -> bytes:
     return encoded_footer + len(encoded_footer).to_bytes(4, "little") + MAGIC
 
@@ -302,7 +295,10 @@ class _List(NamedTuple):
 
 def footer_without_statistics(footer: pq.FileMetaData, chunks: Iterable[tuple[int, int]]) -> bytes:
     """Return the bytes that end a file, with no statistics or column index for these (row group, column) pairs."""
-    tree = _read(TCompactProtocol(TMemoryBuffer(encode_parsed_footer(footer))), TType.STRUCT)
+    stream = pa.BufferOutputStream()
+    footer.write_metadata_file(stream)
+    encoded = stream.getvalue().to_pybytes().removeprefix(MAGIC)
+    tree = _read(TCompactProtocol(TMemoryBuffer(encoded)), TType.STRUCT)
     for row_group, column in chunks:
         chunk = tree[_FILE_ROW_GROUPS].content.items[row_group][_ROW_GROUP_COLUMNS].content.items[column]
         chunk[_CHUNK_METADATA].content.pop(_METADATA_STATISTICS, None)

@@ -1,8 +1,9 @@
 """Finds the damage in a footer that pyarrow parses without complaint, and that later ends the process or loses rows."""
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fastpart.io.formats.parquet.footer import ColumnMetaData, FileMetaData, encode_parsed_footer
+from fastpart.io.formats.parquet.footer import ColumnMetaData, FileMetaData, read_footer_bytes
 
 # By their numbers in parquet.thrift.
 _PHYSICAL_TYPES = (
@@ -18,9 +19,9 @@ _PHYSICAL_TYPES = (
 _CODEC_NUMBERS = range(8)
 
 
-def check_footer(footer: pq.FileMetaData) -> None:
+def check_footer(stream: pa.NativeFile, schema: pq.ParquetSchema) -> None:
     """Raise ValueError for such damage. Call it before `pq.RowGroupMetaData.column`, which aborts on some of it."""
-    check_row_groups(FileMetaData.decode(encode_parsed_footer(footer))[0], footer.schema)
+    check_row_groups(FileMetaData.decode(read_footer_bytes(stream))[0], schema)
 
 
 def check_row_groups(footer: FileMetaData, schema: pq.ParquetSchema) -> None:

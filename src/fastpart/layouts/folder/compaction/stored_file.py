@@ -10,10 +10,10 @@ import pyarrow.parquet as pq
 
 from fastpart._arrow.metadata import ARROW_SCHEMA, SPARK_SCHEMA
 from fastpart._arrow.schemas import merge_schemas
-from fastpart.io.formats.access import inspect_file, translate_read_errors
+from fastpart.io.copying import check_parquet_footer, has_cheap_reads
+from fastpart.io.formats.access import inspect_file
 from fastpart.io.formats.interface import FileMetadata
 from fastpart.io.formats.parquet.copyable import has_decimals_as_bytes, read_codec
-from fastpart.io.formats.parquet.footer_checks import check_footer
 from fastpart.io.options import CsvOptions
 from fastpart.io.scan.column_mapping import ScanCache
 from fastpart.io.scan.fragments import Fragment
@@ -85,13 +85,13 @@ class StoredFile:
     def open(cls, file: Location, name: str, size: int, cache: ScanCache) -> tuple[Self, pq.FileMetaData]:
         """Also return the footer, which is too large to keep for every file."""
         metadata = inspect_file(file, "parquet", CsvOptions(), keeps_footer=True, cache=cache.schemas)
+        if has_cheap_reads(file):
+            check_parquet_footer(file, metadata)
         return cls.of(file, name, size, metadata), metadata.footer
 
     @classmethod
     def of(cls, file: Location, name: str, size: int, metadata: FileMetadata) -> Self:
         """``metadata`` must have the file's footer."""
-        with translate_read_errors(file, "parquet", CsvOptions()):
-            check_footer(metadata.footer)
         logical_types, schema = metadata.logical_types, metadata.logical_types.stored_schema
         if logical_types.legacy_calendar_columns:
             logical_types = replace(logical_types, legacy_calendar_columns=frozenset())

@@ -1,8 +1,8 @@
 """The command line
 
 Whole processes, start-up included, on the rows of the bucket benchmarks. The peer is a Polars script that streams
-the same file and adds its own hash, which is not Spark's. pyarrow encodes one Parquet file on one thread, which bounds
-the first case.
+the same file and adds its own hash, which is not Spark's. From Parquet to Parquet, fastpart copies the source's
+column chunks.
 """
 
 import shutil

@@ -125,3 +125,14 @@ class NoFileLocksError(FastpartError):
 
 class CatalogRequestError(FastpartError):
     """Carries an Iceberg catalog's error past PyIceberg's own handlers."""
+
+
+# Copying Parquet column chunks. Both are caught where the file can be decoded instead.
+
+
+class FooterError(FastpartError, ValueError):
+    """A Parquet footer, index or page header is damaged, or has fields that fastpart does not know."""
+
+
+class NotCopyableError(FastpartError):
+    """A file's column chunks cannot be copied. The message says why."""

@@ -14,6 +14,7 @@ from fastpart import _compute as pc
 from fastpart._arrow.row_sets import RowSet, drop_rows
 from fastpart._runtime.budget import Budget
 from fastpart._runtime.progress import ProgressMeter
+from fastpart.errors import FooterError, NotCopyableError
 from fastpart.io.formats.access import translate_read_errors
 from fastpart.io.formats.csv.options import CsvOptions
 from fastpart.io.formats.interface import FileMetadata
@@ -21,11 +22,9 @@ from fastpart.io.formats.job_cache import JobCache
 from fastpart.io.formats.parquet.copyable import (
     CopyableFile,
     CopyableRowGroup,
-    NotCopyableError,
     list_leaf_types,
 )
 from fastpart.io.formats.parquet.encoded_chunks import BLOCK_BYTES, EncodedChunk, verify_checksums
-from fastpart.io.formats.parquet.footer import FooterError
 from fastpart.io.formats.parquet.footer_checks import check_footer
 from fastpart.io.formats.parquet.joining import EncodedColumns, FileTemplate, encode_row_groups
 from fastpart.io.formats.registry import DEFAULT_FORMAT

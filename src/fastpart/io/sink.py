@@ -17,12 +17,12 @@ from fastpart._runtime.budget import ROW_GROUP_BYTES
 from fastpart._runtime.pipeline import run_ahead
 from fastpart._runtime.threads import work_and_fetch
 from fastpart._sizes import format_size
+from fastpart.errors import FooterError
 from fastpart.io.commit.single_file import replace_atomically
 from fastpart.io.formats.access import format_from_name, suffix_of
 from fastpart.io.formats.compression import CODECS_BY_SUFFIX
 from fastpart.io.formats.interface import FileFormat, FileWriter, WriteOptions, WriteTable
 from fastpart.io.formats.job_cache import JobCache
-from fastpart.io.formats.parquet.footer import FooterError
 from fastpart.io.formats.parquet.joining import (
     EncodedColumns,
     FileTemplate,

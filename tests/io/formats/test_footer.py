@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from fastpart.errors import FooterError
 from fastpart.io.formats.parquet.encoded_chunks import find_chunks, verify_checksums
 from fastpart.io.formats.parquet.footer import (
     BloomFilterHeader,
     FileMetaData,
-    FooterError,
     OffsetIndex,
     PageHeader,
     read_footer_bytes,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fastpart.errors import NotCopyableError
 from fastpart.io.formats.parquet.encoded_chunks import EncodedChunk, find_chunks
 from fastpart.io.formats.parquet.footer import (
     FileMetaData,
@@ -29,10 +30,6 @@ _MAX_INTEGER_DIGITS = 18  # A decimal of up to so many digits fits an INT64.
 _FAULTY_WRITERS = re.compile(
     r"$|parquet-mr(?! version (1\.([89]|[0-9]{2})|[2-9]))|parquet-cpp version|fastparquet"
 )
-
-
-class NotCopyableError(Exception):
-    """A file must be decoded. The message says why."""
 
 
 class CopyableRowGroup(NamedTuple):

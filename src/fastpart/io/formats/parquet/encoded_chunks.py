@@ -6,12 +6,12 @@ from itertools import pairwise
 
 import pyarrow as pa
 
+from fastpart.errors import FooterError
 from fastpart.io.formats.parquet.footer import (
     MAGIC,
     BloomFilterHeader,
     ColumnChunk,
     ColumnMetaData,
-    FooterError,
     OffsetIndex,
     PageHeader,
     RowGroup,

@@ -16,14 +16,12 @@ from thrift.protocol.TCompactProtocol import TCompactProtocol, TCompactProtocolA
 from thrift.Thrift import TType
 from thrift.transport.TTransport import TMemoryBuffer
 
+from fastpart.errors import FooterError
+
 MAGIC = b"PAR1"
 _TRAILER_BYTES = 8  # The footer's length and the magic number.
 _BOOL, _BYTE, _I16, _I32, _I64 = TType.BOOL, TType.BYTE, TType.I16, TType.I32, TType.I64
 _BINARY = TType.STRING
-
-
-class FooterError(ValueError):
-    """A footer, an index or a header is damaged, or has fields that are not known here."""
 
 
 class _Field(NamedTuple):

@@ -11,7 +11,7 @@ import pytest
 
 import fastpart as fp
 from fastpart.io.commit import locks
-from fastpart.io.commit.writers import new_writer
+from fastpart.io.commit.writer_ids import new_writer_id
 from fastpart.io.storage import file_locks
 from fastpart.io.storage.location import locate
 from tests.io.faulty import kill_at, rows, run_in_process, write
@@ -28,7 +28,7 @@ def test_a_waiting_writer_says_for_whom_and_gives_up(place, request, tmp_path, m
     monkeypatch.setattr(locks, "_QUIET_WAIT_SECONDS", 0)
     monkeypatch.setenv("FASTPART_LOCK_TIMEOUT", "0.5")
     with (
-        new_writer() as holder,
+        new_writer_id() as holder,
         locks.Lock(locate(path, filesystem), holder, print),
         pytest.raises(
             TimeoutError, match=rf"gave up after 0.5 s on the lock of .*, which process {os.getpid()} of"

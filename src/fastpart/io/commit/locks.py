@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import NamedTuple, Self
 
 from fastpart.errors import NoFileLocksError
-from fastpart.io.commit.writers import describe_process, is_gone
+from fastpart.io.commit.writer_ids import describe_process, is_gone
 from fastpart.io.storage.location import Location
 
 LOCK = ".fastpart-lock"

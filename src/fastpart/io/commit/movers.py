@@ -20,17 +20,17 @@ _ARRANGED = "table"  # In this part of a local staging folder, the files lie as 
 logger = logging.getLogger(__name__)
 
 
-class FileMover:
+class Mover:
     """Moves or copies each file by itself. After a failure, some may be in the table, for the commit to undo."""
 
-    def __init__(self, stage: StagingArea, table: Location, files: Sequence[StagedFile]) -> None:
-        self._stage, self._table, self._files = stage, table, files
+    def __init__(self, staging: StagingArea, table: Location, files: Sequence[StagedFile]) -> None:
+        self._staging, self._table, self._files = staging, table, files
         self._names = [file.name for file in files]
 
     def prepare(self) -> None:
         """Check that every file is staged as its task reported it."""
-        self._stage.wait()
-        present = self._stage.folder.entries() if self._files else {}
+        self._staging.wait()
+        present = self._staging.folder.entries() if self._files else {}
         for file in self._files:
             if file.staged not in present or present[file.staged].size != file.size:
                 found = f"has {present[file.staged].size} bytes" if file.staged in present else "is missing"
@@ -57,7 +57,7 @@ class FileMover:
         self._table.sync(list_folders_of(self._names))
 
     def _move_all(self, new_folders: list[str]) -> None:
-        table, staged = self._table, self._stage.folder
+        table, staged = self._table, self._staging.folder
         for name in new_folders:
             (table / name).make_folder()
         table.run_requests(lambda file: (staged / file.staged).place_at(table / file.name), self._files)
@@ -77,7 +77,7 @@ class FileMover:
                 )
 
 
-class ObjectMover(FileMover):
+class ObjectMover(Mover):
     """Copies files within an object store, which has no folders to make and keeps every key as it is spelled."""
 
     def list_new_folders(self) -> list[str]:
@@ -87,32 +87,32 @@ class ObjectMover(FileMover):
         self._move_all(new_folders)
 
 
-class FolderMover(FileMover):
+class LocalMover(Mover):
     """Arranges local files in their folders first, so that a new folder or a new table appears by one rename."""
 
     @property
     def _arranged(self) -> Location:
-        return self._stage.folder / _ARRANGED
+        return self._staging.folder / _ARRANGED
 
     def prepare(self) -> None:
         super().prepare()
         for folder in [self._arranged, *(self._arranged / name for name in list_folders_of(self._names))]:
             with suppress(FileExistsError):
                 os.mkdir(folder.path)
-            folder.inherit_access(self._stage.folder)  # So that a teammate can sweep it.
+            folder.inherit_access(self._staging.folder)  # So that a teammate can sweep it.
         for file in self._files:
-            (self._stage.folder / file.staged).place_at(self._arranged / file.name)
+            (self._staging.folder / file.staged).place_at(self._arranged / file.name)
         self._check_spelling(self._arranged)
 
     @property
     def can_create_table(self) -> bool:
-        return self._stage.is_beside(self._table) and not os.path.lexists(self._table.path)
+        return self._staging.is_beside(self._table) and not os.path.lexists(self._table.path)
 
     def create_table(self, manifest: bytes | None) -> bool:
         arranged, table = self._arranged, self._table
         if manifest is not None:
-            self._stage.put(f"{_ARRANGED}/{MANIFEST}", manifest)
-        run_together(self._stage.wait, lambda: arranged.sync(list_folders_of(self._names)))
+            self._staging.put(f"{_ARRANGED}/{MANIFEST}", manifest)
+        run_together(self._staging.wait, lambda: arranged.sync(list_folders_of(self._names)))
         arranged_status = os.stat(arranged.path)
         try:
             arranged.place_at(table)
@@ -161,12 +161,12 @@ class FolderMover(FileMover):
         return groups
 
 
-def choose_mover(stage: StagingArea, table: Location, files: Sequence[StagedFile]) -> FileMover:
+def choose_mover(staging: StagingArea, table: Location, files: Sequence[StagedFile]) -> Mover:
     if table.store.has_os_paths:
-        return FolderMover(stage, table, files)
+        return LocalMover(staging, table, files)
     if table.store.has_folders:
-        return FileMover(stage, table, files)
-    return ObjectMover(stage, table, files)
+        return Mover(staging, table, files)
+    return ObjectMover(staging, table, files)
 
 
 def _copy_into_place(source: Location, target: Location) -> None:

@@ -17,11 +17,11 @@ from fastpart.errors import CommitWarning, RecoveryError
 from fastpart.io.commit import nesting, recovery
 from fastpart.io.commit.journal import JOURNAL, Journal
 from fastpart.io.commit.locks import Lock, Wait
-from fastpart.io.commit.movers import FileMover, choose_mover
+from fastpart.io.commit.movers import Mover, choose_mover
 from fastpart.io.commit.outcome import has_committed
-from fastpart.io.commit.staging import StagedFile, StagingArea, list_abandoned_stages, sweep
+from fastpart.io.commit.staging import StagedFile, StagingArea, list_abandoned_staging_folders, sweep
 from fastpart.io.commit.stamps import check_unchanged
-from fastpart.io.commit.writers import new_writer
+from fastpart.io.commit.writer_ids import new_writer_id
 from fastpart.io.scan.listing import walk
 from fastpart.io.storage.location import Location
 from fastpart.io.storage.store import Stamp
@@ -85,7 +85,7 @@ class Commit:
 
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
-            self._writer_id = cleanup.enter_context(new_writer())
+            self._writer_id = cleanup.enter_context(new_writer_id())
             self.staging = StagingArea.for_table(self._table, self._writer_id, self._buffer_bytes)
             self._prepare(cleanup)
             self._cleanup = cleanup.pop_all()
@@ -133,7 +133,7 @@ class Commit:
             with self._lock(folder) as lock:
                 recovery.recover(folder, lock, self.staging)
 
-    def _commit_under(self, lock: Lock, mover: FileMover, files: Sequence[StagedFile]) -> _Withdrawal | None:
+    def _commit_under(self, lock: Lock, mover: Mover, files: Sequence[StagedFile]) -> _Withdrawal | None:
         """Commit and return None; or leave the table as it was, so that the commit can be tried again."""
         table, staging = self._table, self.staging
 
@@ -258,7 +258,7 @@ class Commit:
         if found and found.staged == journal.staged:
             recovery.remove_journal(self._table, journal, lock, self.staging)
 
-    def _create_table(self, mover: FileMover) -> bool:
+    def _create_table(self, mover: Mover) -> bool:
         """Make a new table appear in one step, with no lock and no journal. Return False if its folder is there by now."""
         try:
             manifest = self._decide().new_manifest
@@ -290,7 +290,7 @@ class Commit:
         if info.is_file:
             raise FileExistsError(f"{table} is a file; name a folder")
         # They are found before the journal is looked for, so that none is swept whose commit is yet to be recovered.
-        abandoned = list_abandoned_stages(table, names)
+        abandoned = list_abandoned_staging_folders(table, names)
         overlapping = (
             self._find_overlapping_below(table, change.hidden) if change else self._search_for_overlapping()
         )

@@ -10,7 +10,7 @@ from pyarrow import fs
 from fastpart.errors import CommitUnknownError
 from fastpart.io.commit.protocol import warn_after_commit
 from fastpart.io.commit.staging import list_abandoned, prefix_beside
-from fastpart.io.commit.writers import new_writer
+from fastpart.io.commit.writer_ids import new_writer_id
 from fastpart.io.storage.location import Location, PathLike, locate
 
 
@@ -30,7 +30,7 @@ def replace_atomically(path: PathLike | Location) -> Iterator[pa.NativeFile]:
     with suppress(OSError):
         for abandoned in list_abandoned(target.parent, target.parent.names(), prefix_beside(target)):
             abandoned.delete()
-    with new_writer() as writer:
+    with new_writer_id() as writer:
         staged = target.parent / (prefix_beside(target) + writer)
         try:
             with target.store.create_replacement(

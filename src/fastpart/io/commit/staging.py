@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import pyarrow as pa
 
 from fastpart._runtime.threads import IO_THREADS, start_in_background
-from fastpart.io.commit.writers import is_gone
+from fastpart.io.commit.writer_ids import is_gone
 from fastpart.io.storage.location import Location
 
 STAGED = ".fastpart-staged-"  # The writer's id follows.
@@ -32,7 +32,7 @@ def prefix_beside(target: Location) -> str:
     return f".{target.name[:50]}{STAGED}"  # Cut to leave room within a name's 255 bytes.
 
 
-def list_abandoned_stages(table: Location, names: list[str]) -> list[Location]:
+def list_abandoned_staging_folders(table: Location, names: list[str]) -> list[Location]:
     """Return the staging folders among a table's ``names``, and those beside it, whose writers will not come back."""
     names_beside = table.store.list_names_if_local(table.parent.path)
     beside = list_abandoned(table.parent, names_beside, prefix_beside(table))

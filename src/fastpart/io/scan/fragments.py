@@ -451,12 +451,10 @@ def choose_passthrough_schema(
     fragments: Sequence[Fragment],
     schema: pa.Schema,
     written_types: Mapping[str, pa.DataType],
-    *,
-    use_decimal64: bool = True,
 ) -> pa.Schema:
     """Give passthrough forms to those columns that will be written as ``written_types`` and that gain by it.
 
-    Decimals become decimal64 only if ``use_decimal64`` is set. If no column changes, the result is ``schema`` itself.
+    If no column changes, the result is ``schema`` itself.
     """
     if (
         not fragments
@@ -477,9 +475,7 @@ def choose_passthrough_schema(
     changed = {}
     for name, written in candidates.items():
         if name in repetitive or pa.types.is_decimal(written):
-            column = to_passthrough_field(
-                fields[name].with_type(written), repetitive.get(name, ()), use_decimal64
-            )
+            column = to_passthrough_field(fields[name].with_type(written), repetitive.get(name, ()))
             if is_passthrough(column):
                 changed[name] = column
     if not changed:

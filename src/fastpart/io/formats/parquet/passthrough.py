@@ -37,7 +37,7 @@ def _is_plain(data_type: pa.DataType) -> bool:
     return not (data_type.num_fields or isinstance(data_type, pa.DictionaryType | pa.BaseExtensionType))
 
 
-def to_passthrough_field(field: pa.Field, repetitive_leaves: Iterable[bool], use_decimal64: bool) -> pa.Field:
+def to_passthrough_field(field: pa.Field, repetitive_leaves: Iterable[bool]) -> pa.Field:
     """Return a field's passthrough form, given for each of its leaves whether it repeats; or itself if it has none."""
     leaf_flags = iter(repetitive_leaves)
 
@@ -47,7 +47,7 @@ def to_passthrough_field(field: pa.Field, repetitive_leaves: Iterable[bool], use
         is_repetitive = next(leaf_flags, False)
         return _TEXT_DICTIONARY if is_repetitive and data_type in _TEXT_TYPES else data_type
 
-    if use_decimal64 and _fits_decimal64(field.type):
+    if _fits_decimal64(field.type):
         passthrough_type = pa.decimal64(field.type.precision, field.type.scale)
     else:
         passthrough_type = map_type(field.type, encode_leaf)

@@ -22,7 +22,7 @@ from fastpart.keys.sort_keys import make_sort_keys
 from fastpart.layouts.conforming import cast_to_stored_type
 from fastpart.layouts.folder.guessed_types import check_new_values
 from fastpart.layouts.folder.layout import Layout
-from fastpart.layouts.folder.write.changes import TableChange
+from fastpart.layouts.folder.write.modes import ModeRules
 from fastpart.layouts.folder.write.transaction import FolderWriter, stage_files
 from fastpart.layouts.writing import Distribution, TableAfterWrite, TableWriter, WrittenFile
 
@@ -43,7 +43,7 @@ class BucketWriter(FolderWriter, TableWriter):
     """
 
     layout: Layout
-    change: TableChange
+    change: ModeRules
     write_empty: bool
 
     # Before the shuffle.

@@ -18,9 +18,9 @@ from fastpart.layouts.folder.reading import open_all_files
 from fastpart.layouts.folder.registry import find_layout
 from fastpart.layouts.folder.target import WriteTarget
 from fastpart.layouts.folder.write.bucket_writer import BucketWriter
-from fastpart.layouts.folder.write.changes import TableChange
 from fastpart.layouts.folder.write.existing import ExistingTable
 from fastpart.layouts.folder.write.layout_resolution import WrittenColumns, resolve_layout
+from fastpart.layouts.folder.write.modes import ModeRules
 from fastpart.layouts.writing import PreparedWrite, WriteOptions
 
 
@@ -57,7 +57,7 @@ def make_writer(
     options: WriteOptions,
     adopted: ExistingTable | None = None,
 ) -> BucketWriter:
-    change = TableChange(
+    change = ModeRules(
         target=target,
         mode=options.mode,
         layout=layout,

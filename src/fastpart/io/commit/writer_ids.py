@@ -16,7 +16,7 @@ _running: set[str] = set()  # This process's writers.
 
 
 @contextmanager
-def new_writer() -> Iterator[str]:
+def new_writer_id() -> Iterator[str]:
     """Yield an id from which others on this machine can tell when the writer is gone."""
     writer = f"{_identify_machine()}{os.getpid():0{_PID_DIGITS}x}{os.urandom(_RANDOM_DIGITS // 2).hex()}"
     _running.add(writer)

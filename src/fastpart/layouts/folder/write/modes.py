@@ -21,7 +21,7 @@ from fastpart.layouts.writing import TableAfterWrite, WriteMode, WrittenFile
 
 
 @dataclass(frozen=True, kw_only=True)
-class TableChange:
+class ModeRules:
     """Decides what a commit removes and which manifest it leaves. Another writer may have changed the table meanwhile.
 
     Attributes:

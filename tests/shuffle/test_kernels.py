@@ -24,6 +24,7 @@ NUMBERS = {
         + np.uint64(2**63 - 9)
         for span in (1, 2**11 - 1, 2**11, 2**22 - 1, 2**22, 2**32 - 1, 2**32)
     },
+    "many in a narrow span": RANDOM.integers(0, 2**19, 2**18 + 1, np.uint64),
     "empty": np.empty(0, np.uint64),
 }
 

@@ -31,7 +31,9 @@ cdef enum:
     MAX_DIGITS = 3
     DIGIT_BITS = 11
     MIN_DIGIT_SORT_ROWS = 1 << 12  # With fewer, clearing and adding up each digit's counts costs too much.
-    MAX_DIGIT_SORT_ROWS = 1 << 19  # With more, every pass would miss the CPU cache.
+    # More rows than this miss the CPU cache in every pass, and gain only if they need at most two smaller digits.
+    MAX_CACHED_DIGIT_ROWS = 1 << 18
+    MAX_UNCACHED_SPAN = (1 << 19) - 1
     # A string is sorted by one word at a time: seven of its bytes, then how many are left, up to HAS_MORE_BYTES.
     WORD_BYTES = 7
     HAS_MORE_BYTES = 8
@@ -166,7 +168,7 @@ cdef Outcome sort_strings(const Keys *keys, uint64_t flip, Entry *entries, Entry
 
 cdef bint sort_narrow_numbers(const Keys *keys, uint64_t flip, int64_t *rows, int64_t count,
                              uint64_t *words) noexcept nogil:
-    """Sort numbers that span less than 2**32, or return False. ``words`` has room for twice ``count``.
+    """Sort numbers whose span has few digits, or return False. ``words`` has room for twice ``count``.
 
     Such a number shares one word with its row, so each pass moves half the bytes that one of `radix_sort` does.
     """
@@ -178,7 +180,8 @@ cdef bint sort_narrow_numbers(const Keys *keys, uint64_t flip, int64_t *rows, in
     cdef uint32_t start, size
     cdef bint is_unsorted = False
     cdef int digit, shift
-    if keys.rows > UINT32_MAX:
+    cdef uint64_t max_span = UINT32_MAX if count <= MAX_CACHED_DIGIT_ROWS else MAX_UNCACHED_SPAN
+    if max(keys.rows, count) > UINT32_MAX:
         return False
     for index in range(count):
         if <uint64_t>rows[index] >= <uint64_t>keys.rows:
@@ -186,7 +189,7 @@ cdef bint sort_narrow_numbers(const Keys *keys, uint64_t flip, int64_t *rows, in
         word = words[index] = read64(keys.items + 8 * rows[index]) ^ flip
         is_unsorted |= word < high
         low, high = min(low, word), max(high, word)
-        if high - low > UINT32_MAX:
+        if high - low > max_span:
             return False
     if not is_unsorted:
         return True
@@ -233,7 +236,7 @@ cdef Outcome sort_part(const Keys *keys, uint64_t flip, int64_t *rows, int64_t c
                        Entry *entries) noexcept nogil:
     cdef int64_t index, row
     cdef Outcome outcome
-    if keys.text_size < 0 and MIN_DIGIT_SORT_ROWS <= count <= MAX_DIGIT_SORT_ROWS:
+    if keys.text_size < 0 and count >= MIN_DIGIT_SORT_ROWS:
         if sort_narrow_numbers(keys, flip, rows, count, <uint64_t *>entries):
             return DONE
     for index in range(count):

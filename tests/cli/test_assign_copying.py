@@ -145,6 +145,13 @@ def test_floats_keep_their_statistics_only_where_there_is_no_nan(assign):
     assert all(chunk.is_stats_set for chunk in chunks_of("l.list.element.a"))
 
 
+@pytest.mark.parametrize("data_type", [pa.float16(), pa.float32(), pa.float64()], ids=str)
+def test_a_null_float_is_not_taken_for_nan(assign, data_type):
+    values = pa.array([1.0, None, None, 1.0, None, float("nan")]).cast(data_type)
+    pq.write_table(pa.table({"k": range(6), "x": values}), "in.parquet", row_group_size=3)
+    assert assign() and [chunk.is_stats_set for chunk in chunks_of("x")] == [True, False]
+
+
 def only_deprecated_statistics(footer):
     for group in footer.row_groups:
         statistics = group.columns[3].meta_data.statistics

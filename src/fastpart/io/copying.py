@@ -8,9 +8,9 @@ from functools import partial
 from itertools import accumulate, chain
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from fastpart import _compute as pc
 from fastpart._arrow.row_sets import RowSet, drop_rows
 from fastpart._runtime.budget import Budget
 from fastpart._runtime.progress import ProgressMeter
@@ -95,8 +95,13 @@ class CopiedRowGroup:
             for values, by_position in zip(batch.columns, suspects.values(), strict=True):
                 leaves = leaf_arrays(values)
                 for position, chunk in by_position.items():
-                    if pc.is_nan(leaves[position]).true_count:
+                    if _holds_nan(leaves[position]):
                         chunk.drop_statistics()
+
+
+def _holds_nan(values: pa.Array) -> bool:
+    """NumPy shows each null as a NaN too. Importing pyarrow.compute would take longer than the whole check."""
+    return np.count_nonzero(np.isnan(values.to_numpy(zero_copy_only=False))) > values.null_count
 
 
 def _is_float(data_type: pa.DataType) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, groupby, islice
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import pyarrow as pa
 
@@ -23,16 +23,12 @@ from fastpart.io.formats.access import format_from_name, suffix_of
 from fastpart.io.formats.compression import CODECS_BY_SUFFIX
 from fastpart.io.formats.interface import FileFormat, FileWriter, WriteOptions, WriteTable
 from fastpart.io.formats.job_cache import JobCache
-from fastpart.io.formats.parquet.joining import (
-    EncodedColumns,
-    FileTemplate,
-    JoinedFile,
-    RowGroupTask,
-    encode_row_groups,
-)
 from fastpart.io.formats.parquet.writer import ParquetOptions, ParquetWriter
 from fastpart.io.formats.registry import DEFAULT_FORMAT, FORMATS, get_format
 from fastpart.io.storage.location import Location
+
+if TYPE_CHECKING:  # It brings Thrift, which most writes do not need, so it is imported where it is used.
+    from fastpart.io.formats.parquet.joining import EncodedColumns, FileTemplate, JoinedFile, RowGroupTask
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +47,8 @@ class FileSize(NamedTuple):
 class PartlyEncodedRows:
     """Batches, with row groups among them that are already encoded. `Sink.write` takes this in place of batches."""
 
-    template: FileTemplate
-    items: Iterable[pa.RecordBatch | RowGroupTask]
+    template: "FileTemplate"
+    items: Iterable["pa.RecordBatch | RowGroupTask"]
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.items)
@@ -175,18 +171,20 @@ class Sink:
         with ExitStack() as stack:
             self.write(create, schema, batches)
 
-    def make_template(self, schema: pa.Schema) -> FileTemplate | None:
+    def make_template(self, schema: pa.Schema) -> "FileTemplate | None":
         """Return what a file of these columns is joined from, or None if it cannot be made of encoded column chunks."""
         writer = self.prepare_writer(schema)
         if not isinstance(writer, ParquetWriter) or not schema:
             return None
+        from fastpart.io.formats.parquet.joining import FileTemplate
+
         try:
             return FileTemplate.of(writer)
         except FooterError as error:
             logger.debug("column chunks cannot be joined: in the footer that pyarrow writes, %s", error)
             return None
 
-    def _list_tasks(self, rows: PartlyEncodedRows, writer: FileWriter) -> Iterator[RowGroupTask]:
+    def _list_tasks(self, rows: PartlyEncodedRows, writer: FileWriter) -> Iterator["RowGroupTask"]:
         """Yield the encoded row groups as they are, and make row groups of the batches between them."""
         for are_encoded, items in groupby(rows, callable):
             if are_encoded:
@@ -198,10 +196,12 @@ class Sink:
     def _join_row_groups(
         self,
         create: Callable[[int], AbstractContextManager[Any]],
-        template: FileTemplate,
-        tasks: Iterable[RowGroupTask],
+        template: "FileTemplate",
+        tasks: Iterable["RowGroupTask"],
     ) -> list[FileSize]:
         """Run the tasks on `threads` threads, and write their row groups in order."""
+        from fastpart.io.formats.parquet.joining import JoinedFile
+
         logger.debug("joining row groups that are encoded or copied, %d at a time", self.threads)
         sizes: list[FileSize] = []
         with closing(run_ahead(tasks, self.threads)) as results:
@@ -218,7 +218,7 @@ class Sink:
                     sizes.append(FileSize(file.num_rows, stream.tell()))
         return sizes
 
-    def _has_room(self, stream: pa.NativeFile, file: JoinedFile, parts: Sequence[EncodedColumns]) -> bool:
+    def _has_room(self, stream: pa.NativeFile, file: "JoinedFile", parts: Sequence["EncodedColumns"]) -> bool:
         if not self.max_file_bytes:
             return True
         num_chunks = file.num_chunks + sum(len(part.chunks) for part in parts)
@@ -302,7 +302,9 @@ class Sink:
         return num_rows
 
 
-def _encode_each(writer: FileWriter, tables: Iterable[pa.Table]) -> Iterator[RowGroupTask]:
+def _encode_each(writer: FileWriter, tables: Iterable[pa.Table]) -> Iterator["RowGroupTask"]:
+    from fastpart.io.formats.parquet.joining import encode_row_groups
+
     return map(lambda table: partial(encode_row_groups, writer, table), tables)  # noqa: C417
 
 

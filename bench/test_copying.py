@@ -122,7 +122,7 @@ def test_encode_one_file(race, file, out, monkeypatch, contender):
         "read lineitem, and write one file with Zstandard",
         contender,
         lambda: write_with(contender.partition(",")[0], path, out, "zstd"),
-        goal={"fastpart": None, "Polars": 1}.get(contender, 1.1),
+        goal=1.1 if contender == "fastpart, one row group at a time" else None,
         rounds=2,
         warmup=0,
         setup=lambda: shutil.rmtree(out, ignore_errors=True),

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fastpart import _compute as pc
 from fastpart._arrow.row_sets import RowSet, drop_rows
 from fastpart._runtime.budget import Budget
 from fastpart._runtime.progress import ProgressMeter
@@ -100,8 +101,12 @@ class CopiedRowGroup:
 
 
 def _holds_nan(values: pa.Array) -> bool:
-    """NumPy shows each null as a NaN too. Importing pyarrow.compute would take longer than the whole check."""
-    return np.count_nonzero(np.isnan(values.to_numpy(zero_copy_only=False))) > values.null_count
+    """Importing pyarrow.compute takes longer than the whole check, so it only tells a NaN from what lies under a null."""
+    if not len(values):
+        return False
+    width = values.type.byte_width
+    numbers = np.frombuffer(values.buffers()[1], f"f{width}", len(values), values.offset * width)
+    return bool(np.isnan(numbers).any() and pc.is_nan(values).true_count)
 
 
 def _is_float(data_type: pa.DataType) -> bool:

@@ -114,6 +114,8 @@ class SmallParquetReader(SmallFileReader):
         if identify_schema(footer) != self._schema_id:
             return None
         row_groups = choose(footer, footer.num_row_groups)
+        if footer.num_rows > _MAX_BATCH_ROWS and _count_rows(footer, row_groups) > _MAX_BATCH_ROWS:
+            return None  # Spare the estimate, which may read dictionaries.
         max_bytes = budget.batch_bytes
         size = _estimate_decoded_size(
             stream,
@@ -326,6 +328,10 @@ def _decode(
         else:
             reader.set_batch_size(next_rows)
         yield batch
+
+
+def _count_rows(footer: pq.FileMetaData, row_groups: Sequence[int]) -> int:
+    return sum(footer.row_group(index).num_rows for index in row_groups)
 
 
 def _is_worth_threads(size: _DecodedSize) -> bool:

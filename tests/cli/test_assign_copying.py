@@ -362,15 +362,8 @@ def test_a_source_that_changes_during_the_copy_is_noticed(run, monkeypatch):
     assert not Path("out.parquet").exists()
 
 
-def drop_size_statistics(footer):
-    for column in footer.row_groups[0].columns:
-        column.meta_data.size_statistics = None
-
-
 def test_damaged_footers_end_in_a_file_or_a_message():
     pq.write_table(ROWS[:30].select(["k", "s", "x"]), "whole.parquet", **INDEXED)
-    # pyarrow aborts on damaged size statistics, as soon as the sizes of the row groups are read.
-    change_footer("whole.parquet", drop_size_statistics)
     whole, generator = Path("whole.parquet").read_bytes(), random.Random(0)
     footer_bytes, statuses = pq.read_metadata("whole.parquet").serialized_size, set()
     for _ in range(int(os.environ.get("FUZZ", 100))):

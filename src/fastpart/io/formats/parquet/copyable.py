@@ -18,7 +18,7 @@ from fastpart.io.formats.parquet.footer import (
 )
 from fastpart.io.formats.parquet.footer_checks import check_row_groups
 from fastpart.io.formats.parquet.joining import FileTemplate
-from fastpart.io.formats.parquet.statistics import _is_known_to_be_wrong
+from fastpart.io.formats.parquet.statistics import is_known_to_be_wrong
 from fastpart.io.formats.parquet.writer import ParquetOptions
 
 # Their numbers in parquet.thrift. Hadoop's LZ4 and LZO are missing, since pyarrow does not write them.
@@ -145,7 +145,7 @@ def _find_untrusted_statistics(footer: FileMetaData, parsed: pq.FileMetaData, sc
     return {
         position
         for position, (leaf, data_type, order) in enumerate(zip(leaves, types, orders, strict=True))
-        if order.type_order is None or _is_known_to_be_wrong(parsed.created_by, leaf, data_type)
+        if order.type_order is None or is_known_to_be_wrong(parsed.created_by, leaf, data_type)
     }
 
 

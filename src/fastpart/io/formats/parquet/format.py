@@ -53,10 +53,14 @@ class ParquetFormat(FileFormat):
 
     def read_metadata(self, stream: pa.NativeFile, request: MetadataRequest) -> FileMetadata:
         parquet = open_parquet(stream)
-        footer = parquet.metadata
+        footer, is_remote = parquet.metadata, request.file.store.has_latency
         if request.keeps_footer:  # The file is about to be read, so no plan depends on the exact sizes.
             row_groups = estimate_row_group_sizes(footer, stream.size())
         else:
+            if not is_remote:  # On a store, the check would cost a request for each file.
+                from fastpart.io.formats.parquet.footer_checks import check_footer
+
+                check_footer(stream, footer.schema)
             row_groups = measure_row_group_sizes(footer)
         parsed = _parse_schema(parquet, request.cache)
         metadata = FileMetadata(
@@ -67,7 +71,7 @@ class ParquetFormat(FileFormat):
             row_groups=row_groups,
             footer=footer if request.keeps_footer else None,
         )
-        if not request.file.store.has_latency or not footer.num_columns:
+        if not is_remote or not footer.num_columns:
             return metadata
         footer_bytes = max(footer.serialized_size + _TRAILER_BYTES, _FIRST_READ_BYTES)
         footer_range = max(stream.size() - footer_bytes, 0), stream.size()

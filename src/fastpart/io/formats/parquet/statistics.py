@@ -73,7 +73,7 @@ def _find_trusted_leaves(metadata: FileMetadata, columns: Mapping[int, pa.Field]
             continue
         leaf_index = paths.index(stored.name)
         leaf = footer.schema.column(leaf_index)
-        if not _is_stored_in_unit_of(leaf, wanted.type) or _is_known_to_be_wrong(
+        if not _is_stored_in_unit_of(leaf, wanted.type) or is_known_to_be_wrong(
             footer.created_by, leaf, stored.type
         ):
             continue
@@ -103,7 +103,7 @@ def _is_stored_in_unit_of(leaf: Any, data_type: pa.DataType) -> bool:
     return unit in leaf.logical_type.to_json()
 
 
-def _is_known_to_be_wrong(created_by: str | None, leaf: Any, data_type: pa.DataType) -> bool:
+def is_known_to_be_wrong(created_by: str | None, leaf: Any, data_type: pa.DataType) -> bool:
     """pyarrow trusts these statistics, though their writers got them wrong."""
     if pa.types.is_decimal(data_type) and "BYTE_ARRAY" in leaf.physical_type:
         fixed_in = _DECIMALS_FIXED_IN

@@ -175,6 +175,6 @@ def test_a_partition_gets_only_its_own_entries_of_large_dictionaries(monkeypatch
 
 def test_a_decimal_that_belies_its_precision_is_refused():
     wide = pa.Array.from_buffers(PRICE, 1, [None, pa.py_buffer(np.array([5, 7]))])
-    field = to_passthrough_field(pa.field("a", PRICE), (), True)
+    field = to_passthrough_field(pa.field("a", PRICE), ())
     with pytest.raises(ValueError, match="column 'a'"):
         cast_to_passthrough(wide, field, None)

@@ -100,9 +100,14 @@ class Fragment:
         return self._with_metadata(metadata)
 
     @property
+    def is_fetched_ahead(self) -> bool:
+        """Whether its reads are so slow to answer that `plan_prefetch` starts them early."""
+        return self.file.store.has_latency
+
+    @property
     def can_be_held_open(self) -> bool:
         """A remote file's rows are fetched ahead instead, and a reader of text may close its stream."""
-        return not self.file.store.has_latency and self.file_format.has_row_groups
+        return not self.is_fetched_ahead and self.file_format.has_row_groups
 
     @contextmanager
     def hold_open(self) -> Iterator["Fragment"]:
@@ -362,7 +367,7 @@ class Fragment:
 
     def _read(self, columns: Sequence[str] | None, budget: Budget, mapping: ColumnMapping) -> Batches:
         prefetch = self.prefetch
-        if prefetch is None and self.file.store.has_latency:
+        if prefetch is None and self.is_fetched_ahead:
             (planned,) = plan_prefetch([self], columns, budget.io_buffer_bytes)
             prefetch = planned.prefetch
         steps = prefetch.steps if prefetch else [ReadStep(self.row_groups, fetch=None)]
@@ -505,7 +510,7 @@ def plan_prefetch(
     fragments: Sequence[Fragment], columns: Sequence[str] | None, max_bytes: int
 ) -> list[Fragment]:
     """Return fragments that fetch up to ``max_bytes`` ahead from a store, when these columns are read in this order."""
-    if not any(fragment.file.store.has_latency for fragment in fragments):
+    if not any(fragment.is_fetched_ahead for fragment in fragments):
         return list(fragments)
     fragments = fragments[0].file.run_requests(Fragment.open, fragments)
     plans = [list(fragment.plan_reads(columns, max_bytes // _MIN_FETCHES_AHEAD)) for fragment in fragments]

@@ -77,7 +77,7 @@ class FilePartition:
 
     def batches(self, *, budget: Budget, meter: ProgressMeter | None) -> Batches:
         group, columns = self.group, _add_columns(self.columns, self.merge_columns)
-        if any(fragment.file.store.has_latency and not fragment.prefetch for fragment in group.fragments):
+        if any(fragment.is_fetched_ahead and not fragment.prefetch for fragment in group.fragments):
             (group,) = _plan_fetches([group], columns, budget.io_buffer_bytes)
         if not group.fragments:
             return iter(())
@@ -205,7 +205,7 @@ class FileScan(Scan):
 
     @property
     def prefetches(self) -> bool:
-        return any(fragment.file.store.has_latency for fragment in self.fragments)
+        return any(fragment.is_fetched_ahead for fragment in self.fragments)
 
     @property
     def supports_small_jobs(self) -> bool:

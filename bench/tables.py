@@ -3,8 +3,29 @@
 import math
 
 RANKED = 10
+_NIGHTLY = "6 million events, 30 days"
 # Each row's label, its peer (None for the fastest) and the cases that it shows.
 HEADLINE = [
+    (
+        "Nightly table: sum by the key; join",
+        None,
+        [f"{_NIGHTLY}: sum by the key", f"{_NIGHTLY}: join with the users"],
+    ),
+    (
+        "Nightly table: look up 1 key; 1,000 keys",
+        None,
+        [f"{_NIGHTLY}: look up 1 key", f"{_NIGHTLY}: look up 1,000 keys"],
+    ),
+    (
+        "Nightly table: delete 1 user; 100 users",
+        None,
+        [f"delete {users} from the nightly table" for users in ("1 user", "100 users")],
+    ),
+    (
+        "Upsert 100 rows; 15,000 rows into orders",
+        None,
+        [f"upsert {count:,} rows into orders" for count in (100, 15_000)],
+    ),
     (
         "lineitem into 64 buckets; sorted",
         None,

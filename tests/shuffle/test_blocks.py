@@ -77,7 +77,7 @@ NESTED = pa.list_(pa.struct({"flag": pa.bool_(), "words": pa.large_list(pa.strin
     st.lists(st.booleans(), min_size=3, max_size=3),
 )
 def test_nested_values_passed_through_or_not(chunks, repeats):
-    schema = pa.schema([to_passthrough_field(pa.field("a", NESTED), repeats, False)])
+    schema = pa.schema([to_passthrough_field(pa.field("a", NESTED), repeats)])
     # Under a null struct, pyarrow makes codes that its own full validation refuses.
     check([pa.table([pa.array(chunk, schema.types[0])], schema=schema) for chunk in chunks], full=False)
 
@@ -85,7 +85,7 @@ def test_nested_values_passed_through_or_not(chunks, repeats):
 @pytest.mark.parametrize("entries", [1, 100, 300, 70_000])
 def test_passthrough_dictionaries_merge_into_the_entries_in_use(entries):
     schema, random = (
-        pa.schema([to_passthrough_field(pa.field("a", pa.string()), [True], False)]),
+        pa.schema([to_passthrough_field(pa.field("a", pa.string()), [True])]),
         np.random.default_rng(0),
     )
 

@@ -21,7 +21,7 @@ from fastpart.errors import FooterError
 from fastpart.io.commit.single_file import replace_atomically
 from fastpart.io.formats.access import format_from_name, suffix_of
 from fastpart.io.formats.compression import CODECS_BY_SUFFIX
-from fastpart.io.formats.interface import FileFormat, FileWriter, WriteOptions, WriteTable
+from fastpart.io.formats.interface import FileFormat, FileWriteOptions, FileWriter, WriteTable
 from fastpart.io.formats.job_cache import JobCache
 from fastpart.io.formats.parquet.writer import ParquetOptions, ParquetWriter
 from fastpart.io.formats.registry import DEFAULT_FORMAT, FORMATS, get_format
@@ -227,7 +227,7 @@ class Sink:
 
     def prepare_writer(self, schema: pa.Schema) -> FileWriter:
         """Return the writer for a schema. All of a job's files have the same one, so it is made once."""
-        options = WriteOptions(self.compression, self.row_group_bytes, self.delimiter, self.parquet)
+        options = FileWriteOptions(self.compression, self.row_group_bytes, self.delimiter, self.parquet)
         key = id(schema), self.format, options
         writer = self._writers.get(key)
         if writer is None:

@@ -131,7 +131,7 @@ class SmallFileReader(ABC):
 
 
 @dataclass(frozen=True)
-class WriteOptions:
+class FileWriteOptions:
     """How a job's files are written. Each format uses the members that apply to it."""
 
     compression: str
@@ -206,7 +206,7 @@ class FileFormat(ABC):
         """Yield the wanted columns, in the order of the file's rows."""
 
     @abstractmethod
-    def make_writer(self, schema: pa.Schema, options: WriteOptions) -> FileWriter:
+    def make_writer(self, schema: pa.Schema, options: FileWriteOptions) -> FileWriter:
         """Prepare to write a job's files."""
 
     def make_small_file_reader(self, example: FileMetadata, columns: Sequence[int]) -> SmallFileReader | None:

@@ -11,10 +11,10 @@ from fastpart._arrow.metadata import drop_stale_metadata
 from fastpart.io.formats.interface import (
     FileFormat,
     FileMetadata,
+    FileWriteOptions,
     FileWriter,
     MetadataRequest,
     ReadRequest,
-    WriteOptions,
     WriteTable,
 )
 from fastpart.keys.types import map_type, strip_encoding
@@ -45,7 +45,7 @@ class IpcFormat(FileFormat):
             for part, _ in slice_by_bytes(batch.select(wanted_order), request.budget.batch_bytes):
                 yield part
 
-    def make_writer(self, schema: pa.Schema, options: WriteOptions) -> FileWriter:
+    def make_writer(self, schema: pa.Schema, options: FileWriteOptions) -> FileWriter:
         return _IpcWriter(schema, options.compression)
 
 

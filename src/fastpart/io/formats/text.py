@@ -13,10 +13,10 @@ from fastpart.io.formats.csv.writer import contains_any, format_values, join_lin
 from fastpart.io.formats.interface import (
     FileFormat,
     FileMetadata,
+    FileWriteOptions,
     FileWriter,
     MetadataRequest,
     ReadRequest,
-    WriteOptions,
     WriteTable,
 )
 from fastpart.keys.names import has_column
@@ -45,7 +45,7 @@ class TextFormat(FileFormat):
                 values = pc.utf8_rtrim(pa.array(lines, pa.string()), "\r\n")
                 yield pa.record_batch({_COLUMN: values}).select(request.columns)
 
-    def make_writer(self, schema: pa.Schema, options: WriteOptions) -> FileWriter:
+    def make_writer(self, schema: pa.Schema, options: FileWriteOptions) -> FileWriter:
         return _LineWriter(schema)
 
     def choose_for_keys(self, keys: Sequence[str]) -> str:

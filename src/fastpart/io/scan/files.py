@@ -26,8 +26,9 @@ from fastpart.io.scan.file_schemas import (
     find_partition_columns,
     merge_file_schemas,
 )
-from fastpart.io.scan.fragments import Fragment, choose_passthrough_schema, plan_prefetch
+from fastpart.io.scan.fragments import Fragment, plan_prefetch
 from fastpart.io.scan.inferred_types import COMPARED, ORDERED, InferredType, check_merged_type
+from fastpart.io.scan.passthrough_schema import choose_passthrough_schema
 from fastpart.io.scan.snapshots import Snapshot, retry_after_commits, take_snapshot
 from fastpart.io.scan.source import Source
 from fastpart.io.storage.location import Location, PathLike, locate

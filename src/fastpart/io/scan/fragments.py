@@ -1,7 +1,6 @@
 """A file, or some row groups of one, read under the schema of the source that it belongs to."""
 
-import logging
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,9 +20,7 @@ from fastpart.io.formats.interface import FileFormat, FileMetadata, RowGroupStat
 from fastpart.io.formats.job_cache import JobCache, Value
 from fastpart.io.formats.parquet.passthrough import (
     cast_to_passthrough,
-    has_passthrough_text,
     is_passthrough,
-    to_passthrough_field,
 )
 from fastpart.io.formats.registry import get_format
 from fastpart.io.partition_paths import folder_values
@@ -41,9 +38,7 @@ from fastpart.keys import spark_type_name
 from fastpart.keys.buffers import from_numbers, from_parts
 from fastpart.keys.casts import cast_exactly, cast_physical_form
 from fastpart.keys.names import find_column, has_column, match_names, resolve_names
-from fastpart.keys.types import is_alike, with_new_fields
-
-logger = logging.getLogger(__name__)
+from fastpart.keys.types import with_new_fields
 
 _MIN_FETCHES_AHEAD = 4  # Each fetch is small enough that so many fit in the memory for prefetching.
 _NEW_COLUMN_HINT = "Select the columns to read; or have the manifest take it in, by a compaction in place or a write with add_columns=True"
@@ -450,54 +445,6 @@ def _to_text_array(text: str | None) -> pa.Array:
         return pa.nulls(1, pa.string())
     data = text.encode()
     return from_parts(pa.string(), 1, None, np.array([0, len(data)], np.int32), data)
-
-
-def choose_passthrough_schema(
-    fragments: Sequence[Fragment],
-    schema: pa.Schema,
-    written_types: Mapping[str, pa.DataType],
-) -> pa.Schema:
-    """Give passthrough forms to those columns that will be written as ``written_types`` and that gain by it.
-
-    If no column changes, the result is ``schema`` itself.
-    """
-    if (
-        not fragments
-        or not fragments[0].file_format.takes_passthrough
-        or len(set(schema.names)) < len(schema)
-    ):
-        return schema
-    fields = {column.name: column for column in schema}
-    candidates = {
-        name: written for name, written in written_types.items() if is_alike(fields[name].type, written)
-    }
-    text_columns = [
-        name
-        for name, written in candidates.items()
-        if has_passthrough_text(written) and has_passthrough_text(fields[name].type)
-    ]
-    repetitive = _find_repetitive_text(fragments, text_columns) if text_columns else {}
-    changed = {}
-    for name, written in candidates.items():
-        if name in repetitive or pa.types.is_decimal(written):
-            column = to_passthrough_field(fields[name].with_type(written), repetitive.get(name, ()))
-            if is_passthrough(column):
-                changed[name] = column
-    if not changed:
-        return schema
-    logger.debug("reading the columns %s as dictionaries or decimal64", list(changed))
-    return pa.schema((fields | changed).values(), schema.metadata)
-
-
-def _find_repetitive_text(fragments: Sequence[Fragment], columns: list[str]) -> dict[str, Sequence[bool]]:
-    """Tell for each leaf of these columns whether it repeats, going by the largest file."""
-    largest = max(fragments, key=lambda fragment: fragment.size).open(keeps_footer=True)
-    leaf_flags = largest.file_format.find_repetitive_text(largest.metadata)
-    file_names = largest.metadata.schema.names
-    return {
-        name: leaf_flags.get(file_names[position], ())
-        for name, position in largest.find_file_columns(columns).items()
-    }
 
 
 def select_fields(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:

@@ -17,7 +17,8 @@ from fastpart.io.formats.access import hold_file, inspect_file
 from fastpart.io.formats.interface import FileMetadata
 from fastpart.io.formats.job_cache import JobCache
 from fastpart.io.scan.column_mapping import ScanCache
-from fastpart.io.scan.fragments import Fragment, choose_passthrough_schema
+from fastpart.io.scan.fragments import Fragment
+from fastpart.io.scan.passthrough_schema import choose_passthrough_schema
 from fastpart.io.sink import Sink
 from fastpart.layouts.changing import RowsToRemove
 from fastpart.layouts.folder.compaction.mergeable import RewriteCheck

@@ -7,7 +7,8 @@ from dataclasses import replace
 import pyarrow as pa
 
 from fastpart._arrow.metadata import GEO, PANDAS, shared_metadata
-from fastpart.io.scan.fragments import choose_passthrough_schema, select_fields
+from fastpart.io.scan.fragments import select_fields
+from fastpart.io.scan.passthrough_schema import choose_passthrough_schema
 from fastpart.io.scan.pruning import ExpressionFilter
 from fastpart.lineage.operators.expressions import Filter
 from fastpart.lineage.operators.file_scans import FileScan

@@ -15,10 +15,10 @@ from fastpart.io.formats.csv.writer import CsvWriter
 from fastpart.io.formats.interface import (
     FileFormat,
     FileMetadata,
+    FileWriteOptions,
     FileWriter,
     MetadataRequest,
     ReadRequest,
-    WriteOptions,
 )
 from fastpart.io.storage.fetch import open_unchanged
 from fastpart.io.storage.location import Location
@@ -53,7 +53,7 @@ class CsvFormat(FileFormat):
         reader = CsvReader(request.metadata.header, _options_for(file, request.csv), reopen)
         return reader.read(decompress(file, stream, request.buffer_bytes), request.columns)
 
-    def make_writer(self, schema: pa.Schema, options: WriteOptions) -> FileWriter:
+    def make_writer(self, schema: pa.Schema, options: FileWriteOptions) -> FileWriter:
         return CsvWriter(schema, options.delimiter)
 
     def check_schemas(self, files: Sequence[tuple[Location, pa.Schema]]) -> None:

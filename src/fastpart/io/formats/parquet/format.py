@@ -11,12 +11,12 @@ from fastpart._arrow.metadata import PANDAS
 from fastpart.io.formats.interface import (
     FileFormat,
     FileMetadata,
+    FileWriteOptions,
     FileWriter,
     MetadataRequest,
     ReadRequest,
     SmallFileReader,
     StatisticsReader,
-    WriteOptions,
 )
 from fastpart.io.formats.job_cache import JobCache
 from fastpart.io.formats.logical_types import LogicalTypes
@@ -80,7 +80,7 @@ class ParquetFormat(FileFormat):
     def read_batches(self, stream: pa.NativeFile, request: ReadRequest) -> Iterator[pa.RecordBatch]:
         return read_parquet(stream, request)
 
-    def make_writer(self, schema: pa.Schema, options: WriteOptions) -> FileWriter:
+    def make_writer(self, schema: pa.Schema, options: FileWriteOptions) -> FileWriter:
         return ParquetWriter(schema, options.compression, options.parquet, options.row_group_bytes)
 
     def make_small_file_reader(self, example: FileMetadata, columns: Sequence[int]) -> SmallFileReader | None:

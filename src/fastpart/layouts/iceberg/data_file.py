@@ -175,6 +175,10 @@ class DataFile(Fragment):
         )  # One that is not open comes here again once it is.
         yield from batches if deleted is None else drop_rows(batches, deleted, self.first_row)
 
+    @property
+    def has_deleted_rows(self) -> bool:
+        return bool(self.delete_files)
+
     def read_deleted_rows(self) -> RowSet | None:
         """Its delete files are read batch by batch, so that only one bit for each row is held."""
         if not self.delete_files:

@@ -18,7 +18,6 @@ from fastpart._runtime.pipeline import run_ahead
 from fastpart._runtime.threads import work_and_fetch
 from fastpart._sizes import format_size
 from fastpart.errors import FooterError
-from fastpart.io.commit.single_file import replace_atomically
 from fastpart.io.formats.access import format_from_name, suffix_of
 from fastpart.io.formats.compression import CODECS_BY_SUFFIX
 from fastpart.io.formats.interface import FileFormat, FileWriteOptions, FileWriter, WriteTable
@@ -159,8 +158,10 @@ class Sink:
 
     def write_file(self, file: Location, schema: pa.Schema, batches: Iterable[Any]) -> None:
         """Write one file. It appears whole or not at all."""
+        from fastpart.io.commit.single_file import replace_atomically
 
         def create(number: int) -> AbstractContextManager[pa.NativeFile]:
+
             if number > 0:
                 raise ValueError(
                     f"{file} would pass {format_size(file.store.max_file_bytes or 0)}, the most for one file on a store"

@@ -6,18 +6,20 @@ implementations: `folder.table.FolderTable` for Spark's and Hive's layouts, and 
 """
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from fastpart.io.options import ReadOptions
 from fastpart.io.scan.files import Files
 from fastpart.io.storage.location import Location
 from fastpart.keys import Types
 from fastpart.layouts.bucketed_files import BucketedFiles
-from fastpart.layouts.changing import TableEditor
-from fastpart.layouts.compacting import CompactionOptions, FileMerger
 from fastpart.layouts.description import StatedLayout, TableLayout
-from fastpart.layouts.verifying import TableToVerify
-from fastpart.layouts.writing import PreparedWrite, WriteOptions
+
+if TYPE_CHECKING:  # These are imported where they are used, so that a look-up starts sooner.
+    from fastpart.layouts.changing import TableEditor
+    from fastpart.layouts.compacting import CompactionOptions, FileMerger
+    from fastpart.layouts.verifying import TableToVerify
+    from fastpart.layouts.writing import PreparedWrite, WriteOptions
 
 
 class OpenedTable(NamedTuple):
@@ -43,22 +45,22 @@ class TableHandle(ABC):
         """Open the table for `Dataset.read`. Return plain files if it has no buckets, or none that can be kept."""
 
     @abstractmethod
-    def prepare_write(self, source: Any, options: WriteOptions) -> PreparedWrite:
+    def prepare_write(self, source: Any, options: "WriteOptions") -> "PreparedWrite":
         """Open a source under the table's column names and types, and make the writer for its rows.
 
         It changes nothing, and refuses whatever can be refused before the rows are read.
         """
 
     @abstractmethod
-    def prepare_change(self, source: Any, options: WriteOptions) -> TableEditor:
+    def prepare_change(self, source: Any, options: "WriteOptions") -> "TableEditor":
         """List the table's newest state for an upsert from ``source``, or for a delete if that is None. It changes nothing."""
 
     @abstractmethod
-    def list_files_to_verify(self, stated: StatedLayout) -> TableToVerify:
+    def list_files_to_verify(self, stated: StatedLayout) -> "TableToVerify":
         """List the data files, each with what the table claims of its rows and the problems that its metadata shows."""
 
     @abstractmethod
-    def prepare_compaction(self, options: CompactionOptions) -> FileMerger[Any]:
+    def prepare_compaction(self, options: "CompactionOptions") -> "FileMerger[Any]":
         """Find the sets of files that may merge, and make what merges and commits them. It changes nothing."""
 
     @abstractmethod

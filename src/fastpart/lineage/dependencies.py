@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
 from itertools import chain
-from typing import Any, NamedTuple, Self, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
 
 import numpy as np
 import pyarrow as pa
@@ -19,9 +19,10 @@ from fastpart.keys.buffers import from_numbers
 from fastpart.keys.names import Names, SortBy, resolve_names
 from fastpart.lineage.placement import PendingRanges, resolve_partitioner
 from fastpart.partitioners import Partitioner, RangePartitioner
-from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.routing import count_parts
-from fastpart.shuffle.spec import ShuffleSpec
+
+if TYPE_CHECKING:  # These are imported where they are used, so that a look-up starts sooner.
+    from fastpart.shuffle.bound_spec import BoundSpec
 
 
 class Spans(NamedTuple):
@@ -234,7 +235,7 @@ class ShuffleDependency(Dependency):
     map_side_combine: bool
     rule: Partitioner | PendingRanges
     # The settings bound to the parent's schema, with a stand-in for ranges that are yet to be sampled.
-    unsampled_spec: BoundSpec
+    unsampled_spec: "BoundSpec"
 
     def __init__(
         self,
@@ -249,6 +250,9 @@ class ShuffleDependency(Dependency):
         sort_by: SortBy | None = None,
         types: Types = None,
     ) -> None:
+        from fastpart.shuffle.bound_spec import BoundSpec
+        from fastpart.shuffle.spec import ShuffleSpec
+
         options = {
             "serializer": serializer,
             "key_ordering": key_ordering,
@@ -278,8 +282,10 @@ class ShuffleDependency(Dependency):
         return self.unsampled_spec.schema
 
     @property
-    def bound_spec(self) -> BoundSpec:
+    def bound_spec(self) -> "BoundSpec":
         """The settings to run with. Asking samples a sort's ranges, if no job has yet."""
+        from fastpart.shuffle.bound_spec import BoundSpec
+
         if self.rule is self.unsampled_spec.spec.partitioner:
             return self.unsampled_spec
         return BoundSpec(replace(self.unsampled_spec.spec, partitioner=self.partitioner), self.parent.schema)

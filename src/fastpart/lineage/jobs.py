@@ -24,12 +24,9 @@ from fastpart.lineage.engines.small_jobs import explain_need_for_tasks, run_smal
 from fastpart.lineage.engines.threads import ThreadEngine
 from fastpart.lineage.operators.base import PartitionedTable
 from fastpart.lineage.operators.file_scans import FileScan
-from fastpart.lineage.operators.rows import Cast
-from fastpart.lineage.operators.sampling import find_ranges
 from fastpart.lineage.operators.scans import StreamScan, TableScan, TableSlice
 from fastpart.lineage.placement import PendingRanges
 from fastpart.lineage.plan import Node, plan_narrow_step, plan_scan
-from fastpart.lineage.stage_text import describe_stages
 from fastpart.lineage.stages import Stage, cut_stages, find_last_readers
 
 logger = logging.getLogger(__name__)
@@ -198,6 +195,8 @@ class PlanSource(Source):
 
 def plan_source(source: Source, budget: Budget) -> Node:
     """Return a plan that reads any source, in as many tasks as suit the threads."""
+    from fastpart.lineage.operators.rows import Cast
+
     if isinstance(source, PlanSource):
         node = source.node
         if not source.schema.equals(node.schema):
@@ -212,12 +211,16 @@ def plan_source(source: Source, budget: Budget) -> Node:
 
 
 def _log_plan(stages: list[Stage], how: str) -> None:
+    from fastpart.lineage.stage_text import describe_stages
+
     if logger.isEnabledFor(logging.DEBUG):
         logger.debug("Running this plan %s:\n%s", how, describe_stages(stages))
 
 
 def _run_parent_stages(engine: Engine, stages: list[Stage]) -> None:
     """Run every stage but the result's, and release each shuffle after the last stage that reads it."""
+    from fastpart.lineage.operators.sampling import find_ranges
+
     released_after = defaultdict(list)
     for dependency, stage_id in find_last_readers(stages).items():
         released_after[stage_id].append(dependency)

@@ -1,7 +1,7 @@
 """The table interface for a folder in Spark's or Hive's layout."""
 
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastpart.io.commit.journal import MANIFEST
 from fastpart.io.formats.registry import DEFAULT_FORMAT
@@ -12,14 +12,16 @@ from fastpart.io.storage.location import Location, locate
 from fastpart.keys import Types
 from fastpart.keys.names import as_names
 from fastpart.layouts.bucketed_files import BucketedFiles
-from fastpart.layouts.changing import TableEditor
-from fastpart.layouts.compacting import CompactionOptions, FileMerger
 from fastpart.layouts.description import StatedLayout
 from fastpart.layouts.folder.reading import group_by_bucket, infer_layout, open_all_files
 from fastpart.layouts.folder.registry import find_layout
 from fastpart.layouts.table import OpenedTable, TableHandle
-from fastpart.layouts.verifying import TableToVerify
-from fastpart.layouts.writing import PreparedWrite, WriteOptions
+
+if TYPE_CHECKING:  # These are imported where they are used, so that a look-up starts sooner.
+    from fastpart.layouts.changing import TableEditor
+    from fastpart.layouts.compacting import CompactionOptions, FileMerger
+    from fastpart.layouts.verifying import TableToVerify
+    from fastpart.layouts.writing import PreparedWrite, WriteOptions
 
 
 class FolderTable(TableHandle):
@@ -63,22 +65,22 @@ class FolderTable(TableHandle):
         bucketed = _open_by_manifest(snapshots[0], types) if keeps_buckets and may_be_table else None
         return bucketed or open_snapshots(snapshots, reading, types=types)
 
-    def prepare_write(self, source: Any, options: WriteOptions) -> PreparedWrite:
+    def prepare_write(self, source: Any, options: "WriteOptions") -> "PreparedWrite":
         from fastpart.layouts.folder.write.preparing import prepare_write
 
         return prepare_write(source, self._path, self._folder, options)
 
-    def prepare_change(self, source: Any, options: WriteOptions) -> TableEditor:
+    def prepare_change(self, source: Any, options: "WriteOptions") -> "TableEditor":
         from fastpart.layouts.folder.editor import FolderEditor
 
         return FolderEditor(self._folder, source, options)
 
-    def list_files_to_verify(self, stated: StatedLayout) -> TableToVerify:
+    def list_files_to_verify(self, stated: StatedLayout) -> "TableToVerify":
         from fastpart.layouts.folder.verifying import list_files_to_verify
 
         return list_files_to_verify(self._folder, stated)
 
-    def prepare_compaction(self, options: CompactionOptions) -> FileMerger[Any]:
+    def prepare_compaction(self, options: "CompactionOptions") -> "FileMerger[Any]":
         from fastpart.layouts.folder.compaction.merger import FolderMerger
 
         out = None if options.out is None else locate(options.out, self._filesystem)

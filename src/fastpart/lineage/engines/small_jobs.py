@@ -12,9 +12,7 @@ from fastpart.lineage.operators.exchange import calls_user_code, shuffle_table
 from fastpart.lineage.placement import resolve_partitioner
 from fastpart.lineage.plan import Node
 from fastpart.lineage.stages import list_parents_first
-from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.routing import route_rows
-from fastpart.shuffle.spec import ShuffleSpec
 
 # With fewer partitions than this, or more bytes in each, the tasks' own cost does not matter.
 _MIN_PARTITIONS = 5
@@ -97,6 +95,9 @@ def _run_node(node: Node, parents: list[PartitionedTable], budget: Budget) -> Pa
 
 def _partition_result(node: Node, rows: pa.Table) -> PartitionedTable:
     """Move rows to the partitions of the node's placement, and keep their order within each."""
+    from fastpart.shuffle.bound_spec import BoundSpec
+    from fastpart.shuffle.spec import ShuffleSpec
+
     placement = node.placement
     assert placement is not None
     spec = BoundSpec(

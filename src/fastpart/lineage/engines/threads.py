@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,17 +29,18 @@ from fastpart.lineage.operators.exchange import run_map_side, run_reduce_side
 from fastpart.lineage.operators.file_scans import FileScan
 from fastpart.lineage.stages import Stage, find_last_readers
 from fastpart.partitioners import PartitionIdPassthrough
-from fastpart.shuffle.bound_spec import BoundSpec
-from fastpart.shuffle.shuffler import Shuffle
-from fastpart.shuffle.spec import ShuffleSpec
+
+if TYPE_CHECKING:  # These are imported where they are used, so that a look-up starts sooner.
+    from fastpart.shuffle.bound_spec import BoundSpec
+    from fastpart.shuffle.shuffler import Shuffle
 
 # A round-robin shuffle combines nothing, so larger blocks would only hold more memory.
 _MAX_ROUND_ROBIN_BLOCK_BYTES = 16 << 20
 
 
 class _ShuffleOutput(NamedTuple):
-    shuffle: Shuffle
-    reduce_in_task: BoundSpec | None  # The reduce side, if the shuffle leaves it to the task that reads.
+    shuffle: "Shuffle"
+    reduce_in_task: "BoundSpec | None"  # The reduce side, if the shuffle leaves it to the task that reads.
 
 
 class _PartitionReader:
@@ -87,6 +88,10 @@ class ThreadEngine:
             )
 
     def write_shuffle(self, stage: Stage, dependency: ShuffleDependency) -> None:
+        from fastpart.shuffle.bound_spec import BoundSpec
+        from fastpart.shuffle.shuffler import Shuffle
+        from fastpart.shuffle.spec import ShuffleSpec
+
         spec = stored_spec = dependency.bound_spec
         reduce_in_task = None
         if spec.combiner is not None and spec.combiner.calls_user_functions:

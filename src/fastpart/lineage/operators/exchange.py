@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from types import GeneratorType
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -15,16 +16,15 @@ from fastpart.keys.names import SortColumn
 from fastpart.keys.row_numbers import map_with_row_offsets
 from fastpart.lineage.operators.base import PartitionedTable
 from fastpart.partitioners import PartitionIdPassthrough
-from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.merging import FAN_IN, merge_streams
-from fastpart.shuffle.range_sort import try_sort_into_ranges
 from fastpart.shuffle.routing import Ids, Routing
-from fastpart.shuffle.shuffler import Shuffle
-from fastpart.shuffle.within_partition import bind_single_partition_spec, shuffle_within_partition
+
+if TYPE_CHECKING:  # These are imported where they are used, so that a look-up starts sooner.
+    from fastpart.shuffle.bound_spec import BoundSpec
 
 
 def run_map_side(
-    spec: BoundSpec, partition: int, batches: Batches, block_bytes: int
+    spec: "BoundSpec", partition: int, batches: Batches, block_bytes: int
 ) -> Iterator[tuple[pa.Table, Ids]]:
     """Yield one of the parent's partitions as blocks, each with the partition ids of its rows."""
     tables = merge_small_tables(batches, block_bytes)
@@ -37,8 +37,10 @@ def run_map_side(
         rows_before += table.num_rows
 
 
-def run_reduce_side(spec: BoundSpec, blocks: Iterable[pa.RecordBatch], budget: Budget) -> Batches:
+def run_reduce_side(spec: "BoundSpec", blocks: Iterable[pa.RecordBatch], budget: Budget) -> Batches:
     """Yield one finished partition, given its blocks in the order of their source partitions."""
+    from fastpart.shuffle.shuffler import Shuffle
+
     if not spec.order:
         yield from blocks
         return
@@ -48,15 +50,17 @@ def run_reduce_side(spec: BoundSpec, blocks: Iterable[pa.RecordBatch], budget: B
         yield from shuffle.read(0)
 
 
-def calls_user_code(spec: BoundSpec) -> bool:
+def calls_user_code(spec: "BoundSpec") -> bool:
     """Tell whether a shuffle has the user's own serializer or aggregator."""
     if not type(spec.spec.serializer).__module__.startswith("fastpart."):
         return True
     return spec.combiner is not None and spec.combiner.calls_user_functions
 
 
-def shuffle_table(spec: BoundSpec, rows: pa.Table, ids: Ids | None = None) -> PartitionedTable:
+def shuffle_table(spec: "BoundSpec", rows: pa.Table, ids: Ids | None = None) -> PartitionedTable:
     """Run both sides of a shuffle on a table in memory. ``ids`` take the place of the partitioner's."""
+    from fastpart.shuffle.range_sort import try_sort_into_ranges
+
     if not rows.num_rows:
         return PartitionedTable(
             pa.Table.from_batches([], spec.schema), np.zeros(spec.num_parts + 1, np.int64)
@@ -68,8 +72,10 @@ def shuffle_table(spec: BoundSpec, rows: pa.Table, ids: Ids | None = None) -> Pa
     return PartitionedTable(*spec.reduce(block, Routing(block_ids, spec.num_parts)))
 
 
-def shuffle_within_all_partitions(spec: BoundSpec, table: PartitionedTable) -> PartitionedTable:
+def shuffle_within_all_partitions(spec: "BoundSpec", table: PartitionedTable) -> PartitionedTable:
     """Do what `shuffle_within_partition` does, to every partition of a table in one pass."""
+    from fastpart.shuffle.bound_spec import BoundSpec
+
     count = table.num_partitions
     ids = np.arange(count, dtype=np.int32).repeat(np.diff(table.offsets))
     # The spec is bound to a single partition, and would refuse the ids of the others.
@@ -81,6 +87,8 @@ def merge_sorted_streams(
     schema: pa.Schema, order: Sequence[str], streams: Sequence[Batches], budget: Budget
 ) -> Batches:
     """Merge streams that each ascend by ``order``. If there are too many to hold open, sort their rows instead."""
+    from fastpart.shuffle.within_partition import bind_single_partition_spec, shuffle_within_partition
+
     try:
         if not order or len(streams) == 1:
             yield from chain.from_iterable(streams)

@@ -27,10 +27,8 @@ from fastpart.io.scan.reading import FragmentReader
 from fastpart.layouts.row_checks import BucketSpec
 from fastpart.lineage.arithmetic import divide_rounding_up
 from fastpart.lineage.operators.exchange import close_all, merge_sorted_streams
-from fastpart.lineage.operators.partition_sorts import PartitionSort
 from fastpart.lineage.operators.scans import Scan
 from fastpart.shuffle.merging import FAN_IN
-from fastpart.shuffle.within_partition import bind_single_partition_spec
 
 logger = logging.getLogger(__name__)
 
@@ -115,6 +113,9 @@ def _read_in_order(
     reader: FragmentReader, group: FileGroup, files: list[list[Fragment]], spec: BucketSpec, schema: pa.Schema
 ) -> Batches:
     """Yield the rows of several sorted files in the spec's order. In a tie, the earlier file comes first."""
+    from fastpart.lineage.operators.partition_sorts import PartitionSort
+    from fastpart.shuffle.within_partition import bind_single_partition_spec
+
     merge_budget = reader.budget.for_merge
     if not group.is_merged_as_streams(min(merge_budget.spill_threshold_bytes, _MAX_UNSTREAMED_BYTES)):
         sort = PartitionSort(

@@ -96,7 +96,7 @@ cdef inline Outcome group_part(const Keys *keys, bint strings, int64_t start, in
 
 
 cdef bint group_dense_integers(const Keys *keys, int64_t start, int64_t stop, int32_t *groups, int64_t *first_rows,
-                              int64_t *num_groups) noexcept nogil:
+                               int64_t *num_groups) noexcept nogil:
     """Group numbers that lie close together, as ids and dates often do, by direct indexing; or return False."""
     cdef const uint8_t *items = keys.items
     cdef uint64_t low = read64(items + 8 * start), high = low, index
@@ -130,7 +130,8 @@ def group_rows(keys, bounds, int64_t expected=0):
     cdef Keys view = read_keys(keys)
     cdef int64_t part, start, stop, num_groups = 0
     longest_part(part_bounds, view.rows)
-    if not part_bounds.shape[0] or part_bounds[0] or part_bounds[part_bounds.shape[0] - 1] != view.rows or view.rows >= 1LL << 31:
+    if (not part_bounds.shape[0] or part_bounds[0] or part_bounds[part_bounds.shape[0] - 1] != view.rows
+            or view.rows >= 1LL << 31):
         raise ValueError("the parts must cover the rows, which must be fewer than 2**31")
     group_array, first_array = pooled(view.rows, np.int32), pooled(view.rows, np.int64)
     cdef int32_t[::1] groups = group_array

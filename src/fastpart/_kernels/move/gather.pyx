@@ -69,7 +69,7 @@ cdef struct DictionaryEntry:
 @cython.final
 @cython.internal
 cdef class Arena:
-    """A bump allocator over a few buffers from Arrow's pool, so that the GIL is seldom needed. All are freed with it."""
+    """A bump allocator over a few buffers from Arrow's pool, so that the GIL is seldom needed. It frees them all."""
 
     cdef list buffers
     cdef uint8_t *start
@@ -130,7 +130,7 @@ cdef hot gather_values(Rows rows, uint8_t *out, int64_t width) noexcept nogil:
 
 
 cdef hot remap_indices(const uint8_t *codes, int64_t width, int64_t start, int64_t stop, const int32_t *remap,
-                   uint64_t last, const int32_t *targets, int32_t *out) noexcept nogil:
+                       uint64_t last, const int32_t *targets, int32_t *out) noexcept nogil:
     """Map dictionary indices through ``remap``. An index under a null may be anything, so each is clamped."""
     cdef int64_t row
     if width == 1 and not targets:
@@ -145,7 +145,8 @@ cdef int64_t gather_offsets(Rows rows, uint8_t *out, int64_t width) except -1 no
     """Return the bytes, or the items, that the rows have in all."""
     cdef int64_t index, total = 0
     for index in range(rows.num_slices):
-        total += offset_of(rows.slices + index, width, rows.slices[index].rows) - offset_of(rows.slices + index, width, 0)
+        total += offset_of(rows.slices + index, width, rows.slices[index].rows)
+        total -= offset_of(rows.slices + index, width, 0)
     if width == 8:
         gather_offsets_of_width(rows, out, 8)
     elif total <= INT32_MAX:
@@ -158,7 +159,7 @@ cdef int64_t gather_offsets(Rows rows, uint8_t *out, int64_t width) except -1 no
 @cython.final
 @cython.internal
 cdef class GatherCall:
-    """The memory of one call of `Gatherer.gather`: the result's, scratch space and a hash table. A failure frees all."""
+    """The memory of one `Gatherer.gather` call: the result's, scratch space and a hash table. A failure frees all."""
 
     cdef Arena arena, scratch
     cdef Table table
@@ -222,7 +223,8 @@ cdef class GatherCall:
             array.children[0] = self.gather_array(node + 1, child_rows)
         return array
 
-    cdef int find_child_rows(self, Rows rows, int64_t child, int64_t width, int64_t offset_width, Rows *out) except -1 nogil:
+    cdef int find_child_rows(self, Rows rows, int64_t child, int64_t width, int64_t offset_width,
+                             Rows *out) except -1 nogil:
         """Find the rows of a struct's field or, given the width of its offsets, of a list's items."""
         cdef Slice *slices = <Slice *>self.scratch.allocate(rows.num_slices * sizeof(Slice))
         cdef Slice source
@@ -231,7 +233,8 @@ cdef class GatherCall:
         for index in range(rows.num_slices):
             source = rows.slices[index]
             if offset_width:
-                source.first, source.rows = offset_of(&source, offset_width, 0), offset_of(&source, offset_width, source.rows)
+                source.first, source.rows = (offset_of(&source, offset_width, 0),
+                                             offset_of(&source, offset_width, source.rows))
                 source.rows -= source.first
             if source.rows:  # An empty array may lack its buffers.
                 source.array = source.array.children[child]
@@ -251,7 +254,8 @@ cdef class GatherCall:
         if not is_valid(dictionary, code):
             raise ValueError("a dictionary holds a null")
         cdef int64_t begin = number_at(dictionary.buffers[1], 4, code)
-        cdef DictionaryEntry entry = DictionaryEntry(dictionary.buffers[2] + begin, number_at(dictionary.buffers[1], 4, code + 1) - begin)
+        cdef DictionaryEntry entry = DictionaryEntry(dictionary.buffers[2] + begin,
+                                                     number_at(dictionary.buffers[1], 4, code + 1) - begin)
         cdef int64_t end = number_at(dictionary.buffers[1], 4, dictionary.offset + dictionary.length)
         self.reserve_entries(self.num_entries + 1)
         cdef uint64_t entry_hash = hash_string(entry.text, entry.size, end - begin, SEED)
@@ -305,12 +309,15 @@ cdef class GatherCall:
             max_remap_entries = max(max_remap_entries, min(entries, MAX_ENTRIES_PER_ROW * rows.slices[index].rows))
         cdef int32_t *remap_buffer = <int32_t *>self.scratch.allocate(4 * max_remap_entries)
         free(self.table.slots)
-        self.table, self.entries, self.num_entries = Table(NULL, 0), <DictionaryEntry *>self.scratch.allocate(max_entries * sizeof(DictionaryEntry)), 0
+        self.entries = <DictionaryEntry *>self.scratch.allocate(max_entries * sizeof(DictionaryEntry))
+        self.table, self.num_entries = Table(NULL, 0), 0
         self.reserve_entries(min(max_entries, max_remap_entries) + 1)
         for index in range(rows.num_slices):
             source = rows.slices[index]
             entries = source.array.dictionary.length
-            remap = <int32_t *>memset(remap_buffer, 0xFF, 4 * entries) if entries <= MAX_ENTRIES_PER_ROW * source.rows else NULL
+            remap = NULL
+            if entries <= MAX_ENTRIES_PER_ROW * source.rows:
+                remap = <int32_t *>memset(remap_buffer, 0xFF, 4 * entries)
             self.remap_slice(source, remap, targets, out)
             if targets:
                 targets += source.rows
@@ -385,7 +392,8 @@ cdef class Gatherer:
         cdef int64_t index, column
         cdef char letter
         self.exported, self.nodes, self.root_nodes = [], nodes, root_nodes
-        self.widths, self.batches = np.empty((len(root_nodes), len(batches)), np.int64), np.empty(len(batches), np.uintp)
+        self.widths = np.empty((len(root_nodes), len(batches)), np.int64)
+        self.batches = np.empty(len(batches), np.uintp)
         for index, batch in enumerate(batches):
             schema_capsule, array = batch.__arrow_c_array__()
             self.exported.append(array)
@@ -429,7 +437,8 @@ cdef class Gatherer:
                 raise ValueError("there is no such column")
             size += BYTES_PER_NODE * self.node(column).size
             for index in range(num_batches):
-                size += count_bytes(self.node(column), self.array(index, column), starts[index], stops[index] - starts[index])
+                size += count_bytes(self.node(column), self.array(index, column), starts[index],
+                                    stops[index] - starts[index])
         if order is not None and order.shape[0] != count:
             raise ValueError("an order must name each row once")
         cdef bint has_order = order is not None and count > 0
@@ -453,7 +462,8 @@ cdef class Gatherer:
                                          self.widths[columns[column], index])
                     if stops[index] > starts[index]:
                         used += 1
-                batch.children[column] = call.gather_array(self.node(columns[column]), Rows(slices, used, count, targets))
+                batch.children[column] = call.gather_array(self.node(columns[column]),
+                                                           Rows(slices, used, count, targets))
         Py_INCREF(call.arena)
         batch.private_data, batch.release = <void *>call.arena, release_batch
         return pa.RecordBatch._import_from_c(<size_t>batch, schema)

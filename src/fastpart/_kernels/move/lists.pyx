@@ -18,7 +18,8 @@ def items_of(const offset[::1] begins, const offset[::1] stops, const int64_t[::
              int64_t num_items):
     """Return the offsets of some rows of a list column, and the indices of their items.
 
-    ``valid`` has a bit for each of ``rows``, or is None. A null has no items. The indices are None if the offsets overflow.
+    ``valid`` has a bit for each of ``rows``, or is None. A null has no items.
+    The indices are None if the offsets overflow.
     """
     ends_array = pooled(rows.shape[0] + 1, f"i{sizeof(offset)}")
     cdef offset[::1] ends = ends_array

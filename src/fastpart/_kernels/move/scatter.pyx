@@ -91,7 +91,7 @@ cdef inline void copy_low_bytes(const uint8_t *items, int64_t stride, int64_t ro
 
 
 cdef hot load_items(const Chunk *chunk, int64_t start, int64_t rows, ItemKind item, int64_t width,
-                     uint8_t *out) noexcept nogil:
+                    uint8_t *out) noexcept nogil:
     """Copy rows of one chunk to the cache, side by side. Of a wide item, only the address is copied."""
     cdef const uint8_t *items = chunk.items
     cdef int64_t row, stride = chunk.stride, bit = chunk.first_bit + start
@@ -148,7 +148,7 @@ cdef inline void prefetch_run(const uint8_t *target, int64_t size) noexcept nogi
 
 
 cdef inline void scatter_block(RowOrder block, const uint8_t *cached, int64_t *positions, uint8_t *out, int64_t width,
-                      bint by_address) noexcept nogil:
+                               bint by_address) noexcept nogil:
     cdef int64_t part, index, count
     cdef const uint32_t *order = block.order
     cdef uint8_t *target
@@ -180,7 +180,7 @@ cdef inline void copy_four(const uint8_t *cached, const uint32_t *order, uint8_t
 
 
 cdef hot scatter_items(RowOrder block, const uint8_t *cached, int64_t *positions, uint8_t *out,
-                    int64_t width) noexcept nogil:
+                       int64_t width) noexcept nogil:
     """The constants make the compiler write a loop for each width."""
     if width == 1:
         scatter_block(block, cached, positions, out, 1, False)
@@ -201,7 +201,7 @@ cdef inline int64_t offset_at(const uint8_t *offsets, int64_t row, int64_t width
 
 
 cdef inline bint count_text_bytes(const Chunk *chunk, int64_t start, int64_t rows, const int32_t *ids, uint32_t last,
-                         int64_t *sizes, int64_t width) noexcept nogil:
+                                  int64_t *sizes, int64_t width) noexcept nogil:
     cdef const uint8_t *offsets = chunk.items + start * width
     cdef int64_t row, begin = offset_at(offsets, 0, width), end, signs = begin
     for row in range(rows):
@@ -213,7 +213,7 @@ cdef inline bint count_text_bytes(const Chunk *chunk, int64_t start, int64_t row
 
 
 cdef inline bint load_text(const Chunk *chunk, int64_t start, int64_t rows, Text *out,
-                            int64_t width) noexcept nogil:
+                           int64_t width) noexcept nogil:
     cdef const uint8_t *offsets = chunk.items + start * width
     cdef const uint8_t *text = chunk.text
     cdef int64_t row, begin = offset_at(offsets, 0, width), end, signs = begin, text_size = chunk.text_size
@@ -227,7 +227,7 @@ cdef inline bint load_text(const Chunk *chunk, int64_t start, int64_t rows, Text
 
 
 cdef inline bint scatter_text(RowOrder block, const Text *cached, int64_t *positions, uint8_t *offsets, int64_t width,
-                           int64_t *next_bytes, const int64_t *stop_bytes, uint8_t *out) noexcept nogil:
+                              int64_t *next_bytes, const int64_t *stop_bytes, uint8_t *out) noexcept nogil:
     cdef int64_t part, index, count, byte, stop_byte, size
     cdef const uint32_t *order = block.order
     cdef uint8_t *target
@@ -361,7 +361,7 @@ cdef class Scatterer:
                         chunk += 1
                     step = min(stop, chunk.stop_row) - row
                     load_items(chunk, row - chunk.first_row, step, source.item, width,
-                                cached.start + (row - self.first_row - start) * cached_width)
+                               cached.start + (row - self.first_row - start) * cached_width)
                     row += step
                 scatter_items(block, cached.start, <int64_t *>positions.start, &out[0], width)
                 start += block.rows
@@ -392,7 +392,8 @@ cdef class Scatterer:
         cdef const Chunk *chunk = source.find(self.first_row, self.rows)
         if source.item != TEXT:
             raise ValueError("expected strings")
-        cdef Scratch positions = self.copy_starts(starts_by_part, <int64_t *>self.totals.start, offsets.shape[0] // width)
+        cdef Scratch positions = self.copy_starts(starts_by_part, <int64_t *>self.totals.start,
+                                                  offsets.shape[0] // width)
         cdef Scratch next_bytes = self.copy_starts(first_bytes, NULL, out.shape[0])
         cdef Scratch ends = self.copy_starts(stop_bytes, NULL, out.shape[0])
         cdef Scratch cached = Scratch(self.block_rows * sizeof(Text))
@@ -416,9 +417,9 @@ cdef class Scatterer:
                     target += step
                 if is_valid and width == 8:
                     is_valid = scatter_text(block, <Text *>cached.start, <int64_t *>positions.start, &offsets[0], 8,
-                                      <int64_t *>next_bytes.start, <int64_t *>ends.start, text)
+                                            <int64_t *>next_bytes.start, <int64_t *>ends.start, text)
                 elif is_valid:
                     is_valid = scatter_text(block, <Text *>cached.start, <int64_t *>positions.start, &offsets[0], 4,
-                                      <int64_t *>next_bytes.start, <int64_t *>ends.start, text)
+                                            <int64_t *>next_bytes.start, <int64_t *>ends.start, text)
                 start += block.rows
         check_text(is_valid)

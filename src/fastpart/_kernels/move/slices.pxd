@@ -40,8 +40,8 @@ cdef inline void write_integer(uint8_t *out, int64_t width, int64_t index, int64
         (<int16_t *>out)[index] = <int16_t>value
 
 
-cdef inline void copy_values(const uint8_t *items, int64_t stored_width, int64_t rows, const int32_t *targets, uint8_t *out,
-                            int64_t width) noexcept nogil:
+cdef inline void copy_values(const uint8_t *items, int64_t stored_width, int64_t rows, const int32_t *targets,
+                             uint8_t *out, int64_t width) noexcept nogil:
     cdef int64_t row
     if stored_width == width and not targets:
         memcpy(out, items, rows * width)
@@ -107,7 +107,7 @@ cdef inline void gather_offsets_of_width(Rows rows, uint8_t *out, int64_t width)
         if rows.targets:
             for row in range(source.rows):
                 write_integer(out, width, rows.targets[rows_before + row] + 1,
-                           offset_of(&source, width, row + 1) - offset_of(&source, width, row))
+                              offset_of(&source, width, row + 1) - offset_of(&source, width, row))
         else:
             shift = number_at(out, width, rows_before) - offset_of(&source, width, 0)
             for row in range(1, source.rows + 1):
@@ -139,6 +139,7 @@ cdef inline void find_item_targets(Rows rows, const uint8_t *offsets, int64_t wi
     """Work out the target of each list item, from the targets of the lists."""
     cdef int64_t row, item
     for row in range(rows.count):
-        for item in range(number_at(offsets, width, rows.targets[row]), number_at(offsets, width, rows.targets[row] + 1)):
+        for item in range(number_at(offsets, width, rows.targets[row]),
+                          number_at(offsets, width, rows.targets[row] + 1)):
             out[0] = <int32_t>item
             out += 1

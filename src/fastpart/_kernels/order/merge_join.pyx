@@ -102,7 +102,7 @@ cdef class MergeJoin:
     cdef readonly bint lacks_left_rows, lacks_right_rows  # Whether `NO_ROW` is among that side's rows.
 
     def __init__(self, *, bint keeps_unmatched_left, bint keeps_unmatched_right, bint only_filters):
-        """A join that ``only_filters`` gives each left row at most once: if it is unmatched and kept, or else matched."""
+        """A join that ``only_filters`` gives a left row at most once: if it is unmatched and kept, or matched."""
         self.keeps_unmatched_left, self.keeps_unmatched_right = keeps_unmatched_left, keeps_unmatched_right
         self.only_filters = only_filters
         self.keeps_matched = not (only_filters and keeps_unmatched_left)

@@ -18,7 +18,10 @@ cdef inline int bits_for(uint64_t span, bint has_nulls) noexcept nogil:
 
 
 def pack_column(uint64_t[::1] packed, int used, const number[::1] values, const uint8_t[::1] nulls):
-    """Shift the ``used`` bits up and put the values below them, null lowest. Return the bits now used, or 65 if too many."""
+    """Shift the ``used`` bits up and put the values below them, null lowest.
+
+    Return the bits now used, or 65 if they are too many.
+    """
     cdef int64_t row, rows = packed.shape[0]
     cdef uint64_t keep_mask = UINT64_MAX if used > 0 else 0  # Before the first column, `packed` is uninitialized.
     cdef uint64_t base
@@ -34,7 +37,8 @@ def pack_column(uint64_t[::1] packed, int used, const number[::1] values, const 
         if bits < 64 and used + bits <= 64 and has_nulls:
             for row in range(rows):
                 # The mask is 0 for a null and all ones otherwise, which lets the compiler vectorize the loop.
-                packed[row] = (packed[row] & keep_mask) << bits | (<uint64_t>values[row] - base) & (<uint64_t>nulls[row] - 1)
+                packed[row] = ((packed[row] & keep_mask) << bits
+                               | (<uint64_t>values[row] - base) & (<uint64_t>nulls[row] - 1))
         elif bits < 64 and used + bits <= 64:
             for row in range(rows):
                 packed[row] = (packed[row] & keep_mask) << bits | <uint64_t>values[row] - base

@@ -167,7 +167,7 @@ cdef Outcome sort_strings(const Keys *keys, uint64_t flip, Entry *entries, Entry
 
 
 cdef bint sort_narrow_numbers(const Keys *keys, uint64_t flip, int64_t *rows, int64_t count,
-                             uint64_t *words) noexcept nogil:
+                              uint64_t *words) noexcept nogil:
     """Sort numbers whose span has few digits, or return False. ``words`` has room for twice ``count``.
 
     Such a number shares one word with its row, so each pass moves half the bytes that one of `radix_sort` does.

@@ -30,7 +30,8 @@ cdef enum:
     MAX_RESAMPLED_RUNS = 512  # For the second, larger sample of a leaf with many distinct values.
     MAX_DELTA_BITS = 28  # Wider deltas save little, and fastparquet misreads them.
     SNAPPY_BITS = 20  # About what a compressed plain value takes beyond the bits that vary.
-    MAX_PAYBACK_ROWS = 1 << 17  # A large dictionary must pay for itself within so many rows, or it outgrows the cache too far.
+    # A large dictionary must pay for itself within so many rows, or it outgrows the cache too far.
+    MAX_PAYBACK_ROWS = 1 << 17
     MAX_CACHED_ENTRIES = 1 << 14  # A larger dictionary no longer fits the processor's cache.
     SMALL_GROUP_ROWS = 4096  # A dictionary of up to half this many entries is always worth storing.
     MAX_HASHED_BYTES = 256  # Of a longer value, only these and its last 8 are hashed.
@@ -146,7 +147,7 @@ cdef Sample take_sample(const Leaf *leaf, int64_t rows, int64_t runs, uint32_t *
 
 
 cdef double estimate_distinct(Sample sample, double values) noexcept nogil:
-    """Estimate how many of so many values are distinct, from those that were in one run or in two (the Chao1 estimator)."""
+    """Estimate the number of distinct values from those that were in one run or in two (the Chao1 estimator)."""
     cdef double unseen = sample.once * sample.once / (2 * sample.twice + 1) + 1
     cdef double further = max(values / max(sample.rows, 1.0) - 1, 0.0)
     return min(sample.distinct - unseen * expm1(-further * sample.once / unseen), values)

@@ -81,7 +81,8 @@ def renumber_indices(column):
                     new_indices[position] = count
                     count += 1
             for position in range(indices.length):
-                out[position] = new_indices[min(read32(indices.buffers[1] + 4 * (indices.offset + position)), <uint32_t>num_entries)]
+                out[position] = new_indices[min(read32(indices.buffers[1] + 4 * (indices.offset + position)),
+                                                <uint32_t>num_entries)]
     return flags.nonzero()[0], renumbered
 
 

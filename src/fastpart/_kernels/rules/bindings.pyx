@@ -48,7 +48,7 @@ cdef Binding *find(const uint8_t *spec, size_t spec_size, const char *types, siz
 
 
 cdef Binding *learn(bytes spec, bytes types, tuple bound) except? NULL:
-    """Cache the result of `plugins._native.bind`, evicting the least recently used binding. Return it as `find` does."""
+    """Cache the result of `plugins._native.bind`, evicting the least recently used one. Return it as `find` does."""
     global clock
     rule, columns, has_unplaced = bound
     cdef bytes key = types + spec

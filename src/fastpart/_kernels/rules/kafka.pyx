@@ -8,7 +8,9 @@ from fastpart._kernels.keys.blocks cimport Block, fill_nulls, load, unplace_null
 from fastpart._kernels.core.modulus cimport Divisor, divisor_of, masked_mod, scalar_mod
 from fastpart._kernels.rules.driver cimport Rule
 from fastpart._kernels.keys.values cimport unify_floats
-from fastpart._kernels.rules.words cimport BYTE, BYTES, Form, finish_block, mix_bytes, packed, place_block, to_big_endian
+from fastpart._kernels.rules.words cimport (
+    BYTE, BYTES, Form, finish_block, mix_bytes, packed, place_block, to_big_endian,
+)
 
 cdef enum Algorithm:
     MURMUR2

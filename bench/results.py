@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from bench.cells import COPY
 
 # Other contenders are yardsticks, such as fastpart's own call on plainer input.
-RIVAL = re.compile(r"(Py)?Spark|Polars|DuckDB|pyarrow|pandas|[Dd]ask|NumPy|np\.|[Pp]y[Ii]ceberg|delta-rs|kafka|.* loop$")
+RIVAL = re.compile(
+    r"(Py)?Spark|Polars|DuckDB|pyarrow|pandas|[Dd]ask|NumPy|np\.|[Pp]y[Ii]ceberg|delta-rs|kafka|.* loop$"
+)
 
 
 @dataclass

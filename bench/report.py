@@ -38,7 +38,7 @@ several rounds, as many for a job on real data as for its peers. A ratio is the 
 fastpart syncs and commits its files, and checks buckets as it reads; the peers do neither, and use their own hashes."""
 INPUTS = """\
 The nightly table has 6 million made-up events in 30 day folders of 32 sorted buckets.
-lineitem and orders are TPC-H's at scale 1, and flights is Hadley Wickham's nycflights13; each of those jobs starts from
+lineitem and orders are TPC-H's at scale 1, and flights is Hadley Wickham's nycflights13; each of those jobs works on
 Parquet files, and stands beside its fastest peer. The other rows have 10 million made-up keys: hashes, ranges and
 the grid on one thread, and the rest on every core."""
 SHARES = """\

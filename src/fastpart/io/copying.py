@@ -56,6 +56,16 @@ def check_parquet_footer(file: Location, metadata: FileMetadata) -> None:
         check_footer(stream, metadata.footer.schema)
 
 
+def find_untouched_row_groups(fragment: Fragment, positions: RowSet) -> dict[int, int]:
+    """Return the row count of each row group, by its number, that has rows and none of them at ``positions``."""
+    untouched, start = {}, 0
+    for number, size in enumerate(fragment.metadata.row_groups or ()):
+        if size.num_rows and not positions.mark(start, size.num_rows).any():
+            untouched[number] = size.num_rows
+        start += size.num_rows
+    return untouched
+
+
 @dataclass(frozen=True)
 class CopiedRowGroup:
     """A row group that can be copied, once."""
@@ -149,13 +159,7 @@ class ChunkCopier:
     def read_without(self, fragment: Fragment, positions: RowSet) -> Iterable[Any]:
         """Return a file's rows for `Sink.write`, less those at ``positions``. Only row groups that lose one are decoded."""
         fragment = fragment.open()
-        sizes = fragment.metadata.row_groups or ()
-        starts = [0, *accumulate(size.num_rows for size in sizes)]
-        untouched = {
-            number
-            for number, size in enumerate(sizes)
-            if size.num_rows and not positions.mark(starts[number], size.num_rows).any()
-        }
+        untouched = find_untouched_row_groups(fragment, positions)
         groups = self.find_copies([fragment])[0] if untouched else []
         if not groups:
             return drop_rows(fragment.batches(budget=self._budget), positions)
@@ -166,7 +170,7 @@ class ChunkCopier:
                     yield partial(group.prepare, None)
                     continue
                 batches = group.fragment.batches(budget=self._budget)
-                yield from drop_rows(batches, positions, starts[group.stored.number])
+                yield from drop_rows(batches, positions, group.fragment.first_row)
 
         return self._as_rows(list_items())
 

@@ -19,9 +19,8 @@ from fastpart.io.storage.store import Stamp
 from fastpart.layouts.changing import RowsToRemove
 from fastpart.layouts.row_checks import BucketSpec
 
-_MAX_SMALL_FILE_BYTES = (
-    512 << 10
-)  # Reading the key columns of such a file is quicker than choosing its row groups.
+# Reading the key columns of such a file is quicker than choosing its row groups.
+_MAX_SMALL_FILE_BYTES = 512 << 10
 
 
 class SearchedFile:

@@ -16,15 +16,6 @@ def walk(folder: Location, *, sizes: bool = True) -> Listing:
     return folder.store.walk(folder.path, sizes)
 
 
-def _find_hidden_prefix(path: str) -> str | None:
-    """Return a path up to its first hidden file or folder, if it has one."""
-    parts = path.split("/")
-    for index, part in enumerate(parts):
-        if is_hidden(part):
-            return "/".join(parts[: index + 1])
-    return None
-
-
 def tables_above(folder: Location) -> list[Location]:
     """Return the folders that this one could be a partition folder of, nearest first."""
     partition_folders = takewhile(lambda place: is_partition_folder(place.name), [folder, *folder.parents])

@@ -12,7 +12,7 @@ from fastpart._arrow.row_sets import RowSet, drop_rows
 from fastpart._runtime.budget import Budget
 from fastpart.errors import WriteConflictError
 from fastpart.io.commit.staging import StagingArea
-from fastpart.io.copying import ChunkCopier
+from fastpart.io.copying import ChunkCopier, find_untouched_row_groups
 from fastpart.io.formats.access import hold_file, inspect_file
 from fastpart.io.formats.interface import FileMetadata
 from fastpart.io.formats.job_cache import JobCache
@@ -69,9 +69,8 @@ class RowRemover:
         self, file: StoredFile, footer: pq.FileMetaData, positions: RowSet, budget: Budget
     ) -> list[WrittenFile]:
         schema, sink = self._plan_rewriting(file, footer, budget)
-        copies_row_groups = (
-            _count_rows_in_untouched_groups(file, positions) >= _MIN_COPIED_SHARE * positions.num_rows
-        )
+        untouched_rows = sum(find_untouched_row_groups(file.fragment, positions).values())
+        copies_row_groups = untouched_rows >= _MIN_COPIED_SHARE * positions.num_rows
         if copies_row_groups:
             schema = file.schema
         fragment = replace(
@@ -118,12 +117,3 @@ class RowRemover:
             known = _Rewriting(schema, sink)
             self._rewritings.add(key, known, keep_alive=file.schema)
         return known
-
-
-def _count_rows_in_untouched_groups(file: StoredFile, positions: RowSet) -> int:
-    start = untouched = 0
-    for group in file.fragment.metadata.row_groups or ():
-        if not positions.mark(start, group.num_rows).any():
-            untouched += group.num_rows
-        start += group.num_rows
-    return untouched

@@ -2,20 +2,30 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from fastpart._runtime.budget import Budget, SpillDir
 from fastpart._runtime.progress import Progress, ProgressMeter
-from fastpart._runtime.threads import run_each
 from fastpart._sizes import format_count, format_size, parse_size
 from fastpart.grouping import balance
 from fastpart.io.sink import Sink
 from fastpart.io.storage.location import PathLike
 from fastpart.keys.names import SortBy
-from fastpart.layouts.compacting import CompactionOptions, File, FileMerger, MergeableFile, MergeTransaction
+from fastpart.layouts.compacting import (
+    CompactionOptions,
+    File,
+    FileMerger,
+    MergeableFile,
+    MergeTask,
+    MergeTransaction,
+)
 from fastpart.layouts.resolve import resolve_table
+from fastpart.layouts.writing import WrittenFile
+from fastpart.lineage.jobs import Job
+from fastpart.lineage.output import prepare_job
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +77,7 @@ def compact(
     scheme: str | None = None,
     compression: str | None = None,
     delta_encoding: bool | None = None,
+    engine: Any = None,
     memory_limit: int | str | None = None,
     spill_dir: SpillDir = None,
     filesystem: Any = None,
@@ -88,7 +99,8 @@ def compact(
         scheme: "hive-v1" or "hive-v2" for a table with Hive's names and no manifest.
         compression: The merged files' codec; by default their inputs'.
         delta_encoding: As in `write_buckets`. By default it is used only in Spark's layout, where an input has it.
-        memory_limit, spill_dir, progress: As in `Dataset.partitions`.
+        engine, memory_limit, spill_dir, progress: As in `Dataset.partitions`. On a cluster, the workers merge the files,
+            and this process reads their footers and commits.
 
     Raises:
         FileExistsError: ``out`` holds files.
@@ -104,6 +116,7 @@ def compact(
     """
     target_bytes = parse_size(target_size, "target_size")
     Sink.of("parquet", compression)  # It refuses an unknown codec.
+    job = Job.of(engine, memory_limit, spill_dir, progress)
     options = CompactionOptions(
         out=out,
         sort_by=sort_by,
@@ -111,7 +124,7 @@ def compact(
         scheme=scheme,
         compression=compression,
         delta_encoding=delta_encoding,
-        budget=Budget.of(memory_limit, spill_dir),
+        budget=job.budget,
     )
     merger = resolve_table(path, filesystem).prepare_compaction(options)
     if merger.max_file_bytes:
@@ -124,50 +137,97 @@ def compact(
     if dry_run or not groups:
         return Compaction(list(map(_describe_merge, groups)), merger.is_bucketed, dry_run)
 
-    files = _merge_and_commit(merger, target_bytes, progress)
+    files = _merge_and_commit(merger, target_bytes, job)
     return Compaction(
         [_describe_merge(file.inputs, file.name) for file in files], merger.is_bucketed, dry_run
     )
 
 
-def _merge_and_commit(merger: FileMerger[File], target_bytes: int, progress: Progress | None) -> list[File]:
+def _merge_and_commit(merger: FileMerger[File], target_bytes: int, job: Job) -> list[File]:
     """Return the files that the table has afterwards."""
     total_bytes = sum(file.size for files in merger.mergeable_sets for file in files)
-    meter = ProgressMeter(progress, "Merging", total_bytes)
-    with merger.begin(meter) as transaction:
-        files = _merge_in_rounds(merger.mergeable_sets, target_bytes, transaction)
+    meter = ProgressMeter(job.progress, "Merging", total_bytes)
+    with merger.begin() as transaction:
+        runner = _MergeRunner(transaction, job, meter)
+        files = _merge_in_rounds(merger.mergeable_sets, target_bytes, runner)
+        if not merger.is_in_place:
+            copies = iter(runner.run([_Group([file], 0) for file in files if _is_original(file)]))
+            files = [next(copies) if _is_original(file) else file for file in files]
+        meter.finish()
         transaction.commit(files)
     return files
 
 
-class _MergeTask(NamedTuple):
-    set_index: int
+class _Group(NamedTuple):
+    """The files that one task writes as one."""
+
     files: list[Any]
     number: int
 
 
-def _merge_in_rounds(
-    sets: list[list[File]], target_bytes: int, transaction: MergeTransaction[File]
-) -> list[File]:
+class _MergeRunner(Generic[File]):
+    """Runs a transaction's tasks on threads or on a cluster, and counts all rounds on one meter."""
+
+    def __init__(self, transaction: MergeTransaction[File], job: Job, meter: ProgressMeter) -> None:
+        self._transaction, self._meter = transaction, meter
+        self._job = replace(prepare_job(job, transaction), progress=None)
+
+    def run(self, groups: list[_Group]) -> list[File]:
+        """Return the file that each group has become."""
+        transaction, job = self._transaction, self._job
+        inputs = [file for group in groups for file in group.files]
+        if job.client is None:
+            work = partial(_run_task, transaction.task, self._meter)
+        else:  # A worker cannot reach the meter, so bytes are counted as tasks end.
+            work = partial(_run_task, transaction.task, None)
+            job = replace(
+                job, progress=self._count_bytes(sum(file.size for file in inputs if _is_original(file)))
+            )
+        written = job.map(work, groups, "Merging")
+        transaction.flush()
+        # Until now, a task whose worker was lost could have needed these again.
+        transaction.discard([file for file in inputs if not _is_original(file)])
+        return [
+            transaction.describe_output(group.files, files)
+            for group, files in zip(groups, written, strict=True)
+        ]
+
+    def _count_bytes(self, total_bytes: int) -> Progress:
+        counted_share = 0.0
+
+        def report(_step: str, share: float) -> None:
+            nonlocal counted_share
+            self._meter.add((share - counted_share) * total_bytes)
+            counted_share = share
+
+        return report
+
+
+def _run_task(
+    task: MergeTask[Any], meter: ProgressMeter | None, group: _Group, budget: Budget
+) -> list[WrittenFile]:
+    return task(group.files, group.number, budget, meter)
+
+
+def _is_original(file: MergeableFile) -> bool:
+    """Tell whether a file is one of the table's own, and not one that this compaction has merged."""
+    return len(file.inputs) == 1
+
+
+def _merge_in_rounds(sets: list[list[File]], target_bytes: int, runner: _MergeRunner[File]) -> list[File]:
     """Merged files often shrink. So plan again with their real sizes, until a plan merges nothing."""
-
-    def run(task: _MergeTask) -> File:
-        return transaction.merge(task.files, task.number) if len(task.files) > 1 else task.files[0]
-
     numbers = count()
     while True:
-        tasks = [
-            _MergeTask(set_index, group, next(numbers))
-            for set_index, files in enumerate(sets)
-            for group in _group_by_size(files, target_bytes)
+        plans = [
+            [_Group(group, next(numbers)) for group in _group_by_size(files, target_bytes)] for files in sets
         ]
-        if all(len(task.files) == 1 for task in tasks):
+        to_merge = [group for groups in plans for group in groups if len(group.files) > 1]
+        if not to_merge:
             return [file for files in sets for file in files]
-        merged = run_each(run, tasks)
-        transaction.flush()
-        sets = [[] for _ in sets]
-        for task, file in zip(tasks, merged, strict=True):
-            sets[task.set_index].append(file)
+        merged = iter(runner.run(to_merge))
+        sets = [
+            [next(merged) if len(group.files) > 1 else group.files[0] for group in groups] for groups in plans
+        ]
 
 
 def _group_by_size(files: list[File], target_bytes: int) -> list[list[File]]:

@@ -62,18 +62,25 @@ class WrittenFile(StagedFile):
 WriteTask = Callable[[int, Iterable[pa.RecordBatch]], list[WrittenFile]]
 
 
-class Transaction(ABC):
+class PendingCommit(ABC):
+    """A write or a compaction under way, as the job that runs its tasks sees it."""
+
+    @property
+    @abstractmethod
+    def spill_folder(self) -> str | None:
+        """A folder on the table's own disk that this process may spill to, if there is one."""
+
+    def prepare_for_workers(self) -> None:  # noqa: B027
+        """Do what is needed before any task runs on a cluster, where a worker may be lost with its files half written."""
+
+
+class Transaction(PendingCommit):
     """One write under way. No reader sees its files until `commit`, and they are deleted if the write fails before."""
 
     @property
     @abstractmethod
     def task(self) -> WriteTask:
         """The function that writes one partition's rows. If it may run on a cluster, it pickles."""
-
-    @property
-    @abstractmethod
-    def spill_folder(self) -> str | None:
-        """A folder on the table's own disk that this process may spill to, if there is one."""
 
     @abstractmethod
     def share_with_workers(self, rows: Source, budget: Budget) -> Source:

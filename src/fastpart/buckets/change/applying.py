@@ -11,6 +11,7 @@ from fastpart.errors import FileChangedError
 from fastpart.layouts.changing import ChangeTransaction, ConflictTest, RowsToRemove
 from fastpart.layouts.writing import WrittenFile
 from fastpart.lineage.jobs import Job
+from fastpart.lineage.output import prepare_job
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +49,8 @@ class SearchResult:
 
 
 def spill_beside_table(job: Job, transaction: ChangeTransaction) -> Job:
-    folder = transaction.spill_folder if job.client is None else None
-    return replace(job, budget=job.budget.with_default_spill_dir(folder).without_writer_buffers)
+    job = prepare_job(job, transaction)
+    return replace(job, budget=job.budget.without_writer_buffers)
 
 
 def rewrite_and_commit(

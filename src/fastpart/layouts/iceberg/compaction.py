@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
 from fastpart._runtime.budget import Budget
 from fastpart._runtime.progress import ProgressMeter
-from fastpart.layouts.compacting import FileMerger, MergeTransaction
+from fastpart.layouts.compacting import FileMerger, MergeTask, MergeTransaction
 from fastpart.layouts.iceberg.committing import SnapshotCommit
 from fastpart.layouts.iceberg.data_file import DataFile
 from fastpart.layouts.iceberg.layout import IcebergLayout
@@ -17,6 +18,7 @@ from fastpart.layouts.iceberg.removals import FilesByPath
 from fastpart.layouts.iceberg.rewriting import SnapshotRewrite
 from fastpart.layouts.iceberg.transaction import IcebergTransaction, list_entries
 from fastpart.layouts.iceberg.writing import IcebergWriter
+from fastpart.layouts.sorted_writes import SortingWriter
 from fastpart.layouts.writing import WrittenFile
 
 
@@ -52,9 +54,10 @@ class IcebergMerger(FileMerger[_Mergeable]):
     """The newest snapshot's files, by partition. One of an older spec stays as it is, since it may span partitions."""
 
     max_file_bytes = None
+    is_in_place = True
 
     def __init__(self, table: Any, commit: SnapshotCommit, writer: IcebergWriter, budget: Budget) -> None:
-        self._rewrite, self._budget = SnapshotRewrite(table, commit, writer), budget.without_writer_buffers
+        self._rewrite, self._budget = SnapshotRewrite(table, commit, writer), budget
         sets: dict[Hashable, list[_Mergeable]] = defaultdict(list)
         for fragment in self._rewrite.files.files:
             sets[fragment.partition_id].append(_Mergeable.of((fragment,), commit.metadata))
@@ -65,44 +68,44 @@ class IcebergMerger(FileMerger[_Mergeable]):
         """Iceberg's readers go by its manifests, which stay true."""
 
     @contextmanager
-    def begin(self, meter: ProgressMeter) -> Iterator[MergeTransaction[_Mergeable]]:
+    def begin(self) -> Iterator[MergeTransaction[_Mergeable]]:
         with self._rewrite.writer.begin(self._budget) as transaction:
-            yield _IcebergMergeTransaction(self._rewrite, transaction, self._budget, meter)
+            yield _IcebergMergeTransaction(self._rewrite, transaction)
 
 
 class _IcebergMergeTransaction(MergeTransaction[_Mergeable]):
     """Holds a record of each merged file. After a failure the `IcebergTransaction` deletes the files."""
 
-    def __init__(
-        self, rewrite: SnapshotRewrite, transaction: IcebergTransaction, budget: Budget, meter: ProgressMeter
-    ) -> None:
-        self._rewrite, self._transaction, self._budget, self._meter = rewrite, transaction, budget, meter
-        self._sorting_writer = rewrite.make_sorting_writer(transaction)
+    def __init__(self, rewrite: SnapshotRewrite, transaction: IcebergTransaction) -> None:
+        self._rewrite, self._transaction = rewrite, transaction
         self._written: dict[str, WrittenFile] = {}
 
-    def merge(self, files: list[_Mergeable], number: int) -> _Mergeable:
-        batches = chain.from_iterable(
-            fragment.batches(budget=self._budget, meter=None if file.origins else self._meter)
-            for file in files
-            for fragment in file.fragments
+    @property
+    def task(self) -> MergeTask[_Mergeable]:
+        return partial(
+            _merge_files, self._rewrite.writer, self._rewrite.make_sorting_writer(self._transaction)
         )
-        rewrite, transaction = self._rewrite, self._transaction
-        written = self._sorting_writer.write(
-            rewrite.writer.prepare_rows(batches), self._budget.share(self._budget.threads)
-        )
+
+    @property
+    def spill_folder(self) -> str | None:
+        return self._transaction.spill_folder
+
+    def prepare_for_workers(self) -> None:
+        self._transaction.prepare_for_workers()
+
+    def describe_output(self, files: list[_Mergeable], written: list[WrittenFile]) -> _Mergeable:
         self._written.update({file.name: file for file in written})
-        # No snapshot lists what an earlier round has merged.
-        transaction.file_writer.delete_files(path for file in files if file.origins for path in file.paths)
-        merged = rewrite.describe_entries(list_entries(written))
-        return _Mergeable.of(
-            merged.files, rewrite.commit.metadata, tuple(origin for file in files for origin in file.inputs)
-        )
+        merged = self._rewrite.describe_entries(list_entries(written))
+        origins = tuple(origin for file in files for origin in file.inputs)
+        return _Mergeable.of(merged.files, self._rewrite.commit.metadata, origins)
 
     def flush(self) -> None:
-        """Each file is complete when `merge` returns."""
+        """Each file is complete when its task returns."""
+
+    def discard(self, files: list[_Mergeable]) -> None:
+        self._transaction.file_writer.delete_files(path for file in files for path in file.paths)
 
     def commit(self, files: list[_Mergeable]) -> None:
-        self._meter.finish()
         merged = [file for file in files if file.origins]
         if not merged:
             return
@@ -114,3 +117,20 @@ class _IcebergMergeTransaction(MergeTransaction[_Mergeable]):
 
         self._transaction.choose_removed = choose_removed
         self._transaction.commit([self._written[path] for file in merged for path in file.paths])
+
+
+def _merge_files(
+    writer: IcebergWriter,
+    sorting_writer: SortingWriter,
+    files: list[_Mergeable],
+    _number: int,
+    budget: Budget,
+    meter: ProgressMeter | None,
+) -> list[WrittenFile]:
+    budget = budget.without_writer_buffers
+    batches = chain.from_iterable(
+        fragment.batches(budget=budget, meter=None if file.origins else meter)
+        for file in files
+        for fragment in file.fragments
+    )
+    return sorting_writer.write(writer.prepare_rows(batches), budget.share(budget.threads))

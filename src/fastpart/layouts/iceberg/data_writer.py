@@ -20,6 +20,7 @@ from fastpart.io.sink import Sink, wrap_without_closing
 from fastpart.io.storage.location import locate
 from fastpart.keys.nested import with_exact_fields
 from fastpart.layouts.iceberg.file_io import locate_file
+from fastpart.layouts.iceberg.markers import FileMarkers
 from fastpart.layouts.iceberg.metrics import MetricsPlan
 from fastpart.layouts.iceberg.partitioning import RowPlacement
 from fastpart.layouts.writing import (
@@ -37,6 +38,7 @@ class DataFileWriter:
 
     Attributes:
         created_paths: Those of all the files that it has begun in this process. A task that fails deletes its own.
+        markers: Where workers record the files that they begin, once `start_marking` has been called.
     """
 
     def __init__(
@@ -49,6 +51,10 @@ class DataFileWriter:
             metadata.schema(), sanitize_column_names(metadata.schema()), metadata.properties
         )
         self.created_paths: list[str] = []
+        self.markers: FileMarkers | None = None
+
+    def start_marking(self) -> None:
+        self.markers = FileMarkers.create(self._io, self._locations.data_path)
 
     def write_task(self, task: int, batches: Iterable[pa.RecordBatch]) -> list[WrittenFile]:
         slices = (
@@ -73,6 +79,8 @@ class DataFileWriter:
     def create_file(self, name: str, key: PartitionKey | None, paths: list[str]) -> Iterator[pa.NativeFile]:
         """Open a new file in a partition's folder, and add its path to ``paths``."""
         path = self._locations.new_data_location(name, key)
+        if self.markers:
+            self.markers.add(path)
         paths.append(path)
         self.created_paths.append(path)
         with self._io.new_output(path).create() as stream:

@@ -9,8 +9,13 @@ from pyiceberg.io.pyarrow import PyArrowFileIO
 from fastpart.io.storage.location import Location, open_store
 
 
+def can_list_files(io: Any) -> bool:
+    """Tell whether `locate_file` gives a whole filesystem. FileIO's own interface has no listing."""
+    return type(io) is PyArrowFileIO
+
+
 def locate_file(io: Any, uri: str) -> Location:
-    if type(io) is not PyArrowFileIO:
+    if not can_list_files(io):
         return Location(open_store(fs.PyFileSystem(_ThroughFileIO(io))), uri)
     # Its own filesystem is used directly, so that reads need no GIL.
     scheme, host, path = io.parse_location(uri, io.properties)

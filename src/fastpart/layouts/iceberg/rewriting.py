@@ -97,6 +97,9 @@ class _IcebergChangeTransaction(ChangeTransaction):
     def spill_folder(self) -> str | None:
         return self._transaction.spill_folder
 
+    def prepare_for_workers(self) -> None:
+        self._transaction.prepare_for_workers()
+
     def share_with_workers(self, rows: Source, budget: Budget) -> Source:
         return self._transaction.share_with_workers(rows, budget)
 

@@ -1,5 +1,6 @@
 """One write to an Iceberg table: its files, its commit, and the cleaning up after a failure."""
 
+import logging
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -22,11 +23,13 @@ from fastpart.layouts.writing import (
     WrittenFile,
 )
 
+logger = logging.getLogger(__name__)
+
 
 class IcebergTransaction(Transaction):
     """As a context manager, it deletes the write's files after a failure, unless the commit may have landed.
 
-    If a job on a cluster fails before all its tasks have reported, the files of those that had finished stay as orphans.
+    After a job on a cluster, it also deletes the files that no task has reported, such as those of a lost worker.
 
     Attributes:
         choose_removed: Given the entries that are added and the table's files at the commit, it says which of those go.
@@ -45,6 +48,18 @@ class IcebergTransaction(Transaction):
         self.file_writer.delete_files(self._shared_paths)
         if error_type is not None and not self._commit.may_have_landed:
             self.file_writer.delete_files({*self.file_writer.created_paths, *self._reported_paths})
+        try:
+            self._delete_unreported_files()
+        except OSError as error:  # No snapshot lists them, and the commit's outcome matters more.
+            logger.warning("could not delete the unused files of a write to %s: %s", self._commit.name, error)
+
+    def _delete_unreported_files(self) -> None:
+        if markers := self.file_writer.markers:
+            self.file_writer.delete_files(markers.list_paths_except(self._reported_paths))
+            markers.folder.delete_tree()
+
+    def prepare_for_workers(self) -> None:
+        self.file_writer.start_marking()
 
     @property
     def task(self) -> WriteTask:

@@ -10,8 +10,6 @@ from functools import partial
 import pyarrow as pa
 
 from fastpart._arrow.metadata import PandasView
-from fastpart._runtime.progress import ProgressMeter
-from fastpart._runtime.threads import run_each
 from fastpart.errors import FileChangedError
 from fastpart.io.commit.journal import MANIFEST
 from fastpart.io.commit.protocol import Change, Commit
@@ -25,7 +23,7 @@ from fastpart.io.scan.snapshots import Snapshot, take_snapshot
 from fastpart.io.storage.location import Location
 from fastpart.io.storage.store import Stamp
 from fastpart.keys.names import SortBy, SortColumn, parse_sort_by
-from fastpart.layouts.compacting import CompactionOptions, FileMerger, MergeTransaction
+from fastpart.layouts.compacting import CompactionOptions, FileMerger, MergeTask, MergeTransaction
 from fastpart.layouts.folder.compaction.mergeable import group_mergeable, inspect_files
 from fastpart.layouts.folder.compaction.merging import FileRewriter, WriterChoice
 from fastpart.layouts.folder.compaction.stored_file import StoredFile, find_declared_order
@@ -33,6 +31,7 @@ from fastpart.layouts.folder.layout import Layout
 from fastpart.layouts.folder.reading import find_undeclared_columns
 from fastpart.layouts.folder.registry import SPARK, get_layout_class, parse_layout
 from fastpart.layouts.folder.target import WriteTarget, add_checksum_files
+from fastpart.layouts.writing import WrittenFile
 
 _SPARK_BUCKET_NAME = re.compile(r".*_[0-9]{5}(\..*)?")
 _HIVE_BUCKET_NAME = re.compile(r"[0-9]{5,6}_[0-9]+([_.].*)?")
@@ -42,7 +41,7 @@ class FolderMerger(FileMerger[StoredFile]):
     """One snapshot of a folder, with its files' footers. It is compacted in place, or into the new folder ``out``."""
 
     def __init__(self, folder: Location, out: Location | None, options: CompactionOptions) -> None:
-        self._folder, self._is_in_place, self._options = folder, out is None, options
+        self._folder, self.is_in_place, self._options = folder, out is None, options
         self._snapshot = snapshot = take_snapshot(folder)
         if snapshot.manifest and not snapshot.files and out is None:
             self.mergeable_sets, self.is_bucketed, self.max_file_bytes = [], True, None
@@ -79,21 +78,20 @@ class FolderMerger(FileMerger[StoredFile]):
     def check_may_merge(self) -> None:
         if self.is_bucketed and self._order is None:
             _check_order_is_known(self.mergeable_sets, self._folder)
-        if self._is_in_place:
+        if self.is_in_place:
             _refuse_summary_files(self._snapshot.root)
 
     @contextmanager
-    def begin(self, meter: ProgressMeter) -> Iterator[MergeTransaction[StoredFile]]:
+    def begin(self) -> Iterator[MergeTransaction[StoredFile]]:
         with Commit(
             self._target.table,
             self._target.named,
             partial(self._decide, {}),
             self._options.budget.io_buffer_bytes,
         ) as commit:
-            rewriter = self._make_rewriter(commit.staging, meter)
-            yield _FolderMergeTransaction(rewriter, partial(self._commit, commit, rewriter))
+            yield _FolderMergeTransaction(self._make_rewriter(commit.staging), partial(self._commit, commit))
 
-    def _make_rewriter(self, staging: StagingArea, meter: ProgressMeter) -> FileRewriter:
+    def _make_rewriter(self, staging: StagingArea) -> FileRewriter:
         options, layout, naming = self._options, self._layout, self._naming
         return FileRewriter(
             staging=staging,
@@ -101,17 +99,11 @@ class FolderMerger(FileMerger[StoredFile]):
             order=self._order,
             total_bytes=sum(file.size for files in self.mergeable_sets if len(files) > 1 for file in files),
             choice=WriterChoice.for_table(naming, layout, options.compression, options.delta_encoding),
-            budget=options.budget.with_default_spill_dir(staging.spill_dir),
-            meter=meter,
         )
 
-    def _commit(self, commit: Commit, rewriter: FileRewriter, files: list[StoredFile]) -> None:
+    def _commit(self, commit: Commit, files: list[StoredFile]) -> None:
         prefix = self._target.prefix
-        if self._is_in_place:
-            added = [file for file in files if file.origins]
-        else:
-            added = run_each(lambda file: file if file.origins else rewriter.copy(file), files)
-        rewriter.meter.finish()
+        added = [file for file in files if file.origins or not self.is_in_place]
         merged_inputs = {prefix + origin.name: origin.stamp for file in added for origin in file.origins}
         if added or self._table_layout != self._old_table_layout:
             commit.commit(
@@ -122,7 +114,7 @@ class FolderMerger(FileMerger[StoredFile]):
             commit.wait_and_recover([open_commit.table for open_commit in self._snapshot.open_commits])
 
     def _decide(self, merged_inputs: dict[str, Stamp]) -> Change:
-        return self._decide_in_place(merged_inputs) if self._is_in_place else self._decide_new_folder()
+        return self._decide_in_place(merged_inputs) if self.is_in_place else self._decide_new_folder()
 
     def _decide_new_folder(self) -> Change:
         hidden = self._target.check_is_empty().hidden
@@ -155,11 +147,27 @@ class _FolderMergeTransaction(MergeTransaction[StoredFile]):
     def __init__(self, rewriter: FileRewriter, commit_files: Callable[[list[StoredFile]], None]) -> None:
         self._rewriter, self._commit_files = rewriter, commit_files
 
-    def merge(self, files: list[StoredFile], number: int) -> StoredFile:
-        return self._rewriter.merge(files, number)
+    @property
+    def task(self) -> MergeTask[StoredFile]:
+        return self._rewriter.write
+
+    @property
+    def spill_folder(self) -> str | None:
+        return self._rewriter.staging.spill_dir
+
+    def describe_output(self, files: list[StoredFile], written: list[WrittenFile]) -> StoredFile:
+        (output,), first = written, files[0]
+        fragment = replace(
+            first.fragment, file=self._rewriter.staging.folder / output.staged, size=output.size
+        )
+        origins = tuple(origin for file in files for origin in file.inputs) if len(files) > 1 else ()
+        return StoredFile(output.name, fragment, first.settings, origins)
 
     def flush(self) -> None:
         self._rewriter.staging.wait()
+
+    def discard(self, files: list[StoredFile]) -> None:
+        self._rewriter.staging.folder.run_requests(Location.delete, [file.fragment.file for file in files])
 
     def commit(self, files: list[StoredFile]) -> None:
         self._commit_files(files)

@@ -18,12 +18,12 @@ from fastpart.io.scan.column_mapping import ScanCache
 from fastpart.io.scan.fragments import plan_prefetch
 from fastpart.io.sink import Sink
 from fastpart.io.storage.fetch import open_unchanged
-from fastpart.io.storage.location import Location
 from fastpart.keys.names import SortColumn
 from fastpart.layouts.folder.compaction.stored_file import StoredFile, find_declared_order, merge_file_schemas
 from fastpart.layouts.folder.compaction.writer_settings import choose_parquet_options
 from fastpart.layouts.folder.layout import Layout
 from fastpart.layouts.folder.write.transaction import stage_files
+from fastpart.layouts.writing import WrittenFile
 from fastpart.shuffle.within_partition import bind_single_partition_spec, shuffle_within_partition
 
 _MIN_COPIED_ROW_GROUP_BYTES = 1 << 20  # Smaller row groups are slow to read, so they are decoded and merged.
@@ -74,7 +74,7 @@ class WriterChoice:
 
 @dataclass(frozen=True, kw_only=True)
 class FileRewriter:
-    """Writes merged files in a staging area. After a failure the commit discards that, and no input has changed.
+    """Writes merged files in a staging area. After a failure the commit discards that, and no input has changed. It pickles.
 
     Attributes:
         make_name: Gives a merged file's path from its first input's path, a number and a codec.
@@ -87,41 +87,37 @@ class FileRewriter:
     order: list[SortColumn] | None
     choice: WriterChoice
     total_bytes: int
-    budget: Budget
-    meter: ProgressMeter
 
-    def copy(self, file: StoredFile) -> StoredFile:
-        fragment, max_bytes = file.fragment, self.staging.folder.store.max_file_bytes
-        if max_bytes and file.size > max_bytes:
-            raise ValueError(
-                f"{fragment.file} is too large for its store to copy; rewrite it with Dataset.write"
-            )
-        name = self.staging.new_name()
-        with open_unchanged(fragment.file, file.stamp) as old, self.staging.create(name) as new:
-            shutil.copyfileobj(old, new, self.budget.batch_bytes)
-        self.meter.add(file.size)
-        return replace(file, fragment=replace(fragment, file=self.staging.folder / name))
+    def write(
+        self, files: list[StoredFile], number: int, budget: Budget, meter: ProgressMeter | None
+    ) -> list[WrittenFile]:
+        """Merge several files, or copy a single one."""
+        with self.staging.task() as staging:
+            if len(files) == 1:
+                return [_copy(files[0], staging, budget, meter)]
+            return self._merge(files, number, staging, budget, meter)
 
-    def merge(self, files: list[StoredFile], number: int) -> StoredFile:
+    def _merge(
+        self,
+        files: list[StoredFile],
+        number: int,
+        staging: StagingArea,
+        budget: Budget,
+        meter: ProgressMeter | None,
+    ) -> list[WrittenFile]:
         files = [self._reopen(file) if file.origins else file for file in files]
         inputs = tuple(origin for file in files for origin in file.inputs)
         schema = merge_file_schemas(files)
         order = find_declared_order(files, schema.names) if self.order is None else self.order
         order = [column for column in order if column.name in schema.names]
-        sink = self.choice.make_sink(files, schema, order, self.budget)
+        sink = self.choice.make_sink(files, schema, order, budget)
         # Merges run side by side, so each has threads, and memory for their row groups, by its share of the bytes.
-        threads = self.budget.threads * sum(origin.size for origin in inputs) // max(self.total_bytes, 1)
-        sink = replace(sink, threads=max(threads, 1)).limit_to_store(self.staging.folder)
+        threads = budget.threads * sum(origin.size for origin in inputs) // max(self.total_bytes, 1)
+        sink = replace(sink, threads=max(threads, 1)).limit_to_store(staging.folder)
         name = self.make_name(inputs[0].name, number, sink.compression)
-        (written,) = stage_files(
-            self.staging, sink, lambda _: name, 0, schema, self._read(files, schema, order, sink)
+        return stage_files(
+            staging, sink, lambda _: name, 0, schema, self._read(files, schema, order, sink, budget, meter)
         )
-        # Files that an earlier round has merged are staged, and no longer needed.
-        self.staging.folder.run_requests(
-            Location.delete, [file.fragment.file for file in files if file.origins]
-        )
-        fragment = replace(files[0].fragment, file=self.staging.folder / written.staged, size=written.size)
-        return StoredFile(name, fragment, files[0].settings, origins=inputs)
 
     @staticmethod
     def _reopen(merged: StoredFile) -> StoredFile:
@@ -130,18 +126,24 @@ class FileRewriter:
         return replace(reopened, origins=merged.origins)
 
     def _read(
-        self, files: list[StoredFile], schema: pa.Schema, order: list[SortColumn], sink: Sink
+        self,
+        files: list[StoredFile],
+        schema: pa.Schema,
+        order: list[SortColumn],
+        sink: Sink,
+        budget: Budget,
+        meter: ProgressMeter | None,
     ) -> Iterable[Any]:
-        task_budget = self.budget.share(self.budget.threads)
+        task_budget = budget.share(budget.threads)
         fragments = plan_prefetch(
             [replace(file.fragment, schema=schema) for file in files], None, task_budget.io_buffer_bytes
         )
         # Whoever asks for delta encoding wants all the rows to have it.
         if not order and not self.choice.parquet.delta_encoding:
-            copier = ChunkCopier(sink, schema, self.budget, min_row_group_bytes=_MIN_COPIED_ROW_GROUP_BYTES)
-            return copier.read(fragments, [None if file.origins else self.meter for file in files])
+            copier = ChunkCopier(sink, schema, budget, min_row_group_bytes=_MIN_COPIED_ROW_GROUP_BYTES)
+            return copier.read(fragments, [None if file.origins else meter for file in files])
         batches = chain.from_iterable(
-            fragment.batches(budget=self.budget, meter=None if file.origins else self.meter)
+            fragment.batches(budget=budget, meter=None if file.origins else meter)
             for fragment, file in zip(fragments, files, strict=True)
         )
         if not order:
@@ -149,3 +151,17 @@ class FileRewriter:
         return shuffle_within_partition(
             bind_single_partition_spec(schema, sort_by=order), batches, task_budget.without_writer_buffers
         )
+
+
+def _copy(file: StoredFile, staging: StagingArea, budget: Budget, meter: ProgressMeter | None) -> WrittenFile:
+    fragment, max_bytes = file.fragment, staging.folder.store.max_file_bytes
+    if max_bytes and file.size > max_bytes:
+        raise ValueError(f"{fragment.file} is too large for its store to copy; rewrite it with Dataset.write")
+    staged = staging.new_name()
+    with open_unchanged(fragment.file, file.stamp) as old, staging.create(staged) as new:
+        shutil.copyfileobj(old, new, budget.batch_bytes)
+    if meter:
+        meter.add(file.size)
+    return WrittenFile(
+        name=file.name, size=file.size, staged=staged, bucket=0, num_rows=fragment.num_rows or 0
+    )

@@ -11,6 +11,7 @@ from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.transforms import BucketTransform
 
 import fastpart as fp
+from fastpart.buckets.change.matching import UpsertTask
 from tests.buckets.separate_workers import MOMENTS, SPILL_DIR, separate_workers
 from tests.buckets.table_kinds import Tables
 
@@ -165,3 +166,22 @@ def test_workers_share_only_the_object_store(workers, tables, s3):
         assert len(stored) == 3 + 1  # A file for each bucket, and the manifest.
     assert {path.name for path in Path().iterdir()} <= {"catalog.db"}
     assert not any(client.run(lambda: "pyiceberg.catalog.sql" in sys.modules).values())
+
+
+def test_an_upserts_tasks_take_their_budget_from_their_worker(workers):
+    def record_budgets():
+        run = UpsertTask.__call__
+        UpsertTask.budgets = []
+        UpsertTask.__call__ = lambda task, *given: UpsertTask.budgets.append(task.budget) or run(task, *given)
+
+    def check_budgets(dask_worker):
+        assert all(budget.spill_dir == dask_worker.local_directory for budget in UpsertTask.budgets)
+        assert all(
+            budget.limit < dask_worker.memory_manager.memory_limit // 4 for budget in UpsertTask.budgets
+        )
+        return len(UpsertTask.budgets)
+
+    workers.client.wait_for_workers(2)
+    workers.client.run(record_budgets)
+    assert fp.upsert(FEED, Tables("spark-sql").create(ROWS), "id", engine=workers.client).updated == 50
+    assert sum(workers.client.run(check_budgets).values()) == 4

@@ -128,6 +128,14 @@ class Job:
         meter.finish()
         return results
 
+    def make_budget_finder(self) -> Callable[[], Budget]:
+        """Return a function by which a task learns the budget of the process that it runs in. On a cluster, it pickles."""
+        if self.client is None:
+            return lambda: self.budget
+        from fastpart.lineage.engines.dask.worker import find_worker_budget
+
+        return partial(find_worker_budget, self.budget)
+
     def collect(self, node: Node) -> pa.Table:
         """Return all of a plan's rows, in order."""
         slices = self.run(node, read_partition, small_job_task=lambda result: [TableSlice(result.rows)])

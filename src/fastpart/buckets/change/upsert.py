@@ -1,6 +1,6 @@
 """Applies a feed of new, changed and deleted rows to a table."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Unpack
@@ -188,11 +188,10 @@ class _Upsert:
 
             # 3. In each bucket, find the stored rows that go, and write the source rows that apply.
             # The shuffle has half of the memory, and the tasks share the rest.
-            task_budget = job.budget.share(2 * job.budget.threads)
             inserts = SortingWriter(writer.distribution, writer.prepared_schema, transaction.task)
-            task = UpsertTask(feed, stored, is_by_bucket, inserts, task_budget)
+            make_task = partial(UpsertTask, feed, stored, is_by_bucket, inserts)
             results = replace(job, budget=replace(job.budget, limit=job.budget.limit // 2)).run(
-                plan, partial(_number_result, task), "Searching", skips_empty=True
+                plan, partial(_run_task, make_task, job.make_budget_finder()), "Searching", skips_empty=True
             )
             searched = {bucket: result for bucket, result in results if result is not None}
 
@@ -215,10 +214,14 @@ class _Upsert:
         return changes
 
 
-def _number_result(
-    task: UpsertTask, partition: int, batches: Iterable[pa.RecordBatch]
+def _run_task(
+    make_task: Callable[[Budget], UpsertTask],
+    find_budget: Callable[[], Budget],
+    partition: int,
+    batches: Iterable[pa.RecordBatch],
 ) -> tuple[int, SearchResult | None]:
-    return partition, task(partition, batches)
+    budget = find_budget()  # A worker's memory, threads and spill folder are not the client's.
+    return partition, make_task(budget.share(2 * budget.threads))(partition, batches)
 
 
 def _can_match_by_bucket(table: BucketedFiles) -> bool:

@@ -84,12 +84,17 @@ class ItemWork:
 
 
 def run_item(shared: ItemWork, item: Any) -> Any:
-    worker = get_worker()
-    budget = shared.budget.on_worker(worker.memory_manager.memory_limit, worker.local_directory)
     with _count_running_task(shared.job) as stop:
         if stop.is_set():
             raise TaskCancelledError
-        return shared.work(item, replace(budget, threads=worker.state.nthreads))
+        return shared.work(item, find_worker_budget(shared.budget))
+
+
+def find_worker_budget(budget: Budget) -> Budget:
+    """Return what a job's budget comes to on this worker, for all its threads together."""
+    worker = get_worker()
+    budget = budget.on_worker(worker.memory_manager.memory_limit, worker.local_directory)
+    return replace(budget, threads=worker.state.nthreads)
 
 
 @dataclass

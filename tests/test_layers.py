@@ -125,7 +125,7 @@ def test_only_its_own_engine_and_plug_in_import_dask():
         for file, text in SOURCES.items()
         if any(name.split(".")[0] in ("dask", "distributed") for name in imported_names(file, text))
     }
-    assert users == {"lineage/engines/dask/cluster.py", "lineage/engines/dask/worker.py"}
+    assert users == {f"lineage/engines/dask/{name}.py" for name in ("block_files", "cluster", "worker")}
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,10 @@ _LAYERS = {
         "CommitWarning",
         "FastpartError",
         "FileChangedError",
+        "NotEnoughMemoryError",
         "RecoveryError",
         "RefusedKeyError",
+        "RerunMismatchError",
         "SchemaMismatchError",
         "SumOverflowError",
         "WriteConflictError",
@@ -93,8 +95,10 @@ if TYPE_CHECKING:
     from fastpart.errors import CommitWarning as CommitWarning
     from fastpart.errors import FastpartError as FastpartError
     from fastpart.errors import FileChangedError as FileChangedError
+    from fastpart.errors import NotEnoughMemoryError as NotEnoughMemoryError
     from fastpart.errors import RecoveryError as RecoveryError
     from fastpart.errors import RefusedKeyError as RefusedKeyError
+    from fastpart.errors import RerunMismatchError as RerunMismatchError
     from fastpart.errors import SchemaMismatchError as SchemaMismatchError
     from fastpart.errors import SumOverflowError as SumOverflowError
     from fastpart.errors import WriteConflictError as WriteConflictError

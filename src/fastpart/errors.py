@@ -104,6 +104,17 @@ class CommitWarning(FastpartError, UserWarning):
     """A write has committed, but something is left to do."""
 
 
+# Clusters
+
+
+class NotEnoughMemoryError(FastpartError, MemoryError):
+    """A cluster's workers have too little memory for a job. The message says how much they need."""
+
+
+class RerunMismatchError(FastpartError, RuntimeError):
+    """A task that ran again after a worker was lost gave other rows, or another order, than it had before."""
+
+
 # These pass between fastpart's own modules, which catch them.
 
 

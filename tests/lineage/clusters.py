@@ -5,13 +5,14 @@ from distributed import Client, LocalCluster
 
 
 @contextmanager
-def two_workers(folder):
+def two_workers(folder, memory_limit="auto"):
     """Yield a client of two worker processes on loopback, with one thread each and no dashboard."""
     # A worker that was fetching from a killed one would else try to connect for 30 seconds.
     with dask.config.set({"distributed.comm.timeouts.connect": "5s"}):
         cluster = LocalCluster(
             n_workers=2,
             threads_per_worker=1,
+            memory_limit=memory_limit,
             host="127.0.0.1",
             dashboard_address=None,
             scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},

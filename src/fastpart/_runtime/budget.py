@@ -80,8 +80,11 @@ class Budget:
         return replace(self, columns=count) if count > _MAX_NARROW_COLUMNS else self
 
     def on_worker(self, own_limit: int | None, own_folder: str) -> Self:
-        """Return the budget of a whole Dask worker, which by default is a quarter of the worker's own limit."""
-        limit = self.limit if self.is_stated else (own_limit or default_memory_limit()) // 4
+        """Return the budget of a whole Dask worker, which is a quarter of its own limit, or a stated limit if less."""
+        if self.is_stated:
+            limit = min(self.limit, own_limit // 4) if own_limit else self.limit
+        else:
+            limit = (own_limit or default_memory_limit()) // 4
         return replace(self, limit=limit, threads=get_num_threads(), spill_dir=self.spill_dir or own_folder)
 
     def with_default_spill_dir(self, folder: str | None) -> Self:

@@ -1,90 +1,104 @@
-"""Shuffled rows as bytes, for engines that move them between processes."""
+"""Splits a task's rows into blocks for the next round of a shuffle, and reads blocks back as a stream."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from fastpart._arrow.batches import Batches, merge_small_tables
-from fastpart.lineage.operators.exchange import run_map_side
+from fastpart.errors import RerunMismatchError
+from fastpart.lineage.engines.dask.block_files import Block, BlockFile, TaskOutput
+from fastpart.lineage.engines.dask.sizing import ShuffleSizes
 from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.routing import Ids, Routing
-from fastpart.shuffle.serializers import align_buffer
-
-# Fixed, so that a rerun on another worker combines the same rows, and rounds its float sums alike.
-_MAP_TABLE_BYTES = 64 << 20
-_EMPTY_BLOCK_BYTES = 64  # About what the object itself takes.
-
-
-class SerializedBlock:
-    """Serialized batches bound for a run of partitions, each with its rows' ids unless the run is of one."""
-
-    def __init__(self) -> None:
-        self.batches: list[tuple[Any, Ids | None]] = []
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.batches = [
-            (data if isinstance(data, bytes) else align_buffer(data), ids) for data, ids in state["batches"]
-        ]
-
-    def __sizeof__(self) -> int:  # Dask places and spills by this.
-        return _EMPTY_BLOCK_BYTES + sum(
-            memoryview(data).nbytes + (0 if ids is None else ids.nbytes) for data, ids in self.batches
-        )
+from fastpart.shuffle.serializers import ArrowSerializer
 
 
 class BlockRange(NamedTuple):
-    """Partitions ``first`` to ``stop``, in blocks of ``width`` partitions."""
+    """What a task makes: partitions ``first`` to ``stop``, in blocks of ``width`` partitions and ``num_pieces`` pieces."""
 
+    round_name: str
     first: int
     stop: int
     width: int
+    num_pieces: int
+    sizes: ShuffleSizes
+    compresses: (
+        bool  # Whether LZ4 takes the place of the default serializer. Either reads what the other wrote.
+    )
 
 
-def write_blocks(
-    spec: BoundSpec, target: BlockRange, partition: int, batches: Batches
-) -> list[SerializedBlock]:
-    """Run the map side on a source partition, and return its blocks for the first round."""
-    return _split_into_blocks(spec, target, run_map_side(spec, partition, batches, _MAP_TABLE_BYTES))
+def write_blocks(spec: BoundSpec, target: BlockRange, tables: Iterable[tuple[pa.Table, Ids]]) -> TaskOutput:
+    """Split tables into blocks by their rows' partition ids. Only one table is in memory at a time."""
+    blocks = [Block(target.round_name) for _ in range(target.first, target.stop, target.width)]
+    with BlockFile(target.round_name) as file:
+        for table, ids in tables:
+            _append_table(spec, target, table, ids, blocks, file)
+            del table
+    pieces = (block.cut(piece, target.num_pieces) for block in blocks for piece in range(target.num_pieces))
+    target.sizes.refuse_large_piece(max(piece.__sizeof__() for piece in pieces))
+    return TaskOutput(blocks)
 
 
-def load_blocks(spec: BoundSpec, blocks: Iterable[SerializedBlock]) -> Batches:
-    for block in blocks:
-        for data, _ in block.batches:
-            yield spec.spec.serializer.loads(data, spec.block_schema)
+def _append_table(
+    spec: BoundSpec, target: BlockRange, table: pa.Table, ids: Ids, blocks: list[Block], file: BlockFile
+) -> None:
+    serializer = spec.spec.serializer
+    if target.compresses and serializer == ArrowSerializer():
+        serializer = ArrowSerializer("lz4")
+    routing = Routing((ids - target.first) // target.width, len(blocks))
+    moved_rows = routing.move_table(table)
+    moved_ids = routing.move_numpy(ids) if target.width > 1 else ids[:0]  # One partition needs no ids.
+    for block, (start, stop) in zip(blocks, pairwise(routing.bounds.tolist()), strict=True):
+        if start == stop:
+            continue
+        for batch in moved_rows[start:stop].to_batches():
+            data = serializer.dumps(batch)
+            file.append(block, data, moved_ids[start : start + len(batch)].astype(np.int32, copy=False))
+            if target.num_pieces > 1:
+                block.checksum = zlib.crc32(data, block.checksum)
+            start += len(batch)
 
 
-def split_blocks(
-    spec: BoundSpec, first: int, stop: int, width: int, *blocks: SerializedBlock
-) -> list[SerializedBlock]:
+def take_piece(output: TaskOutput, block: int, piece: int, num_pieces: int) -> Block:
+    return output.blocks[block].cut(piece, num_pieces)
+
+
+def load_blocks(spec: BoundSpec, blocks: Iterable[Block]) -> Batches:
+    return (batch for batch, _ in _load_with_ids(spec, blocks))
+
+
+def split_blocks(spec: BoundSpec, target: BlockRange, *blocks: Block) -> TaskOutput:
     """Join the blocks of one round, and split their rows into the narrower blocks of the next."""
-    ids = np.concatenate([np.zeros(0, np.int32), *(ids for block in blocks for _, ids in block.batches)])
+    waiting_ids: list[Ids] = []  # Those of the rows that have been read, and are not yet part of a table.
+
+    def load_batches() -> Batches:
+        for batch, ids in _load_with_ids(spec, blocks):
+            waiting_ids.append(ids)
+            yield batch
 
     def load_tables() -> Iterator[tuple[pa.Table, Ids]]:
-        start = 0
-        for table in merge_small_tables(load_blocks(spec, blocks), _MAP_TABLE_BYTES):
-            yield table, ids[start : start + table.num_rows]
-            start += table.num_rows
+        for table in merge_small_tables(load_batches(), target.sizes.table_bytes):
+            ids = np.concatenate(waiting_ids)
+            waiting_ids[:] = [ids[table.num_rows :]]
+            yield table, ids[: table.num_rows]
 
-    return _split_into_blocks(spec, BlockRange(first, stop, width), load_tables())
+    return write_blocks(spec, target, load_tables())
 
 
-def _split_into_blocks(
-    spec: BoundSpec, target: BlockRange, tables: Iterable[tuple[pa.Table, Ids]]
-) -> list[SerializedBlock]:
-    blocks = [SerializedBlock() for _ in range(target.first, target.stop, target.width)]
-    for table, ids in tables:
-        routing = Routing((ids - target.first) // target.width, len(blocks))
-        moved_rows = routing.move_table(table)
-        moved_ids = routing.move_numpy(ids) if target.width > 1 else None
-        for block, (start, stop) in zip(blocks, pairwise(routing.bounds.tolist()), strict=True):
-            if start == stop:
-                continue
-            for batch in moved_rows[start:stop].to_batches():
-                batch_ids = None if moved_ids is None else moved_ids[start : start + len(batch)].copy()
-                data = spec.spec.serializer.dumps(batch)
-                block.batches.append((data if isinstance(data, pa.Buffer) else bytes(data), batch_ids))
-                start += len(batch)
-    return blocks
+def _load_with_ids(spec: BoundSpec, blocks: Iterable[Block]) -> Iterator[tuple[pa.RecordBatch, Ids]]:
+    serializer, checksum = spec.spec.serializer, 0
+    for block in blocks:
+        # After a worker is lost, a block's pieces may come from two runs of one task. They must fit together.
+        if block.piece and block.checksum != checksum:
+            raise RerunMismatchError(
+                "a task ran again after a worker was lost, and did not give the same batches of rows as before, "
+                "so that rows could be lost. Run the job again"
+            )
+        checksum = block.checksum
+        for data, ids in block.read():
+            message = data if isinstance(serializer, ArrowSerializer) else data.to_pybytes()
+            yield serializer.loads(message, spec.block_schema), np.frombuffer(ids, np.int32)

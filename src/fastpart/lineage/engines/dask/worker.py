@@ -3,8 +3,8 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,27 +15,19 @@ from fastpart._arrow.batches import Batches
 from fastpart._runtime.budget import Budget
 from fastpart.errors import TaskCancelledError
 from fastpart.lineage.engines.base import Task
-from fastpart.lineage.engines.dask.blocks import SerializedBlock, load_blocks
+from fastpart.lineage.engines.dask.block_files import Block, TaskOutput
+from fastpart.lineage.engines.dask.blocks import BlockRange, load_blocks, write_blocks
 from fastpart.lineage.engines.program import Program, TaskContext
-from fastpart.lineage.operators.exchange import run_reduce_side
+from fastpart.lineage.operators.exchange import run_map_side, run_reduce_side
 from fastpart.shuffle.bound_spec import BoundSpec
+from fastpart.shuffle.routing import Ids
 
-Work = Callable[[int, Batches], Any]
+# For each partition of each of a program's inputs, that partition of a scan, or a slice of the task's blocks.
+TaskInputs = dict[tuple[int, int], Any]
 
 _STOP_TIMEOUT_SECONDS = 30  # How long a job that ends waits for its running tasks.
 _STOP_POLL_SECONDS = 0.01
 _MAX_ENDED_JOBS = 1024
-
-
-@dataclass(frozen=True)
-class ReaderTask:
-    """Gives a task its batches as a reader."""
-
-    task: Task
-    schema: pa.Schema
-
-    def __call__(self, partition: int, batches: Batches) -> Any:
-        return self.task(partition, pa.RecordBatchReader.from_batches(self.schema, batches))
 
 
 @dataclass(frozen=True)
@@ -45,15 +37,42 @@ class StageWork:
     job: str
     program: Program
     shuffles: dict[int, BoundSpec]  # By the index of the program's input.
-    work: Work
+    output: Task | BoundSpec  # What makes a result of a partition, or the shuffle that the rows go to.
     budget: Budget  # For a whole worker.
     sorts: int  # The most sorts and aggregations that one task runs at once.
 
 
-def run_task(
-    stage: StageWork, partition: int, inputs: dict[tuple[int, int], Any], *blocks: SerializedBlock
-) -> Any:
-    """``inputs`` gives, for each input's partition, that of a scan or a slice of ``blocks``."""
+def run_task(stage: StageWork, partition: int, inputs: TaskInputs, *blocks: Block) -> Any:
+    """Return what the stage's task makes of one partition."""
+    assert not isinstance(stage.output, BoundSpec)
+    with _open_partition(stage, partition, inputs, blocks) as batches:
+        return stage.output(partition, pa.RecordBatchReader.from_batches(stage.program.schema, batches))
+
+
+def run_shuffle_write(
+    stage: StageWork, target: BlockRange, partitions: range, inputs: TaskInputs, *blocks: Block
+) -> TaskOutput:
+    """Run the map side on some neighbouring partitions, and return their blocks for the first round."""
+    spec = stage.output
+    assert isinstance(spec, BoundSpec)
+
+    def map_partitions() -> Generator[tuple[pa.Table, Ids], None, None]:
+        for partition in partitions:
+            with _open_partition(stage, partition, inputs, blocks) as batches:
+                yield from run_map_side(spec, partition, batches, target.sizes.table_bytes)
+
+    with closing(map_partitions()) as tables:
+        try:
+            return write_blocks(spec, target, tables)
+        except Exception as error:
+            tables.throw(error)  # The open partition adds its place to the error, and raises it.
+            raise
+
+
+@contextmanager
+def _open_partition(
+    stage: StageWork, partition: int, inputs: TaskInputs, blocks: tuple[Block, ...]
+) -> Iterator[Batches]:
     worker = get_worker()
     worker_budget = stage.budget.on_worker(worker.memory_manager.memory_limit, worker.local_directory)
     budget = worker_budget.share(worker.state.nthreads * max(stage.sorts, 1))
@@ -63,7 +82,8 @@ def run_task(
         spec = stage.shuffles.get(index)
         if spec is None:
             return source.batches(budget=replace(worker_budget, threads=worker.state.nthreads), meter=None)
-        return run_reduce_side(spec, load_blocks(spec, blocks[source]), budget)
+        span: slice = source
+        return run_reduce_side(spec, load_blocks(spec, blocks[span]), budget)
 
     with (
         _count_running_task(stage.job) as stop,
@@ -71,7 +91,7 @@ def run_task(
     ):
         if stop.is_set():
             raise TaskCancelledError
-        return stage.work(partition, batches)
+        yield batches
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,4 @@
+import time
 from contextlib import contextmanager
 
 import dask
@@ -22,3 +23,10 @@ def two_workers(folder, memory_limit="auto"):
         )
         with cluster, Client(cluster, set_as_default=False) as client:
             yield client
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

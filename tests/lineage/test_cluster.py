@@ -14,7 +14,7 @@ import fastpart as fp
 from fastpart._runtime.budget import Budget
 from fastpart.lineage.engines.dask import rounds
 from fastpart.lineage.engines.dask.cluster import DaskEngine
-from tests.lineage.clusters import two_workers
+from tests.lineage.clusters import two_workers, wait_until
 from tests.lineage.pipelines import random_pipeline, random_table, rows_of, run_partitions
 
 
@@ -22,13 +22,6 @@ from tests.lineage.pipelines import random_pipeline, random_table, rows_of, run_
 def client(tmp_path_factory):
     with two_workers(tmp_path_factory.mktemp("dask")) as client:
         yield client
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def is_idle(client):

@@ -62,7 +62,12 @@ class Job:
         """Check a caller's options."""
         if engine is not None and not is_a(engine, "distributed", "Client"):
             raise TypeError(f"engine must be None, for threads, or a dask.distributed.Client; got {engine!r}")
-        return cls(engine, Budget.of(memory_limit, spill_dir, is_local=engine is None), progress)
+        budget = Budget.of(memory_limit, spill_dir, is_local=engine is None)
+        if engine is not None:
+            from fastpart.lineage.engines.dask.sizing import fit_to_workers, list_workers
+
+            budget = fit_to_workers(budget, list_workers(engine))
+        return cls(engine, budget, progress)
 
     def run(
         self,

@@ -1,6 +1,7 @@
 """A shuffle's write and read as plain functions, for steps that sort and for engines that hold the blocks."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from itertools import chain
 from types import GeneratorType
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from fastpart._arrow.batches import Batches, merge_small_tables
+from fastpart._arrow.batches import Batches, as_table, merge_small_tables
 from fastpart._runtime.budget import Budget
 from fastpart.grouping import round_robin
 from fastpart.keys.names import SortColumn
@@ -40,9 +41,16 @@ def run_map_side(
 def run_reduce_side(spec: "BoundSpec", blocks: Iterable[pa.RecordBatch], budget: Budget) -> Batches:
     """Yield one finished partition, given its blocks in the order of their source partitions."""
     from fastpart.shuffle.shuffler import Shuffle
+    from fastpart.shuffle.spill.disk import Disk
 
     if not spec.order:
         yield from blocks
+        return
+    if spec.combiner is None:  # A Shuffle would spill the rows once more, before it sorts them.
+        budget = budget.for_columns(len(spec.block_schema))
+        with closing(Disk(budget.spill_dir, spec.spec.serializer, budget.segment_bytes)) as disk:
+            for table in spec.reduce_stream(map(as_table, blocks), budget.spill_threshold_bytes, disk):
+                yield from table.to_batches()
         return
     with Shuffle.of(spec, budget) as shuffle:
         for block in blocks:

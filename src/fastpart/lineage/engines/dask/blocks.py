@@ -8,10 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fastpart._arrow.batches import Batches, merge_small_tables
+from fastpart._arrow.batches import Batches, cast_rows, merge_small_tables
+from fastpart._runtime.budget import Budget
 from fastpart.errors import RerunMismatchError
+from fastpart.keys.types import is_view, strip_encoding
 from fastpart.lineage.engines.dask.block_files import Block, BlockFile, TaskOutput
 from fastpart.lineage.engines.dask.sizing import ShuffleSizes
+from fastpart.lineage.operators.exchange import close_all, run_reduce_side
 from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.routing import Ids, Routing
 from fastpart.shuffle.serializers import ArrowSerializer
@@ -34,13 +37,28 @@ class BlockRange(NamedTuple):
 def write_blocks(spec: BoundSpec, target: BlockRange, tables: Iterable[tuple[pa.Table, Ids]]) -> TaskOutput:
     """Split tables into blocks by their rows' partition ids. Only one table is in memory at a time."""
     blocks = [Block(target.round_name) for _ in range(target.first, target.stop, target.width)]
+    schema = _choose_stored_schema(spec)
     with BlockFile(target.round_name) as file:
         for table, ids in tables:
-            _append_table(spec, target, table, ids, blocks, file)
+            _append_table(spec, target, cast_rows(table, schema), ids, blocks, file)
             del table
     pieces = (block.cut(piece, target.num_pieces) for block in blocks for piece in range(target.num_pieces))
     target.sizes.refuse_large_piece(max(piece.__sizeof__() for piece in pieces))
     return TaskOutput(blocks)
+
+
+def _choose_stored_schema(spec: BoundSpec) -> pa.Schema:
+    """Return the schema of the rows in blocks. It has no views, which are rebuilt each time that rows are serialized.
+
+    Aggregators and the user's own serializer get the types that they know.
+    """
+    schema = spec.block_schema
+    if spec.combiner is not None or not isinstance(spec.spec.serializer, ArrowSerializer):
+        return schema
+    fields = [
+        field.with_type(strip_encoding(field.type)) if is_view(field.type) else field for field in schema
+    ]
+    return pa.schema(fields, schema.metadata)
 
 
 def _append_table(
@@ -67,8 +85,14 @@ def take_piece(output: TaskOutput, block: int, piece: int, num_pieces: int) -> B
     return output.blocks[block].cut(piece, num_pieces)
 
 
-def load_blocks(spec: BoundSpec, blocks: Iterable[Block]) -> Batches:
-    return (batch for batch, _ in _load_with_ids(spec, blocks))
+def read_partition(spec: BoundSpec, blocks: Iterable[Block], budget: Budget) -> Batches:
+    """Yield one finished partition, given its blocks in the order of their sources."""
+    batches = run_reduce_side(spec, (batch for batch, _ in _load_with_ids(spec, blocks)), budget)
+    try:
+        for batch in batches:
+            yield cast_rows(batch, spec.schema)
+    finally:
+        close_all([batches])
 
 
 def split_blocks(spec: BoundSpec, target: BlockRange, *blocks: Block) -> TaskOutput:
@@ -90,7 +114,7 @@ def split_blocks(spec: BoundSpec, target: BlockRange, *blocks: Block) -> TaskOut
 
 
 def _load_with_ids(spec: BoundSpec, blocks: Iterable[Block]) -> Iterator[tuple[pa.RecordBatch, Ids]]:
-    serializer, checksum = spec.spec.serializer, 0
+    serializer, schema, checksum = spec.spec.serializer, _choose_stored_schema(spec), 0
     for block in blocks:
         # After a worker is lost, a block's pieces may come from two runs of one task. They must fit together.
         if block.piece and block.checksum != checksum:
@@ -101,4 +125,4 @@ def _load_with_ids(spec: BoundSpec, blocks: Iterable[Block]) -> Iterator[tuple[p
         checksum = block.checksum
         for data, ids in block.read():
             message = data if isinstance(serializer, ArrowSerializer) else data.to_pybytes()
-            yield serializer.loads(message, spec.block_schema), np.frombuffer(ids, np.int32)
+            yield serializer.loads(message, schema), np.frombuffer(ids, np.int32)

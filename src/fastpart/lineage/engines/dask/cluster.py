@@ -26,7 +26,7 @@ from fastpart.lineage.engines.dask import worker
 from fastpart.lineage.engines.dask.block_files import BlockFolders, make_round_name
 from fastpart.lineage.engines.dask.blocks import BlockRange, split_blocks, take_piece
 from fastpart.lineage.engines.dask.rounds import Round, group_sources, plan_rounds
-from fastpart.lineage.engines.dask.sizing import ShuffleSizes, refuse_small_workers
+from fastpart.lineage.engines.dask.sizing import ShuffleSizes, list_workers
 from fastpart.lineage.engines.program import Program, StageInputs, compile_stage
 from fastpart.lineage.stages import Stage
 from fastpart.shuffle.bound_spec import BoundSpec
@@ -57,14 +57,11 @@ class DaskEngine:
     """
 
     def __init__(self, client: Any, budget: Budget) -> None:
-        if client.asynchronous:
-            raise TypeError("engine must be a blocking Client, not one with asynchronous=True")
         self._client, self._job = client, uuid.uuid4().hex
         self._budget = budget
         self._graph: dict[Key, Any] = {}
         self._hints: dict[Key, list[str]] = {}  # The addresses of the workers that a task prefers.
-        self._workers = client.scheduler_info(n_workers=-1)["workers"]
-        refuse_small_workers(self._workers)
+        self._workers = list_workers(client)
         self._sizes = ShuffleSizes.of(self._workers, budget)
         self._addresses: dict[Any, list[str]] | None = (
             None  # Those of the workers, by name, address and host.

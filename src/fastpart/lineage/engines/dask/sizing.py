@@ -1,6 +1,7 @@
 """What the memory of a cluster's workers allows: whether a job may start, and the sizes in which it shuffles."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 from fastpart._runtime.budget import Budget
@@ -24,8 +25,11 @@ _LARGEST_PIECES_PER_WORKER = 3
 _MAX_PLANNED_PIECE_BYTES = 256 * _MIB
 
 
-def refuse_small_workers(workers: Workers) -> None:
-    """Raise if a worker is so small that Dask would pause it for good, or kill it."""
+def list_workers(client: Any) -> Workers:
+    """Return a cluster's workers. Raise if one is so small that Dask would pause it for good, or kill it."""
+    if client.asynchronous:
+        raise TypeError("engine must be a blocking Client, not one with asynchronous=True")
+    workers: Workers = client.scheduler_info(n_workers=-1)["workers"]
     for address, worker in workers.items():
         needed = _MIN_WORKER_BYTES + _MIN_THREAD_BYTES * worker["nthreads"]
         if worker["memory_limit"] and worker["memory_limit"] < needed:
@@ -34,6 +38,19 @@ def refuse_small_workers(workers: Workers) -> None:
                 f"{format_size(needed)} for {format_count(worker['nthreads'], 'thread')}. Give each worker "
                 f"{format_size(_MIN_WORKER_BYTES)}, and {format_size(_MIN_THREAD_BYTES)} more for each thread"
             )
+    return workers
+
+
+def fit_to_workers(budget: Budget, workers: Workers) -> Budget:
+    """Return the budget of the worker that has the least memory for each thread.
+
+    The client sizes by it what all tasks share, such as a writer's row groups and upload buffers.
+    """
+    budgets = [
+        replace(budget, limit=budget.on_worker(worker["memory_limit"], "").limit, threads=worker["nthreads"])
+        for worker in list(workers.values()) or [_ASSUMED_WORKER]
+    ]
+    return min(budgets, key=lambda each: each.limit // each.threads)
 
 
 class ShuffleSizes(NamedTuple):
@@ -49,11 +66,10 @@ class ShuffleSizes(NamedTuple):
 
     @classmethod
     def of(cls, workers: Workers, budget: Budget) -> Self:
+        """``budget`` is what `fit_to_workers` has returned."""
         known = list(workers.values()) or [_ASSUMED_WORKER]
         memory = min(worker["memory_limit"] or default_memory_limit() for worker in known)
-        task_bytes = min(
-            budget.on_worker(worker["memory_limit"], "").limit // worker["nthreads"] for worker in known
-        )
+        task_bytes = budget.limit // budget.threads
         return cls(memory, table_bytes=min(max(task_bytes // 8, _MIB), 64 * _MIB))
 
     @property

@@ -16,9 +16,9 @@ from fastpart._runtime.budget import Budget
 from fastpart.errors import TaskCancelledError
 from fastpart.lineage.engines.base import Task
 from fastpart.lineage.engines.dask.block_files import Block, TaskOutput
-from fastpart.lineage.engines.dask.blocks import BlockRange, load_blocks, write_blocks
+from fastpart.lineage.engines.dask.blocks import BlockRange, read_partition, write_blocks
 from fastpart.lineage.engines.program import Program, TaskContext
-from fastpart.lineage.operators.exchange import run_map_side, run_reduce_side
+from fastpart.lineage.operators.exchange import run_map_side
 from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.routing import Ids
 
@@ -83,7 +83,7 @@ def _open_partition(
         if spec is None:
             return source.batches(budget=replace(worker_budget, threads=worker.state.nthreads), meter=None)
         span: slice = source
-        return run_reduce_side(spec, load_blocks(spec, blocks[span]), budget)
+        return read_partition(spec, blocks[span], budget)
 
     with (
         _count_running_task(stage.job) as stop,

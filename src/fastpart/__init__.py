@@ -22,6 +22,7 @@ _LAYERS = {
         "BrokenTableError",
         "CommitUnknownError",
         "CommitWarning",
+        "MemoryLimitWarning",
         "FastpartError",
         "FileChangedError",
         "NotEnoughMemoryError",
@@ -96,6 +97,7 @@ if TYPE_CHECKING:
     from fastpart.errors import FastpartError as FastpartError
     from fastpart.errors import FileChangedError as FileChangedError
     from fastpart.errors import NotEnoughMemoryError as NotEnoughMemoryError
+    from fastpart.errors import MemoryLimitWarning as MemoryLimitWarning
     from fastpart.errors import RecoveryError as RecoveryError
     from fastpart.errors import RefusedKeyError as RefusedKeyError
     from fastpart.errors import RerunMismatchError as RerunMismatchError

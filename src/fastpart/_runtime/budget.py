@@ -2,9 +2,10 @@
 
 import logging
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
+from fastpart._runtime.limiter import MIN_RUNNING_TASKS, MIN_TASK_BYTES, MemoryLimiter, TaskGroup
 from fastpart._runtime.limits import default_memory_limit
 from fastpart._runtime.threads import get_num_threads
 from fastpart._sizes import parse_size
@@ -25,17 +26,18 @@ logger = logging.getLogger(__name__)
 class Budget:
     """The bytes that some work may hold, and where it spills.
 
-    It counts nothing: each part of a job asks for its share, in bytes, and keeps within that. Most shares have a
-    floor, so that a tiny limit does not make each row a task.
+    Each part of a job asks for its share, in bytes, and sizes its batches, blocks or row groups by that. Most shares
+    have a floor, so that a tiny limit does not make each row a task. The `limiter` adds up what is really held.
 
     Attributes:
         limit: The bytes for all threads together.
-        threads: How many threads divide the limit.
+        threads: How many tasks divide the limit. A small limit is divided among fewer than there are threads.
         spill_dir: Where spill files go; None for the system's temporary folder.
         is_stated: Whether the caller gave the limit. Otherwise it is this machine's default.
         columns: The number of columns, if the rows are wide. Each costs Python time in every unit of work, so wide
             rows need larger units.
         max_batch_bytes: The upper bound of `batch_bytes`, in bytes.
+        limiter: The whole job's count, which all shares of its budget have in common. By default it is a new one.
     """
 
     limit: int
@@ -44,6 +46,11 @@ class Budget:
     is_stated: bool = True
     columns: int = 1
     max_batch_bytes: int = BATCH_BYTES
+    limiter: MemoryLimiter = field(default=None, compare=False, repr=False)  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.limiter is None:
+            object.__setattr__(self, "limiter", MemoryLimiter(self.limit))
 
     @classmethod
     def of(cls, memory_limit: int | str | None, spill_dir: SpillDir = None, *, is_local: bool = True) -> Self:
@@ -52,17 +59,26 @@ class Budget:
             raise ValueError(f"spill_dir {os.fspath(spill_dir)!r} is not a folder")
         is_stated = memory_limit is not None
         limit = default_memory_limit() if memory_limit is None else parse_size(memory_limit, "memory_limit")
-        threads = get_num_threads()
+        threads = min(get_num_threads(), max(limit // MIN_TASK_BYTES, MIN_RUNNING_TASKS))
         logger.debug(
-            "memory limit: %d bytes (%s), for %d threads", limit, "given" if is_stated else "default", threads
+            "memory limit: %d bytes (%s), divided among %d tasks",
+            limit,
+            "given" if is_stated else "default",
+            threads,
         )
         return cls(limit, threads, spill_dir, is_stated)
+
+    def new_task_group(self, *, runs_user_code: bool = False) -> TaskGroup:
+        """Return what runs one stage's tasks, as many at once as the job's memory has room for."""
+        return TaskGroup(self.limiter, self.threads, runs_user_code=runs_user_code)
 
     # Budgets for a part of the work
 
     def share(self, holders: int) -> "Budget":
         """Return an equal part for each of several operators that hold rows at the same time."""
-        return Budget(max(self.limit // max(holders, 1), 1), self.threads, self.spill_dir)
+        return Budget(
+            max(self.limit // max(holders, 1), 1), self.threads, self.spill_dir, limiter=self.limiter
+        )
 
     def for_streams(self, count: int) -> Self:
         """Return the budget of each of ``count`` files that one thread reads side by side, as in a merge."""

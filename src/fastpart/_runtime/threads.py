@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import islice
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -19,8 +19,12 @@ IO_THREADS = 32  # Requests under way at once, whatever the number of cores.
 # A few ranges for each thread, so that one that is held up does not hold up the call.
 _RANGES_PER_THREAD = 4
 
+# Waits until an item may start, and is left when that has ended.
+Admit = Callable[[], AbstractContextManager[None]]
+
 _chosen_threads: int | None = None
-# For each thread: the `batch` whose item it works on, and the `reserved_threads` that it must leave to others.
+# For each thread: the `batch` whose item it works on, the `task` that this is part of, and the `reserved_threads`
+# that it must leave to others.
 _running = threading.local()
 
 
@@ -52,6 +56,17 @@ def set_num_threads(count: int | None) -> None:
     """Set how many threads one call may use; None restores the default. Results never depend on it."""
     global _chosen_threads
     _chosen_threads = None if count is None else check_count(count, "the number of threads", high=MAX_THREADS)
+
+
+def get_current_task() -> Any:
+    """Return the memory limiter's task that this thread works for, or None. Work that is handed to a pool keeps it."""
+    return getattr(_running, "task", None)
+
+
+def set_current_task(task: Any) -> Any:
+    """Return the task that this thread worked for before."""
+    before, _running.task = get_current_task(), task
+    return before
 
 
 class _Pool:
@@ -95,8 +110,10 @@ class _Batch:
     It holds the items that are yet to start, and the results and errors by index. After a failure no item starts.
     """
 
-    def __init__(self, work: Callable[[Any], Any], items: list[Any], waits: bool = True) -> None:
-        self._waits = waits
+    def __init__(
+        self, work: Callable[[Any], Any], items: list[Any], waits: bool = True, admit: Admit = nullcontext
+    ) -> None:
+        self._waits, self._admit, self._task = waits, admit, get_current_task()
         self.results: list[Any] = [None] * len(items)
         self.errors: dict[int, BaseException] = {}
         self._pending = [(index, work, item) for index, item in enumerate(items)][::-1]
@@ -110,18 +127,26 @@ class _Batch:
 
     def drain(self) -> None:
         outer, _running.batch = getattr(_running, "batch", None), self
+        outer_task = set_current_task(self._task)
         try:
-            while not self.errors:
-                try:
-                    index, work, item = self._pending.pop()
-                except IndexError:
-                    return
-                try:
-                    self.results[index] = work(item)
-                except BaseException as error:
-                    self.errors[index] = error
+            while self._pending and not self.errors:
+                with self._admit():  # An item is taken only now, so that items start in order.
+                    self._run_next()
         finally:
             _running.batch = outer
+            set_current_task(outer_task)
+
+    def _run_next(self) -> None:
+        if self.errors:
+            return
+        try:
+            index, work, item = self._pending.pop()
+        except IndexError:
+            return
+        try:
+            self.results[index] = work(item)
+        except BaseException as error:
+            self.errors[index] = error
 
     def help(self) -> None:
         with self._changed:
@@ -151,12 +176,14 @@ class _Batch:
         return results
 
 
-def run_each(work: Callable[[Item], Result], items: Iterable[Item], *, waits: bool = False) -> list[Result]:
+def run_each(
+    work: Callable[[Item], Result], items: Iterable[Item], *, waits: bool = False, admit: Admit = nullcontext
+) -> list[Result]:
     """Return ``[work(item) for item in items]``, computed on the pool.
 
     The caller works too and waits only for items under way, so nested calls cannot deadlock. After a failure
     no new item starts, and the earliest item's error is raised once the running ones have ended. Work that
-    mostly ``waits`` runs on the other pool.
+    mostly ``waits`` runs on the other pool. Each item runs within ``admit()``.
     """
     items = list(items)
     helpers = 0
@@ -164,8 +191,12 @@ def run_each(work: Callable[[Item], Result], items: Iterable[Item], *, waits: bo
         threads = IO_THREADS if waits else spare_threads()
         helpers = min(threads, len(items)) - 1
     if not helpers:
-        return [work(item) for item in items]
-    batch = _Batch(work, items, waits)
+        results = []
+        for item in items:
+            with admit():
+                results.append(work(item))
+        return results
+    batch = _Batch(work, items, waits, admit)
     try:
         (_waiting_pool if waits else _pool).lend(batch.help, helpers)
         batch.drain()

@@ -85,7 +85,7 @@ def _check_all_rows(table: TableToVerify, budget: Budget, progress: Progress | N
     def check(index: int) -> None:
         _check_rows(files[index], fragments[index].batches(table.columns, budget=budget, meter=meter))
 
-    run_each(check, range(len(files)))
+    budget.new_task_group().run_each(check, range(len(files)))
 
 
 def _check_rows(file: FileToVerify, batches: Batches) -> None:

@@ -14,6 +14,7 @@ import pyarrow as pa
 from fastpart._arrow.batches import as_table, cast_rows, estimate_bytes, merge_small_tables, slice_by_bytes
 from fastpart._checks import check_choice
 from fastpart._runtime.budget import ROW_GROUP_BYTES
+from fastpart._runtime.limiter import Reservation
 from fastpart._runtime.pipeline import run_ahead
 from fastpart._runtime.threads import work_and_fetch
 from fastpart._sizes import format_size
@@ -128,8 +129,28 @@ class Sink:
     ) -> list[FileSize]:
         """Write at least one file, each to the stream that ``create(number)`` opens."""
         writer = self.prepare_writer(schema)
-        if isinstance(batches, PartlyEncodedRows):
-            return self._join_row_groups(create, batches.template, self._list_tasks(batches, writer))
+        with Reservation() as memory:
+            if isinstance(batches, PartlyEncodedRows):
+                memory.reserve(self.threads * self._max_table_bytes)
+                return self._join_row_groups(create, batches.template, self._list_tasks(batches, writer))
+            return self._encode(create, schema, writer, self._reserve_buffers(batches, memory))
+
+    def _reserve_buffers(self, batches: Iterable[Any], memory: Reservation) -> Iterator[Any]:
+        """Yield the batches, and reserve memory for the row groups that are being encoded and the one that is filled."""
+        num_bytes, max_bytes = 0, (self.threads + 1) * self._max_table_bytes
+        for batch in batches:
+            if num_bytes < max_bytes:
+                num_bytes += 2 * estimate_bytes(batch)  # As Arrow's arrays, and as encoded pages.
+                memory.reserve(min(num_bytes, max_bytes))
+            yield batch
+
+    def _encode(
+        self,
+        create: Callable[[int], AbstractContextManager[Any]],
+        schema: pa.Schema,
+        writer: FileWriter,
+        batches: Iterable[Any],
+    ) -> list[FileSize]:
         has_row_groups = self.file_format.has_row_groups
         inputs = _PeekableIterator(cast_rows(batch, writer.schema) for batch in batches if len(batch))
         tables = self._make_row_groups(inputs, writer) if has_row_groups else self._slice_batches(inputs)

@@ -15,7 +15,6 @@ from fastpart._arrow.batches import Batches, slice_by_bytes
 from fastpart._checks import is_a
 from fastpart._runtime.budget import DEFAULT_BUDGET, Budget, SpillDir
 from fastpart._runtime.progress import Progress, ProgressMeter
-from fastpart._runtime.threads import run_each
 from fastpart.io.scan.files import Files
 from fastpart.io.scan.source import InMemory, Source
 from fastpart.lineage.dependencies import ShuffleDependency
@@ -124,7 +123,7 @@ class Job:
                 meter.add(1)
                 return result
 
-            results = run_each(run_task, items)
+            results = self.budget.new_task_group().run_each(run_task, items)
         else:
             from fastpart.lineage.engines.dask.cluster import DaskEngine
 

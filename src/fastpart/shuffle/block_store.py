@@ -12,6 +12,7 @@ import pyarrow as pa
 from fastpart._arrow.batches import drain_into_table, estimate_bytes, estimate_overhead_bytes
 from fastpart._arrow.take import RowIndices
 from fastpart._runtime.budget import Budget
+from fastpart._runtime.limiter import Reservation
 from fastpart._runtime.threads import run_each
 from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.memory.blocks import RoutedBlock, UnroutedBlock
@@ -64,6 +65,7 @@ class BlockStore:
         self._disk = Disk(budget.spill_dir, serializer, budget.segment_bytes)
         self._held: list[_HeldBlock] = []
         self._held_bytes = 0
+        self._memory = Reservation()
         self._runs: Runs | None = None
         self._held_lock = threading.Lock()
         # Runs must reach the file in the order in which their blocks were taken.
@@ -100,6 +102,9 @@ class BlockStore:
                 num_bytes + estimate_overhead_bytes(table) + _ROUTING_BYTES_PER_ROW * len(table)
             )
             self._add_to_stats(rows_in=rows_in, rows_shuffled=len(table), bytes_shuffled=num_bytes)
+            # Spilling or ordering the blocks takes a copy. After a spill they will fill the same memory again.
+            if not self.has_spilled:
+                self._memory.record(2 * self._held_bytes)
         if self._held_bytes > self.budget.spill_threshold_bytes:
             with self._spill_lock:  # Writers wait here while the disk is behind.
                 if self._held_bytes > self.budget.spill_threshold_bytes:
@@ -117,9 +122,11 @@ class BlockStore:
             if self._runs is not None:
                 working_bytes = self.sizes * (row_bytes + _ROUTING_BYTES_PER_ROW)
                 reader = self._runs.open_reader(self.budget.group_bytes, working_bytes)
+                self._memory.record(self.budget.group_bytes * (self.budget.threads + 1))  # The cached groups.
                 return SpilledPartitions(reader, bound_spec, self._disk, self.budget)
             if not self._held:
                 return None
+            self._memory.record(self._held_bytes)
             logger.debug("Shuffled %d rows into %d partitions in memory", num_rows, self.num_parts)
             if any(isinstance(held.block, RoutedBlock) for held in self._held):
                 return RoutedPartitions(self._take_routed_blocks(), bound_spec.order)
@@ -129,6 +136,7 @@ class BlockStore:
     def close(self) -> None:
         with self._held_lock:
             self._is_sealed, self._held, self._held_bytes = True, [], 0
+        self._memory.record(0)
         self._disk.close()
 
     def _add_to_stats(self, **amounts: int) -> None:

@@ -9,9 +9,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastpart import _compute as pc
-from fastpart._arrow.batches import Batches, as_table, cast_rows, merge_small_tables
+from fastpart._arrow.batches import Batches, as_table, cast_rows, estimate_bytes, merge_small_tables
 from fastpart._arrow.take import RowIndices, take_table, to_mask
 from fastpart._runtime.budget import Budget
+from fastpart._runtime.limiter import Reservation
 from fastpart.buckets.change.applying import RowChanges, SearchResult
 from fastpart.buckets.change.feed import DELETES, Feed
 from fastpart.buckets.change.search import SearchedFile, StoredRows, read_stored_rows
@@ -22,6 +23,7 @@ from fastpart.layouts.bucketed_files import BucketedFiles
 from fastpart.layouts.sorted_writes import SortingWriter
 from fastpart.lineage.operators.key_filters import KeySet
 
+_COPIES_OF_SLICE = 3  # Its rows, the hash table of their keys, and the rows that are written.
 _MIN_PROBE_ROWS = 1 << 17
 
 
@@ -80,7 +82,10 @@ class UpsertTask:
         )
         winners = (table for table in self.feed.keep_winners(tables) if len(table))
         # `keep_winners` holds back a last row, which must not cost a search of its own.
-        return merge_small_tables(winners, self.budget.spill_threshold_bytes * 3 // 2)
+        with Reservation() as memory:
+            for table in merge_small_tables(winners, self.budget.spill_threshold_bytes * 3 // 2):
+                memory.reserve(_COPIES_OF_SLICE * estimate_bytes(table))
+                yield table
 
     def _apply(self, source: pa.Table, files: list[SearchedFile]) -> tuple["_Outcome", NDArray[np.bool_]]:
         """Mark the stored rows that these source rows replace or delete, and tell which source rows are to be written."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
+from fastpart._runtime.limiter import Reservation
 from fastpart._runtime.threads import IO_THREADS, start_in_background
 from fastpart.io.commit.writer_ids import is_gone
 from fastpart.io.storage.location import Location
@@ -98,6 +99,7 @@ class StagingArea:
         self.folder, self._buffer_bytes, self._is_on_worker = folder, buffer_bytes, is_on_worker
         self._under_way: deque[_PendingFile] = deque()
         self._queued_syncs: deque[Callable[[], None]] = deque()
+        self._memory = Reservation()
         self._next_burst_time = 0.0
         self._lock = threading.Lock()
         self._new_parents: list[Location] = []
@@ -202,6 +204,7 @@ class StagingArea:
                     self._under_way.popleft().wait()
                 except OSError as error:
                     errors.append(error)
+            self._memory.record(0)
             if errors:
                 raise errors[0]
 
@@ -216,6 +219,7 @@ class StagingArea:
                 or sum(file.buffered_bytes for file in self._under_way) > self._buffer_bytes
             ):
                 self._under_way.popleft().wait()
+            self._memory.record(sum(file.buffered_bytes for file in self._under_way))
 
     def _queue_sync(self, sync: Callable[[], None]) -> None:
         """While a slow disk keeps the queue full, each new file adds a thread to work on it."""

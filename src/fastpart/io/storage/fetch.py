@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from fastpart._runtime.limiter import Reservation
 from fastpart._runtime.threads import IO_THREADS, run_each, start_in_background
 from fastpart.errors import FileChangedError
 from fastpart.io.storage.location import Location
@@ -120,6 +121,7 @@ class ReadAhead:
     def __init__(self, fetches: Sequence[Fetch], room: int) -> None:
         self._waiting, self._room = dict.fromkeys(fetches), room
         self._started: dict[Fetch, Callable[[], Any]] = {}
+        self._memory = Reservation()
         self._lock = threading.Lock()
 
     def take(self, fetch: Fetch) -> pa.NativeFile:
@@ -127,6 +129,7 @@ class ReadAhead:
             self._waiting.pop(fetch, None)
             get_result = self._started.pop(fetch, fetch.run)
             self._start_next(self._room - fetch.size - sum(started.size for started in self._started))
+            self._memory.record(sum(started.size for started in self._started))
         return pa.PythonFile(get_result(), "r")
 
     def _start_next(self, free_bytes: int) -> None:

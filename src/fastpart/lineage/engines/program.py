@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fastpart._arrow.batches import Batches
+from fastpart._arrow.batches import Batches, estimate_bytes
 from fastpart._arrow.take import RowIndices
 from fastpart._runtime.budget import Budget
+from fastpart._runtime.limiter import Reservation
 from fastpart.errors import TaskCancelledError
 from fastpart.lineage.dependencies import (
     OneToOneDependency,
@@ -123,7 +124,7 @@ class Program:
             if operation.step is not None:
                 batches = operation.step(partition, inputs, context.budget)
             elif operation.is_input:
-                batches = context.read_input(read.operation, partition)
+                batches = _count_batches(context.read_input(read.operation, partition))
             else:
                 batches = (batch for stream in inputs for batch in stream)
             for batch in batches:
@@ -139,6 +140,17 @@ class Program:
             raise
         finally:
             close_all([batches, *inputs])
+
+
+def _count_batches(batches: Batches) -> Batches:
+    """Reserve memory for an input's batch, and for the copy that the next step makes of it."""
+    try:
+        with Reservation() as memory:
+            for batch in batches:
+                memory.reserve(2 * estimate_bytes(batch))
+                yield batch
+    finally:
+        close_all([batches])
 
 
 def _read_on_new_thread(batches: Any) -> Batches:

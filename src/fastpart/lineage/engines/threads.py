@@ -73,8 +73,8 @@ class _PartitionReader:
 class ThreadEngine:
     """Holds the output of each shuffle, in memory or spilled, until its last reader has run.
 
-    The memory limit is shared evenly by all that can hold rows at one time. A task that fails stops the other
-    tasks at their next batch, and its error is raised. `close` then frees the shuffles and their spill files.
+    The memory limit is shared evenly by all that can hold rows at one time, and as many tasks run at once as it
+    has room for. A task that fails stops the other tasks at their next batch, and its error is raised. `close` then frees the shuffles and their spill files.
     """
 
     def __init__(self, stages: list[Stage], budget: Budget, progress: Progress | None = None) -> None:
@@ -229,8 +229,9 @@ class ThreadEngine:
                 context.stop.set()
                 raise
 
+        runs_user_code = any(node.step is not None and node.step.calls_user_function for node in stage.nodes)
         try:
-            return run_each(run_task, partitions)
+            return self._budget.new_task_group(runs_user_code=runs_user_code).run_each(run_task, partitions)
         except Exception:
             # Raise the failure that came first in time. The cancellations of other tasks only follow from it.
             cause = next((error for error in failures if not isinstance(error, TaskCancelledError)), None)

@@ -22,7 +22,7 @@ class Window:
 
     def __init__(self, rows: pa.Table, keys: Sequence[str], num_bytes: int, is_at_end: bool) -> None:
         self.rows, self.key_columns = rows, rows.select(keys)
-        self.row_bytes = num_bytes // max(rows.num_rows, 1)
+        self.num_bytes, self.row_bytes = num_bytes, num_bytes // max(rows.num_rows, 1)
         self.is_at_end = is_at_end  # Whether the side has no rows after these.
         self._plain_keys = try_plain_keys(self.key_columns)
 

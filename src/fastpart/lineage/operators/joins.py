@@ -10,6 +10,7 @@ from fastpart._arrow.batches import Batches, estimate_bytes
 from fastpart._arrow.take import RowIndices, take_table
 from fastpart._kernels.order.merge_join import NO_ROW, MergeJoin
 from fastpart._runtime.budget import Budget
+from fastpart._runtime.limiter import Reservation
 from fastpart.keys.names import SortColumn
 from fastpart.lineage.operators.base import MAX_SMALL_JOB_BYTES, PartitionedTable, Step
 from fastpart.lineage.operators.exchange import close_all
@@ -76,17 +77,20 @@ class Join(Step):
             only_filters=self.how in FILTERING_JOINS,
         )
         left, right = left_reader.read(), right_reader.read()
-        while True:
-            yield from self._join_windows(merge, left, right, budget.join_window_bytes)
-            if merge.needs_left:
-                del left  # Its rows are freed before the next are read.
-                left = left_reader.read()
-                merge.restart_left()
-            elif merge.needs_right:
-                right = right_reader.read(kept=right.rows[merge.right_row :])
-                merge.restart_right()
-            else:
-                return
+        with Reservation() as memory:
+            while True:
+                window_bytes = left.num_bytes + right.num_bytes
+                memory.reserve(window_bytes + min(window_bytes, budget.join_window_bytes))  # With the result.
+                yield from self._join_windows(merge, left, right, budget.join_window_bytes)
+                if merge.needs_left:
+                    del left  # Its rows are freed before the next are read.
+                    left = left_reader.read()
+                    merge.restart_left()
+                elif merge.needs_right:
+                    right = right_reader.read(kept=right.rows[merge.right_row :])
+                    merge.restart_right()
+                else:
+                    return
 
     def _join_windows(self, merge: MergeJoin, left: Window, right: Window, max_bytes: int) -> Batches:
         """Yield the result, about ``max_bytes`` at a time, until the merge needs another window or has ended."""

@@ -9,6 +9,7 @@ import pyarrow as pa
 from fastpart._arrow.batches import Batches
 from fastpart._arrow.take import take_table
 from fastpart._runtime.budget import Budget
+from fastpart._runtime.limiter import Reservation
 from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.ordering import argsort_table
 from fastpart.shuffle.within_partition import shuffle_within_partition
@@ -30,19 +31,25 @@ class PartitionSort:
         held: deque[pa.RecordBatch] = deque()
         combiner = self.spec.combiner
         can_hold = self.inputs_are_immutable and not (combiner and combiner.calls_user_functions)
-        if can_hold and self._hold_all(batches, held, min(budget.spill_threshold_bytes, _MAX_HELD_BYTES)):
-            if held:
-                yield from self._finish(held).to_batches()
-        else:
-            yield from shuffle_within_partition(self.spec, chain(_drain(held), batches), budget)
+        max_bytes = min(budget.spill_threshold_bytes, _MAX_HELD_BYTES)
+        with Reservation() as memory:
+            if can_hold and self._hold_all(batches, held, max_bytes, memory):
+                if held:
+                    yield from self._finish(held).to_batches()
+                return
+        yield from shuffle_within_partition(self.spec, chain(_drain(held), batches), budget)
 
-    def _hold_all(self, batches: Batches, held: deque[pa.RecordBatch], max_bytes: int) -> bool:
+    def _hold_all(
+        self, batches: Batches, held: deque[pa.RecordBatch], max_bytes: int, memory: Reservation
+    ) -> bool:
         """Move batches to ``held``. Return whether they ended within ``max_bytes``, which includes working memory."""
+        held_bytes = 0
         for batch in batches:
             held.append(batch)
-            max_bytes -= batch.get_total_buffer_size() + self.spec.reduce_row_bytes * batch.num_rows
-            if max_bytes < 0:
+            held_bytes += batch.get_total_buffer_size() + self.spec.reduce_row_bytes * batch.num_rows
+            if held_bytes > max_bytes:
                 return False
+            memory.reserve(2 * held_bytes)  # The result is a copy.
         return True
 
     def _finish(self, held: deque[pa.RecordBatch]) -> pa.Table:

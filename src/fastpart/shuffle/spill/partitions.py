@@ -9,12 +9,15 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from fastpart._runtime.budget import Budget
+from fastpart._runtime.limiter import Reservation
 from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.memory.partitions import ContiguousPartitions
 from fastpart.shuffle.spill.disk import Disk
 from fastpart.shuffle.spill.runs import RunReader
 
 logger = logging.getLogger(__name__)
+
+_WORKING_COPIES = 3  # Rows as they were read, in order of partition, and sorted or aggregated.
 
 
 @dataclass
@@ -42,19 +45,27 @@ class SpilledPartitions:
             logger.debug(
                 "Partition %d needs over %d bytes, so it is streamed from disk", part, self._group_bytes
             )
-            tables = (table for table, _ in self._reader.stream(part))
-            return self._bound_spec.reduce_stream(tables, self._group_bytes, self._disk)
+            return self._stream(part)
         parts = self._reader.find_group(part)
         with self._lock:
             group = self._groups.setdefault(parts, _CachedGroup())
             self._groups.move_to_end(parts)
             if len(self._groups) > self._max_cached_groups:
                 self._groups.popitem(last=False)
-        with group.loading:
+        with Reservation() as memory:
             if group.partitions is None:
-                loaded = self._reader.load(parts)
-                assert loaded is not None
-                group.partitions = ContiguousPartitions(
-                    *self._bound_spec.reduce(loaded.table, loaded.routing)
-                )
+                memory.reserve(_WORKING_COPIES * self._group_bytes)
+            with group.loading:
+                if group.partitions is None:
+                    loaded = self._reader.load(parts)
+                    assert loaded is not None
+                    group.partitions = ContiguousPartitions(
+                        *self._bound_spec.reduce(loaded.table, loaded.routing)
+                    )
         return group.partitions.get(part - parts.start)
+
+    def _stream(self, part: int) -> Iterator[pa.Table]:
+        with Reservation() as memory:
+            memory.reserve(_WORKING_COPIES * self._group_bytes)
+            tables = (table for table, _ in self._reader.stream(part))
+            yield from self._bound_spec.reduce_stream(tables, self._group_bytes, self._disk)

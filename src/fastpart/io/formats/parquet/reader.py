@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from fastpart import _compute as pc
 from fastpart._arrow.take import dictionaries_in
 from fastpart._runtime.budget import Budget
+from fastpart._runtime.limiter import Reservation
 from fastpart._runtime.spill_files import SpillFolder
 from fastpart._runtime.threads import spare_threads
 from fastpart.io.formats.interface import ChooseRowGroups, DictionaryColumns, ReadRequest, SmallFileReader
@@ -316,18 +317,22 @@ def _decode(
     batches = chain.from_iterable(
         reader.iter_batches(next_rows, groups, list(widths), use_threads=use_threads) for groups in reads
     )
-    for batch in batches:
-        last_bytes, last_rows = batch.get_total_buffer_size(), max(batch.num_rows, 1)
-        bytes_left -= last_bytes
-        rows_left -= last_rows
-        next_rows = min(max_rows, _round_to_power_of_two(batch_bytes * last_rows // max(last_bytes, 1)))
-        # If the rows to come are much larger than those just seen, the bytes may lie in only a few of them.
-        unexplained_bytes = bytes_left - 2 * rows_left * last_bytes / last_rows
-        if variable_leaves and unexplained_bytes > max_bytes:
-            reader.set_batch_size(min(next_rows, _PROBE_ROWS))
-        else:
-            reader.set_batch_size(next_rows)
-        yield batch
+    with Reservation() as memory:
+        # Few columns fill all their pages, so half of that is counted.
+        page_bytes = _PAGES_PER_OPEN_LEAF * min(size.num_bytes, len(widths) * _PAGE_BYTES) // 2
+        memory.reserve(page_bytes + min(size.num_bytes, batch_bytes))
+        for batch in batches:
+            last_bytes, last_rows = batch.get_total_buffer_size(), max(batch.num_rows, 1)
+            bytes_left -= last_bytes
+            rows_left -= last_rows
+            next_rows = min(max_rows, _round_to_power_of_two(batch_bytes * last_rows // max(last_bytes, 1)))
+            # If the rows to come are much larger than those just seen, the bytes may lie in only a few of them.
+            unexplained_bytes = bytes_left - 2 * rows_left * last_bytes / last_rows
+            if variable_leaves and unexplained_bytes > max_bytes:
+                reader.set_batch_size(min(next_rows, _PROBE_ROWS))
+            else:
+                reader.set_batch_size(next_rows)
+            yield batch
 
 
 def _count_rows(footer: pq.FileMetaData, row_groups: Sequence[int]) -> int:

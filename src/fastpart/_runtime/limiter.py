@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
 
 # With less memory than this for each task, blocks and spills become so small that more threads only add work.
-MIN_TASK_BYTES = 64 << 20
+MIN_TASK_BYTES = 128 << 20
 # So many tasks run under any limit. Then no job can stall, and one task computes while another waits for the disk.
 MIN_RUNNING_TASKS = 2
 # What a task takes that no reservation covers, such as Python's objects and the allocator's memory for its thread.
@@ -54,7 +54,7 @@ class MemoryLimiter:
 
     def warn_if_too_small(self, task_bytes: int) -> None:
         """Warn, once, if a single task cannot fit. A tiny limit, which only asks for spills, is not warned of."""
-        if task_bytes > max(self.limit, 2 * MIN_TASK_BYTES) and not self._has_warned:
+        if task_bytes > max(self.limit, MIN_TASK_BYTES) and not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 f"the memory limit is {format_size(self.limit)}, but one task needs about {format_size(task_bytes)}, "

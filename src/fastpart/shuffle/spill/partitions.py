@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
+from fastpart._arrow.batches import cast_rows
 from fastpart._runtime.budget import Budget
 from fastpart._runtime.limiter import Reservation
 from fastpart.shuffle.bound_spec import BoundSpec
@@ -60,12 +61,17 @@ class SpilledPartitions:
                     loaded = self._reader.load(parts)
                     assert loaded is not None
                     group.partitions = ContiguousPartitions(
-                        *self._bound_spec.reduce(loaded.table, loaded.routing)
+                        *self._bound_spec.reduce(self._prepare(loaded.table), loaded.routing)
                     )
-        return group.partitions.get(part - parts.start)
+        return cast_rows(group.partitions.get(part - parts.start), self._bound_spec.schema)
 
     def _stream(self, part: int) -> Iterator[pa.Table]:
         with Reservation() as memory:
             memory.reserve(_WORKING_COPIES * self._group_bytes)
-            tables = (table for table, _ in self._reader.stream(part))
-            yield from self._bound_spec.reduce_stream(tables, self._group_bytes, self._disk)
+            tables = (self._prepare(table) for table, _ in self._reader.stream(part))
+            for table in self._bound_spec.reduce_stream(tables, self._group_bytes, self._disk):
+                yield cast_rows(table, self._bound_spec.schema)
+
+    def _prepare(self, table: pa.Table) -> pa.Table:
+        """Views were spilled with offsets. A sort is quicker in that form, but a combiner needs the types that it knows."""
+        return table if self._bound_spec.combiner is None else cast_rows(table, self._bound_spec.block_schema)

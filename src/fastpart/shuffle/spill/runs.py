@@ -14,10 +14,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fastpart._arrow.batches import copy_table, drain_into_table
+from fastpart._arrow.batches import cast_rows, copy_table, drain_into_table
 from fastpart._arrow.take import RowIndices
 from fastpart._runtime.spill_files import Extent
 from fastpart._runtime.threads import run_each
+from fastpart.keys.types import is_view, plain_type
 from fastpart.shuffle.routing import Routing
 from fastpart.shuffle.serializers import ArrowSerializer
 from fastpart.shuffle.spill.disk import Disk
@@ -68,11 +69,16 @@ class Runs:
 
     In memory it holds a record for each segment and a size for each partition. If a write fails, its rows are lost,
     so the shuffle closes.
+
+    Columns of string or binary views are stored, and read back, with offsets. As views, their text would be copied
+    again for every segment of a later merge or sort.
     """
 
     def __init__(self, disk: Disk, schema: pa.Schema, num_parts: int) -> None:
         self.disk, self._schema, self._num_parts = disk, schema, num_parts
-        self.file = disk.new_file(schema)
+        if isinstance(disk.serializer, ArrowSerializer):  # A user's serializer gets the user's own types.
+            self._schema = pa.schema(map(_without_view, schema), schema.metadata)
+        self.file = disk.new_file(self._schema)
         self._runs: list[Segments] = []
         self._partition_bytes = np.zeros(num_parts)
 
@@ -135,7 +141,7 @@ class Runs:
             if first != last:
                 inner_bounds = slice_ends[first:last] - batch_bounds[position]
                 index = self.file.write(np.concatenate((labels, [0], inner_bounds, [batch.num_rows])))
-            data = self.file.write_batch(batch)
+            data = self.file.write_batch(cast_rows(batch, self._schema))
             return _Segment(labels[0], labels[-1], batch.num_rows, memory_bytes, *data, *index)
 
         # Uncompressed segments are so little work that threads would only pass the GIL back and forth.
@@ -255,6 +261,10 @@ class RunReader:
         if run < MAX_RUNS and self._first_parts[segment] != self._last_parts[segment]:
             self._cached_segments[run] = [*cached[-1:], (segment, table)]
         return table
+
+
+def _without_view(field: pa.Field) -> pa.Field:
+    return field.with_type(plain_type(field.type)) if is_view(field.type) else field
 
 
 def _group_partitions(partition_bytes: NDArray[np.number], target_bytes: int) -> RowIndices:

@@ -44,6 +44,7 @@ JOBS = {job.__name__: job for job in (write, join, sum_by_key, compact, upsert)}
 
 def main(job, threads, limit, lineitem, orders, folder):
     fp.set_num_threads(int(threads))
+    pa.set_cpu_count(int(threads))  # As on a machine with that many cores.
     pa.array([0])  # It imports pandas, as most users' programs have, so that counts towards the peak.
     began, cpu_before = time.perf_counter(), time.process_time()
     answer = JOBS[job](lineitem, orders, folder, None if limit == "none" else limit)

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from fastpart._runtime.limiter import MIN_RUNNING_TASKS, MIN_TASK_BYTES, MemoryLimiter, TaskGroup
+from fastpart._runtime.limiter import MIN_RUNNING_TASKS, MemoryLimiter, TaskGroup, count_planned_tasks
 from fastpart._runtime.limits import default_memory_limit
 from fastpart._runtime.threads import get_num_threads
 from fastpart._sizes import parse_size
@@ -59,7 +59,7 @@ class Budget:
             raise ValueError(f"spill_dir {os.fspath(spill_dir)!r} is not a folder")
         is_stated = memory_limit is not None
         limit = default_memory_limit() if memory_limit is None else parse_size(memory_limit, "memory_limit")
-        threads = min(get_num_threads(), max(limit // MIN_TASK_BYTES, MIN_RUNNING_TASKS))
+        threads = min(get_num_threads(), count_planned_tasks(limit))
         logger.debug(
             "memory limit: %d bytes (%s), divided among %d tasks",
             limit,
@@ -166,6 +166,14 @@ class Budget:
     def group_bytes(self) -> int:
         """What one thread loads at a time, in the shuffle read. Sorting or aggregating it takes several times as much."""
         return self._per_thread(divisor=8, low=64 * _KIB, high=_NO_LIMIT, low_per_column=12 * _KIB)
+
+    def for_fewest_tasks(self, num_bytes: int) -> int:
+        """Return what a task's share of ``num_bytes`` would be if only two tasks divided the limit.
+
+        A task may take that much to keep a whole partition in memory, while the limiter makes other tasks wait.
+        That is several times less work than for every task to sort its partition on disk.
+        """
+        return num_bytes * max(self.threads, MIN_RUNNING_TASKS) // MIN_RUNNING_TASKS
 
     @property
     def segment_bytes(self) -> int:

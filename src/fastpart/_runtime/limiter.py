@@ -8,7 +8,7 @@ import logging
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self, TypeVar
 
 from fastpart._runtime.threads import get_current_task, run_each, set_current_task
@@ -24,8 +24,13 @@ logger = logging.getLogger(__name__)
 MIN_TASK_BYTES = 128 << 20
 # So many tasks run under any limit. Then no job can stall, and one task computes while another waits for the disk.
 MIN_RUNNING_TASKS = 2
-# What a task takes that no reservation covers, such as Python's objects and the allocator's memory for its thread.
-_TASK_OVERHEAD_BYTES = 8 << 20
+# What a task takes that no reservation covers. Most of it is the freed memory that the allocator keeps for a thread.
+_TASK_OVERHEAD_BYTES = 48 << 20
+
+
+def count_planned_tasks(limit: int) -> int:
+    """Return among how many tasks a limit is divided, if there are threads for them all."""
+    return max(limit // MIN_TASK_BYTES, MIN_RUNNING_TASKS)
 
 
 class MemoryLimiter:
@@ -86,7 +91,8 @@ class TaskGroup:
 
     def run_each(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """Return ``[work(item) for item in items]``, with each call as a task on the thread pool."""
-        results = run_each(work, items, admit=self.start_task)
+        max_tasks = 2 * count_planned_tasks(self.limiter.limit)  # Each thread that is woken takes memory.
+        results = run_each(work, items, admit=self.start_task, max_threads=max_tasks)
         logger.debug(
             "Ran %d tasks, at most %d at once; the largest held about %d bytes of the limit of %d",
             len(results),
@@ -95,6 +101,10 @@ class TaskGroup:
             self.limiter.limit,
         )
         return results
+
+    def ensure_task(self) -> AbstractContextManager[None]:
+        """Run the block as a task, unless it is part of one already."""
+        return self.start_task() if get_current_task() is None else nullcontext()
 
     @contextmanager
     def start_task(self) -> Iterator[None]:
@@ -145,6 +155,7 @@ class _Task:
 
     def __init__(self, group: TaskGroup, granted_bytes: int) -> None:
         self.group, self.granted_bytes = group, granted_bytes
+        self.max_threads = count_planned_tasks(group.limiter.limit)  # Threads that help it take memory too.
         self.held_bytes = _TASK_OVERHEAD_BYTES
         self.has_ended = False
 

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import islice
@@ -49,7 +50,14 @@ def spare_threads() -> int:
     batch = getattr(_running, "batch", None)
     if batch is not None and batch.has_backlog:
         return 1
-    return max(get_num_threads() - getattr(_running, "reserved_threads", 0), 1)
+    threads = min(get_num_threads(), get_max_threads())
+    return max(threads - getattr(_running, "reserved_threads", 0), 1)
+
+
+def get_max_threads() -> int:
+    """Return how many threads the memory limit of the running job allows, whatever the number of cores."""
+    task = get_current_task()
+    return MAX_THREADS if task is None else task.max_threads
 
 
 def set_num_threads(count: int | None) -> None:
@@ -70,7 +78,10 @@ def set_current_task(task: Any) -> Any:
 
 
 class _Pool:
-    """Daemon threads that run work from one queue. The work must not raise; `_Batch` catches its errors.
+    """Daemon threads that run work in the order given. The work must not raise; `_Batch` catches its errors.
+
+    The thread that was last at work is woken first. The allocator keeps tens of megabytes for each thread that has
+    worked, so a job that needs four threads must not touch all 32.
 
     concurrent.futures would add logging to start-up, and it refuses work once Python starts to exit.
     """
@@ -79,23 +90,41 @@ class _Pool:
         self.renew()
 
     def renew(self) -> None:
-        self._requests: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._growing = threading.Lock()
+        self._idle: list[
+            SimpleQueue[Callable[[], None]]
+        ] = []  # Each idle thread waits on a queue of its own.
+        self._backlog: deque[Callable[[], None]] = deque()
+        self._lock = threading.Lock()
         self._size = 0
 
     def lend(self, work: Callable[[], None], helpers: int, grow_to: int = 0) -> None:
-        """Have ``helpers`` threads each call ``work`` once, in a pool of at least ``grow_to``."""
+        """Have ``helpers`` threads each call ``work`` once. The pool may grow to that many, or to ``grow_to``."""
         # Where no thread can start, the caller does all the work itself.
-        with self._growing, suppress(RuntimeError):
-            while self._size < max(helpers, grow_to):
-                threading.Thread(target=self._serve, name=f"fastpart-{self._size}", daemon=True).start()
-                self._size += 1
-        for _ in range(min(helpers, self._size)):
-            self._requests.put(work)
+        with self._lock, suppress(RuntimeError):
+            for _ in range(helpers):
+                if not self._idle and self._size < max(helpers, grow_to):
+                    self._start_thread()
+                if self._idle:
+                    self._idle.pop().put(work)
+                else:
+                    self._backlog.append(work)
 
-    def _serve(self) -> None:
+    def _start_thread(self) -> None:
+        inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        threading.Thread(
+            target=self._serve, args=(inbox,), name=f"fastpart-{self._size}", daemon=True
+        ).start()
+        self._idle.append(inbox)
+        self._size += 1
+
+    def _serve(self, inbox: SimpleQueue[Callable[[], None]]) -> None:
         while True:
-            self._requests.get()()
+            inbox.get()()
+            with self._lock:
+                if self._backlog:
+                    inbox.put(self._backlog.popleft())
+                else:
+                    self._idle.append(inbox)
 
 
 _pool, _waiting_pool = _Pool(), _Pool()
@@ -177,7 +206,12 @@ class _Batch:
 
 
 def run_each(
-    work: Callable[[Item], Result], items: Iterable[Item], *, waits: bool = False, admit: Admit = nullcontext
+    work: Callable[[Item], Result],
+    items: Iterable[Item],
+    *,
+    waits: bool = False,
+    admit: Admit = nullcontext,
+    max_threads: int = MAX_THREADS,
 ) -> list[Result]:
     """Return ``[work(item) for item in items]``, computed on the pool.
 
@@ -189,7 +223,7 @@ def run_each(
     helpers = 0
     if len(items) > 1:
         threads = IO_THREADS if waits else spare_threads()
-        helpers = min(threads, len(items)) - 1
+        helpers = min(threads, max_threads, len(items)) - 1
     if not helpers:
         results = []
         for item in items:

@@ -100,6 +100,7 @@ def assign(
     prints_rows_to_terminal = output_file is None and sys.stdout.isatty()
     with progress_bar(wanted=not prints_rows_to_terminal) as progress, ExitStack() as stack:
         partitioner = options.choose_partitioner(files, settings, progress)
+        stack.enter_context(budget.new_task_group().ensure_task())  # So that the limit bounds its threads.
         job = _Assignment(
             rows, id_field, find_partitions, budget, ProgressMeter(progress, "Assigning", rows.size)
         )

@@ -169,16 +169,18 @@ class RangePartitioner(Partitioner):
         from fastpart.partitioners.fitting import fit_bounds
 
         check_choice(order, "order", ORDERS)
-        bounds = fit_bounds(
-            keys,
-            by,
-            n,
-            order,
-            types,
-            budget=Budget.of(memory_limit, spill_dir),
-            build_ranges=partial(cls, order=order),
-            starts_ranges=_get_spark_ties(ascending, order) == "higher",
-        )
+        budget = Budget.of(memory_limit, spill_dir)
+        with budget.new_task_group().ensure_task():
+            bounds = fit_bounds(
+                keys,
+                by,
+                n,
+                order,
+                types,
+                budget=budget,
+                build_ranges=partial(cls, order=order),
+                starts_ranges=_get_spark_ties(ascending, order) == "higher",
+            )
         return cls(bounds, ascending, order)
 
     def assign(

@@ -66,6 +66,8 @@ class BlockStore:
         self._held: list[_HeldBlock] = []
         self._held_bytes = 0
         self._memory = Reservation()
+        # A call from one of the user's own threads runs as a task, so that any number of them keep to the limit.
+        self.calls = budget.new_task_group()
         self._runs: Runs | None = None
         self._held_lock = threading.Lock()
         # Runs must reach the file in the order in which their blocks were taken.
@@ -114,15 +116,17 @@ class BlockStore:
         """Take no more blocks, and return the partitions, or None if no block was added."""
         with self._held_lock:
             self._is_sealed = True
-        with self._spill_lock:
+        with self.calls.ensure_task(), self._spill_lock:
             num_rows, row_bytes = self._counts["rows_shuffled"], bound_spec.reduce_row_bytes
             fits_in_memory = self._held_bytes + row_bytes * num_rows <= self.budget.spill_threshold_bytes
             if self._held and (self.has_spilled or not fits_in_memory):
                 self._spill()
             if self._runs is not None:
                 working_bytes = self.sizes * (row_bytes + _ROUTING_BYTES_PER_ROW)
-                reader = self._runs.open_reader(self.budget.group_bytes, working_bytes)
-                self._memory.record(self.budget.group_bytes * (self.budget.threads + 1))  # The cached groups.
+                group_bytes = self.budget.group_bytes
+                max_partition_bytes = self.budget.for_fewest_tasks(group_bytes)
+                reader = self._runs.open_reader(group_bytes, max_partition_bytes, working_bytes)
+                self._memory.record(group_bytes * (self.budget.threads + 1))  # The cached groups.
                 return SpilledPartitions(reader, bound_spec, self._disk, self.budget)
             if not self._held:
                 return None

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from fastpart._arrow.batches import (
     slice_by_bytes,
 )
 from fastpart._runtime.limiter import Reservation
-from fastpart._runtime.threads import get_current_task, run_each, work_and_fetch
+from fastpart._runtime.threads import run_each, work_and_fetch
 from fastpart.shuffle.block_store import BlockStore
 from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.memory.blocks import RoutedBlock, UnroutedBlock
@@ -59,7 +58,6 @@ class BlockWriter:
         )
         self._borrows_inputs = inputs_are_immutable and self._routes_on_arrival
         self._recent_dictionaries: deque[pa.Array] = deque(maxlen=_MAX_RECENT_DICTIONARIES)
-        self._callers_writes = store.budget.new_task_group()
 
     def write_tables(self, tables: Iterable[pa.Table], ids: Any, source: int, *, is_stream: bool) -> None:
         """Store input rows. ``ids`` is None, or the caller's override of the partitioner."""
@@ -148,9 +146,7 @@ class BlockWriter:
             return UnroutedBlock(block, block_ids)
 
         row_slices = _slice_rows(table, max_bytes, row_bytes)
-        # A write from one of the caller's own threads is a task too, so that any number of them keep to the limit.
-        as_task = nullcontext() if get_current_task() else self._callers_writes.start_task()
-        with as_task, Reservation() as memory:
+        with self._store.calls.ensure_task(), Reservation() as memory:
             memory.reserve(min(table_bytes + table.num_rows * row_bytes, max_bytes * self._budget.threads))
             while wave := list(islice(row_slices, self._budget.threads)):
                 for rows, block in zip(wave, run_each(prepare_block, wave), strict=True):

@@ -14,7 +14,7 @@ from fastpart import _compute as pc
 from fastpart._arrow.batches import cast_rows, merge_small_tables
 from fastpart._runtime.budget import Budget, SpillDir
 from fastpart._runtime.progress import Progress, ProgressMeter
-from fastpart._runtime.threads import get_num_threads, run_each, work_and_fetch
+from fastpart._runtime.threads import run_each, spare_threads, work_and_fetch
 from fastpart.errors import RefusedKeyError
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
 from fastpart.io.scan.opening import is_path, iter_key_tables, open_source
@@ -96,7 +96,8 @@ def skew(
         rule.assign(pa.Table.from_batches([], key_schema))
     counter = _SkewCounter(rules, key_schema)
     meter = ProgressMeter(progress, "Counting", rows.size)
-    counter.count_batches(rows.batches(budget=replace(budget, threads=1), meter=meter))
+    with budget.new_task_group().ensure_task():
+        counter.count_batches(rows.batches(budget=replace(budget, threads=1), meter=meter))
     meter.finish()
     reports = counter.build_reports()
     return reports if isinstance(partitioner, list | tuple) else reports[0]
@@ -171,7 +172,8 @@ class _SkewCounter:
     def count_batches(self, batches: Iterable[pa.RecordBatch]) -> None:
         """Count a few chunks side by side while the next are read. They are added in order, whatever the threads."""
         chunks = _iter_chunks(batches, self._frequent.keys.schema)
-        rounds = iter(lambda: list(islice(chunks, min(get_num_threads(), _MAX_CHUNKS_AT_ONCE))), [])
+        chunks_at_once = min(spare_threads(), _MAX_CHUNKS_AT_ONCE)
+        rounds = iter(lambda: list(islice(chunks, chunks_at_once)), [])
         next_round = list(islice(rounds, 1))
         while next_round:
             work_and_fetch(self._add_chunks, next_round, rounds)

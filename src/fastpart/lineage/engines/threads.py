@@ -138,13 +138,17 @@ class ThreadEngine:
         program, context = self._prepare_tasks(stage, range(stage.num_tasks), is_streaming=True)
         waiting = iter(range(stage.num_tasks))
         readers: deque[_PartitionReader] = deque()
+        rounds = self._budget.new_task_group()
         try:
             while True:
                 for partition in islice(waiting, self._budget.threads - len(readers)):
                     readers.append(_PartitionReader(program, partition, context))
                 if not readers:
                     return
-                run_each(_PartitionReader.read_ahead, readers)
+                with (
+                    rounds.ensure_task()
+                ):  # One task for all, since a reader that waited would stop the round.
+                    run_each(_PartitionReader.read_ahead, readers)
                 current = readers[0]
                 while current.ready:
                     yield current.ready.popleft()

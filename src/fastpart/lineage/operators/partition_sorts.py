@@ -31,7 +31,7 @@ class PartitionSort:
         held: deque[pa.RecordBatch] = deque()
         combiner = self.spec.combiner
         can_hold = self.inputs_are_immutable and not (combiner and combiner.calls_user_functions)
-        max_bytes = min(budget.spill_threshold_bytes, _MAX_HELD_BYTES)
+        max_bytes = min(budget.for_fewest_tasks(budget.spill_threshold_bytes), _MAX_HELD_BYTES)
         with Reservation() as memory:
             if can_hold and self._hold_all(batches, held, max_bytes, memory):
                 if held:

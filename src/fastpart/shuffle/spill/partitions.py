@@ -31,7 +31,7 @@ class SpilledPartitions:
     """Loads and finishes a group of neighbouring partitions at a time.
 
     It caches the groups that were used last: one for each thread, and one more. A group that fails to load is not
-    cached.
+    cached, and nor is a partition that is larger than a group should be.
     """
 
     def __init__(self, reader: RunReader, bound_spec: BoundSpec, disk: Disk, budget: Budget) -> None:
@@ -43,19 +43,14 @@ class SpilledPartitions:
     def get(self, part: int) -> pa.Table | Iterator[pa.Table]:
         """Return a partition that has rows: as a table, or as a stream if it is too large for a group."""
         if self._reader.is_oversized(part):
-            logger.debug(
-                "Partition %d needs over %d bytes, so it is streamed from disk", part, self._group_bytes
-            )
+            logger.debug("Partition %d is too large to load, so it is streamed from disk", part)
             return self._stream(part)
         parts = self._reader.find_group(part)
-        with self._lock:
-            group = self._groups.setdefault(parts, _CachedGroup())
-            self._groups.move_to_end(parts)
-            if len(self._groups) > self._max_cached_groups:
-                self._groups.popitem(last=False)
+        num_bytes = self._reader.estimate_bytes(parts)
+        group = self._get_cached_group(parts) if num_bytes <= self._group_bytes else _CachedGroup()
         with Reservation() as memory:
             if group.partitions is None:
-                memory.reserve(_WORKING_COPIES * self._group_bytes)
+                memory.reserve(_WORKING_COPIES * num_bytes)
             with group.loading:
                 if group.partitions is None:
                     loaded = self._reader.load(parts)
@@ -64,6 +59,14 @@ class SpilledPartitions:
                         *self._bound_spec.reduce(self._prepare(loaded.table), loaded.routing)
                     )
         return cast_rows(group.partitions.get(part - parts.start), self._bound_spec.schema)
+
+    def _get_cached_group(self, parts: range) -> _CachedGroup:
+        with self._lock:
+            group = self._groups.setdefault(parts, _CachedGroup())
+            self._groups.move_to_end(parts)
+            if len(self._groups) > self._max_cached_groups:
+                self._groups.popitem(last=False)
+        return group
 
     def _stream(self, part: int) -> Iterator[pa.Table]:
         with Reservation() as memory:

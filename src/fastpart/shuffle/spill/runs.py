@@ -92,14 +92,16 @@ class Runs:
         slice_bytes = np.diff(np.interp(np.cumsum(slices.sizes), rows_so_far, bytes_so_far), prepend=0)
         np.add.at(self._partition_bytes, slices.labels >> SOURCE_BITS, slice_bytes)
 
-    def open_reader(self, group_bytes: int, working_bytes: RowIndices) -> "RunReader":
+    def open_reader(
+        self, group_bytes: int, max_partition_bytes: int, working_bytes: RowIndices
+    ) -> "RunReader":
         """Return a reader of all rows, after merging runs if that saves enough reading.
 
         ``working_bytes`` is the memory that each partition needs beyond its rows.
         """
         runs, partition_bytes = self, self._partition_bytes + working_bytes
         while True:
-            reader = RunReader(runs, runs._runs, partition_bytes, group_bytes)
+            reader = RunReader(runs, runs._runs, partition_bytes, group_bytes, max_partition_bytes)
             num_runs, num_segments = len(runs._runs), sum(map(len, runs._runs))
             if num_runs <= MAX_RUNS or num_runs * reader.num_groups <= MAX_REREADS * num_segments:
                 logger.debug(
@@ -118,7 +120,7 @@ class Runs:
             segments = np.concatenate(inputs)
             first_parts = segments["first_label"] >> SOURCE_BITS
             partition_bytes = np.bincount(first_parts, segments["memory_bytes"], self._num_parts)
-            reader = RunReader(self, inputs, partition_bytes, group_bytes)
+            reader = RunReader(self, inputs, partition_bytes, group_bytes, group_bytes)
             written = [merged._write_segments(table, slices) for table, slices in reader.scan()]
             merged._runs.append(np.concatenate(written))
         self.file.close()
@@ -157,7 +159,12 @@ class RunReader:
     """
 
     def __init__(
-        self, runs: Runs, chosen: list[Segments], partition_bytes: NDArray[np.number], group_bytes: int
+        self,
+        runs: Runs,
+        chosen: list[Segments],
+        partition_bytes: NDArray[np.number],
+        group_bytes: int,
+        max_partition_bytes: int,
     ) -> None:
         self._file = runs.file
         self._segments = np.concatenate(chosen)
@@ -165,14 +172,17 @@ class RunReader:
         self._first_parts = self._segments["first_label"] >> SOURCE_BITS
         self._last_parts = self._segments["last_label"] >> SOURCE_BITS
         self._cached_segments: dict[int, list[tuple[int, pa.Table]]] = {}  # By run.
-        self._is_oversized = partition_bytes > group_bytes
+        self._partition_bytes, self._max_partition_bytes = partition_bytes, max_partition_bytes
         target_bytes = min(group_bytes, _SEGMENTS_PER_GROUP * runs.disk.segment_bytes)
         self._group_bounds = _group_partitions(partition_bytes, target_bytes)
         self.num_groups = len(self._group_bounds) - 1
 
     def is_oversized(self, part: int) -> bool:
         """Tell whether a partition is too large to load, so that it must be streamed."""
-        return bool(self._is_oversized[part])
+        return bool(self._partition_bytes[part] > self._max_partition_bytes)
+
+    def estimate_bytes(self, group: range) -> int:
+        return int(self._partition_bytes[group.start : group.stop].sum())
 
     def find_group(self, part: int) -> range:
         position = np.searchsorted(self._group_bounds, part, side="right")

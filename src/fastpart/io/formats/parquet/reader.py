@@ -17,7 +17,7 @@ from fastpart._arrow.take import dictionaries_in
 from fastpart._runtime.budget import Budget
 from fastpart._runtime.limiter import Reservation
 from fastpart._runtime.spill_files import SpillFolder
-from fastpart._runtime.threads import spare_threads
+from fastpart._runtime.threads import get_max_threads, spare_threads
 from fastpart.io.formats.interface import ChooseRowGroups, DictionaryColumns, ReadRequest, SmallFileReader
 from fastpart.io.formats.parquet.column_chunks import (
     has_varied_indices,
@@ -344,6 +344,7 @@ def _is_worth_threads(size: _DecodedSize) -> bool:
         size.num_bytes > _MIN_THREADED_BYTES
         and min(size.num_rows, size.safe_batch_rows or _MAX_BATCH_ROWS) > _MIN_THREADED_ROWS
         and spare_threads() > 1
+        and pa.cpu_count() <= get_max_threads()  # pyarrow would use all of its pool.
     )
 
 

@@ -22,9 +22,9 @@ _LAYERS = {
         "BrokenTableError",
         "CommitUnknownError",
         "CommitWarning",
-        "MemoryLimitWarning",
         "FastpartError",
         "FileChangedError",
+        "MemoryLimitWarning",
         "NotEnoughMemoryError",
         "RecoveryError",
         "RefusedKeyError",
@@ -96,8 +96,8 @@ if TYPE_CHECKING:
     from fastpart.errors import CommitWarning as CommitWarning
     from fastpart.errors import FastpartError as FastpartError
     from fastpart.errors import FileChangedError as FileChangedError
-    from fastpart.errors import NotEnoughMemoryError as NotEnoughMemoryError
     from fastpart.errors import MemoryLimitWarning as MemoryLimitWarning
+    from fastpart.errors import NotEnoughMemoryError as NotEnoughMemoryError
     from fastpart.errors import RecoveryError as RecoveryError
     from fastpart.errors import RefusedKeyError as RefusedKeyError
     from fastpart.errors import RerunMismatchError as RerunMismatchError

@@ -104,7 +104,11 @@ class CommitWarning(FastpartError, UserWarning):
     """A write has committed, but something is left to do."""
 
 
-# Clusters
+# Memory and clusters
+
+
+class MemoryLimitWarning(FastpartError, UserWarning):
+    """One task needs more than the whole memory limit. The job goes on, and takes more memory than it was given."""
 
 
 class NotEnoughMemoryError(FastpartError, MemoryError):
@@ -113,8 +117,6 @@ class NotEnoughMemoryError(FastpartError, MemoryError):
 
 class RerunMismatchError(FastpartError, RuntimeError):
     """A task that ran again after a worker was lost gave other rows, or another order, than it had before."""
-class MemoryLimitWarning(FastpartError, UserWarning):
-    """One task needs more than the whole memory limit. The job goes on, and takes more memory than it was given."""
 
 
 # These pass between fastpart's own modules, which catch them.

@@ -57,14 +57,14 @@ class MemoryLimiter:
         if num_bytes < 0:
             self.changed.notify_all()
 
-    def warn_if_too_small(self, task_bytes: int) -> None:
-        """Warn, once, if a single task cannot fit. A tiny limit, which only asks for spills, is not warned of."""
-        if task_bytes > max(self.limit, MIN_TASK_BYTES) and not self._has_warned:
+    def warn_if_too_small(self, num_bytes: int) -> None:
+        """Warn, once, if what a task must hold at one time cannot fit. A tiny limit only asks for spills, so it is spared."""
+        if num_bytes > max(self.limit, MIN_TASK_BYTES) and not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"the memory limit is {format_size(self.limit)}, but one task needs about {format_size(task_bytes)}, "
-                "because its rows are very wide or many have one join key. The job goes on past the limit; "
-                f"give it a memory_limit of {format_size(MIN_RUNNING_TASKS * task_bytes)} or more",
+                f"the memory limit is {format_size(self.limit)}, but one task needs about {format_size(num_bytes)} "
+                "at once, for very wide rows or for the rows of one join key. The job goes on past the limit; "
+                f"it needs a memory_limit of {format_size(MIN_RUNNING_TASKS * num_bytes)} or more",
                 MemoryLimitWarning,
                 stacklevel=1,
             )
@@ -205,4 +205,4 @@ class Reservation:
                 return
             task.group.grant(task, may_wait=may_wait)
         if may_wait:
-            self._limiter.warn_if_too_small(task.held_bytes)
+            self._limiter.warn_if_too_small(num_bytes)

@@ -9,8 +9,8 @@ def test_the_log_shows_the_limit_and_where_it_came_from(caplog, set_threads):
         Budget.of(1 << 20)
         default = Budget.of(None)
     assert caplog.messages == [
-        "memory limit: 1048576 bytes (given), for 3 threads",
-        f"memory limit: {default.limit} bytes (default), for 3 threads",
+        "memory limit: 1048576 bytes (given), divided among 2 tasks",
+        f"memory limit: {default.limit} bytes (default), divided among 3 tasks",
     ]
 
 

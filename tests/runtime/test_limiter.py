@@ -136,7 +136,7 @@ def test_a_copy_of_a_budget_counts_from_zero():
 def test_a_join_key_that_cannot_fit_says_what_it_needs():
     hot = pa.table({"k": np.zeros(20, np.int64), "text": pa.repeat("x" * (8 * MIB), 20)})
     joined = fp.Dataset.from_table({"k": [0]}).join(fp.Dataset.from_table(hot), "k", 1)
-    with pytest.warns(fp.MemoryLimitWarning, match="limit is 64 MB.*needs a memory_limit of"):
+    with pytest.warns(fp.MemoryLimitWarning, match="limit is 64.0 MiB.*needs a memory_limit of"):
         assert sum(len(batch) for batch in joined.to_reader(memory_limit="64MB")) == 20
 
 

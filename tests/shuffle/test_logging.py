@@ -48,7 +48,7 @@ def test_an_external_sort_is_logged(find_logged, monkeypatch):
     monkeypatch.setattr(external_sort, "FAN_IN", 2)
     with fp.Shuffle(1, "key", key_ordering="ascending", memory_limit=1) as shuffle:
         assert shuffle.write(TABLE)[0] == TABLE.sort_by("key")
-    assert [part for part, _ in find_logged("Partition")] == [0]
+    assert find_logged("Partition") == [(0,)]
     [(num_runs, _, fan_in)] = find_logged("External sort: wrote")
     assert fan_in == 2
     assert find_logged("External sort: merging")[0] == (num_runs, (num_runs + 1) // 2)

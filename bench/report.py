@@ -44,7 +44,12 @@ the grid on one thread, and the rest on every core."""
 SHARES = """\
 A share is of a job's CPU time. What holds the GIL cannot use more cores, so a job that holds it for a tenth gains at most
 tenfold. Nothing was run on more cores than these."""
-REMARKED = (", by its shares", "into Iceberg under 128 MB", "bucketed tables of 10 million rows")
+REMARKED = (
+    " on Dask workers",
+    ", by its shares",
+    "into Iceberg under 128 MB",
+    "bucketed tables of 10 million rows",
+)
 GRID_KEY = f"""\
 A cell has fastpart's time, then how many times faster that is than the best peer; losses are bold. {OWN_HASH} marks a peer that
 uses its own hash, so its rows do not land where Spark's would."""

@@ -136,9 +136,9 @@ class Job:
         """Return a function by which a task learns the budget of the process that it runs in. On a cluster, it pickles."""
         if self.client is None:
             return lambda: self.budget
-        from fastpart.lineage.engines.dask.worker import find_worker_budget
+        from fastpart.lineage.engines.dask.worker import find_task_budget
 
-        return partial(find_worker_budget, self.budget)
+        return partial(find_task_budget, self.budget)
 
     def collect(self, node: Node) -> pa.Table:
         """Return all of a plan's rows, in order."""

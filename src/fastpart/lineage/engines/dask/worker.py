@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
@@ -73,15 +73,14 @@ def run_shuffle_write(
 def _open_partition(
     stage: StageWork, partition: int, inputs: TaskInputs, blocks: tuple[Block, ...]
 ) -> Iterator[Batches]:
-    worker = get_worker()
-    worker_budget = stage.budget.on_worker(worker.memory_manager.memory_limit, worker.local_directory)
-    budget = worker_budget.share(worker.state.nthreads * max(stage.sorts, 1))
+    task_budget = find_task_budget(stage.budget)
+    budget = task_budget.share(stage.sorts)
 
     def read_input(index: int, input_partition: int) -> Batches:
         source = inputs[index, input_partition]
         spec = stage.shuffles.get(index)
         if spec is None:
-            return source.batches(budget=replace(worker_budget, threads=worker.state.nthreads), meter=None)
+            return source.batches(budget=task_budget, meter=None)
         span: slice = source
         return read_partition(spec, blocks[span], budget)
 
@@ -107,14 +106,14 @@ def run_item(shared: ItemWork, item: Any) -> Any:
     with _count_running_task(shared.job) as stop:
         if stop.is_set():
             raise TaskCancelledError
-        return shared.work(item, find_worker_budget(shared.budget))
+        return shared.work(item, find_task_budget(shared.budget))
 
 
-def find_worker_budget(budget: Budget) -> Budget:
-    """Return what a job's budget comes to on this worker, for all its threads together."""
+def find_task_budget(budget: Budget) -> Budget:
+    """Return one task's share of a job's budget on this worker. Dask runs a task on each thread, whatever they hold."""
     worker = get_worker()
-    budget = budget.on_worker(worker.memory_manager.memory_limit, worker.local_directory)
-    return replace(budget, threads=worker.state.nthreads)
+    whole = budget.on_worker(worker.memory_manager.memory_limit, worker.local_directory)
+    return Budget(max(whole.limit // worker.state.nthreads, 1), 1, whole.spill_dir, whole.is_stated)
 
 
 @dataclass

@@ -70,4 +70,6 @@ def _merge_buffered_rows(inputs: list[_Input], columns: Sequence[SortColumn]) ->
     merged_counts = np.bincount(ends.searchsorted(rows, "right"), minlength=len(inputs))
     for source, count in zip(inputs, merged_counts.tolist(), strict=True):
         source.drop_rows(count)
+    if merged_counts.max() == len(rows):  # They are one stream's, as when the streams' keys do not overlap.
+        return tables[merged_counts.argmax()][: len(rows)]
     return take_table(candidates, rows)

@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import dask
-from distributed import WorkerPlugin
+from distributed import Status, WorkerPlugin
 
 from fastpart.io.sink import Sink
-from tests.lineage.clusters import two_workers
+from tests.forking import CONTEXT
+from tests.lineage.clusters import two_workers, wait_until
 
 SPILL_DIR = "scratch"  # Each worker has one in its working directory, and the client has none.
 MOMENTS = ["file begun", "task done"]
@@ -76,6 +77,10 @@ class SeparateWorkers:
             for order in left:
                 order.unlink()
         assert not left, "no worker died"
+        # Dask does not replace a worker that dies while it is starting, so the next may die only after this.
+        self.client.wait_for_workers(2, timeout=30)
+        nannies = self.client.cluster.workers.values()
+        wait_until(lambda: all(nanny.process.status == Status.running for nanny in nannies))
 
 
 @contextmanager
@@ -83,16 +88,9 @@ def separate_workers(folder):
     orders = folder / "orders"
     orders.mkdir()
     # A new worker is forked from a process that has done the imports, which take seconds.
-    modules = [
-        "dask.dataframe",
-        "distributed",
-        "fastpart.layouts.iceberg.table",
-        "fastpart.buckets.change.upsert",
-    ]
-    multiprocessing.forkserver.set_forkserver_preload(modules)
     multiprocessing.forkserver.ensure_running()
     with (
-        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}),
+        dask.config.set({"distributed.worker.multiprocessing-method": CONTEXT.get_start_method()}),
         two_workers(folder) as client,
     ):
         client.register_plugin(_SeparateWorker(orders))

@@ -181,7 +181,6 @@ def test_an_upserts_tasks_take_their_budget_from_their_worker(workers):
         )
         return len(UpsertTask.budgets)
 
-    workers.client.wait_for_workers(2)
     workers.client.run(record_budgets)
     assert fp.upsert(FEED, Tables("spark-sql").create(ROWS), "id", engine=workers.client).updated == 50
     assert sum(workers.client.run(check_budgets).values()) == 4

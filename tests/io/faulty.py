@@ -1,6 +1,5 @@
 """A writer in a process of its own, whose commit meets a fault at one of its steps."""
 
-import multiprocessing
 import os
 import signal
 import threading
@@ -11,10 +10,9 @@ from contextlib import contextmanager
 import pyarrow as pa
 
 import fastpart as fp
+from tests.forking import CONTEXT
 from tests.io.stores import s3_client
 
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload([__name__, "pandas", "fastpart.buckets.write", "fastpart.lineage.dataset"])
 RETURNED, RAISED, UNKNOWN, KILLED = 0, 1, 2, -signal.SIGKILL
 
 

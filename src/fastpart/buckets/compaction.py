@@ -89,8 +89,8 @@ def compact(
     afterwards: those stay as they are.
 
     Args:
-        path: A folder; or, to choose partition folders, one of them or a glob; or a PyIceberg table, which is
-            compacted in place, as one snapshot.
+        path: A folder; or, to choose partition folders, one of them or a glob; or an open `Table`; or a PyIceberg
+            table, which is compacted in place, as one snapshot.
         out, filesystem: The new folder, and the pyarrow or fsspec filesystem that holds both.
         target_size: Bytes, or a size such as "128MB".
         dry_run: Whether only to plan.

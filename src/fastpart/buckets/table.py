@@ -6,14 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from fastpart._runtime.budget import Budget
 from fastpart.buckets.lookup import lookup_rows
 from fastpart.io.scan.snapshots import retry_after_commits
+from fastpart.io.scan.source import Source
 from fastpart.io.storage.uri import without_secrets
 from fastpart.keys import Types
 from fastpart.keys.names import Names, SortBy
 from fastpart.layouts.bucketed_files import BucketedFiles
 from fastpart.layouts.description import StatedLayout, TableLayout
 from fastpart.layouts.resolve import is_table_object, resolve_table
+from fastpart.layouts.table import OpenedTable, TableHandle
 from fastpart.partitioners import Partitioner
 
 if TYPE_CHECKING:
@@ -25,6 +28,9 @@ if TYPE_CHECKING:
 class Table:
     """A table's files at the moment of `open_table`. If a later write removes one, reading it raises.
 
+    It is taken wherever a source or a table's path is. As a source it is those files. As a path it stands for the
+    folder or the PyIceberg table that it was opened from, so a write changes the newest state, and not this object.
+
     Attributes:
         layout: Its columns, key, count and order.
         location: Its folder as Spark names it.
@@ -33,6 +39,13 @@ class Table:
     layout: TableLayout
     location: str
     _files: BucketedFiles = field(repr=False)
+    _handle: TableHandle | None = field(repr=False, compare=False)
+
+    def __fastpart_table__(self) -> OpenedTable:
+        return OpenedTable(self.layout, self.location, self._files, self._handle)
+
+    def __fastpart_source__(self, budget: Budget | None = None) -> Source:
+        return self.dataset().__fastpart_source__(budget)
 
     @property
     def schema(self) -> pa.Schema:
@@ -95,7 +108,7 @@ def open_table(
 
     Args:
         path, filesystem: The table's folder or one of its partition folders, and the filesystem that holds it; or a
-            PyIceberg table, which is read at the snapshot that it is at.
+            PyIceberg table, which is read at the snapshot that it is at; or a `Table`, which is opened again.
         by, num_buckets, sort_by, scheme: What the DDL says of a table that has no manifest.
         types: Its types in the DDL, for partition columns and wherever the files' differ.
 
@@ -110,9 +123,13 @@ def open_table(
     stated = StatedLayout(by=by, num_buckets=num_buckets, sort_by=sort_by, scheme=scheme, types=types)
     table = resolve_table(path, filesystem)
     opened = retry_after_commits(lambda: table.open(stated))
-    return Table(opened.layout, opened.location, opened.files)
+    return Table(opened.layout, opened.location, opened.files, opened.handle)
 
 
 def as_source(source: Any) -> Any:
     """Return a table object as a Dataset, whose plan shows which files it reads; and any other source as it is."""
-    return open_table(source).dataset() if is_table_object(source) else source
+    if isinstance(source, list | tuple):
+        return list(map(as_source, source))
+    if is_table_object(source):
+        source = open_table(source)
+    return source.dataset() if isinstance(source, Table) else source

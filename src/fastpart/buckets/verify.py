@@ -45,7 +45,7 @@ def verify_buckets(
     Only key and sort columns are read. What is not given comes from the manifest, which Spark's own tables lack.
 
     Args:
-        path, filesystem: The table's folder, and the pyarrow or fsspec filesystem that holds it; or a
+        path, filesystem: The table's folder, and the pyarrow or fsspec filesystem that holds it; or an open `Table`; or a
             PyIceberg table, whose files are checked in all columns, against all that the manifests say of them.
         by, num_buckets, sort_by, scheme: The layout, as the DDL has it.
         types: The key's types in the DDL; by default those of the manifest, or of most files.

@@ -118,7 +118,7 @@ def write_buckets(
     Args:
         source: Paths, a Dataset, or whatever `Dataset.from_table` takes, of any size.
         path, filesystem: The table's folder, and the pyarrow or fsspec filesystem that holds it. A source elsewhere
-            is a local path or a URI. A PyIceberg table may stand for either path.
+            is a local path or a URI. A PyIceberg table or an open `Table` may stand for either path.
         by, num_buckets, scheme: The key, the count and the rule: "spark-sql", "hive-v1" or "hive-v2".
         sort_by: The columns that order each file.
         partition_by: The columns of ``column=value`` folders, each with its own buckets.

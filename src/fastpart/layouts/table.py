@@ -26,6 +26,7 @@ class OpenedTable(NamedTuple):
     layout: TableLayout
     location: str  # The table's folder, as Spark names it.
     files: BucketedFiles
+    handle: "TableHandle | None"  # For later calls on the same table. It is None if pickling left it out.
 
 
 class TableHandle(ABC):
@@ -33,6 +34,7 @@ class TableHandle(ABC):
 
     # Whether an engine learns of the table from DDL statements, and not from a catalog that a write updates.
     needs_ddl: ClassVar[bool]
+    filesystem: Any  # As the caller gave it.
 
     @abstractmethod
     def open(self, stated: StatedLayout) -> OpenedTable:

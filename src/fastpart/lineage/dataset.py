@@ -22,7 +22,6 @@ from fastpart.io.formats.registry import DEFAULT_FORMAT, FormatName
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
 from fastpart.io.scan.files import Files
 from fastpart.io.scan.opening import load_source
-from fastpart.io.scan.snapshots import retry_after_commits
 from fastpart.io.sink import Sink
 from fastpart.io.storage.location import PathLike, locate
 from fastpart.keys import Types
@@ -30,7 +29,7 @@ from fastpart.keys.names import Names, SortBy
 from fastpart.layouts.bucketed_files import BucketedFiles
 from fastpart.layouts.folder.target import WriteTarget
 from fastpart.layouts.folder.write.plain_writer import PlainMode, PlainWriter, read_stored_schema
-from fastpart.layouts.resolve import resolve_table
+from fastpart.layouts.resolve import open_for_reading
 from fastpart.lineage import actions
 from fastpart.lineage.dependencies import Dependency
 from fastpart.lineage.explain import Explanation, Stages
@@ -77,7 +76,8 @@ class Dataset:
         """Hold rows in memory, in even slices.
 
         Args:
-            table: A table, batch, frame, dict or stream, a list of those, a Polars LazyFrame or a pyarrow dataset.
+            table: A table, batch, frame, dict or stream, a list of those, a Polars LazyFrame, a pyarrow dataset or an
+                open `Table`.
             num_partitions: By default one for each 250,000 rows, up to 200.
             types: Casts columns by name, without loss or not at all.
             hosts, sizes: One entry a partition, in the forms that `coalesce` and `balance` take.
@@ -87,7 +87,7 @@ class Dataset:
     @classmethod
     def read(
         cls,
-        path: PathLike | Iterable[PathLike],
+        path: Any,
         num_partitions: int | None = None,
         *,
         format: FormatName | None = None,
@@ -104,7 +104,7 @@ class Dataset:
         A folder with a manifest is read as `Table.dataset` is, unless its partitions or its key's types are stated.
 
         Args:
-            path: A file, a folder, a glob or a list of those; or a PyIceberg table.
+            path: A file, a folder, a glob or a list of those; or a PyIceberg table or an open `Table`.
             num_partitions: Packs files and row groups into at most that many instead.
             format: "parquet", "arrow", "csv" or "text"; by default what the names or first bytes say.
             types: Casts columns by name, without loss or not at all.
@@ -118,11 +118,8 @@ class Dataset:
             ValueError: A file cannot be read, or the files do not agree.
         """
         reading = ReadOptions.of(format, csv, csv_options, infer_types, filesystem)
-        table = resolve_table(path, filesystem)
         keeps_buckets = num_partitions is None and hosts is None and sizes is None
-        source = retry_after_commits(
-            lambda: table.open_as_source(reading, types, keeps_buckets=keeps_buckets)
-        )
+        source = open_for_reading(path, reading, types, keeps_buckets=keeps_buckets)
         if isinstance(source, BucketedFiles):
             return to_dataset(plan_bucket_scan(source))
         files = source.with_null_for_empty()  # Any column may become a key.

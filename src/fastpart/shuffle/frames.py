@@ -228,6 +228,9 @@ def as_frame(data: Any) -> Frame:
         return _Arrow(data.read_all())
     if hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
         return _Arrow(pa.table(data))
+    if hasattr(data, "__fastpart_source__"):
+        source = data.__fastpart_source__()
+        return _Arrow(pa.Table.from_batches(source.batches(), source.schema))
     raise TypeError(
         f"cannot split a {type(data).__name__}; pass a pyarrow table, batch or stream, "
         "a pandas or Polars frame, or a NumPy array"

@@ -60,8 +60,8 @@ def split(
     Every partition has a part, even an empty one. Under ``unplaced=-1`` one more part holds the rows with no place.
 
     Args:
-        data: A pyarrow table, batch or stream (whose parts are tables), a pandas or Polars frame, a NumPy array, or
-            one column of any of them.
+        data: A pyarrow table, batch or stream or an open `Table` (whose parts are pyarrow tables), a pandas or
+            Polars frame, a NumPy array, or one column of any of them.
         partitioner: A partitioner, or a count for a `SqlHashPartitioner`.
         by: The key, as column names or as columns. A lone column is its own key.
         types: As in ``assign``. It decides only the placement.

@@ -54,7 +54,7 @@ def delete(
 
     Args:
         path, filesystem: The table's folder or one of its partition folders, and the filesystem that holds it; or a
-            PyIceberg table.
+            PyIceberg table or an open `Table`.
         keys: Values of the bucket key, as in `Table.lookup`. An empty list deletes nothing.
         where: A pyarrow expression. A row for which it is null stays.
         engine, memory_limit, spill_dir, progress: As in `Dataset.partitions`.

@@ -75,7 +75,7 @@ def upsert(
     Args:
         source: Paths, a Dataset, or whatever `Dataset.from_table` takes, of any size.
         path, filesystem: The table's folder or one of its partition folders, and the filesystem that holds it; or a
-            PyIceberg table.
+            PyIceberg table or an open `Table`.
         on: The columns that identify a row, with the bucket key among them. They match as in a join, and a null
             matches a null.
         latest_by: Of source rows with the same ``on`` values, the one that is greatest in this column counts, and on a

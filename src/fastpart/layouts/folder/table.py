@@ -1,5 +1,6 @@
 """The table interface for a folder in Spark's or Hive's layout."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -28,19 +29,20 @@ class FolderTable(TableHandle):
     """A table's folder, or one of its partition folders. To be read or compacted it may also be any files or a glob.
 
     Each job's code is imported when it is first needed, so that a look-up does not load the writer.
+    ``declared`` is what `open_table` was told of a table that has no manifest. Later calls need not say it again.
     """
 
     needs_ddl = True
 
-    def __init__(self, path: Any, filesystem: Any) -> None:
-        self._path, self._filesystem = path, filesystem
+    def __init__(self, path: Any, filesystem: Any, declared: StatedLayout | None = None) -> None:
+        self._path, self.filesystem, self._declared = path, filesystem, declared
 
     @cached_property
     def _folder(self) -> Location:
-        return locate(self._path, self._filesystem)
+        return locate(self._path, self.filesystem)
 
     def open(self, stated: StatedLayout) -> OpenedTable:
-        folder = self._folder
+        folder, stated, declared = self._folder, self._add_declared(stated), None
         snapshot = take_snapshot(folder)
         if not snapshot.is_folder:
             raise ValueError(f"{folder} is not a folder; name the table's, or one of its partition folders")
@@ -53,12 +55,22 @@ class FolderTable(TableHandle):
             raise ValueError(f"{folder} has no {MANIFEST}, so give by= and num_buckets= as its DDL has them")
         else:
             layout, files = infer_layout(snapshot, stated)
-        return OpenedTable(layout, folder.spark_uri, group_by_bucket(layout, files))
+            declared = stated
+        # The handle gets the resolved folder, since the working directory may change.
+        handle = FolderTable(folder, self.filesystem, declared)
+        return OpenedTable(layout, folder.spark_uri, group_by_bucket(layout, files), handle)
+
+    def _add_declared(self, stated: StatedLayout) -> StatedLayout:
+        """Fill in what the caller has left out, unless it names a key of its own."""
+        if self._declared is None or stated.by is not None:
+            return stated
+        given = {name: value for name, value in vars(stated).items() if value is not None}
+        return replace(self._declared, **given)
 
     def open_as_source(
         self, reading: ReadOptions, types: Types, *, keeps_buckets: bool
     ) -> BucketedFiles | Files:
-        snapshots = take_snapshots(locate_all(self._path, self._filesystem))
+        snapshots = take_snapshots(locate_all(self._path, self.filesystem))
         may_be_table = (
             len(snapshots) == 1 and snapshots[0].is_folder and reading.format in (None, DEFAULT_FORMAT)
         )
@@ -68,7 +80,9 @@ class FolderTable(TableHandle):
     def prepare_write(self, source: Any, options: "WriteOptions") -> "PreparedWrite":
         from fastpart.layouts.folder.write.preparing import prepare_write
 
-        return prepare_write(source, self._path, self._folder, options)
+        # The types of a write are casts of its source, and not those of the table's DDL.
+        stated = replace(self._add_declared(options.stated), types=options.stated.types)
+        return prepare_write(source, self._path, self._folder, replace(options, stated=stated))
 
     def prepare_change(self, source: Any, options: "WriteOptions") -> "TableEditor":
         from fastpart.layouts.folder.editor import FolderEditor
@@ -78,12 +92,14 @@ class FolderTable(TableHandle):
     def list_files_to_verify(self, stated: StatedLayout) -> "TableToVerify":
         from fastpart.layouts.folder.verifying import list_files_to_verify
 
-        return list_files_to_verify(self._folder, stated)
+        return list_files_to_verify(self._folder, self._add_declared(stated))
 
     def prepare_compaction(self, options: "CompactionOptions") -> "FileMerger[Any]":
         from fastpart.layouts.folder.compaction.merger import FolderMerger
 
-        out = None if options.out is None else locate(options.out, self._filesystem)
+        out = None if options.out is None else locate(options.out, self.filesystem)
+        stated = self._add_declared(StatedLayout(sort_by=options.sort_by, scheme=options.scheme))
+        options = replace(options, sort_by=stated.sort_by, scheme=stated.scheme)
         return FolderMerger(self._folder, out, options)
 
     def would_read(self, file: Location) -> bool:

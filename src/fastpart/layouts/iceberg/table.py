@@ -51,12 +51,16 @@ class IcebergTable(TableHandle):
     needs_ddl = False
 
     def __init__(self, table: Any, filesystem: Any) -> None:
-        self._table, self._filesystem = table, filesystem
+        self._table, self.filesystem = table, filesystem
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Become None. A catalog has connections and credentials, which must not travel with an open table."""
+        return type(None), ()
 
     def open(self, stated: StatedLayout) -> OpenedTable:
         layout = IcebergLayout.of(self._table.metadata)
         layout.check_stated(stated)
-        return OpenedTable(layout, self._table.location(), self._list_by_bucket())
+        return OpenedTable(layout, self._table.location(), self._list_by_bucket(), self)
 
     def open_as_source(
         self, reading: ReadOptions, types: Types, *, keeps_buckets: bool
@@ -92,7 +96,7 @@ class IcebergTable(TableHandle):
         is_given = {
             "partition_by=": options.stated.partition_by,
             "write_empty=": options.write_empty,
-            "filesystem=": self._filesystem,
+            "filesystem=": self.filesystem,
             "mode='replace'": options.mode == "replace",
         }
         _refuse_options(is_given)

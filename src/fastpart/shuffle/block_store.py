@@ -127,7 +127,7 @@ class BlockStore:
                 max_partition_bytes = self.budget.for_fewest_tasks(group_bytes)
                 reader = self._runs.open_reader(group_bytes, max_partition_bytes, working_bytes)
                 self._memory.record(group_bytes * (self.budget.threads + 1))  # The cached groups.
-                return SpilledPartitions(reader, bound_spec, self._disk, self.budget)
+                return SpilledPartitions(reader, bound_spec, self._disk, self.budget, self.calls)
             if not self._held:
                 return None
             self._memory.record(self._held_bytes)

@@ -300,7 +300,7 @@ class Shuffle:
         self._check_open()
         if partitions is None or not self._store.sizes[partition]:
             return pa.Table.from_batches([], self.schema or pa.schema([]))
-        with self._closing_on_failure(), self._store.calls.ensure_task():
+        with self._closing_on_failure():
             return partitions.get(partition)
 
     def _stream_batches(self, tables: Iterator[pa.Table]) -> Iterator[pa.RecordBatch]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from fastpart._arrow.batches import cast_rows
 from fastpart._runtime.budget import Budget
-from fastpart._runtime.limiter import Reservation
+from fastpart._runtime.limiter import Reservation, TaskGroup
 from fastpart.shuffle.bound_spec import BoundSpec
 from fastpart.shuffle.memory.partitions import ContiguousPartitions
 from fastpart.shuffle.spill.disk import Disk
@@ -34,7 +34,10 @@ class SpilledPartitions:
     cached, and nor is a partition that is larger than a group should be.
     """
 
-    def __init__(self, reader: RunReader, bound_spec: BoundSpec, disk: Disk, budget: Budget) -> None:
+    def __init__(
+        self, reader: RunReader, bound_spec: BoundSpec, disk: Disk, budget: Budget, loads: TaskGroup
+    ) -> None:
+        self._loads = loads
         self._reader, self._bound_spec, self._disk = reader, bound_spec, disk
         self._group_bytes, self._max_cached_groups = budget.group_bytes, budget.threads + 1
         self._groups: OrderedDict[range, _CachedGroup] = OrderedDict()
@@ -48,7 +51,7 @@ class SpilledPartitions:
         parts = self._reader.find_group(part)
         num_bytes = self._reader.estimate_bytes(parts)
         group = self._get_cached_group(parts) if num_bytes <= self._group_bytes else _CachedGroup()
-        with Reservation() as memory:
+        with self._loads.ensure_task(), Reservation() as memory:
             if group.partitions is None:
                 memory.reserve(_WORKING_COPIES * num_bytes)
             with group.loading:

@@ -74,6 +74,11 @@ def sort_stream(tables: Iterable[pa.Table], columns: Sequence[SortColumn], disk:
             fan_in,
         )
         while len(runs) > fan_in:
+            if len(runs) < 2 * fan_in:  # Merging a few runs is enough, so the others are not written again.
+                count = len(runs) - fan_in + 1
+                logger.debug("External sort: merging %d runs into %d", len(runs), fan_in)
+                runs[:count] = [_write_run(file, _merge_runs(file, runs[:count], columns))]
+                break
             old_file, file = file, open_file()
             groups = [runs[start : start + fan_in] for start in range(0, len(runs), fan_in)]
             logger.debug("External sort: merging %d runs into %d", len(runs), len(groups))

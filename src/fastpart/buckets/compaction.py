@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any, Generic, NamedTuple
 
 from fastpart._runtime.budget import Budget, SpillDir
-from fastpart._runtime.progress import Progress, ProgressMeter
+from fastpart._runtime.progress import Progress, ProgressMeter, ProgressOption
 from fastpart._sizes import format_count, format_size, parse_size
 from fastpart.grouping import balance
 from fastpart.io.sink import Sink
@@ -81,7 +81,7 @@ def compact(
     memory_limit: int | str | None = None,
     spill_dir: SpillDir = None,
     filesystem: Any = None,
-    progress: Progress | None = None,
+    progress: ProgressOption = None,
 ) -> Compaction:
     """Merge the Parquet files of ``path`` into files of up to about ``target_size``; in place, or in the new folder ``out``.
 
@@ -116,28 +116,28 @@ def compact(
     """
     target_bytes = parse_size(target_size, "target_size")
     Sink.of("parquet", compression)  # It refuses an unknown codec.
-    job = Job.of(engine, memory_limit, spill_dir, progress)
-    options = CompactionOptions(
-        out=out,
-        sort_by=sort_by,
-        bucketed=bucketed,
-        scheme=scheme,
-        compression=compression,
-        delta_encoding=delta_encoding,
-        budget=job.budget,
-    )
-    merger = resolve_table(path, filesystem).prepare_compaction(options)
-    if merger.max_file_bytes:
-        target_bytes = min(target_bytes, merger.max_file_bytes // 2)  # Merged files may grow.
+    with Job.open(engine, memory_limit, spill_dir, progress) as job:
+        options = CompactionOptions(
+            out=out,
+            sort_by=sort_by,
+            bucketed=bucketed,
+            scheme=scheme,
+            compression=compression,
+            delta_encoding=delta_encoding,
+            budget=job.budget,
+        )
+        merger = resolve_table(path, filesystem).prepare_compaction(options)
+        if merger.max_file_bytes:
+            target_bytes = min(target_bytes, merger.max_file_bytes // 2)  # Merged files may grow.
 
-    groups = [group for files in merger.mergeable_sets for group in _group_by_size(files, target_bytes)]
-    logger.debug("%d files would become %d", sum(map(len, groups)), len(groups))
-    if any(len(group) > 1 for group in groups):
-        merger.check_may_merge()
-    if dry_run or not groups:
-        return Compaction(list(map(_describe_merge, groups)), merger.is_bucketed, dry_run)
+        groups = [group for files in merger.mergeable_sets for group in _group_by_size(files, target_bytes)]
+        logger.debug("%d files would become %d", sum(map(len, groups)), len(groups))
+        if any(len(group) > 1 for group in groups):
+            merger.check_may_merge()
+        if dry_run or not groups:
+            return Compaction(list(map(_describe_merge, groups)), merger.is_bucketed, dry_run)
 
-    files = _merge_and_commit(merger, target_bytes, job)
+        files = _merge_and_commit(merger, target_bytes, job)
     return Compaction(
         [_describe_merge(file.inputs, file.name) for file in files], merger.is_bucketed, dry_run
     )

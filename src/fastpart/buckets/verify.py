@@ -8,7 +8,7 @@ import numpy as np
 from fastpart._arrow.batches import Batches, as_table
 from fastpart._arrow.take import take_table
 from fastpart._runtime.budget import Budget
-from fastpart._runtime.progress import Progress, ProgressMeter
+from fastpart._runtime.progress import Progress, ProgressMeter, ProgressOption, open_progress
 from fastpart._runtime.threads import run_each
 from fastpart.buckets.explain import Sample, explain_misplaced_rows
 from fastpart.buckets.findings import Verification
@@ -38,7 +38,7 @@ def verify_buckets(
     types: Types = None,
     memory_limit: int | str | None = None,
     filesystem: Any = None,
-    progress: Progress | None = None,
+    progress: ProgressOption = None,
 ) -> Verification:
     """Check that every row of a Parquet table lies in the bucket, and the order, that its readers expect.
 
@@ -50,7 +50,7 @@ def verify_buckets(
         by, num_buckets, sort_by, scheme: The layout, as the DDL has it.
         types: The key's types in the DDL; by default those of the manifest, or of most files.
         memory_limit: Bounds the batches that are read.
-        progress: A function of a step's name and the share of it that is done.
+        progress: As in `Dataset.partitions`.
 
     Raises:
         ValueError: The layout is neither given nor in a manifest, or names a column that no file has.
@@ -60,7 +60,8 @@ def verify_buckets(
     (True, ['They would be in place with 4 buckets.'])
     """
     stated = StatedLayout(by=by, num_buckets=num_buckets, sort_by=sort_by, scheme=scheme, types=types)
-    return verify_table(resolve_table(path, filesystem), stated, Budget.of(memory_limit), progress)
+    with open_progress(progress) as callback:
+        return verify_table(resolve_table(path, filesystem), stated, Budget.of(memory_limit), callback)
 
 
 def verify_table(

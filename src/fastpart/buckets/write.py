@@ -8,7 +8,7 @@ from typing import Any, Unpack, get_args
 
 from fastpart._checks import check_choice
 from fastpart._runtime.budget import Budget, SpillDir
-from fastpart._runtime.progress import Progress
+from fastpart._runtime.progress import ProgressOption
 from fastpart._sizes import parse_size
 from fastpart.buckets.table import as_source
 from fastpart.buckets.verify import verify_table
@@ -107,7 +107,7 @@ def write_buckets(
     format: FormatName | None = None,
     csv: CsvOptions | None = None,
     infer_types: bool = False,
-    progress: Progress | None = None,
+    progress: ProgressOption = None,
     **csv_options: Unpack[CsvKeywords],
 ) -> BucketedTable:
     """Write the Parquet files that Spark's ``bucketBy`` would, so that joins on ``by`` need no shuffle.
@@ -147,26 +147,26 @@ def write_buckets(
     """
     check_choice(mode, "mode", get_args(WriteMode))
     Sink.of("parquet", compression)  # It refuses an unknown codec.
-    job = Job.of(engine, memory_limit, spill_dir, progress)
-    options = WriteOptions(
-        mode=mode,
-        stated=StatedLayout(
-            by=by,
-            num_buckets=num_buckets,
-            sort_by=sort_by,
-            partition_by=partition_by,
-            scheme=scheme,
-            types=types,
-        ),
-        add_columns=add_columns,
-        write_empty=write_empty,
-        compression=compression,
-        delta_encoding=delta_encoding,
-        max_file_bytes=_parse_max_file_size(max_file_size),
-        reading=ReadOptions.of(format, csv, csv_options, infer_types),
-        budget=job.budget,
-    )
-    return _write_table(as_source(source), resolve_table(path, filesystem), options, job)
+    with Job.open(engine, memory_limit, spill_dir, progress) as job:
+        options = WriteOptions(
+            mode=mode,
+            stated=StatedLayout(
+                by=by,
+                num_buckets=num_buckets,
+                sort_by=sort_by,
+                partition_by=partition_by,
+                scheme=scheme,
+                types=types,
+            ),
+            add_columns=add_columns,
+            write_empty=write_empty,
+            compression=compression,
+            delta_encoding=delta_encoding,
+            max_file_bytes=_parse_max_file_size(max_file_size),
+            reading=ReadOptions.of(format, csv, csv_options, infer_types),
+            budget=job.budget,
+        )
+        return _write_table(as_source(source), resolve_table(path, filesystem), options, job)
 
 
 def _write_table(source: Any, table: TableHandle, options: WriteOptions, job: Job) -> BucketedTable:

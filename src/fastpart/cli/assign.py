@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from fastpart._runtime.progress import open_progress
 from fastpart.cli import options
-from fastpart.cli.terminal import binary_output, progress_bar
+from fastpart.cli.terminal import binary_output
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -98,7 +99,7 @@ def assign(
         return from_numbers(ids)
 
     prints_rows_to_terminal = output_file is None and sys.stdout.isatty()
-    with progress_bar(wanted=not prints_rows_to_terminal) as progress, ExitStack() as stack:
+    with open_progress(not prints_rows_to_terminal) as progress, ExitStack() as stack:
         partitioner = options.choose_partitioner(files, settings, progress)
         stack.enter_context(budget.new_task_group().ensure_task())  # So that the limit bounds its threads.
         job = _Assignment(

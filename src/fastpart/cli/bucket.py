@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from fastpart.cli import options
-from fastpart.cli.terminal import binary_output, ignore_signals_after_commit, progress_bar, show
+from fastpart.cli.terminal import binary_output, ignore_signals_after_commit, show
 
 if TYPE_CHECKING:
     from fastpart.buckets.write import BucketedTable
@@ -95,18 +95,17 @@ def bucket(
         "sort_by": options.parse_sort_options(rest["sort_by"], rest.pop("unsorted")),
         "partition_by": rest["partition_by"] or None,
     }
-    with progress_bar() as progress:
-        done = write_buckets(
-            source,
-            place,
-            keys or None,
-            count,
-            scheme=scheme,
-            types=types,
-            progress=progress,
-            **reading,
-            **rest,
-        )
+    done = write_buckets(
+        source,
+        place,
+        keys or None,
+        count,
+        scheme=scheme,
+        types=types,
+        progress=True,
+        **reading,
+        **rest,
+    )
     ignore_signals_after_commit()
     _report_write(done)
     if name is not None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fastpart.cli import options
-from fastpart.cli.terminal import ignore_signals_after_commit, progress_bar, show
+from fastpart.cli.terminal import ignore_signals_after_commit, show
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -77,8 +77,7 @@ def delete(
     condition = (
         reduce(operator.and_, (_parse_comparison(text, table.schema) for text in where)) if where else None
     )
-    with progress_bar() as progress:
-        changes = deleting.delete(place, wanted, where=condition, progress=progress, **limits)
+    changes = deleting.delete(place, wanted, where=condition, progress=True, **limits)
     ignore_signals_after_commit()
     show(str(changes))
 
@@ -186,20 +185,17 @@ def upsert(
 
     latest_names, latest_types = options.parse_columns([] if latest_by is None else [latest_by])
     reading = options.reading_keywords(settings)
-    with progress_bar() as progress:
-        changes = upserting.upsert(
-            list(sources),
-            options.load_table(path, catalog),
-            list(on),
-            latest_by=latest_names[0] if latest_names else None,
-            delete_where=None
-            if delete_where is None
-            else _parse_delete_marker(delete_where, sources, reading),
-            types=options.typed_columns(typed) | latest_types,
-            progress=progress,
-            **reading,
-            **settings,
-        )
+    changes = upserting.upsert(
+        list(sources),
+        options.load_table(path, catalog),
+        list(on),
+        latest_by=latest_names[0] if latest_names else None,
+        delete_where=None if delete_where is None else _parse_delete_marker(delete_where, sources, reading),
+        types=options.typed_columns(typed) | latest_types,
+        progress=True,
+        **reading,
+        **settings,
+    )
     ignore_signals_after_commit()
     show(str(changes))
 

@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 from fastpart._checks import require
+from fastpart._runtime.progress import open_progress
 from fastpart.cli import options
-from fastpart.cli.terminal import progress_bar, show
+from fastpart.cli.terminal import show
 
 
 @click.command(short_help="Show how evenly rows spread, why, and what would help.")
@@ -45,7 +46,7 @@ def skew(source: str, by: tuple[str, ...], as_json: bool, plot: str | None, **se
     if plot:  # Before the work, not after it.
         require("matplotlib", "plot")
         rows.check_apart_from(locate(plot))
-    with progress_bar() as progress:
+    with open_progress(True) as progress:
         rules = [options.choose_partitioner(rows, settings | {"count": count}, progress) for count in counts]
         reports = measure.skew(
             rows,

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from fastpart.cli import options
-from fastpart.cli.terminal import binary_output, ignore_signals_after_commit, progress_bar, show
+from fastpart.cli.terminal import binary_output, ignore_signals_after_commit, show
 
 
 @click.command(short_help="Print the rows of a bucketed table that have some keys.")
@@ -111,16 +111,15 @@ def verify(
     from fastpart.buckets.verify import verify_buckets
 
     keys, types = options.parse_columns(by)
-    with progress_bar() as progress:
-        found = verify_buckets(
-            options.load_table(path, catalog),
-            keys,
-            count,
-            sort_by or None,
-            scheme=scheme,
-            types=types,
-            progress=progress,
-        )
+    found = verify_buckets(
+        options.load_table(path, catalog),
+        keys,
+        count,
+        sort_by or None,
+        scheme=scheme,
+        types=types,
+        progress=True,
+    )
     show(json.dumps(found.to_dict()) if as_json else str(found))
     if not found.ok:
         raise SystemExit(1)
@@ -158,14 +157,13 @@ def compact(
     from fastpart._sizes import format_size
     from fastpart.buckets import compaction
 
-    with progress_bar() as progress:
-        done = compaction.compact(
-            options.load_table(path, catalog),
-            out,
-            sort_by=options.parse_sort_options(sort_by, unsorted),
-            progress=progress,
-            **settings,
-        )
+    done = compaction.compact(
+        options.load_table(path, catalog),
+        out,
+        sort_by=options.parse_sort_options(sort_by, unsorted),
+        progress=True,
+        **settings,
+    )
     ignore_signals_after_commit()
     for merge in done.merges:
         if done.dry_run and len(merge.inputs) > 1:

@@ -7,8 +7,6 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -122,23 +120,3 @@ def _format_error(error: Exception, command: click.Command) -> str:
         return f"{flag} {shlex.quote(value)}" if value and not option.is_flag else flag
 
     return _KEYWORD.sub(respell, text) or type(error).__name__
-
-
-@contextmanager
-def progress_bar(*, wanted: bool = True) -> Iterator[Callable[[str, float], None] | None]:
-    """Yield a callback that draws a bar on a terminal, or None in a pipe."""
-    if not (wanted and sys.stderr.isatty()):
-        yield None
-        return
-    from rich.console import Console
-    from rich.progress import Progress, TaskID
-
-    tasks: dict[str, TaskID] = {}
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
-
-        def update(step: str, share: float) -> None:
-            if step not in tasks:
-                tasks[step] = bars.add_task(step, total=1)
-            bars.update(tasks[step], completed=share)
-
-        yield update

@@ -8,7 +8,7 @@ from functools import partial
 import pyarrow as pa
 
 from fastpart._arrow.batches import Batches
-from fastpart._runtime.progress import ProgressMeter
+from fastpart._runtime.progress import ProgressMeter, ProgressOption, open_progress
 from fastpart.lineage.jobs import Job, PlanSource, read_partition
 from fastpart.lineage.operators.base import PartitionedTable
 from fastpart.lineage.operators.file_scans import FileScan
@@ -47,19 +47,21 @@ def read_head(node: Node, num_rows: int, job: Job) -> pa.Table:
         return _take_first_rows(
             (batch for head in heads for batch in head.rows.to_batches()), node.schema, num_rows
         )
-    with closing(_stream_rows(node, job)) as batches:  # type: ignore[type-var]
+    with closing(_stream_rows(node, job, job.progress)) as batches:  # type: ignore[type-var]
         return _take_first_rows(batches, node.schema, num_rows)
 
 
-def open_reader(node: Node, job: Job) -> pa.RecordBatchReader:
-    return pa.RecordBatchReader.from_batches(node.schema, _stream_rows(node, job))
+def open_reader(node: Node, job: Job, progress: ProgressOption) -> pa.RecordBatchReader:
+    return pa.RecordBatchReader.from_batches(node.schema, _stream_rows(node, job, progress))
 
 
-def _stream_rows(node: Node, job: Job) -> Batches:
+def _stream_rows(node: Node, job: Job, progress: ProgressOption) -> Batches:
+    """A bar lasts from the first read until the stream ends or is dropped."""
     source = PlanSource(schema=node.schema, node=node, budget=job.budget)
-    meter = ProgressMeter(job.progress, "Computing", source.size)
-    yield from source.batches(budget=job.budget, meter=meter)
-    meter.finish()
+    with open_progress(progress) as callback:
+        meter = ProgressMeter(callback, "Computing", source.size)
+        yield from source.batches(budget=job.budget, meter=meter)
+        meter.finish()
 
 
 def _take_first_rows(batches: Iterable[pa.RecordBatch], schema: pa.Schema, num_rows: int) -> pa.Table:

@@ -13,7 +13,7 @@ from fastpart import _compute as pc
 from fastpart._arrow.batches import describe_schema
 from fastpart._checks import check_choice, check_count
 from fastpart._runtime.budget import Budget, SpillDir
-from fastpart._runtime.progress import Progress
+from fastpart._runtime.progress import ProgressOption
 from fastpart._sizes import format_count
 from fastpart.grouping import Plan
 from fastpart.io.formats.access import format_from_name
@@ -315,16 +315,18 @@ class Dataset:
         *,
         memory_limit: int | str | None = None,
         spill_dir: SpillDir = None,
-        progress: Progress | None = None,
+        progress: ProgressOption = None,
     ) -> list[pa.Table]:
         """Return one table for each partition.
 
         Args:
             engine: None for threads, or a ``dask.distributed.Client``.
             memory_limit, spill_dir: Shuffles and sorts spill to the folder when together they pass the limit.
-            progress: A function of a step's name and the share of it that is done.
+            progress: True for a bar in a terminal or a notebook; or a function of a step's name and the share of it
+                that is done.
         """
-        return actions.collect_partitions(self._node, Job.of(engine, memory_limit, spill_dir, progress))
+        with Job.open(engine, memory_limit, spill_dir, progress) as job:
+            return actions.collect_partitions(self._node, job)
 
     def collect(
         self,
@@ -332,24 +334,31 @@ class Dataset:
         *,
         memory_limit: int | str | None = None,
         spill_dir: SpillDir = None,
-        progress: Progress | None = None,
+        progress: ProgressOption = None,
     ) -> pa.Table:
         """Return `partitions` as one table."""
-        return actions.collect_table(self._node, Job.of(engine, memory_limit, spill_dir, progress))
+        with Job.open(engine, memory_limit, spill_dir, progress) as job:
+            return actions.collect_table(self._node, job)
 
     def count(self, engine: Any = None, **options: Unpack[JobOptions]) -> int:
         """Return the number of rows. The options are those of `partitions`."""
-        return actions.count_rows(self._node, Job.of(engine, **options))
+        with Job.open(engine, **options) as job:
+            return actions.count_rows(self._node, job)
 
     def head(self, n: int = 10, engine: Any = None, **options: Unpack[JobOptions]) -> pa.Table:
         """Return the first ``n`` rows, and read little more. The options are those of `partitions`."""
-        return actions.read_head(
-            self._node, check_count(n, "n", low=0, high=2**63 - 1), Job.of(engine, **options)
-        )
+        with Job.open(engine, **options) as job:
+            return actions.read_head(self._node, check_count(n, "n", low=0, high=2**63 - 1), job)
 
-    def to_reader(self, **options: Unpack[JobOptions]) -> pa.RecordBatchReader:
+    def to_reader(
+        self,
+        *,
+        memory_limit: int | str | None = None,
+        spill_dir: SpillDir = None,
+        progress: ProgressOption = None,
+    ) -> pa.RecordBatchReader:
         """Return a stream of the rows, which threads compute as it is read. The options are those of `partitions`."""
-        return actions.open_reader(self._node, Job.of(None, **options))
+        return actions.open_reader(self._node, Job.of(None, memory_limit, spill_dir), progress)
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         return self.to_reader().__arrow_c_stream__(requested_schema)
@@ -366,7 +375,7 @@ class Dataset:
         filesystem: Any = None,
         memory_limit: int | str | None = None,
         spill_dir: SpillDir = None,
-        progress: Progress | None = None,
+        progress: ProgressOption = None,
     ) -> int:
         """Write a folder with one file for each partition, whole or not at all, and return the number of rows.
 
@@ -383,35 +392,40 @@ class Dataset:
             ValueError: It holds other columns, or this dataset's source.
             CommitUnknownError: The commit's outcome is unknown. After any other error, nothing has changed.
         """
-        target, job = locate(path, filesystem), Job.of(engine, memory_limit, spill_dir, progress)
-        sink = Sink.of(
-            format or format_from_name(target.name) or DEFAULT_FORMAT,
-            compression,
-            row_group_bytes=job.budget.row_group_bytes,
-            parquet=ParquetOptions(delta_encoding=delta_encoding),
-            # The threads that no partition occupies encode the row groups of those that there are.
-            threads=1 if job.client else max(job.budget.threads // max(self._node.max_partitions, 1), 1),
-        )
-        check_choice(mode, "mode", get_args(PlainMode))
-        for source in self._node.inputs:
-            source.check_apart_from(target)
-        node, place = pushdown.add_footer_metadata(self._node), WriteTarget.find(target)
-        if mode == "append" and (stored := read_stored_schema(place, sink.format)) is not None:
-            node = narrow.match_stored_schema(node, stored)
-        writer = PlainWriter(
-            target=place, mode=mode, schema=node.schema, sink=sink, num_partitions=self._node.max_partitions
-        )
-        scan = node.scan
-        if job.client is None and isinstance(scan, FileScan) and _reads_whole_fragments(scan):
-            files = writer.copy_partitions(
-                [group.fragments for group in scan.groups], job.budget, job.progress
+        target = locate(path, filesystem)
+        with Job.open(engine, memory_limit, spill_dir, progress) as job:
+            sink = Sink.of(
+                format or format_from_name(target.name) or DEFAULT_FORMAT,
+                compression,
+                row_group_bytes=job.budget.row_group_bytes,
+                parquet=ParquetOptions(delta_encoding=delta_encoding),
+                # The threads that no partition occupies encode the row groups of those that there are.
+                threads=1 if job.client else max(job.budget.threads // max(self._node.max_partitions, 1), 1),
             )
-            if files is not None:
-                return sum(file.num_rows for file in files)
-        if sink.file_format.takes_passthrough:
-            node = pushdown.use_passthrough_types(node)
-            writer = replace(writer, schema=node.schema)
-        return sum(file.num_rows for file in write_plan(node, writer, job))
+            check_choice(mode, "mode", get_args(PlainMode))
+            for source in self._node.inputs:
+                source.check_apart_from(target)
+            node, place = pushdown.add_footer_metadata(self._node), WriteTarget.find(target)
+            if mode == "append" and (stored := read_stored_schema(place, sink.format)) is not None:
+                node = narrow.match_stored_schema(node, stored)
+            writer = PlainWriter(
+                target=place,
+                mode=mode,
+                schema=node.schema,
+                sink=sink,
+                num_partitions=self._node.max_partitions,
+            )
+            scan = node.scan
+            if job.client is None and isinstance(scan, FileScan) and _reads_whole_fragments(scan):
+                files = writer.copy_partitions(
+                    [group.fragments for group in scan.groups], job.budget, job.progress
+                )
+                if files is not None:
+                    return sum(file.num_rows for file in files)
+            if sink.file_format.takes_passthrough:
+                node = pushdown.use_passthrough_types(node)
+                writer = replace(writer, schema=node.schema)
+            return sum(file.num_rows for file in write_plan(node, writer, job))
 
     def __fastpart_source__(self, budget: Budget | None = None) -> PlanSource:
         return PlanSource(

@@ -2,8 +2,8 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self, TypedDict
@@ -14,7 +14,7 @@ import pyarrow as pa
 from fastpart._arrow.batches import Batches, slice_by_bytes
 from fastpart._checks import is_a
 from fastpart._runtime.budget import DEFAULT_BUDGET, Budget, SpillDir
-from fastpart._runtime.progress import Progress, ProgressMeter
+from fastpart._runtime.progress import Progress, ProgressMeter, ProgressOption, open_progress
 from fastpart.io.scan.files import Files
 from fastpart.io.scan.source import InMemory, Source
 from fastpart.lineage.dependencies import ShuffleDependency
@@ -39,7 +39,7 @@ SmallJobTask = Callable[[PartitionedTable], list[Any]]
 class JobOptions(TypedDict, total=False):
     memory_limit: int | str | None
     spill_dir: SpillDir
-    progress: Progress | None
+    progress: ProgressOption
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,19 @@ class Job:
 
             budget = fit_to_workers(budget, list_workers(engine))
         return cls(engine, budget, progress)
+
+    @classmethod
+    @contextmanager
+    def open(
+        cls,
+        engine: Any = None,
+        memory_limit: int | str | None = None,
+        spill_dir: SpillDir = None,
+        progress: ProgressOption = None,
+    ) -> Iterator[Self]:
+        """As `of`, but ``progress`` may ask for a bar, which lasts as long as the block."""
+        with open_progress(progress) as callback:
+            yield cls.of(engine, memory_limit, spill_dir, callback)
 
     def run(
         self,

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fastpart import _compute as pc
 from fastpart._arrow.batches import cast_rows, merge_small_tables
 from fastpart._runtime.budget import Budget, SpillDir
-from fastpart._runtime.progress import Progress, ProgressMeter
+from fastpart._runtime.progress import ProgressMeter, ProgressOption, open_progress
 from fastpart._runtime.threads import run_each, spare_threads, work_and_fetch
 from fastpart.errors import RefusedKeyError
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
@@ -49,7 +49,7 @@ def skew(
     csv: CsvOptions | None = None,
     memory_limit: int | str | None = None,
     spill_dir: SpillDir = None,
-    progress: Progress | None = None,
+    progress: ProgressOption = None,
     **csv_options: Unpack[CsvKeywords],
 ) -> Any:
     """Report how evenly ``partitioner`` spreads the rows of ``source``, the cause if it does not, and a cure.
@@ -95,10 +95,10 @@ def skew(
     for rule in rules:  # Refuse a key's type before any row is read.
         rule.assign(pa.Table.from_batches([], key_schema))
     counter = _SkewCounter(rules, key_schema)
-    meter = ProgressMeter(progress, "Counting", rows.size)
-    with budget.new_task_group().ensure_task():
+    with open_progress(progress) as callback, budget.new_task_group().ensure_task():
+        meter = ProgressMeter(callback, "Counting", rows.size)
         counter.count_batches(rows.batches(budget=replace(budget, threads=1), meter=meter))
-    meter.finish()
+        meter.finish()
     reports = counter.build_reports()
     return reports if isinstance(partitioner, list | tuple) else reports[0]
 

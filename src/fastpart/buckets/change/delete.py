@@ -11,7 +11,7 @@ from fastpart import _compute as pc
 from fastpart._arrow.batches import as_table
 from fastpart._arrow.take import take_table, to_mask
 from fastpart._runtime.budget import Budget, SpillDir
-from fastpart._runtime.progress import Progress
+from fastpart._runtime.progress import ProgressOption
 from fastpart.buckets.change.applying import (
     RowChanges,
     SearchResult,
@@ -46,7 +46,7 @@ def delete(
     memory_limit: int | str | None = None,
     spill_dir: SpillDir = None,
     filesystem: Any = None,
-    progress: Progress | None = None,
+    progress: ProgressOption = None,
 ) -> RowChanges:
     """Delete the rows of a bucketed table that have one of ``keys`` and for which ``where`` is true, in one commit.
 
@@ -71,10 +71,11 @@ def delete(
     """
     if keys is None and where is None:
         raise ValueError("give keys=, where= or both; to delete every row, give where=pc.scalar(True)")
-    job, table = Job.of(engine, memory_limit, spill_dir, progress), resolve_table(path, filesystem)
+    table = resolve_table(path, filesystem)
     if isinstance(keys, Iterator):  # Another attempt needs them again.
         keys = list(keys)
-    return retry_after_conflicts(lambda: _delete_once(table, keys, where, job), can_retry=lambda: True)
+    with Job.open(engine, memory_limit, spill_dir, progress) as job:
+        return retry_after_conflicts(lambda: _delete_once(table, keys, where, job), can_retry=lambda: True)
 
 
 def _delete_once(table: TableHandle, keys: Any, where: "pc.Expression | None", job: Job) -> RowChanges:

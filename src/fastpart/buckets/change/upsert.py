@@ -10,7 +10,7 @@ import pyarrow as pa
 from fastpart import _compute as pc
 from fastpart._arrow.expressions import ExpressionTree
 from fastpart._runtime.budget import Budget, SpillDir
-from fastpart._runtime.progress import Progress
+from fastpart._runtime.progress import ProgressOption
 from fastpart.buckets.change.applying import (
     RowChanges,
     SearchResult,
@@ -63,7 +63,7 @@ def upsert(
     format: FormatName | None = None,
     csv: CsvOptions | None = None,
     infer_types: bool = False,
-    progress: Progress | None = None,
+    progress: ProgressOption = None,
     **csv_options: Unpack[CsvKeywords],
 ) -> RowChanges:
     """Put each source row in place of the stored rows that have its ``on`` values, or add it, in one commit.
@@ -105,29 +105,29 @@ def upsert(
     if not isinstance(latest_by, str | None):
         raise TypeError(f"latest_by must be the name of one column, got {latest_by!r}")
     Sink.of("parquet", compression)  # It refuses an unknown codec.
-    job = Job.of(engine, memory_limit, spill_dir, progress)
-    options = WriteOptions(
-        budget=job.budget,
-        stated=StatedLayout(types=types),
-        add_columns=add_columns,
-        compression=compression,
-        delta_encoding=delta_encoding,
-        reading=ReadOptions.of(format, csv, csv_options, infer_types),
-        has_delete_rows=True,
-        control_columns=_list_control_columns(on, latest_by, delete_where),
-    )
-    change = _Upsert(
-        source=as_source(source),
-        table=resolve_table(path, filesystem),
-        on=on,
-        latest_by=latest_by,
-        delete_where=delete_where,
-        options=options,
-        job=job,
-        # Until the source is open, only these are known not to be streams that opening has used up.
-        can_run_again=is_path(source) or isinstance(source, pa.Table | pa.RecordBatch | dict),
-    )
-    return retry_after_conflicts(change.run, can_retry=lambda: change.can_run_again)
+    with Job.open(engine, memory_limit, spill_dir, progress) as job:
+        options = WriteOptions(
+            budget=job.budget,
+            stated=StatedLayout(types=types),
+            add_columns=add_columns,
+            compression=compression,
+            delta_encoding=delta_encoding,
+            reading=ReadOptions.of(format, csv, csv_options, infer_types),
+            has_delete_rows=True,
+            control_columns=_list_control_columns(on, latest_by, delete_where),
+        )
+        change = _Upsert(
+            source=as_source(source),
+            table=resolve_table(path, filesystem),
+            on=on,
+            latest_by=latest_by,
+            delete_where=delete_where,
+            options=options,
+            job=job,
+            # Until the source is open, only these are known not to be streams that opening has used up.
+            can_run_again=is_path(source) or isinstance(source, pa.Table | pa.RecordBatch | dict),
+        )
+        return retry_after_conflicts(change.run, can_retry=lambda: change.can_run_again)
 
 
 def _list_control_columns(on: Names, latest_by: str | None, delete_where: Any) -> tuple[str, ...]:

@@ -67,5 +67,7 @@ def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # Or else Python searches all modules for garbage as it exits.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # Under nohup it stays ignored.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(str(message))}\n"
     cli(prog_name="fastpart")

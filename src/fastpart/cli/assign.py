@@ -31,7 +31,7 @@ _MAX_SMALL_ROW_GROUPS, _SMALL_ROW_GROUP_BYTES = 64, 128 << 10
 
 
 @click.command(short_help="Add each row's partition as a column.")
-@click.argument("source")
+@options.sources_argument
 @options.by_option()
 @click.option("-n", "--num-partitions", "count", type=int, metavar="N", help="The number of partitions.")
 @options.partitioner_options
@@ -51,14 +51,16 @@ _MAX_SMALL_ROW_GROUPS, _SMALL_ROW_GROUP_BYTES = 64, 128 << 10
 @options.memory_options
 @options.reading_options
 def assign(
-    source: str,
+    sources: tuple[str, ...],
     by: tuple[str, ...],
     output: str | None,
     column: str,
     save_partitioner: str | None,
     **settings: Any,
 ) -> None:
-    """Add each row's partition as a last column. SOURCE is a Parquet, Arrow or CSV file, a folder or a glob.
+    """Add each row's partition as a last column.
+
+    Each SOURCE is a file, a folder, a glob, or - for standard input. They must have one format.
 
     \b
     Examples:
@@ -79,10 +81,11 @@ def assign(
 
     given_budget = Budget.of(settings["memory_limit"], settings["spill_dir"])
     budget = replace(given_budget, threads=_SIZING_THREADS)
-    files = options.open_keyed(source, by, settings)
+    files = options.open_keyed(sources, by, settings)
     if has_column(files.schema.names, column):
+        named = locate(sources[0]) if len(sources) == 1 and sources[0] != "-" else "the source"
         raise ValueError(
-            f"{locate(source)} already has a column {column!r}; give the new one another name with --column"
+            f"{named} already has a column {column!r}; give the new one another name with --column"
         )
     output_file = locate(output) if output and output != "-" else None
     partitioner_file = locate(save_partitioner) if save_partitioner else None

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @click.command(short_help="Write a bucketed table that Spark joins without a shuffle.")
-@click.argument("source")
+@options.sources_argument
 @click.argument("out")
 @options.by_option(required=False)
 @click.option("-n", "--num-buckets", "count", type=int, metavar="N", help="The number of buckets.")
@@ -56,7 +56,7 @@ if TYPE_CHECKING:
 @options.typing_options
 @options.reading_options
 def bucket(
-    source: str,
+    sources: tuple[str, ...],
     out: str,
     by: tuple[str, ...],
     count: int | None,
@@ -70,7 +70,7 @@ def bucket(
 ) -> None:
     """Write SOURCE to the folder OUT as a bucketed Parquet table, and print the DDL that declares it.
 
-    A table that is there gives the layout and the column types.
+    A table that is there gives the layout and the column types. A SOURCE of - is standard input.
 
     \b
     Example:
@@ -95,8 +95,9 @@ def bucket(
         "sort_by": options.parse_sort_options(rest["sort_by"], rest.pop("unsorted")),
         "partition_by": rest["partition_by"] or None,
     }
+    paths = options.resolve_sources(sources, rest["spill_dir"], reading["format"])
     done = write_buckets(
-        source,
+        paths[0] if len(paths) == 1 else paths,  # Only a lone path is recognised as the table itself.
         place,
         keys or None,
         count,

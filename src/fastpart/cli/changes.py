@@ -14,6 +14,8 @@ from fastpart.cli.terminal import ignore_signals_after_commit, show
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from fastpart.io.storage.location import Location
+
 _COMPARISONS = {
     "<=": operator.le,
     ">=": operator.ge,
@@ -31,7 +33,7 @@ _CONDITION = re.compile(rf"(.+?)\s*({'|'.join(_COMPARISONS)})\s*(.*)", re.DOTALL
 @click.option(
     "--keys-from",
     metavar="FILE",
-    help="Also take keys from this file: one on each line, or the key's columns of a CSV or Parquet file.",
+    help="Also take keys from this file, or - for standard input: one on each line, or the key's columns of a table.",
 )
 @click.option(
     "--where",
@@ -72,7 +74,8 @@ def delete(
     if keys:
         given.append(options.parse_keys(keys, len(by)))
     if keys_from is not None:
-        given.append(_read_keys(keys_from, by))
+        (file,) = options.resolve_sources([keys_from], limits["spill_dir"])
+        given.append(_read_keys(file, by))
     wanted = pa.concat_tables(read_wanted_keys(each, table.schema, by) for each in given) if given else None
     condition = (
         reduce(operator.and_, (_parse_comparison(text, table.schema) for text in where)) if where else None
@@ -82,7 +85,7 @@ def delete(
     show(str(changes))
 
 
-def _read_keys(path: str, by: list[str]) -> Any:
+def _read_keys(path: "str | Location", by: list[str]) -> Any:
     """A file of text has one key on each line, and may start with the key's names. Any other has the key's columns.
 
     An empty line or row is skipped. It would otherwise stand for null, and delete all the rows that have no key.
@@ -94,7 +97,7 @@ def _read_keys(path: str, by: list[str]) -> Any:
     from fastpart.io.options import ReadOptions
     from fastpart.io.scan.files import open_files
 
-    format = format_from_name(path)
+    format = format_from_name(path) if isinstance(path, str) else _detect_format_of_keys(path, by)
     if format and get_format(format).stores_column_names:
         files = open_files(path, ReadOptions(), by)
         keys = pa.Table.from_batches(
@@ -106,6 +109,22 @@ def _read_keys(path: str, by: list[str]) -> Any:
     if lines and lines[0].strip().lower() == ",".join(by).lower():
         del lines[0]
     return options.parse_keys(lines, len(by))
+
+
+def _detect_format_of_keys(file: "Location", by: list[str]) -> str | None:
+    """Standard input has no name to tell CSV from lines of keys. It is CSV if its first line names the key's columns."""
+    from fastpart.io.formats.access import detect_format
+    from fastpart.io.formats.registry import FALLBACK_FORMAT
+    from fastpart.io.options import ReadOptions
+    from fastpart.io.scan.files import open_files
+
+    format = detect_format(file)
+    if format == FALLBACK_FORMAT:
+        try:
+            open_files(file, ReadOptions(format), by)
+        except ValueError:
+            return None
+    return format
 
 
 def _mark_filled(column: "pa.ChunkedArray") -> Any:
@@ -139,7 +158,7 @@ def _parse_comparison(text: str, schema: "pa.Schema") -> Any:
 
 
 @click.command(short_help="Apply new, changed and deleted rows to a bucketed table.")
-@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@options.sources_argument
 @click.argument("path", metavar="TABLE")
 @click.option(
     "--on",
@@ -177,6 +196,8 @@ def upsert(
 ) -> None:
     """Put each row of SOURCE in place of the rows of TABLE that have its --on values, or add it, in one commit.
 
+    A SOURCE of - is standard input.
+
     \b
     Example:
       fastpart upsert changes.csv orders --on id --latest-by seen:timestamp --delete-where op=D
@@ -185,12 +206,14 @@ def upsert(
 
     latest_names, latest_types = options.parse_columns([] if latest_by is None else [latest_by])
     reading = options.reading_keywords(settings)
+    place = options.load_table(path, catalog)
+    paths = options.resolve_sources(sources, settings["spill_dir"], reading["format"])
     changes = upserting.upsert(
-        list(sources),
-        options.load_table(path, catalog),
+        paths,
+        place,
         list(on),
         latest_by=latest_names[0] if latest_names else None,
-        delete_where=None if delete_where is None else _parse_delete_marker(delete_where, sources, reading),
+        delete_where=None if delete_where is None else _parse_delete_marker(delete_where, paths, reading),
         types=options.typed_columns(typed) | latest_types,
         progress=True,
         **reading,
@@ -200,7 +223,7 @@ def upsert(
     show(str(changes))
 
 
-def _parse_delete_marker(text: str, sources: Sequence[str], reading: dict[str, Any]) -> Any:
+def _parse_delete_marker(text: str, sources: Sequence["str | Location"], reading: dict[str, Any]) -> Any:
     import pyarrow as pa
 
     from fastpart import _compute as pc

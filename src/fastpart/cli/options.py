@@ -11,12 +11,13 @@ import click
 
 from fastpart._checks import MAX_JAVA_INT, check_choice, require
 from fastpart.cli.terminal import show
-from fastpart.io.formats.registry import FORMATS
+from fastpart.io.formats.registry import FORMATS, get_format
 from fastpart.io.options import CsvKeywords, ReadOptions
 
 if TYPE_CHECKING:
     from fastpart._runtime.progress import Progress
     from fastpart.io.scan.files import Files
+    from fastpart.io.storage.location import Location
     from fastpart.partitioners import Partitioner
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
@@ -29,6 +30,9 @@ def _combine(*options: Decorator) -> Decorator:
         return command
 
     return add_all
+
+
+sources_argument = click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 
 
 def by_option(*, required: bool = True) -> Decorator:
@@ -111,7 +115,7 @@ reading_options = _combine(
     click.option(
         "--format",
         type=click.Choice(FORMATS),
-        help="The format of SOURCE.  [default: by its name]",
+        help="The format of SOURCE.  [default: by its name, or its first bytes]",
     ),
     click.option(
         "--delimiter", metavar="CHAR", help="The CSV separator, or 'tab'.  [default: from the header]"
@@ -209,7 +213,22 @@ def reading_keywords(settings: dict[str, Any]) -> dict[str, Any]:
     return taken | {"delimiter": "\t"} if taken["delimiter"] in ("tab", r"\t") else taken
 
 
-def open_keyed(path: str, by: Sequence[str], settings: dict[str, Any]) -> "Files":
+def resolve_sources(
+    sources: Sequence[str], spill_dir: str | None, format: str | None = None
+) -> list["str | Location"]:
+    """Return the sources with a file in place of ``-``. It holds standard input, and lasts until the command ends."""
+    if "-" not in sources:
+        return list(sources)
+    if sources.count("-") > 1:
+        raise click.UsageError("- is given twice, but standard input can be read only once")
+    from fastpart.cli.standard_input import save_standard_input
+
+    saving = save_standard_input(spill_dir, may_be_binary=not (format and get_format(format).is_text))
+    saved = click.get_current_context().with_resource(saving)
+    return [saved if source == "-" else source for source in sources]
+
+
+def open_keyed(sources: Sequence[str], by: Sequence[str], settings: dict[str, Any]) -> "Files":
     """Open SOURCE with its keys, and any other typed columns, cast to the types given. Its options leave ``settings``."""
     from fastpart.io.scan.files import open_files
     from fastpart.io.scan.inferred_types import check_keys
@@ -218,7 +237,8 @@ def open_keyed(path: str, by: Sequence[str], settings: dict[str, Any]) -> "Files
     types = typed_columns(settings.pop("typed", ()))
     keywords: Any = reading_keywords(settings)
     reading = ReadOptions.of(keywords.pop("format"), None, keywords, settings.pop("infer_types", False))
-    files = open_files(path, replace(reading, types_by_position=True), keys, types | stated)
+    paths = resolve_sources(sources, settings["spill_dir"], reading.format)
+    files = open_files(paths, replace(reading, types_by_position=True), keys, types | stated)
     settings["key_types"] = list(map(stated.get, keys))  # As spelled, which may say more than Arrow's.
     check_keys(files, files.keys)
     return replace(

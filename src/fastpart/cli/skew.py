@@ -13,7 +13,7 @@ from fastpart.cli.terminal import show
 
 
 @click.command(short_help="Show how evenly rows spread, why, and what would help.")
-@click.argument("source")
+@options.sources_argument
 @options.by_option()
 @click.option(
     "-n",
@@ -27,8 +27,12 @@ from fastpart.cli.terminal import show
 @click.option("--plot", metavar="FILE", help="Also draw it, as .png, .svg or .pdf.")
 @options.memory_options
 @options.reading_options
-def skew(source: str, by: tuple[str, ...], as_json: bool, plot: str | None, **settings: Any) -> None:
+def skew(
+    sources: tuple[str, ...], by: tuple[str, ...], as_json: bool, plot: str | None, **settings: Any
+) -> None:
     """Show the rows and bytes in each partition of SOURCE, its hot keys, the cause of any skew, and a cure.
+
+    A SOURCE of - is standard input.
 
     \b
     Example:
@@ -42,7 +46,7 @@ def skew(source: str, by: tuple[str, ...], as_json: bool, plot: str | None, **se
     counts = [None] if given is None else [click.INT.convert(each, None, None) for each in given.split(",")]
     if plot and len(counts) > 1:
         raise click.UsageError("--plot draws one count; give -n only that")
-    rows = options.open_keyed(source, by, settings)
+    rows = options.open_keyed(sources, by, settings)
     if plot:  # Before the work, not after it.
         require("matplotlib", "plot")
         rows.check_apart_from(locate(plot))

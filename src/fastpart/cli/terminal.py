@@ -26,7 +26,7 @@ def printable(text: str) -> str:
 def ignore_signals_after_commit() -> None:
     """Let the command end as the success that it now is, whatever signal comes."""
     if signal.getsignal(signal.SIGTERM) is signal.default_int_handler:  # It runs as a program of its own.
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
 
 

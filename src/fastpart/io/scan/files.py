@@ -335,7 +335,8 @@ def common_format(files: list[Location], keys: Sequence[str]) -> str:
     if len(examples) > 1:
         shown = " and ".join(map(str, examples.values()))
         raise ValueError(
-            f"{shown} have different formats; choose files with a glob, such as 'folder/*.parquet'"
+            f"{shown} have different formats, and one source has one. Read each format by itself, or choose "
+            "files with a glob, such as 'folder/*.parquet'"
         )
     return next(iter(examples))
 

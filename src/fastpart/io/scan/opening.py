@@ -22,6 +22,7 @@ from fastpart.io.scan.inferred_types import (
     merge_inferred_types,
 )
 from fastpart.io.scan.source import InMemory, Source, Stream
+from fastpart.io.storage.location import Location
 from fastpart.keys import Types, key_table, parse_type
 from fastpart.keys.columns import read_column, types_in_order
 from fastpart.keys.names import Names, as_names, resolve_names
@@ -42,7 +43,7 @@ def is_path(data: Any) -> bool:
     """Tell whether this is a path, or a list of them."""
     if isinstance(data, list | tuple) and data:
         data = data[0]
-    return isinstance(data, str | os.PathLike)
+    return isinstance(data, str | os.PathLike | Location)
 
 
 def is_sequence(data: Any) -> bool:

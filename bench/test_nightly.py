@@ -12,6 +12,7 @@ from typing import NamedTuple
 import duckdb
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pytest
 
 import fastpart as fp
@@ -44,6 +45,7 @@ FLOORS = {
     "read every column": 0.45,
     "look up 1 key": 4,
     "look up 1,000 keys": 0.7,
+    "join with 3 rows": 1.5,
 }
 
 
@@ -66,6 +68,10 @@ def tables(tmp_path_factory, scaled, quick):
     shutil.rmtree(folder)
 
 
+def few_rows(keys):
+    return pa.table({"user": keys[:3], "weight": [1, 2, 3]})
+
+
 def with_fastpart(events, users, keys):
     return {
         "sum by the key": lambda: fp.Dataset.read(events).combine_by_key("user", {"cents": "sum"}).collect(),
@@ -75,6 +81,9 @@ def with_fastpart(events, users, keys):
         "read every column": lambda: fp.Dataset.read(events).collect(),
         "look up 1 key": lambda: fp.open_table(events).lookup(keys[:1]),
         "look up 1,000 keys": lambda: fp.open_table(events).lookup(keys),
+        "join with 3 rows": lambda: (
+            fp.Dataset.read(events).join(fp.Dataset.from_table(few_rows(keys)), "user").collect()
+        ),
     }
 
 
@@ -90,17 +99,20 @@ def with_polars(events, users, keys):
         "read every column": lambda: scan().collect(),
         "look up 1 key": lambda: scan().filter(pl.col("user") == keys[0]).collect(),
         "look up 1,000 keys": lambda: scan().filter(pl.col("user").is_in(keys)).collect(),
+        "join with 3 rows": lambda: scan().join(pl.from_arrow(few_rows(keys)).lazy(), on="user").collect(),
     }
 
 
 def as_sql(events, users, keys):
     scan = f"read_parquet('{events}/*/*.parquet', hive_types = {{'day': int}})"
+    few = ", ".join(f"({row['user']}::bigint, {row['weight']}::bigint)" for row in few_rows(keys).to_pylist())
     return {
         "sum by the key": f"SELECT user, sum(cents)::bigint AS cents FROM {scan} GROUP BY user",
         "join with the users": f"SELECT user, cents, country, age FROM {scan} JOIN '{users}/*.parquet' USING (user)",
         "read every column": f"SELECT * FROM {scan}",
         "look up 1 key": f"SELECT * FROM {scan} WHERE user = {keys[0]}",
         "look up 1,000 keys": f"SELECT * FROM {scan} WHERE user IN ({', '.join(map(str, keys))})",
+        "join with 3 rows": f"SELECT * FROM {scan} JOIN (VALUES {few}) AS few(user, weight) USING (user)",
     }
 
 

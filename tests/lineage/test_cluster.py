@@ -35,6 +35,16 @@ def test_random_pipelines_give_the_same_rows_in_the_same_partitions(client, seed
     assert rows_of(dataset.partitions(client)) == rows_of(expected)
 
 
+def test_zips_and_joins_with_a_table_give_what_threads_give(client, tmp_path):
+    rows = pa.table({"k": [at % 11 for at in range(60)], "v": range(60)})
+    fp.write_buckets(rows, tmp_path / "t", "k", 3, "k")
+    table, few = fp.open_table(tmp_path / "t"), fp.Dataset.from_table(rows[:2], 2)
+    zipped = few.zip_partitions(table, lambda left, right: [*left, *right], "k", sort_by="v")
+    for dataset, count in ((zipped, 62), (few.join(table, ["v", "k"]), 2)):
+        assert dataset.partitions(client) == dataset.partitions()
+        assert dataset.count(client) == count
+
+
 def test_arrow_types_survive_several_rounds(client, monkeypatch):
     monkeypatch.setattr(rounds, "MAX_FAN_OUT", 2)
     rows = range(60)

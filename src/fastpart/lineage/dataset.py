@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Unpack, get_args
+from typing import Any, Protocol, Unpack, get_args, runtime_checkable
 from weakref import WeakValueDictionary
 
 import pyarrow as pa
@@ -40,12 +40,21 @@ from fastpart.lineage.output import write_plan
 from fastpart.lineage.placement import resolve_partitioner
 from fastpart.lineage.plan import Hosts, Node, plan_bucket_scan, plan_scan
 from fastpart.lineage.planner import narrow, pushdown, shuffles
+from fastpart.lineage.planner.copartition import resolve_sides
 from fastpart.lineage.planner.joins import plan_join
 from fastpart.lineage.planner.tables import plan_table_scan
 from fastpart.lineage.planner.unions import plan_union
+from fastpart.lineage.planner.zips import plan_zip
 from fastpart.lineage.stages import cut_stages
 from fastpart.partitioners import Partitioner
 from fastpart.shuffle.serializers import Serializer
+
+
+@runtime_checkable
+class OpenTable(Protocol):
+    """An `fp.Table`, whose class lies in a layer above this one."""
+
+    def dataset(self) -> "Dataset": ...
 
 
 class Dataset:
@@ -197,7 +206,7 @@ class Dataset:
             narrow.plan_map_partitions(self._node, f, schema, with_index, preserves_partitioning)
         )
 
-    def union(self, *others: "Dataset") -> "Dataset":
+    def union(self, *others: "Dataset | OpenTable") -> "Dataset":
         """Put the partitions end to end; if all are placed alike, join those of equal id and keep the partitioner."""
         return to_dataset(plan_union(list(map(_unwrap_dataset, (self, *others)))))
 
@@ -272,7 +281,8 @@ class Dataset:
     ) -> "Dataset":
         """Leave one row for each key. The arguments are those of `Shuffle`.
 
-        ``partitioner`` defaults to the one that placed these keys, with no shuffle, or else to a `SqlHashPartitioner`.
+        ``partitioner`` defaults to the one that placed these keys or some of them, with no shuffle, or else to a
+        `SqlHashPartitioner`.
         """
         return to_dataset(
             shuffles.plan_aggregation(self._node, by, aggregator, partitioner, map_side_combine, serializer)
@@ -280,7 +290,7 @@ class Dataset:
 
     def join(
         self,
-        other: "Dataset",
+        other: "Dataset | OpenTable",
         by: Names,
         partitioner: Partitioner | int | None = None,
         *,
@@ -291,15 +301,59 @@ class Dataset:
         """Join on equal keys as Spark SQL does: null matches nothing, NaN matches NaN, and -0.0 matches 0.0.
 
         Args:
-            other: The right side.
+            other: The right side: a Dataset or an open `Table`.
             by, right_by: The keys; the right's have the same names by default. Unlike types are widened without loss.
-            partitioner: Only a side that it has not placed is shuffled. By default it is the wider of the sides' own.
+            partitioner: Only a side that it has not placed is shuffled. By default it is the wider of the sides' own,
+                which may have placed only some of the keys.
             how: "inner", "left", "right" or "full"; or "semi" or "anti", for the left's rows that have a match or none.
             suffix: Added to the right's names that clash.
         """
         return to_dataset(
             plan_join(self._node, _unwrap_dataset(other), by, right_by or by, partitioner, how, suffix)
         )
+
+    def zip_partitions(
+        self,
+        right: "Dataset | OpenTable",
+        f: Callable[..., Any],
+        by: Names,
+        right_by: Names | None = None,
+        *,
+        sort_by: Names | None = None,
+        right_sort_by: Names | None = None,
+        schema: pa.Schema | None = None,
+        partitioner: Partitioner | int | None = None,
+    ) -> "Dataset":
+        """Call a function on each pair of partitions that hold the same keys, as Spark's ``zipPartitions`` does.
+
+        The sides are partitioned as for `join`, so only a side that needs it is shuffled. Null keys meet too.
+
+        Without ``sort_by``, rows are not sorted or grouped by key. A side that is not shuffled keeps its order, which
+        for a table is its sort order. A shuffled side's rows come in the order of their source partitions.
+
+        Args:
+            right: A Dataset or an open `Table`.
+            f: Takes the left's and the right's ``pyarrow.RecordBatchReader``, either of which may have no rows. It
+                returns or yields batches, tables or frames.
+            by, right_by: The keys; the right's have the same names by default. Unlike types reach ``f`` widened.
+            sort_by, right_sort_by: Columns by which each stream ascends, stably and with nulls first; the right's have
+                the same names by default. A table that is in that order is not sorted again.
+            schema: What the results are cast to. Without it, ``f`` is called once now, on batches of no rows.
+            partitioner: As in `join`.
+
+        Raises:
+            ValueError: A column is unknown, or the sides have different numbers of keys.
+            TypeError: Two keys have no common type, or ``f`` is not a function.
+
+        >>> orders = fp.Dataset.from_table({"shop": [1, 2, 1]})
+        >>> refunds = fp.Dataset.from_table({"shop": [1]})
+        >>> def count(left, right):
+        ...     return {"orders": [sum(map(len, left))], "refunds": [sum(map(len, right))]}
+        >>> orders.zip_partitions(refunds, count, "shop").collect().to_pylist()
+        [{'orders': 3, 'refunds': 1}]
+        """
+        sides = resolve_sides(self._node, _unwrap_dataset(right), by, right_by or by)
+        return to_dataset(plan_zip(*sides, f, schema, partitioner, sort_by, right_sort_by or sort_by))
 
     def stages(self) -> Stages:
         """Return the stages in running order."""
@@ -460,6 +514,10 @@ def files_read_by(source: Any) -> list[Files]:
 
 
 def _unwrap_dataset(other: object) -> Node:
+    if isinstance(other, OpenTable):
+        other = other.dataset()
     if not isinstance(other, Dataset):
-        raise TypeError(f"expected a Dataset, got {type(other).__name__}; make one with Dataset.from_table")
+        raise TypeError(
+            f"expected a Dataset or an open fp.Table, got {type(other).__name__}; make one with Dataset.from_table"
+        )
     return other._node

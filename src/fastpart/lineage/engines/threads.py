@@ -179,7 +179,8 @@ class ThreadEngine:
         self, stage: Stage, partitions: Sequence[int], *, is_streaming: bool
     ) -> tuple[Program, TaskContext]:
         program, inputs = compile_stage(stage)
-        inputs = self._prefetch_scans_inputs(program, inputs, partitions)
+        if not self._skips_buckets(stage, inputs):  # Otherwise each task fetches only what it comes to read.
+            inputs = self._prefetch_scans_inputs(program, inputs, partitions)
         num_running = min(self._budget.threads, len(partitions))
         task_budget = self._budget.share(max(count_sorts_per_task(stage), 1) * num_running)
         scan_budget = self._budget
@@ -200,6 +201,13 @@ class ThreadEngine:
 
         step_budget = task_budget if is_streaming else task_budget.with_large_batches
         return program, TaskContext(read_input, step_budget, threading.Event())
+
+    def _skips_buckets(self, stage: Stage, inputs: StageInputs) -> bool:
+        """Tell whether a join leaves several buckets unread. One says little: Iceberg's for null keys is often empty."""
+        if not any(node.step is not None and node.step.skips_buckets for node in stage.nodes):
+            return False
+        shuffles = [self._shuffles[link].shuffle for link in inputs.values() if isinstance(link, ShuffleDependency)]
+        return any(np.count_nonzero(np.equal(shuffle.sizes, 0)) > 1 for shuffle in shuffles)
 
     def _prefetch_scans_inputs(
         self, program: Program, inputs: StageInputs, partitions: Sequence[int]

@@ -45,6 +45,8 @@ class Step(ABC):
     # Whether it needs no more of its inputs than that equal keys meet. A small job then skips their shuffles,
     # and partitions the step's result instead.
     matches_by_key = False
+    # Whether it leaves a table's bucket unread where its other input, a shuffle, has no rows.
+    skips_buckets = False
 
     @abstractmethod
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:

@@ -27,6 +27,7 @@ from fastpart.io.scan.reading import FragmentReader
 from fastpart.layouts.row_checks import BucketSpec
 from fastpart.lineage.arithmetic import divide_rounding_up
 from fastpart.lineage.operators.exchange import close_all, merge_sorted_streams
+from fastpart.lineage.operators.key_filters import KeySet
 from fastpart.lineage.operators.scans import Scan
 from fastpart.shuffle.merging import FAN_IN
 
@@ -56,6 +57,7 @@ class FileGroup(NamedTuple):
     fragments: Sequence[Fragment]
     bucket: int = 0  # The bucket that they belong to, if the scan has a bucket spec.
     filters: tuple[RowFilter, ...] = ()  # Row groups whose statistics fail one of these are skipped.
+    keys: KeySet | None = None  # If set, a bucket's rows with other keys are dropped before they are merged.
 
     def is_merged_as_streams(self, max_bytes: int = _MAX_UNSTREAMED_BYTES) -> bool:
         """Tell whether its files are few enough to be read side by side, and decode to more than ``max_bytes``."""
@@ -88,7 +90,7 @@ class FilePartition:
         if self.merges_files and spec.order and len(files) > 1:
             batches = _read_in_order(reader, group, files, spec, schema)
         else:
-            batches = _read_in_turn(reader, files, spec, group.bucket)
+            batches = _keep_keys(_read_in_turn(reader, files, spec, group.bucket), group.keys)
         return _select_columns(batches, self.columns) if self.merge_columns else batches
 
 
@@ -122,13 +124,21 @@ def _read_in_order(
             bind_single_partition_spec(schema, sort_by=list(spec.order)), inputs_are_immutable=True
         )
         with closing(_read_in_turn(reader, files, spec, group.bucket)) as batches:  # type: ignore[type-var]
-            yield from sort(batches, merge_budget)
+            yield from sort(_keep_keys(batches, group.keys), merge_budget)
         return
     reader = replace(reader, budget=reader.budget.for_streams(len(files)))
     streams = [
-        spec.checked(reader.read_file(fragments), fragments[0].file, group.bucket) for fragments in files
+        _keep_keys(spec.checked(reader.read_file(fragments), fragments[0].file, group.bucket), group.keys)
+        for fragments in files
     ]
     yield from merge_sorted_streams(schema, spec.order, streams, merge_budget)
+
+
+def _keep_keys(batches: Batches, keys: KeySet | None) -> Batches:
+    try:
+        yield from batches if keys is None else keys.keep_rows(batches)
+    finally:
+        close_all([batches])
 
 
 def _add_columns(columns: list[str] | None, more: Sequence[str]) -> list[str] | None:
@@ -151,7 +161,7 @@ def _plan_fetches(groups: list[FileGroup], columns: list[str] | None, max_bytes:
     kept_by_group = [list(chain.from_iterable(islice(pruned, len(group.fragments)))) for group in groups]
     prefetching = iter(plan_prefetch(list(chain.from_iterable(kept_by_group)), columns, max_bytes))
     return [
-        FileGroup(list(islice(prefetching, len(kept))), group.bucket)
+        group._replace(fragments=list(islice(prefetching, len(kept))), filters=())
         for group, kept in zip(groups, kept_by_group, strict=True)
     ]
 
@@ -256,7 +266,7 @@ class FileScan(Scan):
         groups = []
         for group, fragments in zip(self.groups, candidates, strict=True):
             kept = [fragment for fragment in fragments if next(may_match)]
-            groups.append(FileGroup(kept, group.bucket, (*group.filters, condition)))
+            groups.append(group._replace(fragments=kept, filters=(*group.filters, condition)))
         scan = replace(self, groups=groups)
         if logger.isEnabledFor(logging.DEBUG):
             before, after = _count_files(self.fragments), _count_files(scan.fragments)

@@ -21,12 +21,17 @@ from fastpart.shuffle.ordering import argsort_table
 
 @dataclass(frozen=True)
 class Join(Step):
-    """Rows come in key order, then in the left's order, then in the right's, however the streams are batched."""
+    """Rows come in key order, then in the left's order, then in the right's, however the streams are batched.
+
+    If the side that is read first has no rows, the other is read only if its unmatched rows are kept.
+    """
 
     left: JoinSide
     right: JoinSide
     schema: pa.Schema
     how: JoinType
+    reads_right_first: bool = False
+    skips_buckets: bool = False
 
     reads_inputs_together = True
     matches_by_key = True
@@ -47,7 +52,7 @@ class Join(Step):
 
     @property
     def supports_small_jobs(self) -> bool:
-        return True
+        return not self.skips_buckets  # A small job reads all its inputs before its first step.
 
     def run_on_all(
         self, inputs: Sequence[PartitionedTable], schema: pa.Schema, budget: Budget
@@ -76,7 +81,16 @@ class Join(Step):
             keeps_unmatched_right=self.right.keeps_unmatched,
             only_filters=self.how in FILTERING_JOINS,
         )
-        left, right = left_reader.read(), right_reader.read()
+        if self.reads_right_first:
+            right = right_reader.read()
+            if not right.rows.num_rows and not self.left.keeps_unmatched:
+                return
+            left = left_reader.read()
+        else:
+            left = left_reader.read()
+            if not left.rows.num_rows and not self.right.keeps_unmatched:
+                return
+            right = right_reader.read()
         with Reservation() as memory:
             while True:
                 window_bytes = left.num_bytes + right.num_bytes

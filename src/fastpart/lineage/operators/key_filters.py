@@ -1,6 +1,6 @@
 """Steps that keep rows by their keys: those in a range, in a set, or of one partition."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -119,6 +119,11 @@ class KeySet:
         """Return, for each row, whether it has one of the keys."""
         return pc.is_in(self._read_keys(batch), self._values)
 
+    def keep_rows(self, batches: Iterable[pa.RecordBatch]) -> Batches:
+        """Yield the rows that have one of the keys."""
+        for batch in batches:
+            yield from filter_rows(batch, self.match_rows(batch))
+
     def find_rows(self, batches: Sequence[pa.RecordBatch]) -> NDArray[np.int32]:
         """Return, for each row of the batches, the position of its key in the set, or -1."""
         keys = pa.chunked_array([self._read_keys(batch) for batch in batches])
@@ -140,9 +145,7 @@ class KeepKeys(Step):
     allows_large_batches = True
 
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
-        keys = self.key_sets[partition]
-        for batch in inputs[0]:
-            yield from filter_rows(batch, keys.match_rows(batch))
+        return self.key_sets[partition].keep_rows(inputs[0])
 
 
 @dataclass(frozen=True)

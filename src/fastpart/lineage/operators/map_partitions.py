@@ -1,4 +1,4 @@
-"""The step that passes each partition through the user's function."""
+"""The steps that pass each partition, or each pair of them, through the user's function."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -18,41 +18,46 @@ class MapPartitions(Step):
     """Casts what the function returns to `schema`, which is either declared or inferred from a call on no rows."""
 
     calls_user_function = True
+    method_name = "map_partitions"
 
     def __init__(
         self,
         function: Callable[..., Any],
-        input_schema: pa.Schema,
+        input_schemas: Sequence[pa.Schema],
         schema: pa.Schema | None,
-        with_index: bool,
+        with_index: bool = False,
     ) -> None:
         if not callable(function):
-            raise TypeError(f"map_partitions takes a function of a stream of batches, got {function!r}")
-        self._function, self._input_schema, self._with_index = function, input_schema, with_index
+            raise TypeError(f"{self.method_name} takes a function of streams of batches, got {function!r}")
+        self._function, self._input_schemas, self._with_index = function, input_schemas, with_index
         self._is_declared = schema is not None
         self.schema: pa.Schema = self._infer_schema() if schema is None else pa.schema(schema)
 
+    @property
+    def label(self) -> str:
+        return f"{self.method_name}({getattr(self._function, '__name__', type(self._function).__name__)})"
+
     def __call__(self, partition: int, inputs: Sequence[Batches], budget: Budget) -> Batches:
-        for result in self._call_function(partition, inputs[0]):
+        for result in self._call_function(partition, inputs):
             for table in result.tables():
                 if not table.num_rows:
                     continue
                 for batch in table.to_batches():
                     yield batch if batch.schema.equals(self.schema) else self._cast_to_schema(batch)
 
-    def _call_function(self, partition: int, batches: Iterable[pa.RecordBatch]) -> Iterator[Source]:
-        reader = pa.RecordBatchReader.from_batches(self._input_schema, batches)
-        return iter_sources(self._function(partition, reader) if self._with_index else self._function(reader))
+    def _call_function(self, partition: int, inputs: Sequence[Iterable[pa.RecordBatch]]) -> Iterator[Source]:
+        readers = list(map(pa.RecordBatchReader.from_batches, self._input_schemas, inputs))
+        arguments = [partition, *readers] if self._with_index else readers
+        return iter_sources(self._function(*arguments))
 
     def _infer_schema(self) -> pa.Schema:
         """Call the function on no rows. Where that shows no type, assume the input's; a wrong guess raises later."""
-        no_values = [pa.nulls(0, field.type) for field in self._input_schema]
-        empty = pa.RecordBatch.from_arrays(no_values, schema=self._input_schema)
+        inputs = [[_make_empty_batch(schema)] for schema in self._input_schemas]
         try:
-            returned = next(self._call_function(0, [empty])).schema
+            returned = next(self._call_function(0, inputs)).schema
         except Exception:  # The function may need rows. If it has a real fault, that shows when it runs.
-            return self._input_schema
-        input_types = {field.name: field.type for field in self._input_schema}
+            return self._input_schemas[0]
+        input_types = {field.name: field.type for schema in reversed(self._input_schemas) for field in schema}
         fields = []
         for field in returned:
             is_unknown = field.type == pa.null() and field.name in input_types
@@ -60,6 +65,7 @@ class MapPartitions(Step):
         return pa.schema(fields)
 
     def _cast_to_schema(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        remedy = f"give {self.method_name} its schema="
         if batch.schema.names == self.schema.names:
             pairs = zip(batch.schema.types, self.schema.types, strict=True)
             typed = [(got, wanted) for got, wanted in pairs if got != pa.null()]
@@ -72,11 +78,22 @@ class MapPartitions(Step):
                 try:
                     return cast_rows(batch, self.schema, cast_exactly)
                 except ValueError as error:
-                    raise ValueError(f"{error}; give map_partitions its schema=") from None
-        advice = "" if self._is_declared else ", as it seemed to on no rows; give map_partitions its schema="
+                    raise ValueError(f"{error}; {remedy}") from None
+        advice = "" if self._is_declared else f", as it seemed to on no rows; {remedy}"
         raise TypeError(
             f"the function returned {describe_schema(batch.schema)}, not {describe_schema(self.schema)}{advice}"
         )
+
+
+class ZipPartitions(MapPartitions):
+    """Gives the function one stream for each of two inputs."""
+
+    reads_inputs_together = True
+    method_name = "zip_partitions"
+
+
+def _make_empty_batch(schema: pa.Schema) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
 
 
 def _erase_precision(data_type: pa.DataType) -> pa.DataType:

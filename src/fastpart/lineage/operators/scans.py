@@ -83,7 +83,7 @@ class TableScan(Scan):
     """A table, cut as Spark's ``parallelize`` cuts a list."""
 
     def __init__(self, table: pa.Table, num_partitions: int) -> None:
-        self._table = table
+        self.table = table
         self._offsets = np.arange(num_partitions + 1) * table.num_rows // num_partitions
         row_bytes = divide_rounding_up(table.nbytes, max(table.num_rows, 1))
         self._sizes = np.diff(self._offsets) * row_bytes
@@ -94,14 +94,14 @@ class TableScan(Scan):
 
     def __getitem__(self, partition: int) -> TableSlice:
         start, stop = self._offsets[partition : partition + 2].tolist()
-        return TableSlice(self._table.slice(start, stop - start), int(self._sizes[partition]))
+        return TableSlice(self.table.slice(start, stop - start), int(self._sizes[partition]))
 
     @property
     def supports_small_jobs(self) -> bool:
         return True
 
     def read_all(self, schema: pa.Schema, budget: Budget) -> PartitionedTable:
-        return PartitionedTable(self._table, self._offsets)
+        return PartitionedTable(self.table, self._offsets)
 
 
 class StreamScan(Scan):

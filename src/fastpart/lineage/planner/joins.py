@@ -1,14 +1,10 @@
-"""Plans a join: which sides are shuffled, and which must be sorted."""
+"""Plans a join: what it reads of each side, which sides must be sorted, and the columns of its result."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
-
-import pyarrow as pa
+from typing import Any
 
 from fastpart._checks import check_choice
 from fastpart.io.scan.inferred_types import merge_inferred_types
-from fastpart.keys.types import plain_type
-from fastpart.lineage.dependencies import Dependency, OneToOneDependency, ShuffleDependency
+from fastpart.lineage.dependencies import Dependency, ShuffleDependency
 from fastpart.lineage.operators.join_schemas import (
     FILTERING_JOINS,
     JOIN_TYPES,
@@ -17,54 +13,33 @@ from fastpart.lineage.operators.join_schemas import (
     JoinSide,
     JoinType,
     build_join_schema,
-    find_common_key_type,
     name_right_columns,
 )
 from fastpart.lineage.operators.joins import Join
 from fastpart.lineage.operators.partition_sorts import PartitionSort
-from fastpart.lineage.operators.rows import Cast
-from fastpart.lineage.placement import Placement, choose_existing_placement
-from fastpart.lineage.plan import Node, PruneColumns, plan_aligned_child, plan_narrow_step
-from fastpart.lineage.planner.keys import (
-    check_step_keys,
-    choose_placement,
-    find_grouping_placement,
-    resolve_columns,
-)
+from fastpart.lineage.plan import Node, PruneColumns, plan_aligned_child
+from fastpart.lineage.planner.copartition import Side, copartition, needs_sort, resolve_sides
+from fastpart.lineage.planner.lookups import push_down_join_keys
 from fastpart.lineage.planner.pushdown import prune_columns
-from fastpart.lineage.planner.shuffles import place_without_shuffle
-from fastpart.partitioners import Partitioner
 from fastpart.shuffle.within_partition import bind_single_partition_spec
-
-
-class _Input(NamedTuple):
-    """One side of a join, with its keys cast to the types in which they are compared."""
-
-    node: Node
-    keys: tuple[str, ...]
 
 
 def plan_join(
     left: Node, right: Node, by: Any, right_by: Any, partitioner: Any, how: JoinType, suffix: str
 ) -> Node:
     check_choice(how, "how", JOIN_TYPES)
-    left_keys, right_keys = resolve_columns(left, by), resolve_columns(right, right_by)
-    if len(left_keys) != len(right_keys):
-        raise ValueError(f"by has {len(left_keys)} columns, but right_by has {len(right_keys)}")
+    (_, left_keys), (_, right_keys) = resolve_sides(left, right, by, right_by)
     if how in FILTERING_JOINS:
         right = prune_columns(right, right_keys, keeps_order=False)
-    key_types = [
-        find_common_key_type(left.schema.field(left_key), right.schema.field(right_key))
-        for left_key, right_key in zip(left_keys, right_keys, strict=True)
-    ]
-    left_input = _Input(_cast_keys(left, left_keys, key_types), left_keys)
-    right_input = _Input(_cast_keys(right, right_keys, key_types), right_keys)
+    keeps_left, keeps_right = how in KEEPS_UNMATCHED_LEFT, how in KEEPS_UNMATCHED_RIGHT
+    left_read = left if keeps_left else push_down_join_keys(left, left_keys, right, right_keys)
+    right_read = right if keeps_right else push_down_join_keys(right, right_keys, left, left_keys)
 
-    placement = _choose_join_placement(left_input, right_input, partitioner)
-    left_dependency, left_side = _plan_side(left_input, placement, partitioner, how in KEEPS_UNMATCHED_LEFT)
-    right_dependency, right_side = _plan_side(
-        right_input, placement, partitioner, how in KEEPS_UNMATCHED_RIGHT
+    left_dependency, right_dependency, placement = copartition(
+        Side(left_read, left_keys), Side(right_read, right_keys), partitioner, left_keys, right_keys
     )
+    left_side = _describe_side(left_dependency, left_keys, keeps_left)
+    right_side = _describe_side(right_dependency, right_keys, keeps_right)
 
     result_names = {} if how in FILTERING_JOINS else name_right_columns(left_side, right_side, suffix)
     schema = build_join_schema(left_side, right_side, result_names)
@@ -84,76 +59,46 @@ def plan_join(
             return None
         return plan_join(pruned_left, pruned_right, left_keys, right_keys, partitioner, how, suffix)
 
+    # Where the keys were not known in time for the plan, the tasks find out which buckets to skip.
+    skips_left = not keeps_left and left_read is left and _may_skip_buckets(left_dependency, right_dependency)
+    skips_right = (
+        not keeps_right and right_read is right and _may_skip_buckets(right_dependency, left_dependency)
+    )
+    skips_buckets = skips_left or skips_right
+    if skips_buckets:
+        reads_right_first = skips_left
+    else:  # The smaller side is the likelier to have empty partitions, which spare reading the other's.
+        reads_right_first = not keeps_left and _count_file_bytes(right) < _count_file_bytes(left)
+    step = Join(left_side, right_side, schema, how, reads_right_first, skips_buckets)
     arguments = left_keys if how == "inner" else (*left_keys, how)
     return plan_aligned_child(
         f"join({', '.join(arguments)})",
         [left_dependency, right_dependency],
         schema,
         placement.partition_count,
-        step=Join(left_side, right_side, schema, how),
-        placement=replace(placement, keys=left_keys),
+        step=step,
+        placement=placement,
         inferred_types=merge_inferred_types([left.inferred_types, from_right]),
-        order=() if right_side.keeps_unmatched else left_keys,
+        order=() if keeps_right else left_keys,
         replan_with_columns=replan,
     )
 
 
-def _choose_join_placement(left: _Input, right: _Input, partitioner: Any) -> Placement:
-    """Return the placement that both sides are brought into."""
-    counts = [left.node.max_partitions, right.node.max_partitions]
-    placement = _reuse_placement(left, right, counts) if partitioner is None else None
-    if placement is None:
-        placement = choose_placement(left.node, left.keys, partitioner, max(counts))
-    if not placement.keeps_equal_keys_together:
-        raise ValueError(
-            f"{partitioner!r} goes by a float's bits, so it could part keys that match, such as -0.0 and 0.0; "
-            "join with a SqlHashPartitioner"
-        )
-    return placement
-
-
-def _reuse_placement(left: _Input, right: _Input, counts: list[int]) -> Placement | None:
-    """Return the placement of one of the sides, if one is worth keeping."""
-    of_left = find_grouping_placement(left.node, left.keys)
-    of_right = find_grouping_placement(right.node, right.keys)
-    if of_left and of_right:
-        # Prefer the fewer buckets: merging reads each bucket once, and splitting reads it several times.
-        if of_left.divides(of_right):
-            return of_left
-        if of_right.divides(of_left):
-            return of_right
-    return choose_existing_placement([of_left, of_right], counts)
-
-
-def _plan_side(
-    side: _Input, placement: Placement, partitioner: Any, keeps_unmatched: bool
-) -> tuple[Dependency, JoinSide]:
-    """Bring one side into the join's placement, sorted by its keys."""
-    node, keys = side
-    check_step_keys(
-        node, keys, placement.types, partitioner if isinstance(partitioner, Partitioner) else None
-    )
-    placed = place_without_shuffle(node, replace(placement, keys=keys))
+def _describe_side(dependency: Dependency, keys: tuple[str, ...], keeps_unmatched: bool) -> JoinSide:
+    node = dependency.parent
     sort = None
-    dependency: Dependency
-    if placed is None:
-        dependency = ShuffleDependency(
-            node, placement.rule, keys, key_ordering="ascending", types=placement.types
-        )
-    else:
-        dependency = OneToOneDependency(placed)
-        if placed.order[: len(keys)] != keys:
-            spec = bind_single_partition_spec(node.schema, keys, key_ordering="ascending")
-            sort = PartitionSort(spec, inputs_are_immutable=not placed.has_batches_from_user)
-    return dependency, JoinSide(node.schema, keys, keeps_unmatched, sort)
+    if needs_sort(dependency, keys):
+        spec = bind_single_partition_spec(node.schema, keys, key_ordering="ascending")
+        sort = PartitionSort(spec, inputs_are_immutable=not node.has_batches_from_user)
+    return JoinSide(node.schema, keys, keeps_unmatched, sort)
 
 
-def _cast_keys(node: Node, keys: tuple[str, ...], key_types: list[pa.DataType]) -> Node:
-    new_types = dict(zip(keys, key_types, strict=True))
-    schema = pa.schema([field.with_type(new_types.get(field.name, field.type)) for field in node.schema])
-    if schema.equals(node.schema):
-        return node
-    pairs = zip(node.schema, schema, strict=True)
-    unchanged = [old.name for old, new in pairs if plain_type(old.type) == plain_type(new.type)]
-    label = f"cast keys to {', '.join(map(str, key_types))}"
-    return plan_narrow_step(node, label, Cast(schema), schema, order=node.order_within(unchanged))
+def _count_file_bytes(node: Node) -> int:
+    return sum(files.size for files in node.inputs)
+
+
+def _may_skip_buckets(side: Dependency, other: Dependency) -> bool:
+    """Tell whether a side is read from a table's buckets, into which the other side is shuffled."""
+    if isinstance(side, ShuffleDependency) or not isinstance(other, ShuffleDependency):
+        return False
+    return bool(side.parent.placement.is_bucketed)

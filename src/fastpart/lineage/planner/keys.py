@@ -46,6 +46,11 @@ def check_step_keys(
         check_keys(node, keys, types, partitioner)
 
 
+def check_further_keys(node: Node, keys: tuple[str, ...], placement: Placement) -> None:
+    """Check those of a step's keys that are only compared, since the others alone place the rows."""
+    check_step_keys(node, tuple(key for key in keys if key not in placement.keys))
+
+
 def infer_types_after_shuffle(parent: Node, spec: BoundSpec) -> InferredTypes:
     """Check the columns that a shuffle sorts by, and return the inferred types of its result's columns."""
     with _advise_types_at_source():
@@ -60,9 +65,12 @@ def infer_types_after_shuffle(parent: Node, spec: BoundSpec) -> InferredTypes:
 
 
 def find_grouping_placement(node: Node, keys: tuple[str, ...]) -> Placement | None:
-    """Return a node's placement, if it has put all rows with equal ``keys`` in one partition."""
+    """Return a node's placement, if it has put all rows with equal ``keys`` in one partition.
+
+    A placement by some of the keys, in any order, has: rows that are equal in all of them are equal in those.
+    """
     placement = node.placement
-    if placement and placement.keys == keys and placement.keeps_equal_keys_together:
+    if placement and set(placement.keys).issubset(keys) and placement.keeps_equal_keys_together:
         return placement
     return None
 

@@ -1,4 +1,7 @@
-"""Plans a look-up: a scan of the buckets that some keys fall in, and a filter for those keys."""
+"""Plans a look-up: a scan of the buckets that some keys fall in, and a filter for those keys.
+
+A join of a table with a few rows in memory reads the table in the same way.
+"""
 
 import logging
 from dataclasses import replace
@@ -7,19 +10,27 @@ import numpy as np
 import pyarrow as pa
 
 from fastpart import _compute as pc
-from fastpart._arrow.take import take_table
+from fastpart._arrow.take import take_table, to_mask
 from fastpart._runtime.threads import get_num_threads
 from fastpart._sizes import format_count
 from fastpart.io.scan.fragments import select_fields
 from fastpart.io.scan.pruning import KeyFilter
+from fastpart.keys.casts import cast_exactly
+from fastpart.keys.types import plain_type
 from fastpart.layouts.bucketed_files import BucketedFiles
+from fastpart.layouts.row_checks import BucketSpec
+from fastpart.lineage.operators.expressions import Filter
 from fastpart.lineage.operators.file_scans import FileGroup, FileScan
 from fastpart.lineage.operators.key_filters import KeepKeys, KeySet
+from fastpart.lineage.operators.rows import Select
+from fastpart.lineage.operators.scans import TableScan
 from fastpart.lineage.plan import Node, plan_narrow_step
+from fastpart.lineage.planner.pushdown import rewrite_file_scan
 
 logger = logging.getLogger(__name__)
 
 _MIN_TASKS_PER_THREAD = 3  # Several, so that the threads finish together; few, since each has a fixed cost.
+_MAX_JOIN_KEYS = 10_000  # More rows than this take long to plan for, and leave little of a table to skip.
 
 
 def plan_lookup(table: BucketedFiles, keys: pa.Table, columns: list[str] | None) -> Node:
@@ -53,13 +64,75 @@ def plan_lookup(table: BucketedFiles, keys: pa.Table, columns: list[str] | None)
     return plan_narrow_step(scan, f"lookup({format_count(len(keys), 'key')})", KeepKeys(key_sets))
 
 
+def push_down_join_keys(node: Node, keys: tuple[str, ...], other: Node, other_keys: tuple[str, ...]) -> Node:
+    """Return a node with the same partitions and order, which may lack rows that match none of ``other``.
+
+    Rows are left out if ``node`` reads a table whose bucket key is among ``keys``, and ``other`` is a few rows in memory.
+    """
+    rows = _find_rows_in_memory(other) if node.inputs else None
+    if rows is None or rows.num_rows > _MAX_JOIN_KEYS:
+        return node
+    columns = dict(zip(keys, rows.select(other_keys).columns, strict=True))
+
+    def rewrite(scan: FileScan) -> FileScan:
+        spec = scan.bucket_spec
+        if spec is None or not set(spec.keys).issubset(keys):
+            return scan
+        fields = [pa.field(name, plain_type(node.schema.field(name).type)) for name in spec.keys]
+        if any(field.type.num_fields for field in fields):  # Equal nested keys may lie in several buckets.
+            return scan
+        try:
+            keys_by_bucket = _split_keys(spec, len(scan.groups), _cast_join_keys(columns, fields))
+        except (TypeError, ValueError, pa.ArrowException) as error:
+            # If the join cannot take these keys either, it says so itself.
+            logger.debug("The join cannot look its keys up, since that raised %s", type(error).__name__)
+            return scan
+        logger.debug("The join reads %d of %d buckets", len(keys_by_bucket), len(scan.groups))
+        groups = [_restrict_group(group, keys_by_bucket.get(group.bucket)) for group in scan.groups]
+        return replace(scan, groups=groups)
+
+    return rewrite_file_scan(node, rewrite)
+
+
+def _find_rows_in_memory(node: Node) -> pa.Table | None:
+    """Return a table that has at least the node's rows and columns, if one is at hand without running anything."""
+    while isinstance(node.step, Filter | Select):
+        (node,) = node.parents
+    return node.scan.table if isinstance(node.scan, TableScan) else None
+
+
+def _cast_join_keys(columns: dict[str, pa.ChunkedArray], fields: list[pa.Field]) -> pa.Table:
+    """Return the keys in the types of a table's key ``fields``, without those that have a null and so match nothing."""
+    arrays = []
+    for field in fields:
+        column = columns[field.name]
+        column = cast_exactly(column, plain_type(column.type), field.name)
+        if pa.types.is_integer(column.type) and pa.types.is_integer(field.type):
+            # A value that does not fit wraps around. At worst a bucket is then read in vain.
+            column = column.cast(field.type, safe=False)
+        arrays.append(cast_exactly(column, field.type, field.name))
+    is_valid = np.logical_and.reduce([to_mask(array.is_valid()) for array in arrays])
+    return take_table(pa.Table.from_arrays(arrays, schema=pa.schema(fields)), np.flatnonzero(is_valid))
+
+
+def _restrict_group(group: FileGroup, keys: pa.Table | None) -> FileGroup:
+    """Return a bucket's group that reads only the rows with these keys. None stands for no keys."""
+    if keys is None:
+        return FileGroup([], group.bucket)
+    return group._replace(filters=(*group.filters, KeyFilter.of(keys)), keys=KeySet(keys))
+
+
 def split_keys_by_bucket(table: BucketedFiles, keys: pa.Table) -> dict[int, pa.Table]:
     """Return the keys that each of the table's buckets may hold, in the order of the buckets."""
-    spec, keys = table.bucket_spec, _add_opposite_zeros(keys)
+    return _split_keys(table.bucket_spec, len(table.buckets), keys)
+
+
+def _split_keys(spec: BucketSpec | None, num_groups: int, keys: pa.Table) -> dict[int, pa.Table]:
+    keys = _add_opposite_zeros(keys)
     if spec is None:  # The files are not all in one layout, so any of them may hold any key.
-        return dict.fromkeys(range(len(table.buckets)), keys) if keys.num_rows else {}
+        return dict.fromkeys(range(num_groups), keys) if keys.num_rows else {}
     # A key that has no bucket gets -1, and its rows lie in the last group.
-    ids = spec.partitioner.assign(keys, types=spec.types) % len(table.buckets)
+    ids = spec.partitioner.assign(keys, types=spec.types) % num_groups
     buckets = sorted(set(ids.tolist()))
     if len(buckets) == 1:
         return dict.fromkeys(buckets, keys)

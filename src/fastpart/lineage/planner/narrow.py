@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from fastpart import _compute as pc
 from fastpart.grouping import Plan, coalesce
-from fastpart.io.scan.inferred_types import InferredTypes
+from fastpart.io.scan.inferred_types import InferredTypes, merge_inferred_types
 from fastpart.io.scan.pruning import ExpressionFilter
 from fastpart.keys.names import Names, find_column, has_column, match_names
 from fastpart.keys.types import is_alike, is_alike_by_name, plain_type
@@ -122,17 +122,20 @@ def _inherit_inferred_types(parent: Node, expressions: dict[str, pc.Expression])
 def plan_map_partitions(
     parent: Node, function: Callable[..., Any], schema: pa.Schema | None, with_index: bool, keeps_keys: bool
 ) -> Node:
-    step = MapPartitions(function, parent.schema, schema, with_index)
-    label = f"map_partitions({getattr(function, '__name__', type(function).__name__)})"
-    # A column that keeps its name and its type may be the same column, so it keeps its inferred type.
-    inferred_types = {}
-    if parent.inferred_types:
-        input_types = {field.name: plain_type(field.type) for field in parent.schema}
-        for field in step.schema:
-            if field.name in parent.inferred_types and input_types.get(field.name) == plain_type(field.type):
-                inferred_types[field.name] = parent.inferred_types[field.name]
-    node = plan_narrow_step(parent, label, step, step.schema, inferred_types=inferred_types)
+    step = MapPartitions(function, [parent.schema], schema, with_index)
+    inferred_types = infer_types_after_function([parent], step.schema)
+    node = plan_narrow_step(parent, step.label, step, step.schema, inferred_types=inferred_types)
     return node if keeps_keys else replace(node, placement=None)
+
+
+def infer_types_after_function(parents: list[Node], schema: pa.Schema) -> InferredTypes:
+    """A column that keeps its name and its type may be the same column, so it keeps its inferred type."""
+    by_parent = []
+    for parent in parents:
+        input_types = {field.name: plain_type(field.type) for field in parent.schema}
+        kept = {field.name for field in schema if input_types.get(field.name) == plain_type(field.type)}
+        by_parent.append({name: inferred for name, inferred in parent.inferred_types.items() if name in kept})
+    return merge_inferred_types(by_parent)
 
 
 def plan_prune(parent: Node, keep: Callable[[int], object] | Iterable[int]) -> Node:

@@ -80,13 +80,21 @@ def drop_order(node: Node, depth: int = _MAX_PUSHDOWN_DEPTH) -> Node:
     return _push_through_step(node, lambda parent: drop_order(parent, depth - 1)) if depth else node
 
 
-def push_down_filter(node: Node, condition: ExpressionFilter, depth: int = _MAX_PUSHDOWN_DEPTH) -> Node:
+def push_down_filter(node: Node, condition: ExpressionFilter) -> Node:
     """Return a node that may lack rows for which the condition is not true."""
+    return rewrite_file_scan(node, lambda scan: scan.with_filter(condition))
+
+
+def rewrite_file_scan(
+    node: Node, rewrite: Callable[[FileScan], FileScan], depth: int = _MAX_PUSHDOWN_DEPTH
+) -> Node:
+    """Replace the scan of files that a node is, or that it only filters and projects. Any other node stays as it is."""
     if isinstance(node.scan, FileScan):
-        return replace(node, scan=node.scan.with_filter(condition))
+        scan = rewrite(node.scan)
+        return node if scan is node.scan else replace(node, scan=scan)
     if not depth:
         return node
-    return _push_through_step(node, lambda parent: push_down_filter(parent, condition, depth - 1))
+    return _push_through_step(node, lambda parent: rewrite_file_scan(parent, rewrite, depth - 1))
 
 
 def _push_through_step(node: Node, rewrite: Callable[[Node], Node]) -> Node:

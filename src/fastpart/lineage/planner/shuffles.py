@@ -20,6 +20,7 @@ from fastpart.lineage.operators.rows import AggregateSorted, MergeSorted, SortOr
 from fastpart.lineage.placement import PendingRanges, Placement, resolve_partitioner
 from fastpart.lineage.plan import Node, plan_child, plan_narrow_step
 from fastpart.lineage.planner.keys import (
+    check_further_keys,
     check_step_keys,
     choose_placement,
     find_grouping_placement,
@@ -61,10 +62,14 @@ def plan_shuffle(
     if order == list(map(SortColumn, placed.order[: len(order)])):
         # This node stops column pruning, which could otherwise let the scan skip the merge of its sorted files.
         return plan_narrow_step(placed, "in order already", None, order=placed.order)
+    return plan_sort_within_partitions(placed, sort_by)
+
+
+def plan_sort_within_partitions(parent: Node, sort_by: SortBy) -> Node:
     spec = bind_single_partition_spec(parent.schema, sort_by=sort_by)
     inferred_types = infer_types_after_shuffle(parent, spec)
-    step = SortOrAggregate(spec, inputs_are_immutable=not placed.has_batches_from_user)
-    return plan_narrow_step(placed, "sort within partitions", step, inferred_types=inferred_types)
+    step = SortOrAggregate(spec, inputs_are_immutable=not parent.has_batches_from_user)
+    return plan_narrow_step(parent, "sort within partitions", step, inferred_types=inferred_types)
 
 
 def plan_repartition(parent: Node, num_partitions: int, serializer: Any) -> Node:
@@ -113,6 +118,7 @@ def plan_aggregation(
     existing = find_grouping_placement(parent, keys)
     if existing and partitioner is None:
         wanted = existing
+        check_further_keys(parent, keys, existing)
     else:
         wanted = choose_placement(parent, keys, partitioner, parent.max_partitions)
     label = f"combine_by_key({', '.join(keys)})"

@@ -206,7 +206,9 @@ class ThreadEngine:
         """Tell whether a join leaves several buckets unread. One says little: Iceberg's for null keys is often empty."""
         if not any(node.step is not None and node.step.skips_buckets for node in stage.nodes):
             return False
-        shuffles = [self._shuffles[link].shuffle for link in inputs.values() if isinstance(link, ShuffleDependency)]
+        shuffles = [
+            self._shuffles[link].shuffle for link in inputs.values() if isinstance(link, ShuffleDependency)
+        ]
         return any(np.count_nonzero(np.equal(shuffle.sizes, 0)) > 1 for shuffle in shuffles)
 
     def _prefetch_scans_inputs(

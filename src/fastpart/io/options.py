@@ -6,6 +6,7 @@ from typing import Any, Self, TypedDict
 from fastpart._checks import check_choice
 from fastpart.io.formats.csv.options import CsvOptions
 from fastpart.io.formats.registry import FORMATS
+from fastpart.io.formats.unsupported import refuse_unsupported_format
 
 __all__ = ["CsvKeywords", "CsvOptions", "ReadOptions"]
 
@@ -50,6 +51,7 @@ class ReadOptions:
     ) -> Self:
         """Check a caller's options. ``keywords`` override the members of ``csv``."""
         if format is not None:
+            refuse_unsupported_format(format)
             check_choice(format, "format", FORMATS)
         if unknown := keywords.keys() - CsvKeywords.__optional_keys__:
             raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")

@@ -79,6 +79,10 @@ class Sink:
     def of(cls, format: str, compression: str | None, **settings: Any) -> Self:
         """Check a caller's options."""
         check_choice(format, "format", FORMATS)
+        if not get_format(format).is_writable:
+            raise ValueError(
+                f"{get_format(format).title} is read but not written; write Parquet, Arrow or CSV"
+            )
         codecs = get_format(format).codecs
         if compression is None:
             compression = codecs[0]

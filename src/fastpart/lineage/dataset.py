@@ -115,7 +115,7 @@ class Dataset:
         Args:
             path: A file, a folder, a glob or a list of those; or a PyIceberg table or an open `Table`.
             num_partitions: Packs files and row groups into at most that many instead.
-            format: "parquet", "arrow", "csv" or "text"; by default what the names or first bytes say.
+            format: "parquet", "arrow", "csv", "json" (JSON Lines) or "text"; by default what the names or first bytes say.
             types: Casts columns by name, without loss or not at all.
             infer_types: Whether to infer the types of other CSV columns, which else stay text.
             csv, csv_options: `CsvOptions`, whole or by member.

@@ -15,6 +15,7 @@ from fastpart.io.formats.csv.options import CsvOptions
 from fastpart.io.formats.interface import DictionaryColumns, FileMetadata, MetadataRequest, ReadRequest
 from fastpart.io.formats.job_cache import JobCache
 from fastpart.io.formats.registry import DEFAULT_FORMAT, FALLBACK_FORMAT, get_format, iter_formats
+from fastpart.io.formats.unsupported import detect_unsupported_format, refuse_unsupported_format
 from fastpart.io.storage.fetch import open_unchanged, stamp_open_file
 from fastpart.io.storage.location import Location
 
@@ -24,8 +25,8 @@ DATASET_FILE = re.compile(r"part-[0-9]{5,}-[0-9a-f]{12}(x[0-9]+)?(\.[a-z0-9]+)+"
 UNOPENED = FileMetadata(pa.schema([]), None)
 
 # Such files are refused rather than read in the fallback format, unless a registered format has the suffix.
-_UNSUPPORTED_SUFFIXES = {"avro", "json", "jsonl", "ndjson", "ods", "orc", "xls", "xlsx", "xz", "zip"}
-_MAX_MAGIC_BYTES = 8
+_UNSUPPORTED_SUFFIXES = {"ods", "xls", "xlsx", "xz", "zip"}
+_MAX_MAGIC_BYTES = 256  # JSON may start with blank lines.
 READ_ERRORS = (ValueError, OSError, pa.ArrowException)
 
 
@@ -48,13 +49,15 @@ def detect_format(file: Location) -> str:
     """Return the name of a file's format, going by its name, or else by its first bytes."""
     if named := format_from_name(file.name):
         return named
+    refuse_unsupported_format(suffix_of(file.name), file)
     if suffix_of(file.name) in _UNSUPPORTED_SUFFIXES:
         *others, last = (file_format.title for file_format in iter_formats())
         raise ValueError(f"cannot read {file}: the formats are {', '.join(others)} and {last}")
     with file.open() as stream:
         first_bytes = stream.read(_MAX_MAGIC_BYTES)
+        refuse_unsupported_format(detect_unsupported_format(first_bytes, stream), file)
     for file_format in iter_formats():
-        if first_bytes.startswith(file_format.magic_numbers):
+        if file_format.recognises(first_bytes):
             return file_format.name
     return FALLBACK_FORMAT
 

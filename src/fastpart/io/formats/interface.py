@@ -72,6 +72,11 @@ class FileMetadata:
     stream: pa.NativeFile | None = None
 
 
+class OpenedFile(NamedTuple):
+    location: Location
+    metadata: FileMetadata
+
+
 class MetadataRequest(NamedTuple):
     """What to learn of one file.
 
@@ -172,8 +177,8 @@ class FileWriter(ABC):
 class FileFormat(ABC):
     """One file format: how to recognise, read and write its files. It holds no state.
 
-    A subclass names itself, sets whichever abilities differ from the defaults below, and implements the three
-    abstract methods. It raises ValueError for a bad file, and need not name the file.
+    A subclass names itself, sets whichever abilities differ from the defaults below, and implements the two
+    abstract methods and `make_writer`. It raises ValueError for a bad file, and need not name the file.
     """
 
     name: str  # As in ``format=``.
@@ -188,6 +193,7 @@ class FileFormat(ABC):
     # Whether the file settles its columns' types. If not, they are read as text, and are then cast or inferred.
     stores_types = True
     stores_column_names = True
+    is_writable = True
     # Whether `FileMetadata.logical_types` can say anything, and a column may be read in another form than the schema's.
     has_logical_types = False
     # Whether a file records its rows in groups that can be counted, read and skipped one by one.
@@ -205,9 +211,21 @@ class FileFormat(ABC):
     def read_batches(self, stream: pa.NativeFile, request: ReadRequest) -> Iterator[pa.RecordBatch]:
         """Yield the wanted columns, in the order of the file's rows."""
 
-    @abstractmethod
     def make_writer(self, schema: pa.Schema, options: FileWriteOptions) -> FileWriter:
-        """Prepare to write a job's files."""
+        """Prepare to write a job's files. It is called only if the format `is_writable`."""
+        raise NotImplementedError
+
+    def recognises(self, first_bytes: bytes) -> bool:
+        """Tell whether a file that starts so is in this format."""
+        return first_bytes.startswith(self.magic_numbers)
+
+    def share_schema(self, files: list[OpenedFile]) -> list[OpenedFile]:
+        """Return a source's files with one schema, if the format has its own rules for merging theirs."""
+        return files
+
+    def choose_default_types(self, schema: pa.Schema) -> dict[str, pa.DataType]:
+        """Return types for the columns that the files leave open. The caller's types, or a table's, replace them."""
+        return {}
 
     def make_small_file_reader(self, example: FileMetadata, columns: Sequence[int]) -> SmallFileReader | None:
         """Prepare to read these columns, given as in `ReadRequest`; or return None if only `read_batches` can."""

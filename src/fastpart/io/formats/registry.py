@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Final, Literal
 if TYPE_CHECKING:
     from fastpart.io.formats.interface import FileFormat
 
-FormatName = Literal["parquet", "arrow", "csv", "text"]
+FormatName = Literal["parquet", "arrow", "csv", "text", "json"]
 
 # Each format's name, with the module that implements it.
 FORMATS = {
@@ -20,6 +20,7 @@ FORMATS = {
     "arrow": "fastpart.io.formats.ipc",
     "csv": "fastpart.io.formats.csv.format",
     "text": "fastpart.io.formats.text",
+    "json": "fastpart.io.formats.json_lines.format",
 }
 
 # What bucketed tables are stored in, and what is written if no other format is asked for.

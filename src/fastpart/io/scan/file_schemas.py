@@ -8,16 +8,10 @@ import pyarrow as pa
 from fastpart._arrow.metadata import drop_stale_metadata
 from fastpart._arrow.schemas import merge_schemas
 from fastpart.io.formats.access import read_first_dictionary
-from fastpart.io.formats.interface import FileFormat, FileMetadata
+from fastpart.io.formats.interface import FileFormat, FileMetadata, OpenedFile
 from fastpart.io.partition_paths import folder_values
 from fastpart.io.scan.snapshots import Snapshot
-from fastpart.io.storage.location import Location
 from fastpart.keys.names import find_column, has_column
-
-
-class OpenedFile(NamedTuple):
-    location: Location
-    metadata: FileMetadata
 
 
 class MergedSchema(NamedTuple):

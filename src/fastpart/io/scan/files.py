@@ -13,21 +13,20 @@ from fastpart._runtime.budget import DEFAULT_BUDGET, Budget
 from fastpart._runtime.progress import ProgressMeter
 from fastpart.io import text_types
 from fastpart.io.formats.access import UNOPENED, detect_format, format_from_name, inspect_file
-from fastpart.io.formats.interface import FileFormat
+from fastpart.io.formats.interface import FileFormat, OpenedFile
 from fastpart.io.formats.registry import DEFAULT_FORMAT, get_format
 from fastpart.io.options import CsvOptions, ReadOptions
 from fastpart.io.partition_paths import is_hidden
 from fastpart.io.scan.column_mapping import ScanCache
 from fastpart.io.scan.file_schemas import (
     MergedSchema,
-    OpenedFile,
     PartitionColumns,
     add_partition_columns,
     find_partition_columns,
     merge_file_schemas,
 )
 from fastpart.io.scan.fragments import Fragment, plan_prefetch
-from fastpart.io.scan.inferred_types import COMPARED, ORDERED, InferredType, check_merged_type
+from fastpart.io.scan.inferred_types import COMPARED, ORDERED, InferredType, accept_type, check_merged_type
 from fastpart.io.scan.passthrough_schema import choose_passthrough_schema
 from fastpart.io.scan.snapshots import Snapshot, retry_after_commits, take_snapshot
 from fastpart.io.scan.source import Source
@@ -199,7 +198,8 @@ def open_files(
     keys: Sequence[str] = (),
     types: Types = None,
 ) -> Files:
-    """List a file, folder or glob (or several), and check that the files agree. Only headers and footers are read.
+    """List a file, folder or glob (or several), and check that the files agree. Only headers and footers are read,
+    except that JSON is read through for its schema.
 
     Names that Spark ignores, such as ``_SUCCESS``, are left out. CSV columns are text, unless ``types`` names them or
     they are inferred, which reads all the files once. The types of ``keys`` are never inferred.
@@ -284,7 +284,9 @@ def open_snapshots(
     untyped = _list_untyped_columns(as_stored, partitions, types)
     inferred = _infer_types(as_stored, untyped, partitions, merged, reads_rows=reading.infer_types)
     checks = _make_type_checks(as_stored, untyped, partitions, merged)
-    files = replace(as_stored.with_types(inferred), inferred_types=checks)
+    defaults = file_format.choose_default_types(schema)
+    checks |= dict.fromkeys(defaults, (accept_type,))
+    files = replace(as_stored.with_types(inferred | defaults), inferred_types=checks)
     return files.with_types(types, by_position=reading.types_by_position)
 
 
@@ -349,7 +351,7 @@ def _read_all_metadata(
             file.location, inspect_file(file.location, file_format.name, csv, cache=cache.schemas)
         )
 
-    return listed[0].location.store.run_tasks(open_file, listed)
+    return file_format.share_schema(listed[0].location.store.run_tasks(open_file, listed))
 
 
 def _resolve_columns(

@@ -87,7 +87,8 @@ class Fragment:
 
     def open(self, *, keeps_footer: bool = False) -> "Fragment":
         """Return this fragment with its file's metadata, and the footer too if it ``keeps_footer``."""
-        if self.is_open and (not keeps_footer or self.metadata.footer is not None):
+        needs_footer = keeps_footer and self.metadata.footer is None and not self.file_format.is_text
+        if self.is_open and not needs_footer:
             return self
         keeps_footer = keeps_footer or not self.file.store.has_latency
         schemas = self.get_cache().schemas

@@ -53,6 +53,11 @@ def check_python_values(values: Any, field: pa.Field, use: Any) -> pa.DataType:
     return key_type
 
 
+def accept_type(field: pa.Field, use: Any) -> pa.DataType:
+    """The check for a column whose type only stands in until a table gives one, and cannot misplace a row."""
+    return field.type
+
+
 def check_varchar(field: pa.Field, use: Any) -> pa.DataType:
     """The check for a column that was stated to be a varchar, which Arrow cannot tell from a string."""
     if use not in (COMPARED, ORDERED) and use.translate_types("varchar(1)") != "varchar(1)":

@@ -1,0 +1,1 @@
+"""JSON Lines: one JSON object on each line. It is read, and not written."""

@@ -1,0 +1,146 @@
+"""JSON Lines as a `FileFormat`. Any line may add a field or widen a type, so a file is read through for its schema."""
+
+import re
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, NoReturn
+
+import pyarrow as pa
+
+from fastpart._runtime.pipeline import run_ahead
+from fastpart._runtime.threads import spare_threads
+from fastpart.io.formats.compression import TEXT_CODECS, decompress
+from fastpart.io.formats.interface import FileFormat, FileMetadata, MetadataRequest, OpenedFile, ReadRequest
+from fastpart.io.formats.json_lines.bad_lines import PARSE_ERRORS, explain_bad_block
+from fastpart.io.formats.json_lines.parsed_blocks import BlockFile, ParsedBlocks
+from fastpart.io.formats.json_lines.parsing import Block, parse_lines, read_blocks
+from fastpart.io.formats.json_lines.schemas import (
+    NO_FIELDS,
+    arrange_as_spark,
+    conform,
+    count_fields,
+    merge_types,
+    with_strings_for_nulls,
+)
+
+# An array is recognised too, so that it gets its own message and is not read as CSV.
+_FIRST_BYTES = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*["}]')
+_MAX_SMALL_FILE_BYTES = 512 << 10  # Even if compressed, such a file is seldom more than one block.
+
+
+class _Contents(NamedTuple):
+    """What reading a file through has shown."""
+
+    fields: pa.StructType
+    num_rows: int
+    blocks: ParsedBlocks
+
+
+class JsonLinesFormat(FileFormat):
+    name = "json"
+    title = "JSON Lines"
+    suffixes = ("json", "jsonl", "ndjson")
+    codecs = TEXT_CODECS
+    is_text = True
+    is_writable = False
+
+    def recognises(self, first_bytes: bytes) -> bool:
+        return bool(_FIRST_BYTES.match(first_bytes))
+
+    def read_metadata(self, stream: pa.NativeFile, request: MetadataRequest) -> FileMetadata:
+        block_file = request.cache.get(BlockFile)
+        if block_file is None:
+            request.cache.add(BlockFile, block_file := BlockFile())
+        fields, num_rows, parsed = NO_FIELDS, 0, block_file.start_file(stream.size())
+        with closing(_parse_file(stream, request)) as blocks:
+            for rows, fields in blocks:  # noqa: B007
+                num_rows += len(rows)
+                parsed.add(rows)
+        return FileMetadata(pa.schema(fields), request.stamp, header=_Contents(fields, num_rows, parsed))
+
+    def share_schema(self, files: list[OpenedFile]) -> list[OpenedFile]:
+        """Spark infers one schema from the lines of all the files, as if they were one."""
+        fields = NO_FIELDS
+        for file in files:
+            try:
+                merged = merge_types(fields, file.metadata.header.fields)
+                if merged != fields:
+                    count_fields(merged)
+                    arrange_as_spark(merged)
+            except ValueError as error:
+                others = " with the files before it" if fields.num_fields else ""
+                raise ValueError(f"cannot read {file.location} as {self.title}{others}: {error}") from None
+            fields = merged
+        schema = pa.schema(arrange_as_spark(fields) or [])
+        shared = []
+        for file in files:
+            if file.metadata.header.num_rows:
+                if not schema:
+                    raise ValueError(
+                        f"cannot read {file.location} as {self.title}: its objects are all empty"
+                    )
+                file = file._replace(metadata=replace(file.metadata, schema=schema))
+            shared.append(file)
+        return shared
+
+    def choose_default_types(self, schema: pa.Schema) -> dict[str, pa.DataType]:
+        """Spark makes a string of a field that is always null."""
+        types = {field.name: with_strings_for_nulls(field.type) for field in schema}
+        return {field.name: types[field.name] for field in schema if types[field.name] != field.type}
+
+    def read_batches(self, stream: pa.NativeFile, request: ReadRequest) -> Iterator[pa.RecordBatch]:
+        wanted = pa.struct([request.metadata.schema.field(position) for position in request.columns])
+        blocks = request.metadata.header.blocks
+        if not blocks.is_complete:
+            blocks = (rows for rows, _ in _parse_file(stream, request))
+        for rows in blocks:
+            if len(rows):
+                yield pa.RecordBatch.from_struct_array(conform(rows, wanted))
+
+
+def _parse_file(
+    stream: pa.NativeFile, request: MetadataRequest | ReadRequest
+) -> Generator[tuple[pa.StructArray, pa.StructType], None, None]:
+    """Yield the rows of each block, with the fields of all the blocks so far."""
+    fields = NO_FIELDS
+    tasks = (partial(_try_to_parse, block) for block in read_blocks(_open_text(stream, request)))
+    threads = spare_threads() if stream.size() > _MAX_SMALL_FILE_BYTES else 1
+    with closing(run_ahead(tasks, threads)) as parsed:
+        for block, rows in parsed:
+            if rows is None:
+                _refuse(block, fields, request)
+            try:
+                merged = merge_types(fields, rows.type)
+                if merged is not fields:
+                    count_fields(merged)
+            except PARSE_ERRORS:
+                _refuse(block, fields, request)
+            fields = merged
+            yield rows, fields
+
+
+def _open_text(stream: pa.NativeFile, request: MetadataRequest | ReadRequest) -> pa.NativeFile:
+    return pa.transcoding_input_stream(decompress(request.file, stream, 0), request.csv.encoding, "utf-8")
+
+
+def _try_to_parse(block: Block) -> tuple[Block, pa.StructArray | None]:
+    try:
+        return block, parse_lines(block.text)
+    except PARSE_ERRORS:
+        return block, None
+
+
+def _refuse(block: Block, earlier_fields: pa.StructType, request: MetadataRequest | ReadRequest) -> NoReturn:
+    """Lines are counted only now, by reading the file again, so that a good file does not pay for it."""
+    lines_before = 0
+    with request.file.open() as stream:
+        for earlier in read_blocks(_open_text(stream, request)):
+            if earlier.offset >= block.offset:
+                break
+            lines_before += earlier.text.count(b"\n")
+    raise ValueError(explain_bad_block(block.text, earlier_fields, lines_before)) from None
+
+
+FORMAT = JsonLinesFormat()

@@ -1,6 +1,7 @@
 """Several sources, and ``-`` for standard input."""
 
 import gzip
+import json
 import os
 import pty
 import shlex
@@ -44,7 +45,10 @@ def compress(data, codec):
 
 
 CSV = encode(pa.csv.write_csv)
+JSON = "".join(json.dumps(row) + "\n" for row in ROWS.to_pylist()).encode()
 INPUTS = {
+    "json": JSON,
+    "json.gz": gzip.compress(JSON),
     "csv": CSV,
     "parquet": encode(pq.write_table),
     "arrow file": encode(write_ipc(pa.ipc.new_file)),
@@ -88,7 +92,9 @@ def test_every_command_reads_every_format(pipe, form):
     assert not len(read("t"))
 
 
-@pytest.mark.parametrize("keys", [b"a\n\nb\n", b"id\na\n\nb\n", b"note;ID\nc;a\nc;b\n"])
+@pytest.mark.parametrize(
+    "keys", [b"a\n\nb\n", b"id\na\n\nb\n", b'{"id": "a"}\n{}\n{"id": "b"}', b"note;ID\nc;a\nc;b\n"]
+)
 def test_keys_may_be_lines_or_a_column(pipe, keys):
     fp.write_buckets(ROWS, "t", "id", 2)
     pipe(keys, "delete t --keys-from -")
@@ -119,6 +125,7 @@ def test_sources_are_read_in_order_and_matched_by_name(pipe):
         ],
         (b"\xfd7zXZ\x00", "-", "compressed as xz"),
         (CSV + b"1,2,3\n", "-", "cannot read standard input as CSV"),
+        (JSON[:-5], "-", "cannot read standard input as JSON Lines"),
         (CSV, "- --format parquet", "cannot read standard input as Parquet"),
         (CSV, "- --spill-dir missing", "is not a folder"),
         (INPUTS["parquet"], "- orders.csv", "have different formats"),

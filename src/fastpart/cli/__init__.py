@@ -44,7 +44,7 @@ verbose_option = click.option(
 @click.version_option(__version__, prog_name="fastpart")
 @verbose_option
 def cli() -> None:
-    """Put the rows of Parquet, Arrow and CSV files in the partitions that Apache Spark would.
+    """Put the rows of Parquet, Arrow, CSV and JSON Lines files in the partitions that Apache Spark would.
 
     \b
     Example:

@@ -337,7 +337,7 @@ def common_format(files: list[Location], keys: Sequence[str]) -> str:
     if len(examples) > 1:
         shown = " and ".join(map(str, examples.values()))
         raise ValueError(
-            f"{shown} have different formats, and one source has one. Read each format by itself, or choose "
+            f"{shown} have different formats, which cannot be read together. Read each by itself, or choose "
             "files with a glob, such as 'folder/*.parquet'"
         )
     return next(iter(examples))

@@ -4,25 +4,29 @@ from typing import Any
 
 import pyarrow as pa
 
+from fastpart import _compute as pc
 from fastpart.keys.columns import read_column
 from fastpart.keys.names import Names, resolve_names
 from fastpart.keys.types import plain_type
 from fastpart.layouts.bucketed_files import BucketedFiles
 
 
-def lookup_rows(stored: BucketedFiles, by: list[str], keys: Any, columns: Names | None) -> pa.Table:
-    """Return the rows whose columns ``by`` hold any of ``keys``, bucket by bucket and file by file."""
+def lookup_rows(
+    stored: BucketedFiles, by: list[str], keys: Any, columns: Names | None, where: "pc.Expression | None"
+) -> pa.Table:
+    """Return the rows whose columns ``by`` hold any of ``keys`` and that pass ``where``, bucket by bucket and file by file."""
     # Imported here, so that opening a table does not load the engines.
+    from fastpart.buckets.querying.scans import Condition
     from fastpart.lineage.jobs import Job
     from fastpart.lineage.planner.lookups import plan_lookup
 
     schema = stored.files.schema
     key_table = read_wanted_keys(keys, schema, by)
-    if columns is None:
-        return Job.of().collect(plan_lookup(stored, key_table, None))
-    returned = resolve_names(schema.names, columns, as_key=True)
-    with_keys = list(dict.fromkeys(returned + by))
-    return Job.of().collect(plan_lookup(stored, key_table, with_keys)).select(returned)
+    condition = Condition(where, schema)
+    returned = None if columns is None else resolve_names(schema.names, columns, as_key=True)
+    needed = None if returned is None else condition.add_columns_to(returned + by)
+    rows = Job.of().collect(condition.apply(plan_lookup(stored, key_table, needed, condition.for_skipping)))
+    return rows if returned is None else rows.select(returned)
 
 
 def read_wanted_keys(keys: Any, table_schema: pa.Schema, by: list[str]) -> pa.Table:

@@ -1,4 +1,4 @@
-"""A bucketed table that is open for reading: look-ups, and a dataset that knows its buckets."""
+"""A bucketed table that is open for reading: look-ups, a dataset that knows its buckets, and scans for Polars and DuckDB."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from fastpart._checks import require
 from fastpart._runtime.budget import Budget
 from fastpart.buckets.lookup import lookup_rows
 from fastpart.io.scan.snapshots import retry_after_commits
@@ -20,6 +21,10 @@ from fastpart.layouts.table import OpenedTable, TableHandle
 from fastpart.partitioners import Partitioner
 
 if TYPE_CHECKING:
+    import polars as pl
+    import pyarrow.compute as pc
+    import pyarrow.dataset as ds
+
     from fastpart.buckets.describe import TableDescription
     from fastpart.lineage.dataset import Dataset
 
@@ -80,18 +85,64 @@ class Table:
 
         return describe_table(self.layout, self._files, target_size)
 
-    def lookup(self, keys: Any, columns: Names | None = None) -> pa.Table:
+    def lookup(
+        self, keys: Any, columns: Names | None = None, where: "pc.Expression | None" = None
+    ) -> pa.Table:
         """Return the rows that have any of ``keys``, bucket by bucket. None finds the rows whose key is null.
 
         Args:
             keys: A list or a column of values; for a key of several columns, a list of tuples or a table.
             columns: The columns to return; by default all.
+            where: A pyarrow expression that the rows must also pass. It may name any column. Partition folders
+                and row groups in which it cannot be true are skipped.
 
         Raises:
             RefusedKeyError, TypeError: A key cannot be cast to the table's type without loss.
+            TypeError, ValueError: ``where`` is not a condition on the table's columns.
             BrokenTableError: A row that was read belongs in another bucket.
+
+        >>> import pyarrow.compute as pc
+        >>> _ = fp.write_buckets({"id": [1, 1, 2], "cents": [5, 70, 90]}, "payments", "id", 4)
+        >>> fp.open_table("payments").lookup([1], where=pc.field("cents") > 10).to_pylist()
+        [{'id': 1, 'cents': 70}]
         """
-        return lookup_rows(self._files, self.layout.by, keys, columns)
+        return lookup_rows(self._files, self.layout.by, keys, columns, where)
+
+    def to_polars(self) -> "pl.LazyFrame":
+        """Return a Polars LazyFrame that streams the table's rows, file by file and not in the table's sort order.
+
+        A query reads only the columns that it needs, and skips the buckets, partition folders and row groups that
+        its filter rules out. Polars itself tests the rows that are read.
+
+        Raises:
+            ImportError: Polars is not installed.
+
+        >>> import polars as pl
+        >>> _ = fp.write_buckets({"id": [1, 2, 3], "name": ["a", "b", "c"]}, "for_polars", "id", 4)
+        >>> fp.open_table("for_polars").to_polars().filter(pl.col("id") == 2).collect().rows()
+        [(2, 'b')]
+        """
+        require("polars", "polars")
+        from fastpart.buckets.querying.polars_frame import make_lazy_frame
+
+        return make_lazy_frame(self._files)
+
+    def to_arrow_dataset(self) -> "ds.Dataset":
+        """Return a pyarrow dataset that streams the table's rows, and that DuckDB can query any number of times.
+
+        A scan reads only the columns that it needs, and skips the buckets, partition folders and row groups that
+        its filter rules out. A filter means what it means in pyarrow. The rows come file by file, and not in the
+        table's sort order. For Polars, use `to_polars`.
+
+        >>> import duckdb
+        >>> _ = fp.write_buckets({"id": [1, 2, 3], "name": ["a", "b", "c"]}, "for_sql", "id", 4)
+        >>> names = fp.open_table("for_sql").to_arrow_dataset()
+        >>> duckdb.sql("SELECT name FROM names WHERE id = 2").fetchall()
+        [('b',)]
+        """
+        from fastpart.buckets.querying.arrow_dataset import TableDataset
+
+        return TableDataset(self._files)
 
 
 def open_table(

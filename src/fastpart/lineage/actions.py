@@ -47,15 +47,15 @@ def read_head(node: Node, num_rows: int, job: Job) -> pa.Table:
         return _take_first_rows(
             (batch for head in heads for batch in head.rows.to_batches()), node.schema, num_rows
         )
-    with closing(_stream_rows(node, job, job.progress)) as batches:  # type: ignore[type-var]
+    with closing(stream_rows(node, job, job.progress)) as batches:  # type: ignore[type-var]
         return _take_first_rows(batches, node.schema, num_rows)
 
 
 def open_reader(node: Node, job: Job, progress: ProgressOption) -> pa.RecordBatchReader:
-    return pa.RecordBatchReader.from_batches(node.schema, _stream_rows(node, job, progress))
+    return pa.RecordBatchReader.from_batches(node.schema, stream_rows(node, job, progress))
 
 
-def _stream_rows(node: Node, job: Job, progress: ProgressOption) -> Batches:
+def stream_rows(node: Node, job: Job, progress: ProgressOption) -> Batches:
     """A bar lasts from the first read until the stream ends or is dropped."""
     source = PlanSource(schema=node.schema, node=node, budget=job.budget)
     with open_progress(progress) as callback:

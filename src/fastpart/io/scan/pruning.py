@@ -6,6 +6,7 @@ partition columns may have any form, since it is evaluated on their very values.
 """
 
 import logging
+import math
 import operator
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -21,7 +22,7 @@ from numpy.typing import NDArray
 
 from fastpart import _compute as pc
 from fastpart._arrow.expressions import ExpressionTree, Term, evaluate
-from fastpart._arrow.take import to_mask
+from fastpart._arrow.take import take_array, to_mask
 from fastpart.io.formats.interface import ColumnStatistics, RowGroupStatistics, StatisticsReader
 from fastpart.io.formats.parquet.statistics import comparable_type, has_usable_statistics
 from fastpart.io.scan.fragments import Fragment
@@ -45,6 +46,7 @@ _MIRRORED = {
     "not_equal": "not_equal",
 }
 _MAX_LISTED_KEYS = 4096
+_MAX_FILTER_KEYS = 1 << 16  # The most combinations of a filter's values that are listed as keys.
 _MAX_DEPTH = 64  # Of and, or and not within each other. What lies deeper is not used.
 
 
@@ -163,22 +165,20 @@ class ExpressionFilter:
 
     def may_be_under(self, fragments: Sequence[Fragment]) -> list[bool]:
         """Tell for each fragment whether the condition can be true in its partition folder."""
-        examples = {fragment.partition: fragment for fragment in fragments}
-        rows = [fragment.partition_values(self.schema) for fragment in examples.values()]
-        names = [name for name in self.schema.names if all(name in row for row in rows)]
-        if not rows or not names:
+        folders = read_folder_values(fragments, self.schema)
+        if not folders.num_columns:
             return [True] * len(fragments)
-        folders = pa.table({name: pa.array([row[name] for row in rows]) for name in names})
         verdicts = self._may_be_true(partial(self._test_folders, folders), len(folders))
         logger.debug(
             "skipping %d of %d partition folders by the filter", verdicts.count(False), len(verdicts)
         )
-        by_partition = dict(zip(examples, verdicts, strict=True))
+        partitions = dict.fromkeys(fragment.partition for fragment in fragments)
+        by_partition = dict(zip(partitions, verdicts, strict=True))
         return [by_partition[fragment.partition] for fragment in fragments]
 
-    def values_of(self, name: str) -> pa.Array | None:
-        """Return all the values of a column for which the condition can be true, or None if it does not list them."""
-        return None if self._tree is None else self._list_values(self._tree.root, name, 0)
+    def list_keys(self, names: Sequence[str]) -> pa.Table | None:
+        """Return all the values of some columns for which the condition can be true, or None if it does not list them."""
+        return None if self._tree is None else self._list_keys(self._tree.root, names, 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ExpressionFilter, (self.expression, self.schema)
@@ -197,7 +197,7 @@ class ExpressionFilter:
 
         def find_outcomes(term: Term, depth: int) -> _Outcomes:
             if term.function not in ("and", "or", "invert"):
-                return test(term) or unknown
+                return test(term) or test(_without_null_guard(term)) or unknown
             if depth > _MAX_DEPTH:
                 return unknown
             arguments = [find_outcomes(argument, depth + 1) for argument in term.arguments]
@@ -237,7 +237,24 @@ class ExpressionFilter:
                 true[index], false[index] = _find_outcomes(test.function, literals, statistics[test.column])
         return _Outcomes(true, false)
 
+    def _list_keys(self, term: Term, names: Sequence[str], depth: int) -> pa.Table | None:
+        """``(a = 1 and b = 2) or (a = 3 and b = 4)`` lists two keys, where the values of each column would make four."""
+        by_argument = []
+        if len(names) > 1 and term.function in ("and", "or") and depth <= _MAX_DEPTH:
+            by_argument = [self._list_keys(argument, names, depth + 1) for argument in term.arguments]
+        listed = [keys for keys in by_argument if keys is not None]
+        if term.function == "or" and by_argument:
+            return pa.concat_tables(listed) if len(listed) == len(by_argument) else None
+        values_by_column: list[Any] = [self._list_values(term, name, depth) for name in names]
+        if all(values is not None for values in values_by_column):
+            counts = tuple(map(len, values_by_column))
+            if math.prod(counts) <= _MAX_FILTER_KEYS:
+                combinations = np.indices(counts).reshape(len(counts), -1)
+                listed.append(pa.table(list(map(take_array, values_by_column, combinations)), list(names)))
+        return min(listed, key=len, default=None)
+
     def _list_values(self, term: Term, name: str, depth: int) -> pa.Array | None:
+        term = _without_null_guard(term)
         if term.function in ("and", "or") and depth <= _MAX_DEPTH:
             by_argument = [self._list_values(argument, name, depth + 1) for argument in term.arguments]
             listed = [values for values in by_argument if values is not None]
@@ -249,6 +266,24 @@ class ExpressionFilter:
             with suppress(pa.ArrowException):  # The column's type cannot hold a literal.
                 return test.literals.cast(self.schema.field(name).type)
         return None
+
+
+def read_folder_values(fragments: Sequence[Fragment], schema: pa.Schema) -> pa.Table:
+    """Return a row for each partition folder, with those of the schema's columns that all the folders give a value."""
+    examples = {fragment.partition: fragment for fragment in fragments}
+    rows = [fragment.partition_values(schema) for fragment in examples.values()]
+    names = [name for name in schema.names if rows and all(name in row for row in rows)]
+    return pa.table({name: pa.array([row[name] for row in rows]) for name in names})
+
+
+def _without_null_guard(term: Term) -> Term:
+    """Return ``x`` for ``if_else(c, x, null)``, which is true or false only where ``x`` is. Engines write SQL's IN so."""
+    if term.function == "if_else":
+        _, first, second = term.arguments
+        for branch, other in ((first, second), (second, first)):
+            if other.literal is not None and not other.literal.is_valid:
+                return branch
+    return term
 
 
 def _read_column_test(term: Term, schema: pa.Schema) -> _ColumnTest | None:

@@ -1,7 +1,6 @@
 """The scan of files: which fragments each partition reads, which are skipped, and what is fetched ahead."""
 
 import logging
-import math
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -14,7 +13,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastpart._arrow.batches import Batches
-from fastpart._arrow.take import take_array
 from fastpart._checks import check_count
 from fastpart._runtime.budget import Budget
 from fastpart._runtime.progress import ProgressMeter
@@ -43,8 +41,6 @@ _MIN_TASKS_PER_THREAD = 4
 _MAX_TASK_BYTES = 32 << 20
 _MIN_FRAGMENT_BYTES = 4 << 20
 
-# The most combinations of a filter's values that are hashed to find the buckets that it can match.
-_MAX_FILTER_KEYS = 1 << 16
 # Decoded rows take about this many times the bytes of their file.
 _DECODED_BYTES_PER_STORED_BYTE = 8
 # A bucket that decodes to less than this is held whole, which is quicker than merging its files as they stream.
@@ -283,14 +279,10 @@ class FileScan(Scan):
         spec = self.bucket_spec
         if spec is None:
             return None
-        values_by_column: list[Any] = [condition.values_of(key) for key in spec.keys]
-        if any(values is None for values in values_by_column):
+        keys = condition.list_keys(spec.keys)
+        if keys is None:
             return None
-        counts = tuple(map(len, values_by_column))
-        if math.prod(counts) > _MAX_FILTER_KEYS:
-            return None
-        combinations = np.indices(counts).reshape(len(counts), -1)
-        ids = spec.partitioner.assign(*map(take_array, values_by_column, combinations), types=spec.types)
+        ids = spec.partitioner.assign(keys, types=spec.types)
         # A key that has no bucket gets -1, and its rows lie in the group after the last bucket.
         return set(np.where(ids < 0, spec.partitioner.num_partitions, ids).tolist())
 

@@ -14,7 +14,7 @@ from fastpart._arrow.take import take_table, to_mask
 from fastpart._runtime.threads import get_num_threads
 from fastpart._sizes import format_count
 from fastpart.io.scan.fragments import select_fields
-from fastpart.io.scan.pruning import KeyFilter
+from fastpart.io.scan.pruning import ExpressionFilter, KeyFilter
 from fastpart.keys.casts import cast_exactly
 from fastpart.keys.types import plain_type
 from fastpart.layouts.bucketed_files import BucketedFiles
@@ -25,7 +25,7 @@ from fastpart.lineage.operators.key_filters import KeepKeys, KeySet
 from fastpart.lineage.operators.rows import Select
 from fastpart.lineage.operators.scans import TableScan
 from fastpart.lineage.plan import Node, plan_narrow_step
-from fastpart.lineage.planner.pushdown import rewrite_file_scan
+from fastpart.lineage.planner.pushdown import push_down_filter, rewrite_file_scan
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +33,14 @@ _MIN_TASKS_PER_THREAD = 3  # Several, so that the threads finish together; few, 
 _MAX_JOIN_KEYS = 10_000  # More rows than this take long to plan for, and leave little of a table to skip.
 
 
-def plan_lookup(table: BucketedFiles, keys: pa.Table, columns: list[str] | None) -> Node:
+def plan_lookup(
+    table: BucketedFiles, keys: pa.Table, columns: list[str] | None, condition: ExpressionFilter | None = None
+) -> Node:
     """Return the rows that have any of ``keys``, with each partition reading some files of one bucket.
 
     ``keys`` has the table's key columns in their plain types, and ``columns`` must include those. The partitions
     come bucket by bucket. A bucket's files are not merged, so that threads can share them and their order is not checked.
+    Files and row groups in which ``condition`` cannot be true are skipped, but the other rows are not tested.
     """
     groups: list[FileGroup] = []
     key_sets: list[KeySet] = []
@@ -61,6 +64,8 @@ def plan_lookup(table: BucketedFiles, keys: pa.Table, columns: list[str] | None)
         inferred_types=table.files.inferred_types,
         inputs=(table.files,),
     )
+    if condition is not None:
+        scan = push_down_filter(scan, condition)
     return plan_narrow_step(scan, f"lookup({format_count(len(keys), 'key')})", KeepKeys(key_sets))
 
 

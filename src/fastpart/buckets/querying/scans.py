@@ -1,0 +1,67 @@
+"""Plans the scan that a query asks for: some columns of the files in which its condition may be true."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+
+from fastpart import _compute as pc
+from fastpart._runtime.threads import get_num_threads
+from fastpart.io.scan.pruning import ExpressionFilter
+from fastpart.layouts.bucketed_files import BucketedFiles
+from fastpart.lineage.operators.expressions import Filter
+from fastpart.lineage.operators.file_scans import FileScan
+from fastpart.lineage.plan import Node, plan_bucket_scan, plan_scan
+from fastpart.lineage.planner.pushdown import plan_filter_step, prune_columns
+
+
+class Condition:
+    """A pyarrow expression that has been checked against a table's columns. None passes every row.
+
+    Attributes:
+        for_skipping: What tells which files and row groups need not be read, if the expression can tell.
+    """
+
+    def __init__(self, expression: "pc.Expression | None", schema: pa.Schema) -> None:
+        self._step = None if expression is None else Filter(expression, schema)
+        self._columns = [] if self._step is None else self._step.input_columns
+        self.for_skipping: ExpressionFilter | None = None
+        if self._step is not None and self._columns is not None:
+            self.for_skipping = ExpressionFilter.of(self._step.expression, schema, self._columns)
+
+    def add_columns_to(self, columns: Sequence[str] | None) -> list[str] | None:
+        """Return these columns and those that the expression needs. None stands for all, in the table's order."""
+        if columns is None or self._columns is None:
+            return None
+        return list(dict.fromkeys([*columns, *self._columns]))
+
+    def apply(self, node: Node) -> Node:
+        return node if self._step is None else plan_filter_step(node, "filter", self._step)
+
+
+def plan_table_scan(
+    table: BucketedFiles,
+    columns: Sequence[str] | None,
+    condition: ExpressionFilter | None,
+    *,
+    stops_early: bool = False,
+) -> Node:
+    """Return a scan of at least these columns, and of at least the rows that pass ``condition``.
+
+    The rows come bucket by bucket and file by file. If the reader ``stops_early``, each task has one file, so that
+    few are opened in vain.
+    """
+    scan = plan_bucket_scan(table).scan
+    assert isinstance(scan, FileScan)
+    if condition is not None:
+        scan = scan.with_filter(condition)
+    files_per_task = 1 if stops_early else len(scan.fragments) // get_num_threads() + 1
+    groups = [
+        group._replace(fragments=group.fragments[start : start + files_per_task])
+        for group in scan.groups
+        for start in range(0, len(group.fragments), files_per_task)
+    ]
+    # A query engine expects no order, so a bucket's files are not merged.
+    bucket_spec = table.bucket_spec and replace(table.bucket_spec, order=())
+    node = plan_scan("read", table.files, FileScan(groups, bucket_spec=bucket_spec))
+    return node if columns is None else prune_columns(node, columns)

@@ -1,5 +1,6 @@
 """What only one kind of storage needs. `test_every_store` has all that they share."""
 
+import re
 import threading
 import traceback
 
@@ -230,3 +231,13 @@ def test_each_protocol_has_its_uri_in_spark(protocol, settings, uri):
     filesystem = memory_store()
     vars(filesystem).update(settings, protocol=protocol)
     assert locate("/lake/t" if protocol == "hdfs" else "lake/t", filesystem).spark_uri == uri
+
+
+def test_a_join_with_one_row_fetches_one_bucket(s3):
+    path = f"{s3.new_folder()}/t"
+    fp.write_buckets({"id": list(range(100))}, path, "id", 8, filesystem=s3.filesystem)
+    table, row = fp.open_table(path, filesystem=s3.filesystem), fp.Dataset.from_table({"id": [7]})
+    for few in row, row.repartition(2):  # Only the first has keys that the plan can see.
+        s3.requests.clear()
+        assert few.join(table, "id").collect()["id"].to_pylist() == [7]
+        assert len(set(re.findall(r"part-[^/\s]*?\.parquet", str(s3.requests)))) == 1

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 
 import fastpart as fp
@@ -78,6 +79,19 @@ def test_columns_that_only_steer_are_not_stored_but_new_ones_are(tables):
     rows = fp.open_table(table).lookup([1]).sort_by("id")
     assert set(rows.column_names) == {*EVENTS.column_names, "coupon"}
     assert rows["coupon"].to_pylist() == ["x"] + [None] * 5 and fp.verify_buckets(table).ok
+
+
+def test_one_of_several_files_may_lack_columns_only_if_it_deletes(tables):
+    table = create(tables)
+    before = read(table)
+    pq.write_table(events((1, 1, 6, "new", 1), op=["U"]), "changes.parquet")
+    for name, op in [("updates", "U"), ("deletes", "D")]:
+        pq.write_table(pa.table({"user": [2], "id": [2], "op": [op]}), f"{name}.parquet")
+    with pytest.raises(ValueError, match=r"updates\.parquet lacks the table's column"):
+        fp.upsert(["changes.parquet", "updates.parquet"], table, ON, delete_where=IS_DELETE)
+    assert read(table) == before
+    changes = fp.upsert(["changes.parquet", "deletes.parquet"], table, ON, delete_where=IS_DELETE)
+    assert changes == fp.RowChanges(updated=1, deleted=1)
 
 
 def test_a_source_that_only_deletes_may_lack_columns(tables):

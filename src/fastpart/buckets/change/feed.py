@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from fastpart._arrow.batches import Batches, as_table, cast_rows
 from fastpart._arrow.take import take_table, to_mask
+from fastpart.io.scan.files import Files
 from fastpart.io.scan.inferred_types import check_order
 from fastpart.io.scan.source import Source
 from fastpart.keys.buffers import from_numbers
@@ -87,7 +88,29 @@ class Feed:
         )
         if delete_where is None:
             feed._refuse_missing_columns()
+        if isinstance(rows, Files) and len(rows.files) > 1:
+            feed._check_each_file(rows, table)
         return feed
+
+    def _check_each_file(self, rows: Files, table: pa.Schema) -> None:
+        """A column that only some of the files have reads as null in the others, so each of those may only delete."""
+        for file in rows.files:
+            if (
+                not file.is_open
+            ):  # It belongs to a table, in which an added column is null in the older files.
+                continue
+            in_folders = list(file.partition_values(rows.schema))
+            columns = [rows.schema.field(name) for name in in_folders]
+            columns += [field for field in file.metadata.schema if not has_column(in_folders, field.name)]
+            missing = _list_missing_columns(pa.schema(columns), table)
+            missing = [name for name in missing if name not in self.missing_columns]
+            if missing and not all(map(self._only_deletes, file.batches())):
+                _refuse_missing_column(str(file.file), missing[0])
+
+    def _only_deletes(self, source: pa.RecordBatch) -> bool:
+        if self.delete_where is None:
+            return not source.num_rows
+        return bool(to_mask(self.delete_where.test_rows(as_table(source))).all())
 
     @property
     def stored_latest(self) -> str | None:
@@ -139,10 +162,7 @@ class Feed:
 
     def _refuse_missing_columns(self) -> None:
         if self.missing_columns:
-            raise ValueError(
-                f"the source lacks the table's column {self.missing_columns[0]!r}, and a null there would erase the stored "
-                "value. Only a source whose rows all meet delete_where may lack columns"
-            )
+            _refuse_missing_column("the source", self.missing_columns[0])
 
     def _check_latest(self, batch: pa.RecordBatch) -> None:
         if self.latest and self.source_latest is not None:
@@ -184,6 +204,13 @@ class Feed:
     def _describe(rows: pa.Table | pa.RecordBatch, names: list[str]) -> str:
         text = ", ".join(f"{name}={rows[name][0]}" for name in names)
         return text if len(text) <= _MAX_SHOWN_CHARACTERS else text[:_MAX_SHOWN_CHARACTERS] + "..."
+
+
+def _refuse_missing_column(source: str, column: str) -> None:
+    raise ValueError(
+        f"{source} lacks the table's column {column!r}, and a null there would erase the stored value. "
+        "Only a source whose rows all meet delete_where may lack columns"
+    )
 
 
 def _list_missing_columns(source: pa.Schema, table: pa.Schema) -> list[str]:

@@ -15,9 +15,10 @@ import pytest
 from click.testing import CliRunner
 
 import fastpart as fp
+from fastpart._runtime.budget import Budget
 from fastpart.cli import cli
-from fastpart.io.formats.json_lines import bad_lines, long_lines, parsed_blocks, parsing
 from fastpart.io.formats.json_lines import format as json_format
+from fastpart.io.formats.json_lines import long_lines, parsed_blocks, parsing
 from fastpart.io.options import ReadOptions
 from fastpart.io.scan.files import open_files
 from tests.oracle import spark_json as oracle
@@ -31,11 +32,13 @@ def in_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(params=["one block", "small blocks", "small blocks that are kept", "long lines"])
+@pytest.fixture(params=["one block", "small blocks", "small blocks that are kept", "long lines", "halved"])
 def blocks(request, monkeypatch):
     if request.param == "long lines":
-        monkeypatch.setattr(json_format, "parse_lines", long_lines.parse_long_lines)
-        monkeypatch.setattr(bad_lines, "parse_lines", long_lines.parse_long_lines)
+        monkeypatch.setattr(long_lines, "_LONG_LINE_BYTES", 0)
+    elif request.param == "halved":
+        monkeypatch.setattr(parsing, "_SAMPLE_BYTES", 1)
+        monkeypatch.setattr(parsing, "_MAX_INFERRED_BYTES", 1)
     elif request.param != "one block":
         monkeypatch.setattr(parsing, "BLOCK_BYTES", 16)
         monkeypatch.setattr(json_format, "_MAX_SMALL_FILE_BYTES", 0)
@@ -126,6 +129,7 @@ def test_a_bad_line_is_named_and_nothing_is_written(blocks, line, cause, rest):
         (['[{"id":1},{"id":2}]'], "holds a JSON array"),
         (['\n[\n  {\n    "id": 1\n  }\n]\n'], "holds a JSON array"),
         (['{\n  "id": 1\n}\n{\n  "id": 2\n}\n'], "line 1: .*pretty-printed"),
+        (['{"id":1,\n "a":2}\n' * 5000], "line 1: .*pretty-printed"),
         (['{"id":1}\n{"ID":2}\n'], "'ID' and field 'id' differ only in letter case"),
         (['{"s":{"a":1}}', '{"s":{"A":1}}'], r"1\.json.*'s.A' and field 's.a' differ"),
         (['{"id":1}', '{"id":"a"}'], r"1\.json.*'id' changes from number to string"),
@@ -159,6 +163,44 @@ def test_the_format_and_the_encoding_can_be_given():
     result = CliRunner().invoke(cli, f"assign {save('b.log', {'id': 7})} --format json --by id -n 8")
     (partition,) = fp.SqlHashPartitioner(8).assign(pa.array([7], pa.int64()))
     assert result.stdout.splitlines()[1] == f"7,{partition}"
+
+
+@pytest.mark.parametrize("earlier", ["null", "[]", "[null]", "{}", "1", "0.5", '"a"', "true", "[1]"])
+def test_known_types_never_change_or_drop_a_later_value(earlier):
+    ((first, _),) = parsing.parse_lines(b'{"a":%s}' % earlier.encode(), pa.struct([]))
+    for later in [
+        None,
+        1,
+        0.5,
+        "1",
+        "2024-01-01",
+        True,
+        [],
+        [None],
+        [True],
+        ["a"],
+        [[1]],
+        [{}],
+        {},
+        {"b": 1},
+    ]:
+        try:
+            ((rows, _),) = parsing.parse_lines(json.dumps({"a": later}).encode(), first.type)
+        except ValueError as error:
+            assert earlier != "null" and "field 'a' changes from" in str(error)
+        else:
+            rows.validate(full=True)
+            assert rows.to_pylist() == [{"a": later}]
+
+
+def test_batches_of_rows_that_lack_most_fields_keep_to_the_budget():
+    rows = [{"l": [number]} if number % 3 else {"l": None} for number in range(5000)]
+    save("a.json", *rows, {"l": [0.5]} | {f"k{number}": 1 for number in range(200)})
+    budget = Budget(1, 1)
+    batches = list(open_files("a.json", ReadOptions()).batches(budget=budget))
+    assert max(batch.nbytes for batch in batches) < 2 * budget.for_columns(201).batch_bytes
+    assert len(batches) > 1
+    assert pa.Table.from_batches(batches).select(["l"]).to_pylist()[:-1] == rows
 
 
 def test_hidden_files_are_not_data():
@@ -206,13 +248,13 @@ def test_an_empty_feed_does_not_replace_a_table():
 def test_rows_are_parsed_again_only_if_they_were_not_kept(monkeypatch, has_room):
     parsed = []
     monkeypatch.setattr(
-        json_format, "parse_lines", lambda text: parsed.append(text) or parsing.parse_lines(text)
+        json_format, "parse_lines", lambda *given: parsed.append(given) or parsing.parse_lines(*given)
     )
     monkeypatch.setattr(parsed_blocks, "_FREE_SPACE_SHARE", 4 if has_room else 2**70)
     row = {"id": 1, "long": "x" * (parsing.BLOCK_BYTES + 1)}
     files = open_files(save("a.json", row), ReadOptions())
     assert [batch.to_pylist() for batch in files.batches()] == [[row]]
-    assert len(parsed) == (1 if has_room else 2)
+    assert sum(bool(text) for text, _ in parsed) == (1 if has_room else 2)
     assert [batch.to_pylist() for batch in pickle.loads(pickle.dumps(files.files[0])).batches()] == [[row]]
 
 

@@ -4,18 +4,18 @@ import json
 import math
 import re
 from bisect import bisect_left
+from functools import reduce
 
 import pyarrow as pa
 
 from fastpart.io.formats.json_lines.parsing import iter_values, parse_lines
 from fastpart.io.formats.json_lines.schemas import (
     FieldPath,
-    count_fields,
+    add_fields,
     describe_duplicate_key,
     describe_field,
     describe_inexact_integer,
     describe_mixed_field,
-    merge_types,
 )
 
 # Objects that are nested hundreds deep raise the last of these.
@@ -32,15 +32,16 @@ def explain_bad_block(text: bytes, earlier_fields: pa.StructType, lines_before: 
 
     def find_error(last_line: int) -> Exception | None:
         try:
-            count_fields(
-                merge_types(earlier_fields, parse_lines(b"\n".join([*lines[: last_line + 1], b""])).type)
-            )
+            pieces = parse_lines(b"\n".join([*lines[: last_line + 1], b""]), earlier_fields)
+            reduce(add_fields, (piece.rows.type for piece in pieces), earlier_fields)
         except PARSE_ERRORS as error:
             return error
         return None
 
     lines = text.split(b"\n")
-    index = bisect_left(range(len(lines) - 1), True, key=lambda last: bool(find_error(last)))
+    index = 0
+    if not find_error(0):  # The search could pass over this line, if it starts an object that spans lines.
+        index = bisect_left(range(len(lines) - 1), True, key=lambda last: bool(find_error(last)))
     cause = _explain_line(lines[index]) or _reword(find_error(index))
     return f"line {lines_before + index + 1}: {cause}"
 

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple, NoReturn
 
 import pyarrow as pa
@@ -15,18 +16,19 @@ from fastpart.io.formats.compression import TEXT_CODECS, decompress
 from fastpart.io.formats.interface import FileFormat, FileMetadata, MetadataRequest, OpenedFile, ReadRequest
 from fastpart.io.formats.json_lines.bad_lines import PARSE_ERRORS, explain_bad_block
 from fastpart.io.formats.json_lines.parsed_blocks import BlockFile, ParsedBlocks
-from fastpart.io.formats.json_lines.parsing import Block, parse_lines, read_blocks
+from fastpart.io.formats.json_lines.parsing import Block, Piece, parse_lines, read_blocks
 from fastpart.io.formats.json_lines.schemas import (
     NO_FIELDS,
+    add_fields,
     arrange_as_spark,
     conform,
     count_fields,
-    merge_types,
     with_strings_for_nulls,
 )
 
 # An array is recognised too, so that it gets its own message and is not read as CSV.
 _FIRST_BYTES = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*["}]')
+_MAX_BYTES_AHEAD = 16 << 20  # The rows of a block take more only if most of their fields are missing.
 _MAX_SMALL_FILE_BYTES = 512 << 10  # Even if compressed, such a file is seldom more than one block.
 
 
@@ -65,9 +67,8 @@ class JsonLinesFormat(FileFormat):
         fields = NO_FIELDS
         for file in files:
             try:
-                merged = merge_types(fields, file.metadata.header.fields)
+                merged = add_fields(fields, file.metadata.header.fields)
                 if merged != fields:
-                    count_fields(merged)
                     arrange_as_spark(merged)
             except ValueError as error:
                 others = " with the files before it" if fields.num_fields else ""
@@ -95,41 +96,49 @@ class JsonLinesFormat(FileFormat):
         blocks = request.metadata.header.blocks
         if not blocks.is_complete:
             blocks = (rows for rows, _ in _parse_file(stream, request))
+        # A field that the lines lack takes no text, but 8 bytes in each row of a batch.
+        max_rows = max(request.budget.batch_bytes // (8 * count_fields(wanted)), 1)
         for rows in blocks:
-            if len(rows):
-                yield pa.RecordBatch.from_struct_array(conform(rows, wanted))
+            for start in range(0, len(rows), max_rows):
+                part = rows if len(rows) <= max_rows else pa.concat_arrays([rows.slice(start, max_rows)])
+                yield pa.RecordBatch.from_struct_array(conform(part, wanted))
 
 
 def _parse_file(
     stream: pa.NativeFile, request: MetadataRequest | ReadRequest
 ) -> Generator[tuple[pa.StructArray, pa.StructType], None, None]:
-    """Yield the rows of each block, with the fields of all the blocks so far."""
+    """Yield the rows piece by piece, with the fields of all the pieces so far."""
     fields = NO_FIELDS
-    tasks = (partial(_try_to_parse, block) for block in read_blocks(_open_text(stream, request)))
+    # Each task is given the fields that are known by the time it is made.
+    tasks = (partial(_parse_ahead, block, fields) for block in read_blocks(_open_text(stream, request)))
     threads = spare_threads() if stream.size() > _MAX_SMALL_FILE_BYTES else 1
     with closing(run_ahead(tasks, threads)) as parsed:
-        for block, rows in parsed:
-            if rows is None:
-                _refuse(block, fields, request)
+        for block, first_pieces in parsed:
+            rest = block.text[sum(piece.text_bytes for piece in first_pieces) :]
+            start = 0
             try:
-                merged = merge_types(fields, rows.type)
-                if merged is not fields:
-                    count_fields(merged)
+                for rows, text_bytes in chain(first_pieces, parse_lines(rest, fields)):
+                    fields = add_fields(fields, rows.type)
+                    start += text_bytes
+                    yield rows, fields
             except PARSE_ERRORS:
-                _refuse(block, fields, request)
-            fields = merged
-            yield rows, fields
+                _refuse(Block(block.text[start:], block.offset + start), fields, request)
 
 
 def _open_text(stream: pa.NativeFile, request: MetadataRequest | ReadRequest) -> pa.NativeFile:
     return pa.transcoding_input_stream(decompress(request.file, stream, 0), request.csv.encoding, "utf-8")
 
 
-def _try_to_parse(block: Block) -> tuple[Block, pa.StructArray | None]:
-    try:
-        return block, parse_lines(block.text)
-    except PARSE_ERRORS:
-        return block, None
+def _parse_ahead(block: Block, known_fields: pa.StructType) -> tuple[Block, list[Piece]]:
+    """Parse a block up to its first error or `_MAX_BYTES_AHEAD`. The caller parses any rest, and meets the error."""
+    pieces, num_bytes = [], 0
+    with suppress(*PARSE_ERRORS):
+        for piece in parse_lines(block.text, known_fields):
+            pieces.append(piece)
+            num_bytes += piece.rows.get_total_buffer_size()
+            if num_bytes > _MAX_BYTES_AHEAD:
+                break
+    return block, pieces
 
 
 def _refuse(block: Block, earlier_fields: pa.StructType, request: MetadataRequest | ReadRequest) -> NoReturn:
@@ -139,7 +148,7 @@ def _refuse(block: Block, earlier_fields: pa.StructType, request: MetadataReques
         for earlier in read_blocks(_open_text(stream, request)):
             if earlier.offset >= block.offset:
                 break
-            lines_before += earlier.text.count(b"\n")
+            lines_before += earlier.text.count(b"\n", 0, block.offset - earlier.offset)
     raise ValueError(explain_bad_block(block.text, earlier_fields, lines_before)) from None
 
 

@@ -1,4 +1,4 @@
-"""Parses a block that has a line of about a megabyte or more, which pyarrow refuses whatever its block size."""
+"""Parses lines of about a megabyte or more, which pyarrow refuses whatever its block size."""
 
 import json
 import math
@@ -30,7 +30,7 @@ _TYPES = {
 
 
 def has_long_line(text: bytes) -> bool:
-    return any(len(line) > _LONG_LINE_BYTES for line in text.splitlines())
+    return len(text) > _LONG_LINE_BYTES and any(len(line) > _LONG_LINE_BYTES for line in text.splitlines())
 
 
 def parse_long_lines(text: bytes) -> pa.StructArray:

@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
@@ -23,7 +25,9 @@ from fastpart.io.formats.json_lines.schemas import (
 
 BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 256 << 20
-_SAMPLE_SHARE = 128  # One part in so many of a block is parsed first, to find its dates.
+_SAMPLE_BYTES = 2 << 10  # Usually enough to show every field.
+_MAX_INFERRED_BYTES = 32 << 10
+_MAX_VALUES = 2 << 20  # In one piece, with the nulls for the fields that its objects lack.
 _STARTS_WITH_ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[")
 _STARTS_WITH_OPEN_OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s*\{[ \t\r]*\n")
 _LONG_INTEGER = re.compile(rb"[\s:,\[-]\d{16,}[\s,\]}]")
@@ -34,6 +38,13 @@ class Block(NamedTuple):
 
     text: bytes
     offset: int
+
+
+class Piece(NamedTuple):
+    """A struct for each of some lines that is not blank, and the length of their text."""
+
+    rows: pa.StructArray
+    text_bytes: int
 
 
 def read_blocks(stream: pa.NativeFile) -> Iterator[Block]:
@@ -58,48 +69,63 @@ def read_blocks(stream: pa.NativeFile) -> Iterator[Block]:
         yield Block(text, offset)
 
 
-def parse_lines(text: bytes) -> pa.StructArray:
-    """Return a struct for each line that is not blank, with the types that these lines alone have."""
+def parse_lines(text: bytes, known_fields: pa.StructType) -> Iterator[Piece]:
+    """Yield the text's rows: in one piece if they have the ``known_fields``, and otherwise in several.
+
+    Text is halved until the lines that do not fit are in a short piece. pyarrow infers types only there, since that
+    takes a second parse if there are dates, and memory for every field in every row before they can be counted.
+    """
     # pyarrow takes an object that spans lines, but only if no block ends within it. So that a pretty-printed file
     # is refused whatever its size, its first line is checked here.
     if _STARTS_WITH_OPEN_OBJECT.match(text):
         raise ValueError("an object spans lines")
-    try:
-        dates = _find_first_dates(text)
-        rows = _parse(text, dates)
-    except pa.ArrowInvalid:
-        if has_long_line(text):
-            return parse_long_lines(text)
-        raise
-    if (later_dates := find_dates(rows.type)) is not None:
-        rows = _parse(text, merge_types(dates, later_dates))
-    _refuse_rounded_integers(text, rows)
-    return rows
+    fields = known_fields
+    if not fields.num_fields and (sample_end := text.find(b"\n", _SAMPLE_BYTES) + 1):
+        with suppress(ValueError):  # The error is raised again at its own piece.
+            fields = _parse_with_inference(text[:sample_end]).type
+    pending = [text] if text else []
+    while pending:
+        text = pending.pop()
+        rows = _parse_with_known_fields(text, fields)
+        if rows is None:
+            middle = len(text) // 2
+            cut = text.find(b"\n", middle, -1) + 1 or text.rfind(b"\n", 0, middle) + 1
+            if cut and len(text) > _MAX_INFERRED_BYTES:
+                pending += text[cut:], text[:cut]
+                continue
+            rows = _parse_with_inference(text)
+            fields = merge_types(fields, rows.type)
+        _refuse_rounded_integers(text, rows)
+        yield Piece(rows, len(text))
 
 
-def _parse(text: bytes, known_fields: pa.StructType = NO_FIELDS) -> pa.StructArray:
+def _parse_with_known_fields(text: bytes, fields: pa.StructType) -> pa.StructArray | None:
+    """Return None if the lines do not fit these fields, or would take too much memory with them all."""
+    max_objects = np.count_nonzero(np.frombuffer(text, np.uint8) == ord("{"))
+    if 0 < max_objects * count_fields(fields) <= _MAX_VALUES:
+        with suppress(pa.ArrowInvalid):
+            return _parse(text, fields, "error")
+    return None
+
+
+def _parse_with_inference(text: bytes) -> pa.StructArray:
+    if has_long_line(text):
+        return parse_long_lines(text)
+    rows = _parse(text, NO_FIELDS, "infer")
+    dates = find_dates(rows.type)  # pyarrow makes timestamps of them unless it is told their fields.
+    return rows if dates is None else _parse(text, dates, "infer")
+
+
+def _parse(text: bytes, fields: pa.StructType, other_fields: Literal["error", "infer"]) -> pa.StructArray:
     table = pa.json.read_json(
         pa.BufferReader(text),
         pa.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
-        pa.json.ParseOptions(explicit_schema=pa.schema(known_fields)),
+        pa.json.ParseOptions(explicit_schema=pa.schema(fields), unexpected_field_behavior=other_fields),
     )
     if not table.num_columns or not table.num_rows:
         return pa.Array.from_buffers(NO_FIELDS, table.num_rows, [None])
     (batch,) = table.combine_chunks().to_batches()
     return batch.to_struct_array()
-
-
-def _find_first_dates(text: bytes) -> pa.StructType:
-    """pyarrow makes timestamps of dates unless it is told their fields, and a sample saves parsing all twice for that."""
-    length = len(text) // _SAMPLE_SHARE
-    while True:
-        length = text.find(b"\n", length) + 1
-        if not 0 < length < len(text):
-            return NO_FIELDS
-        sample = _parse(text[:length])
-        if count_fields(sample.type) * len(sample) <= length:
-            return find_dates(sample.type) or NO_FIELDS
-        length *= 2  # The rows share few fields, so there may be too many to parse the whole block.
 
 
 def _refuse_rounded_integers(text: bytes, rows: pa.StructArray) -> None:

@@ -39,6 +39,14 @@ def merge_types(ours: pa.DataType, theirs: pa.DataType, path: FieldPath = ()) ->
     raise ValueError(describe_mixed_field(path, _name_json_type(ours), _name_json_type(theirs)))
 
 
+def add_fields(fields: pa.StructType, others: pa.StructType) -> pa.StructType:
+    """Merge the fields of more lines with those so far, and raise if they conflict or become too many."""
+    merged = merge_types(fields, others)
+    if merged is not fields:
+        count_fields(merged)
+    return merged
+
+
 def describe_mixed_field(path: FieldPath, earlier: str, later: str) -> str:
     return f"{describe_field(path)} changes from {earlier} to {later}, and a column has only one type"
 

@@ -149,10 +149,13 @@ class ThreadEngine:
                     rounds.ensure_task()
                 ):  # One task for all, since a reader that waited would stop the round.
                     run_each(_PartitionReader.read_ahead, readers)
-                current = readers[0]
-                while current.ready:
-                    yield current.ready.popleft()
-                if current.is_at_end:
+                # All the finished partitions make way, or else the next round would have work for one thread only.
+                while readers:
+                    current = readers[0]
+                    while current.ready:
+                        yield current.ready.popleft()
+                    if not current.is_at_end:
+                        break
                     readers.popleft()
                     if meter:
                         meter.add(1)

@@ -16,7 +16,8 @@ from bench.nightly import BUCKETS, DAYS, EVENTS, USERS, make_events, write_night
 from bench.test_jobs import check_answer
 
 NIGHTLY, LARGE_FILES = "nightly table", "8 large files"
-FLOORS = {"one key": 3, "sum by kind": 0.7}
+FLOORS = {"one key": 3, "sum by the key": 0.7, "sum by a text column": 0.7}
+GROUPS = {"sum by the key": "user", "sum by a text column": "kind"}
 
 
 @pytest.fixture(scope="module")
@@ -44,13 +45,13 @@ def tables(tmp_path_factory, scaled, quick):
 def in_polars(events, job, key):
     if job == "one key":
         return events.filter(pl.col("user") == key).collect()
-    return events.group_by("kind").agg(pl.col("cents").sum()).collect(engine="streaming")
+    return events.group_by(GROUPS[job]).agg(pl.col("cents").sum()).collect(engine="streaming")
 
 
 def as_sql(events, job, key):
     if job == "one key":
         return f"SELECT * FROM {events} WHERE user = {key}"
-    return f"SELECT kind, sum(cents)::bigint AS cents FROM {events} GROUP BY kind"
+    return f"SELECT {GROUPS[job]}, sum(cents)::bigint AS cents FROM {events} GROUP BY ALL"
 
 
 def in_duckdb(events, job, key):

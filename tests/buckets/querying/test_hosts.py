@@ -115,6 +115,16 @@ def test_a_limit_stops_the_scan(table, opened_by):
         assert limited(frame).collect().equals(limited(frame.collect()))
 
 
+def test_a_stream_reads_a_file_on_each_thread(opened_by):
+    fp.write_buckets(ROWS, "t", "id", 6)
+    fp.set_num_threads(2)
+    try:
+        batches = fp.open_table("t").to_arrow_dataset().to_batches()
+        assert [len(opened_by(lambda: next(batches))) for _ in range(6)] == [2, 0] * 3
+    finally:
+        fp.set_num_threads(None)
+
+
 def test_python_exits_cleanly_after_a_scan_that_stopped_early(table):
     program = "import duckdb, fastpart; t = fastpart.open_table('t').to_arrow_dataset(); duckdb.sql('FROM t LIMIT 1').fetchall()"
     assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0

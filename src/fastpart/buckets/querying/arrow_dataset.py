@@ -38,6 +38,10 @@ class TableScanner:
         self._condition = Condition(filter, self.dataset_schema)
         if isinstance(columns, dict):
             columns = {name: without_large_nulls(expression) for name, expression in columns.items()}
+        elif unknown := [name for name in columns or () if name not in self.dataset_schema.names]:
+            raise ValueError(
+                f"the table has no column {unknown[0]!r}; for a struct's field, pass a dict of expressions"
+            )
         self._columns = columns
         # pyarrow checks the columns and the options. Of those, only the batch size bears on how fastpart reads.
         no_rows = ds.InMemoryDataset([], self.dataset_schema)

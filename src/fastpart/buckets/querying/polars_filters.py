@@ -149,7 +149,6 @@ class _Translator:
             or _is_widening(literal_type, column_type)
             or _is_widening(column_type, literal_type)
             or (column_type.is_decimal() and literal_type.is_decimal())
-            or (column_type == pl.Categorical and literal_type == pl.String)
         )
         return values.to_arrow().cast(self._get_arrow_type(name)) if is_exact else None
 

@@ -6,13 +6,15 @@ from dataclasses import replace
 import pyarrow as pa
 
 from fastpart import _compute as pc
-from fastpart._runtime.threads import get_num_threads
 from fastpart.io.scan.pruning import ExpressionFilter
 from fastpart.layouts.bucketed_files import BucketedFiles
+from fastpart.lineage.jobs import Job
 from fastpart.lineage.operators.expressions import Filter
-from fastpart.lineage.operators.file_scans import FileScan
+from fastpart.lineage.operators.file_scans import FileGroup, FileScan
 from fastpart.lineage.plan import Node, plan_bucket_scan, plan_scan
 from fastpart.lineage.planner.pushdown import plan_filter_step, prune_columns
+
+_DECODED_BYTES_PER_STORED_BYTE = 2  # A usual ratio. It only sizes tasks, and does not bound memory.
 
 
 class Condition:
@@ -55,13 +57,27 @@ def plan_table_scan(
     assert isinstance(scan, FileScan)
     if condition is not None:
         scan = scan.with_filter(condition)
-    files_per_task = 1 if stops_early else len(scan.fragments) // get_num_threads() + 1
-    groups = [
-        group._replace(fragments=group.fragments[start : start + files_per_task])
-        for group in scan.groups
-        for start in range(0, len(group.fragments), files_per_task)
-    ]
+    task_bytes = 0 if stops_early else _choose_task_bytes(scan, table.files.schema, columns)
+    groups = [task for group in scan.groups for task in _split_group(group, task_bytes)]
     # A query engine expects no order, so a bucket's files are not merged.
     bucket_spec = table.bucket_spec and replace(table.bucket_spec, order=())
     node = plan_scan("read", table.files, FileScan(groups, bucket_spec=bucket_spec))
     return node if columns is None else prune_columns(node, columns)
+
+
+def _choose_task_bytes(scan: FileScan, schema: pa.Schema, columns: Sequence[str] | None) -> int:
+    """Return the bytes of files that decode to about one batch, which is as far as a thread reads ahead of a stream."""
+    budget = Job.of().budget
+    num_columns = len(schema) if columns is None else max(len(columns), 1)
+    bytes_per_batch = budget.batch_bytes * len(schema) // (num_columns * _DECODED_BYTES_PER_STORED_BYTE)
+    return min(bytes_per_batch, int(scan.sizes.sum()) // budget.threads + 1)
+
+
+def _split_group(group: FileGroup, task_bytes: int) -> list[FileGroup]:
+    """Cut a bucket's files into equally long runs of about ``task_bytes``, with at least one file in each."""
+    files = group.fragments
+    num_tasks = min(sum(file.size for file in files) // max(task_bytes, 1) + 1, len(files))
+    return [
+        group._replace(fragments=files[task * len(files) // num_tasks : (task + 1) * len(files) // num_tasks])
+        for task in range(num_tasks)
+    ]

@@ -92,14 +92,14 @@ def test_sorted(race, request, orders, out, contender):
     assert fp.verify_buckets(out, "id", BUCKETS, "id").ok
 
 
-def with_polars(orders, out):
-    rows = pl.scan_parquet(orders).with_columns(bucket=pl.col("id").hash() % BUCKETS)
+def with_polars(orders, out, scan=pl.scan_parquet):
+    rows = scan(orders).with_columns(bucket=pl.col("id").hash() % BUCKETS)
     rows.sink_parquet(pl.PartitionBy(out, key="bucket", include_key=False), compression="snappy", mkdir=True)
 
 
-def with_duckdb(orders, out):
+def with_duckdb(orders, out, scan="read_parquet"):
     duckdb.execute(
-        f"COPY (SELECT *, hash(id) % {BUCKETS} AS bucket FROM read_parquet($orders)) TO $out "
+        f"COPY (SELECT *, hash(id) % {BUCKETS} AS bucket FROM {scan}($orders)) TO $out "
         "(FORMAT parquet, PARTITION_BY bucket)",
         {"orders": orders, "out": out},
     )

@@ -5,15 +5,15 @@ DuckDB take theirs from a sample, which is faster, and write a folder for each v
 """
 
 import shutil
+from functools import partial
 from pathlib import Path
 
-import duckdb
 import polars as pl
 import pyarrow as pa
 import pytest
 
 import fastpart as fp
-from bench.test_buckets import BUCKETS, write_orders
+from bench.test_buckets import BUCKETS, with_duckdb, with_polars, write_orders
 
 _ROWS = 2_000_000
 # Each case's number of files, and their suffix.
@@ -33,23 +33,10 @@ def feed(request, tmp_path_factory, scaled, quick):
     shutil.rmtree(folder)
 
 
-def with_polars(files, out):
-    rows = pl.scan_ndjson(files).with_columns(bucket=pl.col("id").hash() % BUCKETS)
-    rows.sink_parquet(pl.PartitionBy(out, key="bucket", include_key=False), compression="snappy", mkdir=True)
-
-
-def with_duckdb(files, out):
-    duckdb.execute(
-        f"COPY (SELECT *, hash(id) % {BUCKETS} AS bucket FROM read_ndjson($files)) TO $out "
-        "(FORMAT parquet, PARTITION_BY bucket)",
-        {"files": files, "out": out},
-    )
-
-
 WRITERS = {
     "fastpart": lambda files, out: fp.write_buckets(files, out, "id", BUCKETS),
-    "Polars": with_polars,
-    "DuckDB": with_duckdb,
+    "Polars": partial(with_polars, scan=pl.scan_ndjson),
+    "DuckDB": partial(with_duckdb, scan="read_ndjson"),
 }
 
 

@@ -192,3 +192,17 @@ def test_a_lookup_takes_a_condition(tables, opened_by):
     assert table.lookup([7], where=pc.field("day") > 2).equals(table.lookup([]))
     with pytest.raises(TypeError, match="pyarrow expression"):
         table.lookup([7], where="day = 2")
+
+
+def test_an_engine_that_would_lose_nan_rows_is_refused(monkeypatch):
+    rows = {"id": [1, 2, 3], "x": [9.0, float("nan"), 1.0], "y": [9.0, None, 1.0]}
+    fp.write_buckets(rows, "t", "id", 2)
+    dataset = fp.open_table("t").to_arrow_dataset()
+    with pytest.raises(Exception, match=r"'x' holds NaN.*to_polars"):
+        pl.scan_pyarrow_dataset(dataset).filter(pl.col("x") > 5.0).collect()
+    assert pl.scan_pyarrow_dataset(dataset).filter(pl.col("y") > 5.0).collect()["id"].to_list() == [1]
+    monkeypatch.setattr(duckdb, "__version__", "1.4.0")
+    with pytest.raises(ValueError, match=r"'x' holds NaN.*DuckDB 2"):
+        dataset.scanner(filter=pc.field("x") > 5)
+    assert dataset.scanner(filter=pc.field("y") > 5).count_rows() == 1
+    assert dataset.to_table(filter=pc.field("x") > 5)["id"].to_pylist() == [1]

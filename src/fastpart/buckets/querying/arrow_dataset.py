@@ -1,6 +1,7 @@
 """A table as a pyarrow dataset, which is the form in which DuckDB passes down its columns and filters."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, NoReturn
@@ -12,6 +13,7 @@ from pyarrow import fs
 from fastpart._arrow.batches import Batches, as_table
 from fastpart._arrow.expressions import evaluate, without_large_nulls
 from fastpart._checks import check_count
+from fastpart.buckets.querying import nan_filters
 from fastpart.buckets.querying.scans import Condition, plan_table_scan
 from fastpart.layouts.bucketed_files import BucketedFiles
 from fastpart.lineage import actions
@@ -128,24 +130,39 @@ class TableDataset(ds.UnionDataset):
         batch_size: int | None = None,
         **options: Any,
     ) -> TableScanner:
+        if filter is not None and nan_filters.is_duckdb_1_loaded():  # This is the method that DuckDB calls.
+            nan_filters.refuse_filter_on_nan(self._table, filter, nan_filters.DUCKDB_REMEDY)
+        return self._make_scanner(columns, filter, batch_size, **options)
+
+    def _make_scanner(
+        self,
+        columns: Columns = None,
+        filter: ds.Expression | None = None,
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> TableScanner:
         if batch_size is not None:
             options["batch_size"] = batch_size
         return TableScanner(self._table, columns, self._add_condition(filter), **options)
 
     def to_batches(self, *args: Any, **options: Any) -> Iterator[pa.RecordBatch]:
-        return self.scanner(*args, **options).to_batches()
+        # This is the method that Polars calls. Nothing but the caller's name tells its filter from a user's own.
+        is_from_polars = sys._getframe(1).f_globals.get("__name__", "").startswith("polars.")
+        if is_from_polars and options.get("filter") is not None:
+            nan_filters.refuse_filter_on_nan(self._table, options["filter"], nan_filters.POLARS_REMEDY)
+        return self._make_scanner(*args, **options).to_batches()
 
     def to_table(self, *args: Any, **options: Any) -> pa.Table:
-        return self.scanner(*args, **options).to_table()
+        return self._make_scanner(*args, **options).to_table()
 
     def head(self, num_rows: int, *args: Any, **options: Any) -> pa.Table:
-        return self.scanner(*args, **options).head(num_rows)
+        return self._make_scanner(*args, **options).head(num_rows)
 
     def take(self, indices: Any, *args: Any, **options: Any) -> pa.Table:
-        return self.scanner(*args, **options).take(indices)
+        return self._make_scanner(*args, **options).take(indices)
 
     def count_rows(self, filter: ds.Expression | None = None, *args: Any, **options: Any) -> int:
-        return self.scanner([], filter, *args, **options).count_rows()
+        return self._make_scanner([], filter, *args, **options).count_rows()
 
     def filter(self, expression: ds.Expression) -> "TableDataset":
         Condition(expression, self.schema)  # Refuses a bad expression now, and not at the scan.

@@ -89,10 +89,12 @@ class TaskGroup:
         self._has_ended_task = False
         self._most_running = 0
 
-    def run_each(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """Return ``[work(item) for item in items]``, with each call as a task on the thread pool."""
+    def run_each(
+        self, work: Callable[[Item], Result], items: Iterable[Item], *, waits: bool = False
+    ) -> list[Result]:
+        """Return ``[work(item) for item in items]``, with each call as a task on the pool that suits ``waits``."""
         max_tasks = 2 * count_planned_tasks(self.limiter.limit)  # Each thread that is woken takes memory.
-        results = run_each(work, items, admit=self.start_task, max_threads=max_tasks)
+        results = run_each(work, items, waits=waits, admit=self.start_task, max_threads=max_tasks)
         logger.debug(
             "Ran %d tasks, at most %d at once; the largest held about %d bytes of the limit of %d",
             len(results),

@@ -77,6 +77,13 @@ class SpillFolder:
             raise OSError(error.errno, f"cannot spill to {place}: {error.strerror}; {advice}") from error
 
 
+def create_spill_file(parent: SpillDir) -> "SpillFile":
+    """Make a file in ``parent`` itself, for an owner that is never closed. It has no folder to leave behind."""
+    folder = SpillFolder(parent)
+    with folder.explain_errors():
+        return SpillFile(folder, tempfile.TemporaryFile(buffering=0, dir=parent))
+
+
 def _remove_folder(folder: str, owner_pid: int) -> None:
     if os.getpid() == owner_pid:  # A forked child that exits must not take its parent's folder along.
         shutil.rmtree(folder, ignore_errors=True)

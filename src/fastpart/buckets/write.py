@@ -163,7 +163,9 @@ def write_buckets(
             compression=compression,
             delta_encoding=delta_encoding,
             max_file_bytes=_parse_max_file_size(max_file_size),
-            reading=ReadOptions.of(format, csv, csv_options, infer_types),
+            reading=ReadOptions.of(format, csv, csv_options, infer_types).within(
+                job.budget, keeps_rows=job.client is None
+            ),
             budget=job.budget,
         )
         return _write_table(as_source(source), resolve_table(path, filesystem), options, job)

@@ -14,6 +14,7 @@ from fastpart.cli.terminal import ignore_signals_after_commit, show
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from fastpart._runtime.budget import Budget
     from fastpart.io.storage.location import Location
 
 _COMPARISONS = {
@@ -62,6 +63,7 @@ def delete(
     """
     import pyarrow as pa
 
+    from fastpart._runtime.budget import Budget
     from fastpart.buckets.change import delete as deleting
     from fastpart.buckets.lookup import read_wanted_keys
     from fastpart.buckets.table import open_table
@@ -75,7 +77,7 @@ def delete(
         given.append(options.parse_keys(keys, len(by)))
     if keys_from is not None:
         (file,) = options.resolve_sources([keys_from], limits["spill_dir"])
-        given.append(_read_keys(file, by))
+        given.append(_read_keys(file, by, Budget.of(limits["memory_limit"], limits["spill_dir"])))
     wanted = pa.concat_tables(read_wanted_keys(each, table.schema, by) for each in given) if given else None
     condition = (
         reduce(operator.and_, (_parse_comparison(text, table.schema) for text in where)) if where else None
@@ -85,7 +87,7 @@ def delete(
     show(str(changes))
 
 
-def _read_keys(path: "str | Location", by: list[str]) -> Any:
+def _read_keys(path: "str | Location", by: list[str], budget: "Budget") -> Any:
     """A file of text has one key on each line, and may start with the key's names. Any other has the key's columns.
 
     An empty line or row is skipped. It would otherwise stand for null, and delete all the rows that have no key.
@@ -99,7 +101,7 @@ def _read_keys(path: "str | Location", by: list[str]) -> Any:
 
     format = format_from_name(path) if isinstance(path, str) else _detect_format_of_keys(path, by)
     if format and get_format(format).stores_column_names:
-        files = open_files(path, ReadOptions(), by)
+        files = open_files(path, ReadOptions().within(budget), by)
         keys = pa.Table.from_batches(
             files.batches(files.keys), pa.schema(map(files.schema.field, files.keys))
         )
@@ -202,18 +204,22 @@ def upsert(
     Example:
       fastpart upsert changes.csv orders --on id --latest-by seen:timestamp --delete-where op=D
     """
+    from fastpart._runtime.budget import Budget
     from fastpart.buckets.change import upsert as upserting
 
     latest_names, latest_types = options.parse_columns([] if latest_by is None else [latest_by])
     reading = options.reading_keywords(settings)
     place = options.load_table(path, catalog)
     paths = options.resolve_sources(sources, settings["spill_dir"], reading["format"])
+    budget = Budget.of(settings["memory_limit"], settings["spill_dir"])
     changes = upserting.upsert(
         paths,
         place,
         list(on),
         latest_by=latest_names[0] if latest_names else None,
-        delete_where=None if delete_where is None else _parse_delete_marker(delete_where, paths, reading),
+        delete_where=None
+        if delete_where is None
+        else _parse_delete_marker(delete_where, paths, reading, budget),
         types=options.typed_columns(typed) | latest_types,
         progress=True,
         **reading,
@@ -223,7 +229,9 @@ def upsert(
     show(str(changes))
 
 
-def _parse_delete_marker(text: str, sources: Sequence["str | Location"], reading: dict[str, Any]) -> Any:
+def _parse_delete_marker(
+    text: str, sources: Sequence["str | Location"], reading: dict[str, Any], budget: "Budget"
+) -> Any:
     import pyarrow as pa
 
     from fastpart import _compute as pc
@@ -234,7 +242,6 @@ def _parse_delete_marker(text: str, sources: Sequence["str | Location"], reading
     if comparison != "=":
         raise click.UsageError(f"--delete-where takes COL=VALUE, got {text!r}")
     csv_options: Any = {name: value for name, value in reading.items() if name != "format"}
-    (name,) = open_files(
-        list(sources), ReadOptions.of(reading["format"], None, csv_options, False), [given_name]
-    ).keys
+    for_names = ReadOptions.of(reading["format"], None, csv_options, False).within(budget, keeps_rows=False)
+    (name,) = open_files(list(sources), for_names, [given_name]).keys
     return pc.field(name).cast(pa.string()) == value

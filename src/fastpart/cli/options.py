@@ -12,6 +12,7 @@ import click
 from fastpart._checks import MAX_JAVA_INT, check_choice, require
 from fastpart.cli.terminal import show
 from fastpart.io.formats.registry import FORMATS, get_format
+from fastpart.io.formats.unsupported import refuse_unsupported_format
 from fastpart.io.options import CsvKeywords, ReadOptions
 
 if TYPE_CHECKING:
@@ -21,6 +22,17 @@ if TYPE_CHECKING:
     from fastpart.partitioners import Partitioner
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+
+class _FormatChoice(click.Choice):  # type: ignore[type-arg]
+    """Answers ORC and Avro with advice, and not with the list of formats."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            refuse_unsupported_format(value)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+        return super().convert(value, param, ctx)
 
 
 def _combine(*options: Decorator) -> Decorator:
@@ -114,7 +126,7 @@ partitioner_options = _combine(
 reading_options = _combine(
     click.option(
         "--format",
-        type=click.Choice(FORMATS),
+        type=_FormatChoice(FORMATS),
         help="The format of SOURCE.  [default: by its name, or its first bytes]",
     ),
     click.option(
@@ -230,6 +242,7 @@ def resolve_sources(
 
 def open_keyed(sources: Sequence[str], by: Sequence[str], settings: dict[str, Any]) -> "Files":
     """Open SOURCE with its keys, and any other typed columns, cast to the types given. Its options leave ``settings``."""
+    from fastpart._runtime.budget import Budget
     from fastpart.io.scan.files import open_files
     from fastpart.io.scan.inferred_types import check_keys
 
@@ -238,6 +251,7 @@ def open_keyed(sources: Sequence[str], by: Sequence[str], settings: dict[str, An
     keywords: Any = reading_keywords(settings)
     reading = ReadOptions.of(keywords.pop("format"), None, keywords, settings.pop("infer_types", False))
     paths = resolve_sources(sources, settings["spill_dir"], reading.format)
+    reading = reading.within(Budget.of(settings["memory_limit"], settings["spill_dir"]))
     files = open_files(paths, replace(reading, types_by_position=True), keys, types | stated)
     settings["key_types"] = list(map(stated.get, keys))  # As spelled, which may say more than Arrow's.
     check_keys(files, files.keys)

@@ -81,7 +81,8 @@ class Sink:
         check_choice(format, "format", FORMATS)
         if not get_format(format).is_writable:
             raise ValueError(
-                f"{get_format(format).title} is read but not written; write Parquet, Arrow or CSV"
+                f"{get_format(format).title} is read but not written. End the output's name in .parquet, .arrow "
+                "or .csv. Dataset.write also takes format='parquet', which writes Parquet under any name"
             )
         codecs = get_format(format).codecs
         if compression is None:

@@ -90,7 +90,9 @@ def skew(
         raise ValueError("by must name at least one key column")
     else:
         reading = replace(ReadOptions.of(format, csv, csv_options, False, filesystem), types_by_position=True)
-        rows = open_source(source, by, types, reading, partitioner=rules[0], only_measured=True)
+        rows = open_source(
+            source, by, types, reading.within(budget), partitioner=rules[0], only_measured=True
+        )
     key_schema = pa.schema((key, plain_type(rows.schema.field(key).type)) for key in rows.keys)
     for rule in rules:  # Refuse a key's type before any row is read.
         rule.assign(pa.Table.from_batches([], key_schema))

@@ -6,6 +6,7 @@ import json
 import pickle
 import random
 import re
+import tempfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,15 +17,18 @@ from click.testing import CliRunner
 
 import fastpart as fp
 from fastpart._runtime.budget import Budget
+from fastpart._runtime.pipeline import run_ahead
 from fastpart.cli import cli
+from fastpart.io.formats import kept_rows
 from fastpart.io.formats.json_lines import format as json_format
-from fastpart.io.formats.json_lines import long_lines, parsed_blocks, parsing
+from fastpart.io.formats.json_lines import long_lines, parsing
 from fastpart.io.options import ReadOptions
 from fastpart.io.scan.files import open_files
 from tests.oracle import spark_json as oracle
 from tests.oracle.recorded import load
 
 GOOD_LINES = b'{"id":1,"s":{"x":1}}\n\n' * 20
+KEEPING_ROWS = ReadOptions().within(Budget(1 << 30, 2))
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +47,8 @@ def blocks(request, monkeypatch):
         monkeypatch.setattr(parsing, "BLOCK_BYTES", 16)
         monkeypatch.setattr(json_format, "_MAX_SMALL_FILE_BYTES", 0)
     if request.param.endswith("kept"):
-        monkeypatch.setattr(parsed_blocks, "_MIN_SOURCE_BYTES", 0)
+        monkeypatch.setattr(kept_rows, "_MIN_SOURCE_BYTES", 0)
+        monkeypatch.setattr("fastpart.lineage.dataset.ReadOptions.of", lambda *_: KEEPING_ROWS)
 
 
 def save(name, *rows):
@@ -250,18 +255,63 @@ def test_rows_are_parsed_again_only_if_they_were_not_kept(monkeypatch, has_room)
     monkeypatch.setattr(
         json_format, "parse_lines", lambda *given: parsed.append(given) or parsing.parse_lines(*given)
     )
-    monkeypatch.setattr(parsed_blocks, "_FREE_SPACE_SHARE", 4 if has_room else 2**70)
+    monkeypatch.setattr(kept_rows, "_FREE_SPACE_SHARE", 4 if has_room else 2**70)
     row = {"id": 1, "long": "x" * (parsing.BLOCK_BYTES + 1)}
-    files = open_files(save("a.json", row), ReadOptions())
+    files = open_files(save("a.json", row), KEEPING_ROWS)
     assert [batch.to_pylist() for batch in files.batches()] == [[row]]
     assert sum(bool(text) for text, _ in parsed) == (1 if has_room else 2)
     assert [batch.to_pylist() for batch in pickle.loads(pickle.dumps(files.files[0])).batches()] == [[row]]
 
 
-def test_json_is_not_written():
-    with pytest.raises(ValueError, match="JSON Lines is read but not written"):
-        fp.Dataset.from_table(pa.table({"id": [1]})).write("out", format="json")
-    assert not Path("out").exists()
+@pytest.mark.parametrize(
+    "command",
+    [
+        "bucket a.json other --by id -n 2",
+        "upsert a.json table --on id --delete-where id=9",
+        "delete table --keys-from a.json",
+        "assign a.json --by id -n 2",
+        "skew a.json --by id -n 2",
+    ],
+)
+def test_opening_keeps_to_the_spill_folder_and_the_memory_limit(monkeypatch, set_threads, command):
+    fp.write_buckets(save("a.json", *({"id": number} for number in range(100))), "table", "id", 2)
+    folders, threads, make_file = [], [], tempfile.TemporaryFile
+    monkeypatch.setattr(
+        tempfile, "TemporaryFile", lambda **given: folders.append(given["dir"]) or make_file(**given)
+    )
+    monkeypatch.setattr(
+        json_format, "run_ahead", lambda *given: threads.append(given[1]) or run_ahead(*given)
+    )
+    monkeypatch.setattr(json_format, "_MAX_SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr(kept_rows, "_MIN_SOURCE_BYTES", 0)
+    set_threads(32)
+    Path("spill").mkdir()
+    result = CliRunner().invoke(cli, f"{command} --spill-dir spill --memory-limit 256MiB")
+    assert result.exit_code == 0, result.output
+    assert (folders, set(threads), list(Path("spill").iterdir())) == (["spill"], {2}, [])
+
+
+def test_a_dataset_keeps_no_rows_before_it_has_a_spill_folder(monkeypatch):
+    monkeypatch.setattr(kept_rows, "_MIN_SOURCE_BYTES", 0)
+    monkeypatch.delattr(tempfile, "TemporaryFile")
+    assert read(save("a.json", {"id": 1})).to_pylist() == [{"id": 1}]
+
+
+@pytest.mark.parametrize(("name", "format"), [("out", "json"), ("out.json", None)])
+def test_json_is_not_written_and_the_way_out_works(name, format):
+    dataset = fp.Dataset.from_table(pa.table({"id": [1]}))
+    with pytest.raises(ValueError, match=r"JSON Lines is read but not written.*format='parquet'"):
+        dataset.write(name, format=format)
+    assert not Path(name).exists()
+    dataset.write(name, format="parquet")
+    dataset.write(name, format="parquet", mode="append")
+    assert read(name).to_pylist() == [{"id": 1}] * 2
+
+
+@pytest.mark.parametrize(("format", "advice"), [("orc", "format='orc'"), ("avro", "polars.read_avro")])
+def test_the_format_option_gives_advice_on_orc_and_avro(format, advice):
+    result = CliRunner().invoke(cli, f"bucket a.bin out --by id -n 2 --format {format}")
+    assert result.exit_code == 2 and advice in result.output
 
 
 @pytest.mark.parametrize(("name", "format"), [("a.ORC", None), ("a", None), ("a.bin", "orc")])

@@ -112,7 +112,9 @@ def upsert(
             add_columns=add_columns,
             compression=compression,
             delta_encoding=delta_encoding,
-            reading=ReadOptions.of(format, csv, csv_options, infer_types),
+            reading=ReadOptions.of(format, csv, csv_options, infer_types).within(
+                job.budget, keeps_rows=job.client is None
+            ),
             has_delete_rows=True,
             control_columns=_list_control_columns(on, latest_by, delete_where),
         )

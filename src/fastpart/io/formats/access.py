@@ -14,6 +14,7 @@ from fastpart.io.formats.compression import CODECS_BY_SUFFIX
 from fastpart.io.formats.csv.options import CsvOptions
 from fastpart.io.formats.interface import DictionaryColumns, FileMetadata, MetadataRequest, ReadRequest
 from fastpart.io.formats.job_cache import JobCache
+from fastpart.io.formats.kept_rows import RowStore
 from fastpart.io.formats.registry import DEFAULT_FORMAT, FALLBACK_FORMAT, get_format, iter_formats
 from fastpart.io.formats.unsupported import detect_unsupported_format, refuse_unsupported_format
 from fastpart.io.storage.fetch import open_unchanged, stamp_open_file
@@ -96,6 +97,7 @@ def inspect_file(
     csv: CsvOptions,
     keeps_footer: bool = False,
     cache: JobCache[Any] | None = None,
+    kept_rows: RowStore | None = None,
 ) -> FileMetadata:
     """Read a file's metadata. Give one ``cache`` for all of a job's files, so that a shared schema is parsed once."""
     file_format = get_format(format)
@@ -103,7 +105,7 @@ def inspect_file(
         stamp = stamp_open_file(file, stream)
         if not file_format.is_text and not stream.size():
             raise ValueError("it is empty")
-        request = MetadataRequest(file, stamp, csv, keeps_footer, cache or JobCache())
+        request = MetadataRequest(file, stamp, csv, keeps_footer, cache or JobCache(), kept_rows)
         return file_format.read_metadata(stream, request)
 
 

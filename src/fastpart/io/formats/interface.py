@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from fastpart._runtime.budget import Budget
 from fastpart.io.formats.csv.options import CsvOptions
 from fastpart.io.formats.job_cache import JobCache
+from fastpart.io.formats.kept_rows import RowStore
 from fastpart.io.formats.logical_types import LogicalTypes
 from fastpart.io.storage.fetch import Span
 from fastpart.io.storage.location import Location
@@ -86,6 +87,7 @@ class MetadataRequest(NamedTuple):
         csv: The caller's options for text.
         keeps_footer: Whether the rows or the statistics will be read next, so that the footer is worth keeping.
         cache: Where the format may keep what it has worked out, for the job's other files.
+        kept_rows: Where a format that `is_read_for_schema` may keep the rows; None if it must not.
     """
 
     file: Location
@@ -93,6 +95,7 @@ class MetadataRequest(NamedTuple):
     csv: CsvOptions
     keeps_footer: bool
     cache: JobCache[Any]
+    kept_rows: RowStore | None = None
 
 
 class ReadRequest(NamedTuple):
@@ -194,6 +197,8 @@ class FileFormat(ABC):
     stores_types = True
     stores_column_names = True
     is_writable = True
+    # Whether `read_metadata` parses the whole file. It then runs as a task, within the caller's memory limit.
+    is_read_for_schema = False
     # Whether `FileMetadata.logical_types` can say anything, and a column may be read in another form than the schema's.
     has_logical_types = False
     # Whether a file records its rows in groups that can be counted, read and skipped one by one.

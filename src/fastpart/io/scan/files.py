@@ -14,6 +14,7 @@ from fastpart._runtime.progress import ProgressMeter
 from fastpart.io import text_types
 from fastpart.io.formats.access import UNOPENED, detect_format, format_from_name, inspect_file
 from fastpart.io.formats.interface import FileFormat, OpenedFile
+from fastpart.io.formats.kept_rows import RowStore, open_row_store
 from fastpart.io.formats.registry import DEFAULT_FORMAT, get_format
 from fastpart.io.options import CsvOptions, ReadOptions
 from fastpart.io.partition_paths import is_hidden
@@ -254,7 +255,7 @@ def open_snapshots(
     """Open listed files as one source, as `open_files` does. A job that opens its files one by one gives a ``cache``."""
     cache = cache or ScanCache()
     file_format, listed = _choose_format(_list_distinct_files(snapshots), reading.format, keys)
-    opened = _read_all_metadata(listed, file_format, reading.csv, cache)
+    opened = _read_all_metadata(listed, file_format, reading, cache)
     merged = merge_file_schemas(opened, file_format, keys)
     partitions = find_partition_columns([file.name for file in listed], snapshots)
     schema = add_partition_columns(merged.schema, partitions)
@@ -344,14 +345,23 @@ def common_format(files: list[Location], keys: Sequence[str]) -> str:
 
 
 def _read_all_metadata(
-    listed: list[_ListedFile], file_format: FileFormat, csv: CsvOptions, cache: ScanCache
+    listed: list[_ListedFile], file_format: FileFormat, reading: ReadOptions, cache: ScanCache
 ) -> list[OpenedFile]:
-    def open_file(file: _ListedFile) -> OpenedFile:
-        return OpenedFile(
-            file.location, inspect_file(file.location, file_format.name, csv, cache=cache.schemas)
+    def open_file(file: _ListedFile, kept_rows: RowStore | None = None) -> OpenedFile:
+        metadata = inspect_file(
+            file.location, file_format.name, reading.csv, cache=cache.schemas, kept_rows=kept_rows
         )
+        return OpenedFile(file.location, metadata)
 
-    return file_format.share_schema(listed[0].location.store.run_tasks(open_file, listed))
+    store = listed[0].location.store
+    if not file_format.is_read_for_schema:
+        return file_format.share_schema(store.run_tasks(open_file, listed))
+    budget = reading.budget or Budget.of(None)
+    kept_rows = open_row_store(budget, sum(file.size for file in listed)) if reading.keeps_rows else None
+    opened = store.run_tasks(
+        partial(open_file, kept_rows=kept_rows), listed, budget.new_task_group().run_each
+    )
+    return file_format.share_schema(opened)
 
 
 def _resolve_columns(

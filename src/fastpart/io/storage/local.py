@@ -34,8 +34,13 @@ class LocalStore(Store):
     def run_requests(self, request: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
         return list(map(request, items))
 
-    def run_tasks(self, task: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        return run_each(task, items)
+    def run_tasks(
+        self,
+        task: Callable[[Item], Result],
+        items: Iterable[Item],
+        run: Callable[..., list[Result]] = run_each,
+    ) -> list[Result]:
+        return run(task, items)
 
     def limit_requests(self, items: list[Item], max_requests: int) -> list[Item]:
         return items

@@ -95,9 +95,17 @@ class Store:
         """Make one small request for each item, and return the answers in order."""
         return run_each(request, items, waits=True)
 
-    def run_tasks(self, task: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """Run a task that reads and decodes for each item, on the thread pool that suits this storage."""
-        return run_each(task, items, waits=True)
+    def run_tasks(
+        self,
+        task: Callable[[Item], Result],
+        items: Iterable[Item],
+        run: Callable[..., list[Result]] = run_each,
+    ) -> list[Result]:
+        """Run a task that reads and decodes for each item, on the thread pool that suits this storage.
+
+        ``run`` may be the `run_each` of a `TaskGroup`, which keeps the tasks within a memory limit.
+        """
+        return run(task, items, waits=True)
 
     def limit_requests(self, items: list[Item], max_requests: int) -> list[Item]:
         """Return the first items of an optional search: as many as are worth a request, or all on a local disk."""

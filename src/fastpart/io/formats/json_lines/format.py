@@ -10,12 +10,12 @@ from typing import NamedTuple, NoReturn
 
 import pyarrow as pa
 
+from fastpart._runtime.limiter import Reservation
 from fastpart._runtime.pipeline import run_ahead
 from fastpart._runtime.threads import spare_threads
 from fastpart.io.formats.compression import TEXT_CODECS, decompress
 from fastpart.io.formats.interface import FileFormat, FileMetadata, MetadataRequest, OpenedFile, ReadRequest
 from fastpart.io.formats.json_lines.bad_lines import PARSE_ERRORS, explain_bad_block
-from fastpart.io.formats.json_lines.parsed_blocks import BlockFile, ParsedBlocks
 from fastpart.io.formats.json_lines.parsing import Block, Piece, parse_lines, read_blocks
 from fastpart.io.formats.json_lines.schemas import (
     NO_FIELDS,
@@ -25,10 +25,12 @@ from fastpart.io.formats.json_lines.schemas import (
     count_fields,
     with_strings_for_nulls,
 )
+from fastpart.io.formats.kept_rows import KeptRows
 
 # An array is recognised too, so that it gets its own message and is not read as CSV.
 _FIRST_BYTES = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*["}]')
 _MAX_BYTES_AHEAD = 16 << 20  # The rows of a block take more only if most of their fields are missing.
+_BYTES_PER_THREAD = 48 << 20  # A block's text, the parser's buffers, and the rows.
 _MAX_SMALL_FILE_BYTES = 512 << 10  # Even if compressed, such a file is seldom more than one block.
 
 
@@ -37,7 +39,7 @@ class _Contents(NamedTuple):
 
     fields: pa.StructType
     num_rows: int
-    blocks: ParsedBlocks
+    blocks: KeptRows
 
 
 class JsonLinesFormat(FileFormat):
@@ -47,15 +49,13 @@ class JsonLinesFormat(FileFormat):
     codecs = TEXT_CODECS
     is_text = True
     is_writable = False
+    is_read_for_schema = True
 
     def recognises(self, first_bytes: bytes) -> bool:
         return bool(_FIRST_BYTES.match(first_bytes))
 
     def read_metadata(self, stream: pa.NativeFile, request: MetadataRequest) -> FileMetadata:
-        block_file = request.cache.get(BlockFile)
-        if block_file is None:
-            request.cache.add(BlockFile, block_file := BlockFile())
-        fields, num_rows, parsed = NO_FIELDS, 0, block_file.start_file(stream.size())
+        fields, num_rows, parsed = NO_FIELDS, 0, KeptRows(request.kept_rows)
         with closing(_parse_file(stream, request)) as blocks:
             for rows, fields in blocks:  # noqa: B007
                 num_rows += len(rows)
@@ -112,7 +112,8 @@ def _parse_file(
     # Each task is given the fields that are known by the time it is made.
     tasks = (partial(_parse_ahead, block, fields) for block in read_blocks(_open_text(stream, request)))
     threads = spare_threads() if stream.size() > _MAX_SMALL_FILE_BYTES else 1
-    with closing(run_ahead(tasks, threads)) as parsed:
+    with Reservation() as memory, closing(run_ahead(tasks, threads)) as parsed:
+        memory.reserve((threads - 1) * _BYTES_PER_THREAD)  # The task's own thread is counted already.
         for block, first_pieces in parsed:
             rest = block.text[sum(piece.text_bytes for piece in first_pieces) :]
             start = 0

@@ -1,11 +1,13 @@
 """Every job on a table, on worker processes that share nothing but the table's storage, and that may die in mid-job."""
 
+import json
 import sys
 from contextlib import nullcontext
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.fs
 import pytest
 from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.transforms import BucketTransform
@@ -166,6 +168,31 @@ def test_workers_share_only_the_object_store(workers, tables, s3):
         assert len(stored) == 3 + 1  # A file for each bucket, and the manifest.
     assert {path.name for path in Path().iterdir()} <= {"catalog.db"}
     assert not any(client.run(lambda: "pyiceberg.catalog.sql" in sys.modules).values())
+
+
+@pytest.mark.parametrize(("is_on_dask", "is_on_s3"), [(True, False), (False, True), (True, True)])
+def test_a_write_and_an_upsert_read_json_lines(workers, s3, monkeypatch, is_on_dask, is_on_s3):
+    monkeypatch.setattr("fastpart.io.formats.kept_rows._MIN_SOURCE_BYTES", 0)
+    folder = s3.new_folder() if is_on_s3 else str(Path.cwd())
+    filesystem = pa.fs.FileSystem.from_uri(s3.uri(folder))[0] if is_on_s3 else pa.fs.LocalFileSystem()
+    options = {"engine": workers.client, "spill_dir": SPILL_DIR} if is_on_dask else {}
+
+    def address(name):
+        return s3.uri(f"{folder}/{name}") if is_on_s3 else f"{folder}/{name}"
+
+    def save(name, rows):
+        with filesystem.open_output_stream(f"{folder}/{name}") as stream:
+            stream.write("\n".join(map(json.dumps, rows)).encode())
+        return address(name)
+
+    # The first file lacks a field, so a worker must use the schema of both.
+    sources = [save("a.jsonl", [{"id": 600}]), save("b.jsonl.gz", ROWS.to_pylist())]
+    fp.write_buckets(sources, address("t"), "id", 3, **options)
+    changes = fp.upsert(save("feed.json", FEED.to_pylist()), address("t"), "id", **options)
+    assert changes == fp.RowChanges(inserted=49, updated=51)
+    assert fp.Dataset.read(address("t")).collect().sort_by("id") == pa.concat_tables(
+        [ROWS.slice(0, 550), FEED]
+    )
 
 
 def test_an_upserts_tasks_take_their_budget_from_their_worker(workers):

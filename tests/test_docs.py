@@ -76,7 +76,11 @@ def run_commands(block):
             )
 
 
-@pytest.mark.parametrize("page", having(BLOCK, [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]))
+# The API reference is generated, and its examples run as docstrings.
+WRITTEN_PAGES = {ROOT / "README.md", *ROOT.glob("docs/**/*.md")} - {ROOT / "docs/api.md"}
+
+
+@pytest.mark.parametrize("page", having(BLOCK, WRITTEN_PAGES))
 def test_page(page):
     text = page.read_text(encoding="utf-8")
     namespace = {"__name__": "__main__"}

@@ -8,7 +8,11 @@ from typing import Any
 
 
 class FastpartError(Exception):
-    """The base class of fastpart's own errors and warnings."""
+    """The base class of fastpart's own errors and warnings.
+
+    Each subclass also inherits from a built-in type, so that ``except ValueError`` or ``except OSError`` catches it
+    too.
+    """
 
 
 # Keys and rows
@@ -28,12 +32,15 @@ def describe_column(name: str | int | None) -> str:
 
 
 class RefusedKeyError(FastpartError, ValueError):
-    """A key has no certain partition.
+    """A key cannot be assigned a partition.
+
+    For example, the value does not fit the type that was stated for it, or it is a null that the other system does not
+    send to any fixed partition.
 
     Attributes:
-        column: The key column's name or position, or None if there is only one.
-        row: The key's row, counted from 0.
-        problem: What is wrong with the key.
+        column: The key column's name or position, or None if there is only one column.
+        row: The key's row number, counted from 0.
+        problem: A description of what is wrong with the key.
     """
 
     def __init__(self, column: str | int | None, row: int, problem: str) -> None:
@@ -49,11 +56,13 @@ class RefusedKeyError(FastpartError, ValueError):
 
 
 class AmbiguousKeyError(FastpartError, ValueError):
-    """A key, or a column to sort by, could be of several types, so that its type must be given.
+    """The type of a key or sort column is uncertain, and the result would depend on it.
+
+    For example, a CSV column of digits could be a string, an int or a bigint. State the type with ``types=``.
 
     Attributes:
-        column: Its name in the source.
-        choices: The types that it may have.
+        column: The column's name in the source.
+        choices: The names of the types that it could have.
     """
 
     def __init__(self, finding: str, column: str, choices: list[str], is_key: bool = True) -> None:
@@ -70,53 +79,65 @@ class AmbiguousKeyError(FastpartError, ValueError):
 
 
 class SchemaMismatchError(FastpartError, TypeError, ValueError):
-    """Two parts of one source have different columns or types."""
+    """Two files or batches of one source have different columns or types."""
 
 
 class SumOverflowError(FastpartError, OverflowError, ValueError):
-    """A sum or a mean does not fit its type."""
+    """An aggregation's sum or mean does not fit its result type."""
 
 
 # Tables and files
 
 
 class BrokenTableError(FastpartError, ValueError):
-    """A file's rows are not in the bucket, or the order, that its table claims."""
+    """A table's files contradict its layout, as when rows are in the wrong bucket or are not sorted.
+
+    Run `verify_buckets` to list the faults.
+    """
 
 
 class FileChangedError(FastpartError, OSError):
-    """A file is no longer the one that was listed or opened."""
+    """A file was replaced or removed after it was listed or opened. Open the table again, and retry."""
 
 
 class WriteConflictError(FileChangedError):
-    """Another writer has added, rewritten or deleted rows that a change depends on. The change has not been made."""
+    """Another writer changed rows that this write depends on. This write was not committed, so it is safe to retry."""
 
 
 class CommitUnknownError(FastpartError, OSError):
-    """The outcome of a write's commit is unknown. Its table is whole either way."""
+    """The outcome of a commit is unknown. The table is consistent either way.
+
+    Check the table's rows before you repeat an append, or they may be added twice.
+    """
 
 
 class RecoveryError(FastpartError, OSError):
-    """A write was cut short, and its files have been changed since, so that neither finishing nor undoing it is safe."""
+    """An interrupted write can be neither finished nor rolled back safely, because its files have changed since.
+
+    Nothing has been deleted. Restore the missing or changed file, and write again.
+    """
 
 
 class CommitWarning(FastpartError, UserWarning):
-    """A write has committed, but something is left to do."""
+    """A write has committed, but something remains to be done, such as registering the table again."""
 
 
 # Memory and clusters
 
 
 class MemoryLimitWarning(FastpartError, UserWarning):
-    """One task needs more than the whole memory limit. The job goes on, and takes more memory than it was given."""
+    """A single task needs more than the whole ``memory_limit``. The job continues, and exceeds the limit."""
 
 
 class NotEnoughMemoryError(FastpartError, MemoryError):
-    """A cluster's workers have too little memory for a job. The message says how much they need."""
+    """A Dask cluster's workers have too little memory for a job. The message says how much they need."""
 
 
 class RerunMismatchError(FastpartError, RuntimeError):
-    """A task that ran again after a worker was lost gave other rows, or another order, than it had before."""
+    """A task was retried after a Dask worker was lost, and produced different rows or a different row order.
+
+    Functions that you pass to a `Dataset` must be deterministic.
+    """
 
 
 # These pass between fastpart's own modules, which catch them.

@@ -32,7 +32,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Merge:
-    """Files that become one. A file that stands alone is copied, or in place is left as it is."""
+    """One file that `compact` leaves, and the files that it is made from.
+
+    A file that merges with no other is left as it is, or is copied if there is an ``out`` folder.
+
+    Attributes:
+        inputs: The paths of the input files, relative to the table's folder.
+        size: The total size of the input files, in bytes.
+        output: The relative path of the resulting file, or None in a dry run.
+    """
 
     inputs: list[str]  # Paths under the source folder.
     size: int  # Of the inputs together.
@@ -41,7 +49,17 @@ class Merge:
 
 @dataclass(frozen=True)
 class Compaction:
-    """What `compact` did, or would do. Merged files often shrink and merge further, so a real run may leave fewer."""
+    """The result of `compact`. It prints as a one-line summary.
+
+    Merged files often shrink and can then merge further, so a real run may leave fewer files than a dry run predicts.
+
+    Attributes:
+        merges: A `Merge` for each resulting file.
+        is_bucketed: Whether the files were treated as buckets, and kept apart.
+        dry_run: Whether this is only a plan.
+        files_before: The number of files before the compaction.
+        files_after: The number of files after it.
+    """
 
     merges: list[Merge] = field(repr=False)
     is_bucketed: bool
@@ -83,30 +101,43 @@ def compact(
     filesystem: Any = None,
     progress: ProgressOption = None,
 ) -> Compaction:
-    """Merge the Parquet files of ``path`` into files of up to about ``target_size``; in place, or in the new folder ``out``.
+    """Merge small Parquet files into larger ones, in place or into a new folder, in one atomic commit.
 
-    Files of different partition folders or buckets never merge. Nor do files that some reader would see otherwise
-    afterwards: those stay as they are.
+    Files in different partition folders or buckets are never merged. A file is also left as it is if merging it would
+    change the values or types that some reader sees.
 
     Args:
-        path: A folder; or, to choose partition folders, one of them or a glob; or an open `Table`; or a PyIceberg
-            table, which is compacted in place, as one snapshot.
-        out, filesystem: The new folder, and the pyarrow or fsspec filesystem that holds both.
-        target_size: Bytes, or a size such as "128MB".
-        dry_run: Whether only to plan.
-        sort_by: The order to keep, if no manifest or footer declares it. ``[]`` says that there is none.
-        bucketed: Whether file names give buckets; by default if there is a manifest, or they look like Spark's.
-        scheme: "hive-v1" or "hive-v2" for a table with Hive's names and no manifest.
-        compression: The merged files' codec; by default their inputs'.
-        delta_encoding: As in `write_buckets`. By default it is used only in Spark's layout, where an input has it.
-        engine, memory_limit, spill_dir, progress: As in `Dataset.partitions`. On a cluster, the workers merge the files,
-            and this process reads their footers and commits.
+        path: The table's folder, one of its partition folders, a glob of partition folders, or an open `Table`. It may
+            also be a PyIceberg table, which is compacted in place as one snapshot.
+        out: A new folder for the result. By default the files are replaced in place.
+        target_size: The approximate maximum size of a merged file.
+        dry_run: Whether to return the plan without writing anything.
+        sort_by: The sort order to preserve, if neither the manifest nor the files' footers declare one. Pass ``[]`` if
+            the files are not sorted.
+        bucketed: Whether the file names hold bucket numbers. By default they do if the folder has a manifest, or if
+            they look like Spark's.
+        scheme: "hive-v1" or "hive-v2", for a table that has Hive's file names and no manifest.
+        compression: "snappy", "zstd", "gzip" or "none". By default a merged file keeps the codec of its inputs.
+        delta_encoding: As in `write_buckets`. By default it is used only under the "spark-sql" scheme, where an input
+            file already uses it.
+        engine: A ``dask.distributed.Client`` whose workers merge the files, while this process plans and commits. By
+            default the files are merged on this process's threads.
+        memory_limit: The memory that the job may use. The default is half of the machine's or the container's memory.
+        spill_dir: The folder for rows that do not fit in memory.
+        filesystem: The pyarrow or fsspec filesystem that holds ``path`` and ``out``.
+        progress: True for a progress bar, or a function that takes a step's name and the fraction of it that is done.
+
+    Returns:
+        A `Compaction` that lists the inputs of each resulting file.
 
     Raises:
-        FileExistsError: ``out`` holds files.
-        OSError: Another writer removed a file that was merged, or changed the layout.
-        ValueError: The files are not Parquet, are not parts of one table, or contradict the options; or buckets would merge
-            whose order is not known.
+        FileExistsError: ``out`` already holds files.
+        OSError: Another writer removed one of the input files, or changed the table's layout.
+        ValueError: The files are not Parquet, do not belong to one table, or contradict the options. It is also raised
+            if a bucket's files would be merged and their sort order is unknown.
+        RecoveryError: An earlier write was interrupted, and cannot be recovered safely.
+        TimeoutError: Another writer held the table's lock for too long.
+        CommitUnknownError: The commit's outcome is unknown. After any other error, nothing has changed.
 
     >>> for _ in range(3):
     ...     _ = fp.write_buckets(pa.table({"id": range(50)}), "small", by="id", num_buckets=2, mode="append")

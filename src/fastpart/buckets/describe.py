@@ -16,14 +16,16 @@ _WORTHWHILE_SHARE = 0.5
 
 @dataclass(frozen=True)
 class TableDescription:
-    """What `Table.describe` found. It prints as a short report.
+    """The result of `Table.describe`. It prints as a short report.
 
     Attributes:
-        layout: The table's columns, key, count and order.
-        num_rows, num_files, size: Its rows, its data files, and their bytes.
-        bucket_rows: Each bucket's rows. An Iceberg table has one more entry, for null keys, or none if its files do not
-            all follow one bucket rule.
-        files_after_compaction: About how many files `compact` would leave, going by their sizes.
+        layout: The table's columns and bucketing, with the attributes of `Layout`.
+        num_rows: The number of rows.
+        num_files: The number of data files.
+        size: The total size of the data files, in bytes.
+        bucket_rows: The number of rows in each bucket. For an Iceberg table, a last entry counts the rows with a null
+            key, and the list is empty if the files do not all use the same bucket transform.
+        files_after_compaction: An estimate, from the files' sizes, of how many files `compact` would leave.
     """
 
     layout: TableLayout = field(repr=False)
@@ -39,6 +41,7 @@ class TableDescription:
         return 0 < self.files_after_compaction <= _WORTHWHILE_SHARE * self.num_files
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the layout and the counts as a dict that can be written as JSON."""
         layout = {
             name: getattr(self.layout, name)
             for name in ("scheme", "by", "num_buckets", "sort_by", "partition_by", "columns")

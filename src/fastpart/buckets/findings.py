@@ -10,7 +10,17 @@ from fastpart.layouts.verifying import Problem
 
 @dataclass(frozen=True)
 class Verification:
-    """What `verify_buckets` found. It is true when all is well."""
+    """The result of `verify_buckets`. It is truthy if no problem was found, and it prints as a report.
+
+    Attributes:
+        ok: Whether no problem was found.
+        problems: A `Problem` for each fault that was found.
+        misplaced_rows: The number of rows that are in the wrong bucket.
+        explanations: Sentences that name other key types, bucket counts or schemes under which the misplaced rows would
+            be in the right buckets.
+        by, key_types, num_buckets, sort_by: The layout that the table was checked against.
+        num_files, num_rows: The numbers of files and rows that were checked.
+    """
 
     by: list[str]
     key_types: list[str]
@@ -34,6 +44,7 @@ class Verification:
         return sum(problem.rows for problem in self.problems)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the attributes as a dict that can be written as JSON."""
         members = {name: value for name, value in asdict(self).items() if name != "was_explained"}
         return {"ok": self.ok, "misplaced_rows": self.misplaced_rows, **members}
 
@@ -41,6 +52,11 @@ class Verification:
         return self.to_text()
 
     def to_text(self, max_problems: int = 20) -> str:
+        """Return the report as text.
+
+        Args:
+            max_problems: How many problems to list. Any others are only counted by kind.
+        """
         checked = f"{format_count(self.num_rows, 'row')} in {format_count(self.num_files, 'file')}, {self._describe_layout()}"
         if self.ok:
             return f"OK: {checked}"

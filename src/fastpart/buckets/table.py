@@ -31,14 +31,18 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Table:
-    """A table's files at the moment of `open_table`. If a later write removes one, reading it raises.
+    """A snapshot of a bucketed table, as `open_table` returns it.
 
-    It is taken wherever a source or a table's path is. As a source it is those files. As a path it stands for the
-    folder or the PyIceberg table that it was opened from, so a write changes the newest state, and not this object.
+    It holds the files that the table had when it was opened. If a later write removes one of them, reading that file
+    raises `OSError`.
+
+    You can pass a `Table` wherever a source of rows or a table's path is expected. As a source, it gives the snapshot's
+    rows. As a path, it stands for the folder or the PyIceberg table that it was opened from. A write then applies to
+    the newest state of the table, and this object does not change.
 
     Attributes:
-        layout: Its columns, key, count and order.
-        location: Its folder as Spark names it.
+        layout: The table's columns and bucketing, with the attributes of `Layout`.
+        location: The folder's URI as Spark writes it.
     """
 
     layout: TableLayout
@@ -54,32 +58,53 @@ class Table:
 
     @property
     def schema(self) -> pa.Schema:
+        """The table's pyarrow schema, including its partition columns."""
         return self._files.files.schema
 
     @property
     def partitioner(self) -> Partitioner | None:
-        """What gives a key its bucket; None for an Iceberg table that has files under another spec."""
+        """The `Partitioner` that assigns keys to buckets, or None if an Iceberg table's files do not share one."""
         spec = self._files.bucket_spec
         return spec.partitioner if spec else None
 
     def ddl(
         self, name: str | Sequence[str], *, location: str | None = None, dialect: str | None = None
     ) -> list[str]:
-        """As `BucketedTable.ddl`."""
+        """Return the SQL statements that register the table in a catalog.
+
+        Args:
+            name, location, dialect: As in `BucketedTable.ddl`.
+
+        Returns:
+            A list of statements, to be run in order.
+
+        Raises:
+            ValueError: The name is empty, or the engine does not accept a name or the location.
+        """
         files = (file.name for file in self._files.files.files)
         return self.layout.ddl(name, without_secrets(location or self.location), dialect=dialect, files=files)
 
     def dataset(self) -> "Dataset":
-        """Return one partition a bucket, in the table's order. Steps on the key then need no shuffle."""
+        """Return the table as a `Dataset` with one partition for each bucket, in the table's sort order.
+
+        Joins and aggregations on the bucket key then need no shuffle. An action raises `BrokenTableError` if it reads a
+        key that is in the wrong bucket or out of order.
+        """
         from fastpart.lineage.dataset import to_dataset
         from fastpart.lineage.plan import plan_bucket_scan
 
         return to_dataset(plan_bucket_scan(self._files))
 
     def describe(self, target_size: int | str = "128MB") -> "TableDescription":
-        """Count the rows, files and bytes, and tell whether `compact` with this ``target_size`` would help.
+        """Count the table's rows, files and bytes, and report whether `compact` would help.
 
         It reads each file's footer, and none of its rows.
+
+        Args:
+            target_size: The file size that the compaction would aim for.
+
+        Returns:
+            A `TableDescription`, which prints as a short report.
         """
         from fastpart.buckets.describe import describe_table
 
@@ -88,17 +113,22 @@ class Table:
     def lookup(
         self, keys: Any, columns: Names | None = None, where: "pc.Expression | None" = None
     ) -> pa.Table:
-        """Return the rows that have any of ``keys``, bucket by bucket. None finds the rows whose key is null.
+        """Find the rows that have any of the given keys, reading only those keys' buckets.
 
         Args:
-            keys: A list or a column of values; for a key of several columns, a list of tuples or a table.
-            columns: The columns to return; by default all.
-            where: A pyarrow expression that the rows must also pass. It may name any column. Partition folders
-                and row groups in which it cannot be true are skipped.
+            keys: A list or a column of values of the bucket key. For a key of several columns, pass a list of tuples or
+                a table. A None among the values finds the rows whose key is null.
+            columns: The columns to return. By default all are returned.
+            where: A pyarrow expression that the rows must also satisfy. It may use any column. Partition folders and
+                row groups that cannot match it are skipped.
+
+        Returns:
+            A pyarrow table of the matching rows, ordered by bucket.
 
         Raises:
-            RefusedKeyError, TypeError: A key cannot be cast to the table's type without loss.
-            TypeError, ValueError: ``where`` is not a condition on the table's columns.
+            RefusedKeyError: A key cannot be cast to the table's key type without loss.
+            TypeError: The keys' type cannot be cast to the table's, or ``where`` is not a boolean expression.
+            ValueError: ``columns`` or ``where`` names a column that the table lacks.
             BrokenTableError: A row that was read belongs in another bucket.
 
         >>> import pyarrow.compute as pc
@@ -155,17 +185,28 @@ def open_table(
     types: Types = None,
     filesystem: Any = None,
 ) -> Table:
-    """Open a bucketed table. With a manifest, no data file is opened until its rows are wanted.
+    """Open a bucketed table for lookups, queries and joins.
+
+    A table that fastpart wrote has a manifest (``_fastpart.json``) and needs only ``path``. Its data files are not
+    opened until their rows are read. For a table without a manifest, state the layout as its DDL has it.
 
     Args:
-        path, filesystem: The table's folder or one of its partition folders, and the filesystem that holds it; or a
-            PyIceberg table, which is read at the snapshot that it is at; or a `Table`, which is opened again.
-        by, num_buckets, sort_by, scheme: What the DDL says of a table that has no manifest.
-        types: Its types in the DDL, for partition columns and wherever the files' differ.
+        path: The table's folder or one of its partition folders; a PyIceberg table, which is read at its current
+            snapshot; or a `Table`, which is opened again at its newest state.
+        by: The names of the bucket key's columns.
+        num_buckets: The number of buckets.
+        sort_by: The columns by which each file is sorted.
+        scheme: "spark-sql", "hive-v1" or "hive-v2".
+        types: The column types in the DDL. Give those of the partition columns, and any that differ from the files'.
+        filesystem: The pyarrow or fsspec filesystem that holds ``path``. A local path or a URI needs none.
+
+    Returns:
+        A `Table` that holds the files as they are now.
 
     Raises:
-        ValueError: The layout is neither given nor in a manifest, or the two differ.
-        BrokenTableError: A file is not named for one of the buckets.
+        FileNotFoundError: There is no table at ``path``.
+        ValueError: The layout is neither stated nor in a manifest, or the stated layout differs from the manifest's.
+        BrokenTableError: A file's name does not identify one of the buckets.
 
     >>> _ = fp.write_buckets(pa.table({"id": [1, 2, 3], "name": ["a", "b", "c"]}), "names", "id", 4)
     >>> fp.open_table("names").lookup([2]).to_pylist()

@@ -40,20 +40,28 @@ def verify_buckets(
     filesystem: Any = None,
     progress: ProgressOption = None,
 ) -> Verification:
-    """Check that every row of a Parquet table lies in the bucket, and the order, that its readers expect.
+    """Check that every row of a bucketed table is in the right bucket, and that each file is sorted as declared.
 
-    Only key and sort columns are read. What is not given comes from the manifest, which Spark's own tables lack.
+    Only the key and sort columns are read. The manifest supplies any part of the layout that you leave out. A table
+    that Spark wrote has no manifest, so state its layout as its DDL has it.
 
     Args:
-        path, filesystem: The table's folder, and the pyarrow or fsspec filesystem that holds it; or an open `Table`; or a
-            PyIceberg table, whose files are checked in all columns, against all that the manifests say of them.
-        by, num_buckets, sort_by, scheme: The layout, as the DDL has it.
-        types: The key's types in the DDL; by default those of the manifest, or of most files.
-        memory_limit: Bounds the batches that are read.
-        progress: As in `Dataset.partitions`.
+        path: The table's folder, an open `Table`, or a PyIceberg table. For Iceberg, all columns are read and checked
+            against the statistics in the table's manifests.
+        by: The names of the bucket key's columns.
+        num_buckets: The number of buckets.
+        sort_by: The columns by which each file should be sorted.
+        scheme: "spark-sql", "hive-v1" or "hive-v2".
+        types: The key's types in the DDL. The default is the manifest's types, or else those that most files have.
+        memory_limit: The memory that the job may use. The default is half of the machine's or the container's memory.
+        filesystem: The pyarrow or fsspec filesystem that holds ``path``. A local path or a URI needs none.
+        progress: True for a progress bar, or a function that takes a step's name and the fraction of it that is done.
+
+    Returns:
+        A `Verification`. Misplaced rows and damaged files are listed there, and do not raise an error.
 
     Raises:
-        ValueError: The layout is neither given nor in a manifest, or names a column that no file has.
+        ValueError: The layout is neither stated nor in a manifest, or it names a column that no file has.
 
     >>> _ = fp.write_buckets(pa.table({"id": range(100)}), "hundred", by="id", num_buckets=4)
     >>> fp.verify_buckets("hundred").ok, fp.verify_buckets("hundred", num_buckets=8).explanations

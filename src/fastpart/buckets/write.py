@@ -41,14 +41,18 @@ _PROBLEMS_SHOWN = 3
 
 @dataclass(frozen=True)
 class BucketedTable:
-    """What `write_buckets` wrote.
+    """The result of `write_buckets`.
 
     Attributes:
-        path, layout: The table's folder, and what a reader must be told of it.
-        location: The folder as Spark names it.
-        needs_registering: Whether the table's old DDL is wrong: "replace" changed the layout, or a struct gained fields.
-        added_columns: Those that ``add_columns`` added. A struct's new field is given by its dotted path.
-        files, num_rows, size: The files that this write added, and their rows and bytes.
+        path: The table's folder.
+        layout: The table's columns and bucketing, with the attributes of `Layout`.
+        location: The folder's URI as Spark writes it, which the DDL uses.
+        needs_registering: Whether the table's old DDL is now wrong, because "replace" changed the layout or a struct
+            column gained fields.
+        added_columns: The columns that ``add_columns`` added. A new struct field is listed by its dotted path.
+        files: A `WrittenFile` for each file that this write added.
+        num_rows: The number of rows that this write added.
+        size: The total size of the new files, in bytes.
     """
 
     path: str
@@ -69,15 +73,23 @@ class BucketedTable:
     def ddl(
         self, name: str | Sequence[str], *, location: str | None = None, dialect: str | None = None
     ) -> list[str]:
-        """Return the statements that make the table known to a system, or that tell it of `added_columns`.
+        """Return the SQL statements that register the table in a catalog.
 
-        Dots in ``name`` separate a catalog, a database and a table; a list gives the parts as they are.
-        ``location`` is the folder as Spark sees it, if that differs from `location`. ``dialect`` is "spark", "trino"
-        or "athena"; by default Trino's for Hive's layout. If an engine hashes differently, its DDL leaves out
-        the bucket clause.
+        After a write that only added columns, they alter the table instead of creating it. If an engine hashes keys
+        differently from the table, its DDL leaves out the bucket clause.
+
+        Args:
+            name: The table's name. In a string, dots separate the catalog, the database and the table. In a list, each
+                item is one part of the name.
+            location: The folder as the engine sees it, if that differs from the table's own ``location``.
+            dialect: "spark", "trino" or "athena". The default is "trino" for the Hive schemes, and otherwise "spark".
+
+        Returns:
+            A list of statements, to be run in order.
 
         Raises:
-            ValueError: The name is empty, Spark would read the location as a pattern, or Athena cannot take a name or the location.
+            ValueError: The name is empty, Spark would read the location as a glob pattern, or Athena does not accept a
+                name or the location.
         """
         added = [] if self.needs_registering else self.added_columns
         files = (file.name for file in self.files)
@@ -110,36 +122,62 @@ def write_buckets(
     progress: ProgressOption = None,
     **csv_options: Unpack[CsvKeywords],
 ) -> BucketedTable:
-    """Write the Parquet files that Spark's ``bucketBy`` would, so that joins on ``by`` need no shuffle.
+    """Write rows as a bucketed Parquet table, which Spark and fastpart can join on ``by`` without a shuffle.
 
-    The files appear together or not at all. A table that exists gives the column types, and whatever of its layout
-    is not stated. One that has no manifest is first verified against what is stated, and then gets one.
+    The files are laid out as Spark's ``bucketBy`` would lay them out, and they appear in one atomic commit. If the
+    table exists, it supplies the column types and any part of the layout that you leave out. A table that another
+    engine wrote has no manifest (``_fastpart.json``), so you must state its layout. Its files are verified against
+    that, and it gets a manifest.
 
     Args:
-        source: Paths, a Dataset, or whatever `Dataset.from_table` takes, of any size.
-        path, filesystem: The table's folder, and the pyarrow or fsspec filesystem that holds it. A source elsewhere
-            is a local path or a URI. A PyIceberg table or an open `Table` may stand for either path.
-        by, num_buckets, scheme: The key, the count and the rule: "spark-sql", "hive-v1" or "hive-v2".
-        sort_by: The columns that order each file.
-        partition_by: The columns of ``column=value`` folders, each with its own buckets.
-        mode: "error", "append", "overwrite" or "overwrite_partitions" (those that the rows fall in), which keep the
-            layout; or "replace", which may change it. The source of the last two may be the table itself.
-        add_columns: Whether the table gains the source's other columns and struct fields, and those that the source lacks are null.
-        types: Casts columns first: by name, or one for each key.
-        max_file_size: Starts another file for a bucket before this size.
-        write_empty: Whether empty buckets get a file.
-        compression: "snappy", "zstd", "gzip" or "none"; by default Snappy, or an Iceberg table's own.
-        delta_encoding: Whether integers may be stored as ``DELTA_BINARY_PACKED``, which some readers fail on. By
-            default they are only in Spark's layout.
-        engine, memory_limit, spill_dir, progress: As in `Dataset.partitions`.
-        format, csv, csv_options, infer_types: As in `Dataset.read`.
+        source: The rows, which may be larger than memory: one or more paths, a `Dataset`, or anything that
+            `Dataset.from_table` takes.
+        path: The table's folder or one of its partition folders, a PyIceberg table, or an open `Table`.
+        by: The names of the bucket key's columns. A new table needs them.
+        num_buckets: The number of buckets, from 1 to 100,000. A new table needs it.
+        sort_by: The columns by which each file is sorted, in ascending order with nulls first.
+        partition_by: The partition columns. Each ``column=value`` folder has its own set of buckets.
+        scheme: The hash function and file naming: "spark-sql" (the default for a new table), "hive-v1" or "hive-v2".
+        mode: What to do if the table exists. "error" refuses to write. "append" adds the rows. "overwrite" replaces all
+            rows. "overwrite_partitions" replaces the partitions for which the source has rows. "replace" replaces all
+            rows, and may also change the layout and the column types. With the last two, the source may be the table
+            itself.
+        add_columns: Whether to add the source's new columns and struct fields to the table, and to fill those that the
+            source lacks with null. By default the columns must match.
+        types: Types to cast the source's columns to, as a dict by column name or as one type for each key column.
+        memory_limit: The memory that the job may use. The default is half of the machine's or the container's memory.
+        spill_dir: The folder for rows that do not fit in memory. By default they go beside a local table, and otherwise
+            to the system's temporary folder.
+        max_file_size: The size before which a bucket continues in a new file. By default a write makes one file for
+            each bucket in each partition folder.
+        write_empty: Whether to write a file for each empty bucket too.
+        compression: "snappy", "zstd", "gzip" or "none". The default is Snappy, or an Iceberg table's own codec.
+        delta_encoding: Whether integers may use Parquet's ``DELTA_BINARY_PACKED`` encoding, which some readers do not
+            support. By default only the "spark-sql" scheme uses it.
+        engine: A ``dask.distributed.Client`` to run on. By default the job runs on this process's threads.
+        filesystem: The pyarrow or fsspec filesystem that holds ``path``. It does not apply to ``source``.
+        progress: True for a progress bar, or a function that takes a step's name and the fraction of it that is done.
+        format, csv, infer_types: How to read a source that is a path, as in `Dataset.read`.
+        **csv_options: The fields of `CsvOptions` as keywords: ``delimiter``, ``encoding``, ``skip_rows``, ``header``,
+            ``escape`` and ``null_value``.
+
+    Returns:
+        A `BucketedTable`, which lists the new files and gives the DDL that registers the table.
 
     Raises:
-        AmbiguousKeyError, RefusedKeyError: A key has no certain bucket.
-        TypeError: Spark could not read a column back.
-        FileExistsError: The folder holds files that ``mode`` may not touch.
-        ValueError: The table has another layout or other columns.
+        AmbiguousKeyError: A key was read as text but looks like numbers or dates. State its type in ``types``.
+        RefusedKeyError: A key has no defined bucket, or a value cannot be cast without loss.
+        TypeError: A column has a type that Spark cannot read from Parquet.
+        FileExistsError: The folder holds files that ``mode`` does not allow the write to change.
+        ValueError: The existing table has a different layout or different columns.
+        BrokenTableError: A table without a manifest does not have the layout that you stated.
+        WriteConflictError: The source is the table itself, and another writer has changed the rows to be replaced.
+        RecoveryError: An earlier write was interrupted, and cannot be recovered safely.
+        TimeoutError: Another writer held the table's lock for too long.
         CommitUnknownError: The commit's outcome is unknown. After any other error, nothing has changed.
+
+    Warns:
+        CommitWarning: The write has committed, but the table must be registered again, or the cleanup failed.
 
     >>> table = fp.write_buckets(pa.table({"id": [1, 2, 3]}), "ids", by="id", num_buckets=4)
     >>> table.num_rows, sorted(file.bucket for file in table.files)

@@ -15,7 +15,17 @@ ProblemKind = Literal[
 
 @dataclass(frozen=True)
 class Problem:
-    """One thing that is wrong with one file."""
+    """One fault that `verify_buckets` found in one file.
+
+    Attributes:
+        file: The file's path, relative to the table's folder.
+        kind: "misplaced" (rows belong in another bucket), "name" (the file's name has no bucket number), "bucket" (that
+            number is too high), "type" (the key is missing or has the wrong type), "order" (the rows are not sorted),
+            "folder" (the file is outside the partition folders), "statistics" (an Iceberg manifest has wrong
+            statistics), "unreadable" (the file is damaged) or "commit" (a write was interrupted).
+        message: A description of the fault.
+        rows: The number of misplaced rows.
+    """
 
     file: str  # The path under the table's folder.
     kind: ProblemKind

@@ -47,12 +47,13 @@ class WriteOptions:
 
 @dataclass(frozen=True)
 class WrittenFile(StagedFile):
-    """A file that a write added.
+    """A data file that a write added.
 
     Attributes:
-        name: Its path under the table's folder.
-        bucket: The bucket, or a Dataset's partition, whose rows it holds.
-        num_rows, size: Its rows, and its bytes.
+        name: The file's path, relative to the table's folder.
+        bucket: The bucket whose rows it holds. When a `Dataset` is written, this is the partition id.
+        num_rows: The number of rows in the file.
+        size: The file's size in bytes.
     """
 
     bucket: int

@@ -22,13 +22,13 @@ _MAX_PAUSE_SECONDS = 2
 
 @dataclass(frozen=True)
 class RowChanges:
-    """What `delete` or `upsert` did. The table has ``inserted - deleted`` more rows than before.
+    """The result of `upsert` or `delete`. The table's row count has changed by ``inserted - deleted``.
 
     Attributes:
-        inserted: The source rows that matched no stored row.
-        updated: The source rows that took the place of a stored row.
-        deleted: The stored rows that went with no row in their place. If several stored rows give way to one source
-            row, one counts as updated and the others as deleted.
+        inserted: The number of source rows that matched no stored row, and were added.
+        updated: The number of source rows that replaced a stored row.
+        deleted: The number of stored rows that were removed and not replaced. If one source row replaces several stored
+            rows, one of them counts as updated and the others as deleted.
     """
 
     inserted: int = 0

@@ -48,23 +48,35 @@ def delete(
     filesystem: Any = None,
     progress: ProgressOption = None,
 ) -> RowChanges:
-    """Delete the rows of a bucketed table that have one of ``keys`` and for which ``where`` is true, in one commit.
+    """Delete rows from a bucketed table by key, by a condition or by both, in one atomic commit.
 
-    Only the keys' buckets are read, and only the files that lose a row are written again.
+    If you give both ``keys`` and ``where``, a row must match both. Only the keys' buckets are read, and only the files
+    that lose a row are rewritten.
 
     Args:
-        path, filesystem: The table's folder or one of its partition folders, and the filesystem that holds it; or a
-            PyIceberg table or an open `Table`.
+        path: The table's folder or one of its partition folders, a PyIceberg table, or an open `Table`.
         keys: Values of the bucket key, as in `Table.lookup`. An empty list deletes nothing.
-        where: A pyarrow expression. A row for which it is null stays.
-        engine, memory_limit, spill_dir, progress: As in `Dataset.partitions`.
+        where: A pyarrow expression that is true for the rows to delete. A row for which it is null is kept.
+        engine: A ``dask.distributed.Client`` to run on. By default the job runs on this process's threads.
+        memory_limit: The memory that the job may use. The default is half of the machine's or the container's memory.
+        spill_dir: The folder for rows that do not fit in memory. By default they go beside a local table, and otherwise
+            to the system's temporary folder.
+        filesystem: The pyarrow or fsspec filesystem that holds ``path``. A local path or a URI needs none.
+        progress: True for a progress bar, or a function that takes a step's name and the fraction of it that is done.
+
+    Returns:
+        A `RowChanges` whose ``deleted`` is the number of rows deleted.
 
     Raises:
         ValueError: Neither ``keys`` nor ``where`` is given.
-        RefusedKeyError, TypeError: A key cannot be cast to the table's type without loss.
-        WriteConflictError: Other writers kept changing the same rows.
+        RefusedKeyError: A key cannot be cast to the table's key type without loss.
+        TypeError: The keys' type cannot be cast to the table's, or ``where`` is not a boolean expression.
+        WriteConflictError: Every attempt conflicted with another writer's change.
+        RecoveryError: An earlier write was interrupted, and cannot be recovered safely.
+        TimeoutError: Another writer held the table's lock for too long.
         CommitUnknownError: The commit's outcome is unknown. After any other error, nothing has changed.
 
+    >>> import pyarrow.compute as pc
     >>> _ = fp.write_buckets(pa.table({"user": [1, 1, 2], "day": [1, 2, 1]}), "visits", "user", 4)
     >>> fp.delete("visits", keys=[1], where=pc.field("day") < 2).deleted
     1

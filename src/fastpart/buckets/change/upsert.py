@@ -66,32 +66,51 @@ def upsert(
     progress: ProgressOption = None,
     **csv_options: Unpack[CsvKeywords],
 ) -> RowChanges:
-    """Put each source row in place of the stored rows that have its ``on`` values, or add it, in one commit.
+    """Insert, update and delete rows of a bucketed table from a source of changes, in one atomic commit.
 
-    Only the source's buckets are read, and only the files that lose a row are written again. Columns match and are
-    cast as in an append, but the source must have all of the table's, unless all its rows delete. If equal keys need
-    not share a bucket, as after a change of an Iceberg table's spec, one task searches all the files.
+    Each source row replaces the stored rows that have the same ``on`` values, or is inserted if there are none. Only
+    the buckets that the source has rows for are read, and only the files that lose a row are rewritten. If equal keys
+    may lie in different buckets, as after a change to an Iceberg table's partition spec, one task searches all files.
+
+    Columns are matched by name and cast as in an append. The source must have all of the table's columns, unless every
+    one of its rows is a delete.
 
     Args:
-        source: Paths, a Dataset, or whatever `Dataset.from_table` takes, of any size.
-        path, filesystem: The table's folder or one of its partition folders, and the filesystem that holds it; or a
-            PyIceberg table or an open `Table`.
-        on: The columns that identify a row, with the bucket key among them. They match as in a join, and a null
-            matches a null.
-        latest_by: Of source rows with the same ``on`` values, the one that is greatest in this column counts, and on a
-            tie the later. If the table has the column, a source row that is older than a stored one changes nothing.
-        delete_where: A pyarrow expression. A source row for which it is true deletes its matches, and is not stored.
-        add_columns: Whether the table gains the source's other columns and struct fields. It gains none that only
-            ``latest_by`` or ``delete_where`` uses.
-        types, compression, delta_encoding: As in `write_buckets`. Files that are written again keep their own codec by default.
-        engine, memory_limit, spill_dir, progress: As in `Dataset.partitions`.
-        format, csv, csv_options, infer_types: As in `Dataset.read`.
+        source: The changes, which may be larger than memory: one or more paths, a `Dataset`, or anything that
+            `Dataset.from_table` takes.
+        path: The table's folder or one of its partition folders, a PyIceberg table, or an open `Table`.
+        on: The columns that identify a row. They must include the bucket key. Values match as in a join, except that
+            null matches null.
+        latest_by: A version or timestamp column. Among source rows with the same ``on`` values, the one with the
+            greatest value wins, and the later row wins a tie. If the table has this column too, a source row that is
+            older than the stored row changes nothing.
+        delete_where: A pyarrow expression on the source's columns. A source row for which it is true deletes the rows
+            that it matches, and is not stored.
+        add_columns: Whether to add the source's new columns and struct fields to the table. Columns that only
+            ``latest_by`` or ``delete_where`` uses are not added.
+        types, delta_encoding: As in `write_buckets`.
+        compression: "snappy", "zstd", "gzip" or "none". By default a rewritten file keeps its codec.
+        engine: A ``dask.distributed.Client`` to run on. By default the job runs on this process's threads.
+        memory_limit: The memory that the job may use. The default is half of the machine's or the container's memory.
+        spill_dir: The folder for rows that do not fit in memory. By default they go beside a local table, and otherwise
+            to the system's temporary folder.
+        filesystem: The pyarrow or fsspec filesystem that holds ``path``. It does not apply to ``source``.
+        progress: True for a progress bar, or a function that takes a step's name and the fraction of it that is done.
+        format, csv, infer_types: How to read a source that is a path, as in `Dataset.read`.
+        **csv_options: The fields of `CsvOptions` as keywords: ``delimiter``, ``encoding``, ``skip_rows``, ``header``,
+            ``escape`` and ``null_value``.
+
+    Returns:
+        A `RowChanges` with the numbers of rows inserted, updated and deleted.
 
     Raises:
-        ValueError: ``on`` lacks the bucket key; the source lacks a column; ``latest_by`` is null; or, without
-            ``latest_by``, two source rows have the same ``on`` values.
-        WriteConflictError: Another writer changed the same buckets, and the upsert could not be made again: the source
-            is a stream or the table itself, or that kept happening.
+        ValueError: ``on`` does not include the bucket key, the source lacks a column, or a ``latest_by`` value is null.
+            Without ``latest_by``, two source rows with the same ``on`` values raise it too.
+        RefusedKeyError: A value cannot be cast to the table's type without loss.
+        WriteConflictError: Another writer changed the same buckets, and the upsert could not be retried because its
+            source is a stream or the table itself, or because the conflict kept recurring.
+        RecoveryError: An earlier write was interrupted, and cannot be recovered safely.
+        TimeoutError: Another writer held the table's lock for too long.
         CommitUnknownError: The commit's outcome is unknown. After any other error, nothing has changed.
 
     >>> _ = fp.write_buckets(pa.table({"id": [1, 2], "price": [10, 20]}), "prices", "id", 4)

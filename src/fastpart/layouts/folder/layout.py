@@ -25,14 +25,22 @@ MAX_BUCKETS = 100_000  # The default of spark.sql.sources.bucketing.maxBuckets.
 
 @dataclass(frozen=True)
 class Layout(ABC):
-    """All that a reader must be told of a table, and that two writes must share. The manifest stores it.
+    """The columns and bucketing of a table that is stored in a folder.
+
+    The table's manifest, ``_fastpart.json``, stores the layout, and every write must agree with it. You get one from
+    the ``layout`` attribute of a `Table` or a `BucketedTable`. An Iceberg table's layout has the first six attributes
+    too.
 
     Attributes:
-        columns: Each column's type by its name, with the partition columns last.
-        by, num_buckets, scheme: The key, the count and the rule that place rows in buckets.
-        sort_by: The columns that order each file: ascending, nulls first.
-        partition_by: The columns of its ``column=value`` folders.
-        guessed_types: The partition columns whose types are known only from the names of their folders.
+        columns: A dict from each column's name to its SQL type, with the partition columns last.
+        by: The names of the bucket key's columns.
+        num_buckets: The number of buckets.
+        sort_by: The columns by which each file is sorted, in ascending order with nulls first.
+        partition_by: The partition columns, which are stored as ``column=value`` folders.
+        scheme: The name of the hash function and file naming, such as "spark-sql".
+        guessed_types: The partition columns whose types were only inferred from the names of their folders.
+        schema: The columns as a pyarrow schema.
+        partitioner: The `Partitioner` that assigns keys to buckets.
     """
 
     columns: dict[str, str]

@@ -7,17 +7,23 @@ from fastpart._checks import check_count
 
 @dataclass(frozen=True)
 class CsvOptions:
-    """How to read CSV. Every call that reads files takes this as ``csv=``, or its members as keywords.
+    """Options for reading CSV files.
 
-    Attributes:
-        delimiter: The separator. By default it is taken from the header.
-        encoding: Any of Python's text encodings.
-        skip_rows: The number of lines above the header.
-        header: Whether the first row names the columns. Without one they are ``_c0``, ``_c1`` and so on, as in Spark.
-        escape: What stands before a quote within quotes: a backslash in Spark's files, and elsewhere another quote.
-            It must be given for a file that has a backslash before a quote.
-        null_value: The text that stands for null where it is not quoted, such as ``NULL`` or ``NA``. An empty field is
-            then an empty string in a column of text.
+    Every call that reads files accepts this object as ``csv=``, and also accepts its fields as keyword arguments, which
+    take precedence. Each argument is also an attribute.
+
+    Args:
+        delimiter: The field separator, which is one ASCII character. By default it is detected from the header.
+        encoding: The name of any text encoding that Python knows.
+        skip_rows: The number of lines to skip before the header.
+        header: Whether the first row holds the column names. If not, they are ``_c0``, ``_c1`` and so on, as in Spark.
+        escape: The character that escapes a quote inside a quoted field. Spark writes a backslash, and most other
+            programs write a second quote. You must give it if the file has a backslash before a quote.
+        null_value: The unquoted text that means null, such as ``NULL`` or ``NA``. If it is set, an empty field in a
+            text column is an empty string.
+
+    Raises:
+        ValueError: The encoding is unknown, or the delimiter or the escape is not one usable ASCII character.
     """
 
     delimiter: str | None = None

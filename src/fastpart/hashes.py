@@ -54,7 +54,16 @@ def get_hash_kernel(function: Any) -> Rule | None:
 def spark_hash(
     *columns: Any, seed: int = 42, types: Types = None, out: NDArray[np.int32] | None = None
 ) -> NDArray[np.int32]:
-    """Return Spark SQL's ``hash(columns...)`` for each row.
+    """Return Spark SQL's ``hash(columns...)``, which is 32-bit Murmur3, for each row, as an int32 NumPy array.
+
+    Args:
+        *columns, types: The key columns and their types, as in `Partitioner.assign`.
+        seed: The hash's seed. Spark uses 42.
+        out: An int32 NumPy array to write the hashes into.
+
+    Raises:
+        TypeError: The hash does not support the key's type.
+        RefusedKeyError: A key has no defined hash, or does not fit ``types``.
 
     >>> fp.hashes.spark_hash(["Spark", None]).tolist()
     [228093765, 42]
@@ -65,7 +74,18 @@ def spark_hash(
 def spark_xxhash64(
     *columns: Any, seed: int = 42, types: Types = None, out: NDArray[np.int64] | None = None
 ) -> NDArray[np.int64]:
-    """Return Spark SQL's ``xxhash64(columns...)`` for each row. Spark never places rows by it.
+    """Return Spark SQL's ``xxhash64(columns...)`` for each row, as an int64 NumPy array.
+
+    Spark does not use this hash for partitioning.
+
+    Args:
+        *columns, types: The key columns and their types, as in `Partitioner.assign`.
+        seed: The hash's seed. Spark uses 42.
+        out: An int64 NumPy array to write the hashes into.
+
+    Raises:
+        TypeError: The hash does not support the key's type.
+        RefusedKeyError: A key has no defined hash, or does not fit ``types``.
 
     >>> fp.hashes.spark_xxhash64(["Spark"]).tolist()
     [-4294468057691064905]
@@ -80,7 +100,16 @@ def java_hash_code(
     types: Types = None,
     out: NDArray[np.int32] | None = None,
 ) -> NDArray[np.int32]:
-    """Return the JVM's ``hashCode`` for each row, with the options of `HashPartitioner`.
+    """Return the JVM's ``hashCode`` for each row, as an int32 NumPy array.
+
+    Args:
+        *columns, types: The key columns and their types, as in `Partitioner.assign`.
+        scala, time_api: As in `HashPartitioner`.
+        out: An int32 NumPy array to write the hashes into.
+
+    Raises:
+        TypeError: The hash does not support the key's type.
+        RefusedKeyError: A key has no defined hash, or does not fit ``types``.
 
     >>> fp.hashes.java_hash_code(["spark"]).tolist()
     [109638365]
@@ -91,7 +120,16 @@ def java_hash_code(
 def portable_hash(
     *columns: Any, python: str = "3.11", types: Types = None, out: NDArray[np.int64] | None = None
 ) -> NDArray[np.int64]:
-    """Return PySpark's ``portable_hash`` for each row, with the options of `PySparkPartitioner`.
+    """Return PySpark's ``portable_hash`` for each row, as an int64 NumPy array.
+
+    Args:
+        *columns, types: The key columns and their types, as in `Partitioner.assign`.
+        python: The workers' Python version, as in `PySparkPartitioner`.
+        out: An int64 NumPy array to write the hashes into.
+
+    Raises:
+        TypeError: The hash does not support the key's type.
+        RefusedKeyError: A key has no defined hash, or does not fit ``types``.
 
     >>> fp.hashes.portable_hash([1], [2]).tolist()
     [3430029580082870073]
@@ -100,7 +138,17 @@ def portable_hash(
 
 
 def non_negative_mod(values: Any, n: int, *, out: NDArray[np.int32] | None = None) -> NDArray[np.int32]:
-    """Return each integer modulo ``n``, in ``0..n-1`` whatever its sign.
+    """Return each integer modulo ``n`` as an int32 NumPy array. The results lie in ``0..n-1``, even for negative
+    values.
+
+    Args:
+        values: A column of integers.
+        n: The divisor, which must be positive.
+        out: An int32 NumPy array to write the results into.
+
+    Raises:
+        TypeError: The values are not integers.
+        RefusedKeyError: A value is null.
 
     >>> fp.hashes.non_negative_mod([-1, 201], 200).tolist()
     [199, 1]

@@ -30,10 +30,14 @@ _running = threading.local()
 
 
 def get_num_threads() -> int:
-    """Return how many threads one call may use.
+    """Return the number of threads that one call may use.
 
-    That is what `set_num_threads` chose, else ``FASTPART_NUM_THREADS``, else the CPUs open to this process, within a
-    container's quota and a Dask worker's threads.
+    This is the number given to `set_num_threads`, or else the environment variable ``FASTPART_NUM_THREADS``. Without
+    either, it is the number of CPUs available to this process, limited by a container's quota and by a Dask worker's
+    thread count.
+
+    Raises:
+        ValueError: ``FASTPART_NUM_THREADS`` is not a positive integer.
     """
     if _chosen_threads is not None:
         return _chosen_threads
@@ -61,7 +65,11 @@ def get_max_threads() -> int:
 
 
 def set_num_threads(count: int | None) -> None:
-    """Set how many threads one call may use; None restores the default. Results never depend on it."""
+    """Set the number of threads that one call may use, for the whole process. Results never depend on it.
+
+    Args:
+        count: The number of threads, or None to restore the default.
+    """
     global _chosen_threads
     _chosen_threads = None if count is None else check_count(count, "the number of threads", high=MAX_THREADS)
 

@@ -35,12 +35,26 @@ def balance(
     target_size: float | str | None = None,
     tolerance: float = 0.05,
 ) -> Plan:
-    """Group parents so that the groups' sizes are even. No group is empty, and the plan is repeatable.
+    """Group partitions or files so that the groups' total sizes are as even as possible.
 
-    Give ``num_groups``, or a ``target_size`` that only a group of one parent may pass. ``locations`` are as
-    for `coalesce`: to keep parents on their hosts, groups may pass the mean by ``tolerance``. With
-    ``keep_order`` the groups are contiguous and the largest is as small as it can be; locations then only
-    choose the hosts.
+    No group is empty, and the same arguments always give the same plan.
+
+    Args:
+        sizes: The size of each input, in any unit.
+        num_groups: The number of groups. There are never more than there are inputs.
+        locations: Each input's preferred hosts, as in `coalesce`.
+        keep_order: Whether each group must be a run of consecutive inputs. The largest group is then as small as
+            possible, and ``locations`` only decides each group's host.
+        target_size: The maximum size of a group, to give instead of ``num_groups``. An input that is larger gets a
+            group of its own.
+        tolerance: The fraction by which a group may exceed the mean size in order to keep inputs on their hosts.
+
+    Returns:
+        A `Plan`.
+
+    Raises:
+        ValueError: Both or neither of ``num_groups`` and ``target_size`` are given, a size is negative or not finite,
+            or ``sizes`` and ``locations`` differ in length.
 
     >>> fp.balance([8, 7, 1, 2, 3, 3], 2).sizes.tolist()
     [12, 12]

@@ -15,7 +15,9 @@ from fastpart.grouping.locations import Host, Locations
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """Which parents each group reads, and on which host. Only the planners make plans.
+    """A grouping of input (parent) partitions, as `coalesce`, `coalesce_adaptive` and `balance` return it.
+
+    ``len(plan)`` is the number of groups. Pass a plan to `Dataset.coalesce` to apply it.
 
     >>> plan = fp.coalesce([["a"], ["b"], ["a"], ["a", "b"], ["a"]], 2, balance_slack=1)
     >>> plan
@@ -36,17 +38,17 @@ class Plan:
 
     @cached_property
     def groups(self) -> list[list[int]]:
-        """Each group's parents, in the order that it reads them."""
+        """A list of the parent partition ids in each group, in the order in which the group reads them."""
         return [self._members[start:stop].tolist() for start, stop in pairwise(self._cuts.tolist())]
 
     @cached_property
     def hosts(self) -> list[Host | None]:
-        """Each group's host, or None."""
+        """Each group's preferred host, or None for a group that has none."""
         return list(self._hosts or [None] * len(self))
 
     @cached_property
     def assignment(self) -> NDArray[np.int32]:
-        """Each parent's group; -1 for an empty parent that `coalesce_adaptive` leaves out, as Spark does."""
+        """The group of each parent. It is -1 for an empty parent that `coalesce_adaptive` leaves out, as Spark does."""
         assignment = np.full(self._num_parents, -1, np.int32)
         assignment[self._members] = np.repeat(np.arange(len(self), dtype=np.int32), np.diff(self._cuts))
         assignment.flags.writeable = False
@@ -54,7 +56,7 @@ class Plan:
 
     @cached_property
     def sizes(self) -> NDArray[Any]:
-        """Each group's size: the sum of its parents' sizes if the plan has them, else their number."""
+        """Each group's total size or, if the plan was made without sizes, its number of parents."""
         if self._weights is None:
             sizes = np.diff(self._cuts)
         else:
@@ -64,13 +66,15 @@ class Plan:
 
     @property
     def imbalance(self) -> float:
-        """The largest group's size over the mean; 1.0 if there is nothing in any."""
+        """The largest group's size divided by the mean size. It is 1.0 if all groups are empty."""
         total = float(self.sizes.sum())
         return float(self.sizes.max()) * len(self) / total if total else 1.0
 
     @property
     def locality(self) -> float:
-        """The share, by size, of located parents that are on their group's host; 1.0 if there are none."""
+        """The fraction, by size, of the parents with preferred hosts that run on one of them. It is 1.0 if none has
+        any.
+        """
         if self._local is None:
             return 1.0
         located, local = self._local >= 0, self._local > 0
@@ -79,7 +83,13 @@ class Plan:
         return float(local.sum() / located.sum())
 
     def weigh(self, sizes: Any) -> Self:
-        """Return the same groups, with `sizes`, `imbalance` and `locality` measured by these parent sizes.
+        """Return a plan with the same groups, whose ``sizes``, ``imbalance`` and ``locality`` use the given sizes.
+
+        Args:
+            sizes: The size of each parent partition.
+
+        Raises:
+            ValueError: There is not exactly one size for each parent, or a size is negative or not finite.
 
         >>> fp.coalesce(4, 2).weigh([9, 7, 3, 1]).imbalance
         1.6

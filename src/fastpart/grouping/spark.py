@@ -16,12 +16,17 @@ from fastpart.grouping.plan import Plan, assign_hosts, contiguous_plan
 
 
 def coalesce(parents: Any, num_groups: int, *, balance_slack: float = 0.1) -> Plan:
-    """Return the groups and hosts that ``RDD.coalesce(num_groups)`` makes in Spark 3 and 4.
+    """Compute which partitions Spark's ``RDD.coalesce`` merges, and on which hosts, in Spark 3 and 4.
 
-    ``parents`` is a count, or each parent's hosts: lists of names, an Arrow list column, or a 2-D array of
-    host numbers padded with -1. There are never more groups than parents. A parent leaves its hosts for a
-    random group that is smaller by ``balance_slack`` times the number of parents: 0 favours balance, and 1
-    locality.
+    Args:
+        parents: The number of input partitions, or each one's preferred hosts. Hosts are lists of names, an Arrow list
+            column, or a 2-D array of host numbers that is padded with -1.
+        num_groups: The number of output partitions. There are never more than there are inputs.
+        balance_slack: Spark's trade-off between balance (0) and data locality (1). A partition leaves its preferred
+            hosts for a randomly chosen group if that group is smaller by this fraction of all input partitions.
+
+    Returns:
+        A `Plan`.
 
     >>> fp.coalesce(10, 3).groups
     [[0, 1, 2], [3, 4, 5], [6, 7, 8, 9]]
@@ -53,14 +58,22 @@ def coalesce(parents: Any, num_groups: int, *, balance_slack: float = 0.1) -> Pl
 def coalesce_adaptive(
     sizes: Any, advisory_size: int | str = 64 << 20, min_size: int | str = 1 << 20, min_partitions: int = 1
 ) -> Plan:
-    """Return the runs of shuffle partitions that Spark SQL's adaptive execution reads together.
+    """Compute which adjacent shuffle partitions Spark SQL's adaptive query execution (AQE) merges.
 
-    ``sizes`` holds each partition's bytes, or one such row for each shuffle of a join. Runs grow to
-    ``advisory_size``, or to less if that would leave fewer than ``min_partitions``, for which Spark takes the
-    cluster's cores by default. A run below ``min_size`` joins a neighbour.
+    Args:
+        sizes: Each partition's size in bytes. For a join, pass one row of sizes for each shuffle. These are the sizes
+            of Spark's compressed shuffle files, which are each task's "Shuffle Read Size" in a run with coalescing off.
+            The bytes that `skew` reports are Arrow's, and are often several times larger.
+        advisory_size: The size that a merged partition aims for (``spark.sql.adaptive.advisoryPartitionSizeInBytes``).
+        min_size: A merged partition that is smaller than this is joined to a neighbour.
+        min_partitions: The target size is lowered if it would leave fewer partitions than this. By default Spark uses
+            the number of cores in the cluster.
 
-    The bytes are those of Spark's own shuffle files, after compression: each task's "Shuffle Read Size" in a run with
-    coalescing off. `skew`'s bytes are Arrow's, and often several times as many.
+    Returns:
+        A `Plan`.
+
+    Raises:
+        ValueError: A size is negative, or is not a whole number.
 
     >>> fp.coalesce_adaptive([30, 30, 30, 5, 90, 0, 0, 3], advisory_size=64, min_size=10).groups
     [[0, 1], [2, 3], [4, 5, 6, 7]]
@@ -86,10 +99,18 @@ def coalesce_adaptive(
 def round_robin(
     num_rows: int, n: int, source: int = 0, batch: int = 1, *, first_row: int = 0, spark: str = "4"
 ) -> NDArray[np.int32]:
-    """Return where ``RDD.repartition(n)`` sends each row of input partition ``source``.
+    """Compute the partition to which Spark's ``RDD.repartition`` sends each row of one input partition.
 
-    Scala sends one row to each partition in turn. PySpark sends ten at a time, which is ``batch=10``. ``first_row`` is
-    the number of rows that came before these in their partition. ``spark`` is "4" or "3.5", which agree, or "3.3".
+    Args:
+        num_rows: The number of rows.
+        n: The number of output partitions.
+        source: The id of the input partition, which decides where the first row goes.
+        batch: How many consecutive rows go to the same partition: 1 in Scala, and 10 in PySpark.
+        first_row: The number of rows that precede these in the input partition.
+        spark: The Spark version: "4" or "3.5", which behave alike, or "3.3".
+
+    Returns:
+        An int32 NumPy array of partition ids.
 
     >>> fp.round_robin(6, 8, source=2).tolist()
     [0, 1, 2, 3, 4, 5]

@@ -58,10 +58,15 @@ class OpenTable(Protocol):
 
 
 class Dataset:
-    """Start from `from_table` or `read`. Each step checks its arguments and returns a new dataset; actions run them.
+    """A lazy, immutable table that is divided into partitions, like a Spark RDD of Arrow batches.
 
-    A step raises `ValueError` for an unknown column, `TypeError` for a type that it cannot take, and
-    `AmbiguousKeyError` for a key of text that reads as numbers or dates. An action raises what its task raised.
+    Create one with `from_table` or `read`. A transformation, such as `filter` or `join`, checks its arguments and
+    returns a new dataset. Nothing runs until you call an action: `collect`, `partitions`, `count`, `head`, `to_reader`
+    or `write`. Each action computes the dataset again.
+
+    A transformation raises `ValueError` for an unknown column, `TypeError` for an unsupported type, and
+    `AmbiguousKeyError` for a key that was read as text but looks like numbers or dates. An action raises the error of
+    the task that failed.
 
     >>> sales = fp.Dataset.from_table(pa.table({"shop": [1, 2, 3, 1], "amount": [5, 6, 7, 8]}), 2)
     >>> totals = sales.combine_by_key("shop", {"amount": "sum"}, fp.HashPartitioner(2))
@@ -82,14 +87,19 @@ class Dataset:
         hosts: Any = None,
         sizes: Any = None,
     ) -> "Dataset":
-        """Hold rows in memory, in even slices.
+        """Create a dataset by loading rows into memory and slicing them into partitions of equal size.
 
         Args:
-            table: A table, batch, frame, dict or stream, a list of those, a Polars LazyFrame, a pyarrow dataset or an
-                open `Table`.
-            num_partitions: By default one for each 250,000 rows, up to 200.
-            types: Casts columns by name, without loss or not at all.
-            hosts, sizes: One entry a partition, in the forms that `coalesce` and `balance` take.
+            table: A pyarrow table, batch, stream or dataset; a pandas or Polars DataFrame; a Polars LazyFrame; a dict
+                of columns; an open `Table`; or a list of these.
+            num_partitions: The number of partitions. The default is one for each 250,000 rows, up to 200.
+            types: A dict from column names to the types to cast them to.
+            hosts: Each partition's preferred hosts, in the form that `fastpart.coalesce` takes.
+            sizes: Each partition's size, for planning with `balance`. The default is its bytes.
+
+        Raises:
+            SchemaMismatchError: The items of a list have different columns or types.
+            RefusedKeyError: A value cannot be cast to ``types`` without loss.
         """
         return to_dataset(plan_table_scan(load_source(table, types), num_partitions, hosts, sizes))
 
@@ -108,23 +118,29 @@ class Dataset:
         sizes: Any = None,
         **csv_options: Unpack[CsvKeywords],
     ) -> "Dataset":
-        """Read files. Each is a partition, in the order of their names, and a large Parquet file is several.
+        """Create a dataset from Parquet, Arrow IPC, CSV, JSON Lines or text files.
 
-        A folder with a manifest is read as `Table.dataset` is, unless its partitions or its key's types are stated.
+        Each file becomes a partition, in the order of the file names, and a large Parquet file becomes several. A
+        bucketed table with a manifest gets one partition for each bucket, as in `Table.dataset`, unless you give
+        ``num_partitions``, ``hosts``, ``sizes`` or the key's types.
 
         Args:
-            path: A file, a folder, a glob or a list of those; or a PyIceberg table or an open `Table`.
-            num_partitions: Packs files and row groups into at most that many instead.
-            format: "parquet", "arrow", "csv", "json" (JSON Lines) or "text"; by default what the names or first bytes say.
-            types: Casts columns by name, without loss or not at all.
-            infer_types: Whether to infer the types of other CSV columns, which else stay text.
-            csv, csv_options: `CsvOptions`, whole or by member.
-            filesystem: The pyarrow or fsspec filesystem that holds ``path``.
-            hosts, sizes: One entry a partition. Files then stay whole.
+            path: A file, a folder, a glob or a list of these; a PyIceberg table; or an open `Table`.
+            num_partitions: If given, files and row groups are packed by size into at most this many partitions.
+            format: "parquet", "arrow", "csv", "json" (JSON Lines) or "text". By default it is detected from the file
+                names or their first bytes.
+            types: A dict from column names to the types to cast them to. A cast that would change a value is an error.
+            infer_types: Whether to infer the types of the CSV columns that ``types`` does not name, which takes one
+                more pass over the files. By default they are strings.
+            csv: A `CsvOptions`.
+            filesystem: The pyarrow or fsspec filesystem that holds ``path``. A local path or a URI needs none.
+            hosts, sizes: One entry for each partition, as in `from_table`. If either is given, no file is split.
+            **csv_options: The fields of `CsvOptions` as keywords: ``delimiter``, ``encoding``, ``skip_rows``,
+                ``header``, ``escape`` and ``null_value``.
 
         Raises:
-            FileNotFoundError: There is no such file.
-            ValueError: A file cannot be read, or the files do not agree.
+            FileNotFoundError: No file matches ``path``.
+            ValueError: A file cannot be read, or the files' schemas are incompatible.
         """
         reading = ReadOptions.of(format, csv, csv_options, infer_types, filesystem)
         keeps_buckets = num_partitions is None and hosts is None and sizes is None
@@ -138,36 +154,37 @@ class Dataset:
 
     @property
     def schema(self) -> pa.Schema:
+        """The pyarrow schema of the rows."""
         return self._node.schema
 
     @property
     def num_partitions(self) -> int:
-        """After `sort_by_key`, asking takes the sort's sample if no action has yet."""
+        """The number of partitions. After `sort_by_key`, reading this samples the keys, unless an action already has."""
         return self._node.num_partitions
 
     @property
     def partitioner(self) -> Partitioner | None:
-        """What placed the rows, if they are known to be where it puts their `keys`."""
+        """The `Partitioner` by which the rows are known to be partitioned, or None."""
         return resolve_partitioner(self._node.placement.rule) if self._node.placement else None
 
     @property
     def keys(self) -> list[str] | None:
-        """The columns that `partitioner` placed."""
+        """The key columns that ``partitioner`` was applied to, or None."""
         return list(self._node.placement.keys) if self._node.placement else None
 
     @property
     def hosts(self) -> Hosts | None:
-        """Each partition's preferred hosts, if its source stated any."""
+        """Each partition's preferred hosts, or None if the source was given none."""
         return self._node.hosts
 
     @property
     def sizes(self) -> NDArray[Any] | None:
-        """Each partition's bytes at its source, or the sizes stated there; None after a shuffle."""
+        """Each partition's size in bytes at the source, or the sizes given there. It is None after a shuffle."""
         return self._node.sizes
 
     @property
     def dependencies(self) -> list[Dependency]:
-        """One for each parent."""
+        """A `Dependency` for each parent dataset."""
         return list(self._dependencies)
 
     @cached_property
@@ -175,15 +192,30 @@ class Dataset:
         return [link.with_parent(to_dataset(link.parent)) for link in self._node.dependencies]
 
     def filter(self, expr: pc.Expression) -> "Dataset":
-        """Keep the rows for which the pyarrow expression ``expr`` is true. Files that can hold none are skipped."""
+        """Return a dataset of the rows that satisfy a condition.
+
+        Directly after `read`, the partition folders, buckets and Parquet row groups that cannot match are skipped.
+
+        Args:
+            expr: A boolean pyarrow expression, such as ``pc.field("amount") > 5``. Rows for which it is null are
+                dropped.
+        """
         return to_dataset(narrow.plan_filter(self._node, expr))
 
     def with_columns(self, /, **columns: pc.Expression) -> "Dataset":
-        """Add columns, or replace those of the same names. Each is a pyarrow expression of the present ones."""
+        """Return a dataset with columns added or replaced.
+
+        Args:
+            **columns: A pyarrow expression for each new column, by name. The expressions use the existing columns.
+        """
         return to_dataset(narrow.plan_with_columns(self._node, columns)) if columns else self
 
     def select(self, columns: Names) -> "Dataset":
-        """Keep ``columns``, in that order. Where no step needs the others, they are not read."""
+        """Return a dataset with only some of the columns. A column that no step needs is not read from the files.
+
+        Args:
+            columns: The names of the columns to keep, in the order that they should have.
+        """
         return to_dataset(narrow.plan_select(self._node, columns))
 
     def map_partitions(
@@ -194,30 +226,59 @@ class Dataset:
         with_index: bool = False,
         preserves_partitioning: bool = False,
     ) -> "Dataset":
-        """Replace each partition by what a function makes of it.
+        """Return a dataset in which each partition is replaced by the result of a function.
 
         Args:
-            f: Takes a ``pyarrow.RecordBatchReader``, and returns or yields batches, tables or frames.
-            schema: What they are cast to. Without it, ``f`` is called once now, on one batch of no rows.
-            with_index: Whether ``f`` takes the partition's id first.
-            preserves_partitioning: A promise that ``f`` changes no key.
+            f: A function that takes a partition as a ``pyarrow.RecordBatchReader``. It returns or yields pyarrow
+                batches or tables, or pandas or Polars DataFrames. It may run more than once on a partition, so it
+                should be deterministic.
+            schema: The schema that the results are cast to. Without it, ``f`` is called once immediately, on an empty
+                batch, to find the schema.
+            with_index: Whether ``f`` takes the partition id as its first argument.
+            preserves_partitioning: Whether the result keeps this dataset's partitioner. Pass True only if ``f`` changes
+                no key.
         """
         return to_dataset(
             narrow.plan_map_partitions(self._node, f, schema, with_index, preserves_partitioning)
         )
 
     def union(self, *others: "Dataset | OpenTable") -> "Dataset":
-        """Put the partitions end to end; if all are placed alike, join those of equal id and keep the partitioner."""
+        """Return a dataset with the rows of this dataset and of the others, including duplicates.
+
+        The partitions are concatenated. If all inputs have the same partitioner and keys, partitions with the same id
+        are combined instead, and the result keeps that partitioner.
+
+        Args:
+            *others: Datasets or open `Table` objects.
+
+        Raises:
+            ValueError: The inputs have different columns or types.
+        """
         return to_dataset(plan_union(list(map(_unwrap_dataset, (self, *others)))))
 
     def prune(self, keep: Callable[[int], object] | Iterable[int]) -> "Dataset":
-        """Keep the partitions whose id passes ``keep``, or is in it. The others are never read."""
+        """Return a dataset with only some of the partitions. The others are never read.
+
+        Args:
+            keep: The ids of the partitions to keep, or a function that takes an id and returns whether to keep it.
+
+        Raises:
+            ValueError: An id is out of range.
+        """
         return to_dataset(narrow.plan_prune(self._node, keep))
 
     def filter_by_range(self, lo: Any, hi: Any, by: Names | None = None) -> "Dataset":
-        """Keep the keys from ``lo`` to ``hi``, both included; None leaves an end open. ``by`` defaults to `keys`.
+        """Return a dataset of the rows whose keys lie in a range.
 
-        If a `RangePartitioner` placed those columns, only the partitions that can hold such keys are read.
+        If the dataset is partitioned on those columns by a `RangePartitioner`, only the partitions that overlap the
+        range are read.
+
+        Args:
+            lo, hi: The lowest and the highest key to keep. None leaves that end of the range open.
+            by: The key columns. The default is the dataset's ``keys``.
+
+        Raises:
+            ValueError: ``by`` is not given, and the dataset has no partitioner.
         """
         return to_dataset(narrow.plan_range_filter(self._node, lo, hi, by))
 
@@ -230,16 +291,30 @@ class Dataset:
         types: Types = None,
         serializer: str | Serializer = "arrow",
     ) -> "Dataset":
-        """Move each row to the partition of its key. The arguments are those of `Shuffle`.
+        """Return a dataset in which each row is in the partition of its key.
 
-        Nothing moves if an equal partitioner has placed the same columns, of the same types.
+        This needs a shuffle, unless an equal partitioner has already partitioned the same columns with the same types.
+
+        Args:
+            partitioner: A `Partitioner`, or a number of partitions for a `SqlHashPartitioner`.
+            by: The names of the key columns.
+            sort_by: The columns by which to sort each partition, as in `split`.
+            types: The key's types in the other system, as in `Partitioner.assign`.
+            serializer: How shuffled rows are stored outside memory: "arrow", "lz4", "zstd" or a `Serializer`.
         """
         return to_dataset(shuffles.plan_shuffle(self._node, partitioner, by, sort_by, types, serializer))
 
     def coalesce(self, n: int | Plan, shuffle: bool = False) -> "Dataset":
-        """Merge partitions into at most ``n`` as Spark does, by their hosts; or into the groups of a plan.
+        """Return a dataset with fewer partitions, by merging whole partitions as Spark's ``RDD.coalesce`` does.
 
-        The steps before it then run in only that many tasks. ``shuffle`` makes it `repartition`.
+        There is no shuffle, so the earlier steps of the same stage also run in only that many tasks.
+
+        Args:
+            n: The maximum number of partitions, or a `Plan` that says which partitions to merge.
+            shuffle: Whether to call `repartition` instead.
+
+        Raises:
+            ValueError: A plan does not cover exactly this dataset's partitions, or is given with ``shuffle=True``.
         """
         if not shuffle:
             return to_dataset(narrow.plan_coalesce(self._node, n))
@@ -248,7 +323,12 @@ class Dataset:
         return self.repartition(n)
 
     def repartition(self, n: int, *, serializer: str | Serializer = "arrow") -> "Dataset":
-        """Deal the rows round robin into ``n`` partitions, as ``RDD.repartition`` does in Scala."""
+        """Return a dataset whose rows are shuffled round robin, as ``RDD.repartition`` does in Scala.
+
+        Args:
+            n: The number of partitions.
+            serializer: How shuffled rows are stored outside memory: "arrow", "lz4", "zstd" or a `Serializer`.
+        """
         return to_dataset(shuffles.plan_repartition(self._node, n, serializer))
 
     def sort_by_key(
@@ -260,13 +340,18 @@ class Dataset:
         serializer: str | Serializer = "arrow",
         engine: Any = None,
     ) -> "Dataset":
-        """Sort all rows, stably and in Spark SQL's order, into even ranges. The first action samples their bounds.
+        """Return a dataset that is sorted across all of its partitions.
+
+        The sort is stable, and uses Spark SQL's ordering. The first action samples the keys to choose ranges of about
+        equal size.
 
         Args:
-            by, ascending: The key columns, and their direction.
-            n: The most partitions; by default as many as now.
-            serializer: As in `Shuffle`.
-            engine: Takes the sample, if the number of partitions or the partitioner is needed before an action.
+            by: The names of the columns to sort by.
+            n: The maximum number of partitions. The default is the current number.
+            ascending: Whether to sort in ascending order.
+            serializer: How shuffled rows are stored outside memory: "arrow", "lz4", "zstd" or a `Serializer`.
+            engine: A ``dask.distributed.Client`` that takes the sample if the partitioner or the number of partitions
+                is needed before any action. By default this process's threads take it.
         """
         return to_dataset(shuffles.plan_sort(self._node, by, n, ascending, serializer, Job.of(engine).sample))
 
@@ -279,10 +364,20 @@ class Dataset:
         map_side_combine: bool = True,
         serializer: str | Serializer = "arrow",
     ) -> "Dataset":
-        """Leave one row for each key. The arguments are those of `Shuffle`.
+        """Group the rows by key and aggregate them, and return a dataset with one row for each key.
 
-        ``partitioner`` defaults to the one that placed these keys or some of them, with no shuffle, or else to a
-        `SqlHashPartitioner`.
+        Args:
+            by: The names of the key columns.
+            aggregator: The aggregations, such as ``{"amount": "sum"}``. `Shuffle` lists the forms and the functions.
+            partitioner: A `Partitioner`, or a number of partitions for a `SqlHashPartitioner`. By default, a dataset
+                that is already partitioned by some or all of the keys keeps its partitioner and needs no shuffle. Any
+                other gets a `SqlHashPartitioner`.
+            map_side_combine: Whether to aggregate partially before the shuffle, which moves fewer rows when keys
+                repeat.
+            serializer: How shuffled rows are stored outside memory: "arrow", "lz4", "zstd" or a `Serializer`.
+
+        Raises:
+            SumOverflowError: During an action, a sum or a mean does not fit its result type.
         """
         return to_dataset(
             shuffles.plan_aggregation(self._node, by, aggregator, partitioner, map_side_combine, serializer)
@@ -298,15 +393,27 @@ class Dataset:
         right_by: Names | None = None,
         suffix: str = "_right",
     ) -> "Dataset":
-        """Join on equal keys as Spark SQL does: null matches nothing, NaN matches NaN, and -0.0 matches 0.0.
+        """Return the equi-join of this dataset with another.
+
+        Keys match as in Spark SQL: null matches nothing, NaN matches NaN, and -0.0 matches 0.0. Keys of different types
+        are widened to a common type without loss. A side is shuffled only if it is not already partitioned by
+        ``partitioner``.
 
         Args:
-            other: The right side: a Dataset or an open `Table`.
-            by, right_by: The keys; the right's have the same names by default. Unlike types are widened without loss.
-            partitioner: Only a side that it has not placed is shuffled. By default it is the wider of the sides' own,
-                which may have placed only some of the keys.
-            how: "inner", "left", "right" or "full"; or "semi" or "anti", for the left's rows that have a match or none.
-            suffix: Added to the right's names that clash.
+            other: The right side, which is a `Dataset` or an open `Table`.
+            by: The names of the left side's key columns.
+            partitioner: A `Partitioner`, or a number of partitions for a `SqlHashPartitioner`. By default the join
+                reuses the partitioner of the side with more partitions where it can, even one that covers only some of
+                the keys.
+            how: "inner", "left", "right" or "full". "semi" and "anti" keep the left rows that have a match, or that
+                have none.
+            right_by: The names of the right side's key columns. The default is ``by``.
+            suffix: The text that is appended to a right column's name if the left side has a column of that name.
+
+        Raises:
+            ValueError: A column is unknown, the sides have different numbers of keys, or the partitioner could separate
+                float keys that match.
+            TypeError: Two key columns have no common type.
         """
         return to_dataset(
             plan_join(self._node, _unwrap_dataset(other), by, right_by or by, partitioner, how, suffix)
@@ -324,26 +431,31 @@ class Dataset:
         schema: pa.Schema | None = None,
         partitioner: Partitioner | int | None = None,
     ) -> "Dataset":
-        """Call a function on each pair of partitions that hold the same keys, as Spark's ``zipPartitions`` does.
+        """Return the results of a function on each pair of partitions that hold the same keys.
 
-        The sides are partitioned as for `join`, so only a side that needs it is shuffled. Null keys meet too.
+        This is like Spark's ``zipPartitions``, but the sides are first co-partitioned as for `join`. Rows with null
+        keys are included.
 
-        Without ``sort_by``, rows are not sorted or grouped by key. A side that is not shuffled keeps its order, which
-        for a table is its sort order. A shuffled side's rows come in the order of their source partitions.
+        Without ``sort_by``, the rows are neither sorted nor grouped by key. A side that needs no shuffle keeps its
+        order, which for a table is its sort order. A shuffled side's rows come in the order of their source partitions.
 
         Args:
-            right: A Dataset or an open `Table`.
-            f: Takes the left's and the right's ``pyarrow.RecordBatchReader``, either of which may have no rows. It
-                returns or yields batches, tables or frames.
-            by, right_by: The keys; the right's have the same names by default. Unlike types reach ``f`` widened.
-            sort_by, right_sort_by: Columns by which each stream ascends, stably and with nulls first; the right's have
-                the same names by default. A table that is in that order is not sorted again.
-            schema: What the results are cast to. Without it, ``f`` is called once now, on batches of no rows.
+            right: The right side, which is a `Dataset` or an open `Table`.
+            f: A function that takes the left and the right partition, each as a ``pyarrow.RecordBatchReader`` that may
+                be empty. It returns or yields batches, tables or DataFrames.
+            by: The names of the left side's key columns.
+            right_by: The names of the right side's key columns. The default is ``by``. Keys of different types are
+                widened before ``f`` sees them.
+            sort_by: The columns by which to sort each left partition. The sort is stable and ascending, with nulls
+                first. A table that is already in that order is not sorted again.
+            right_sort_by: The same for the right side. The default is ``sort_by``.
+            schema: The schema that the results are cast to. Without it, ``f`` is called once immediately, on empty
+                batches, to find the schema.
             partitioner: As in `join`.
 
         Raises:
             ValueError: A column is unknown, or the sides have different numbers of keys.
-            TypeError: Two keys have no common type, or ``f`` is not a function.
+            TypeError: Two key columns have no common type, or ``f`` is not a function.
 
         >>> orders = fp.Dataset.from_table({"shop": [1, 2, 1]})
         >>> refunds = fp.Dataset.from_table({"shop": [1]})
@@ -356,11 +468,14 @@ class Dataset:
         return to_dataset(plan_zip(*sides, f, schema, partitioner, sort_by, right_sort_by or sort_by))
 
     def stages(self) -> Stages:
-        """Return the stages in running order."""
+        """Return a sequence with a `Stage` for each stage of the job, in running order. A notebook draws it as a graph."""
         return Stages(cut_stages(self._node))
 
     def explain(self) -> Explanation:
-        """Return each stage's operations and tasks as text, which a notebook shows as a graph. It reads no rows."""
+        """Return a string that lists each stage's operations and tasks, without reading any rows.
+
+        A notebook draws it as a graph.
+        """
         return Explanation.of(cut_stages(self._node))
 
     def partitions(
@@ -371,13 +486,22 @@ class Dataset:
         spill_dir: SpillDir = None,
         progress: ProgressOption = None,
     ) -> list[pa.Table]:
-        """Return one table for each partition.
+        """Compute the dataset, and return a list with one pyarrow table for each partition.
 
         Args:
-            engine: None for threads, or a ``dask.distributed.Client``.
-            memory_limit, spill_dir: Shuffles and sorts spill to the folder when together they pass the limit.
-            progress: True for a bar in a terminal or a notebook; or a function of a step's name and the share of it
-                that is done.
+            engine: A ``dask.distributed.Client`` to run on. By default the job runs on this process's threads.
+            memory_limit: The memory that the job may use, not counting the tables that it returns. Shuffles and sorts
+                spill to disk to stay within it. The default is half of the machine's or the container's memory.
+            spill_dir: The folder for rows that do not fit in memory. The default is the system's temporary folder.
+            progress: True for a progress bar, or a function that takes a step's name and the fraction of it that is
+                done.
+
+        Raises:
+            NotEnoughMemoryError: The cluster's workers have too little memory for the job.
+            RerunMismatchError: A task that was retried on the cluster produced different rows.
+
+        Warns:
+            MemoryLimitWarning: A single task needs more than ``memory_limit``.
         """
         with Job.open(engine, memory_limit, spill_dir, progress) as job:
             return actions.collect_partitions(self._node, job)
@@ -390,17 +514,32 @@ class Dataset:
         spill_dir: SpillDir = None,
         progress: ProgressOption = None,
     ) -> pa.Table:
-        """Return `partitions` as one table."""
+        """Compute the dataset, and return all of its rows as one pyarrow table, in partition order.
+
+        Args:
+            engine, memory_limit, spill_dir, progress: As in `partitions`.
+        """
         with Job.open(engine, memory_limit, spill_dir, progress) as job:
             return actions.collect_table(self._node, job)
 
     def count(self, engine: Any = None, **options: Unpack[JobOptions]) -> int:
-        """Return the number of rows. The options are those of `partitions`."""
+        """Compute the dataset, and return its number of rows.
+
+        Args:
+            engine: A ``dask.distributed.Client`` to run on. By default the job runs on this process's threads.
+            **options: ``memory_limit``, ``spill_dir`` and ``progress``, as in `partitions`.
+        """
         with Job.open(engine, **options) as job:
             return actions.count_rows(self._node, job)
 
     def head(self, n: int = 10, engine: Any = None, **options: Unpack[JobOptions]) -> pa.Table:
-        """Return the first ``n`` rows, and read little more. The options are those of `partitions`."""
+        """Return the first rows as a pyarrow table, reading little more than those rows need.
+
+        Args:
+            n: The maximum number of rows to return.
+            engine: A ``dask.distributed.Client`` to run on. By default the job runs on this process's threads.
+            **options: ``memory_limit``, ``spill_dir`` and ``progress``, as in `partitions`.
+        """
         with Job.open(engine, **options) as job:
             return actions.read_head(self._node, check_count(n, "n", low=0, high=2**63 - 1), job)
 
@@ -411,7 +550,11 @@ class Dataset:
         spill_dir: SpillDir = None,
         progress: ProgressOption = None,
     ) -> pa.RecordBatchReader:
-        """Return a stream of the rows, which threads compute as it is read. The options are those of `partitions`."""
+        """Return the rows as a ``pyarrow.RecordBatchReader``. This process's threads compute them as you read.
+
+        Args:
+            memory_limit, spill_dir, progress: As in `partitions`.
+        """
         return actions.open_reader(self._node, Job.of(None, memory_limit, spill_dir), progress)
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
@@ -431,19 +574,29 @@ class Dataset:
         spill_dir: SpillDir = None,
         progress: ProgressOption = None,
     ) -> int:
-        """Write a folder with one file for each partition, whole or not at all, and return the number of rows.
+        """Compute the dataset and write it to a folder, with one file for each partition, in one atomic commit.
+
+        To write a bucketed table, pass the dataset to `write_buckets` instead.
 
         Args:
-            path, filesystem: The folder, and the pyarrow or fsspec filesystem that holds it.
-            format: "parquet", "arrow", "csv" or "text"; by default the folder's extension, or else Parquet.
-            mode: "error", or "append" or "overwrite" for a folder that a dataset wrote.
-            compression: A codec of the format. The default is Snappy for Parquet, and else none.
-            delta_encoding: Whether Parquet may store integers as ``DELTA_BINARY_PACKED``, which some readers fail on.
-            engine, memory_limit, spill_dir, progress: As in `partitions`.
+            path: The folder to write to.
+            engine: A ``dask.distributed.Client`` to run on. By default the job runs on this process's threads.
+            format: "parquet", "arrow", "csv" or "text". The default is the folder's extension, or else Parquet.
+            mode: "error" refuses a folder that holds files. "append" and "overwrite" accept one that a dataset wrote.
+            compression: A codec that the format supports. The default is Snappy for Parquet, and none for the others.
+            delta_encoding: Whether integers may use Parquet's ``DELTA_BINARY_PACKED`` encoding, which some readers do
+                not support.
+            filesystem: The pyarrow or fsspec filesystem that holds ``path``. A local path or a URI needs none.
+            memory_limit, spill_dir, progress: As in `partitions`.
+
+        Returns:
+            The number of rows written.
 
         Raises:
-            FileExistsError: The folder holds files that ``mode`` may not touch.
-            ValueError: It holds other columns, or this dataset's source.
+            FileExistsError: The folder holds files that ``mode`` does not allow the write to change.
+            ValueError: The folder holds this dataset's source, or an append has different columns from its files.
+            RecoveryError: An earlier write was interrupted, and cannot be recovered safely.
+            TimeoutError: Another writer held the table's lock for too long.
             CommitUnknownError: The commit's outcome is unknown. After any other error, nothing has changed.
         """
         target = locate(path, filesystem)

@@ -38,7 +38,11 @@ class Spans(NamedTuple):
 
 
 class Dependency(ABC):
-    """A frozen link from a dataset to its ``parent``."""
+    """The base class of the immutable links that say which parent partitions each partition of a `Dataset` reads.
+
+    Attributes:
+        parent: The parent `Dataset`.
+    """
 
     parent: Any
 
@@ -52,9 +56,17 @@ class Dependency(ABC):
     @overload
     def get_parents(self, partitions: Sequence[int] | NDArray[Any]) -> pa.LargeListViewArray: ...
     def get_parents(self, partitions: Any) -> Any:
-        """Return the parent's partitions that one partition reads; for an array of them, an Arrow column of lists.
+        """Return the ids of the parent partitions that one or more partitions read.
 
-        The lists are views, so those of a shuffle, which are all the same, take the memory of one.
+        Args:
+            partitions: A partition id, or a list or array of ids.
+
+        Returns:
+            For one id, a list of ids. For several, a ``pyarrow.LargeListViewArray`` with one list for each. A shuffle's
+                lists are all equal, and share their memory.
+
+        Raises:
+            ValueError: An id is out of range.
 
         >>> dependency = fp.RangeDependency(fp.Dataset.from_table(pa.table({"a": [1]}), 2), 0, 3, 2)
         >>> dependency.get_parents(4), dependency.get_parents([2, 3, 4]).to_pylist()
@@ -98,11 +110,15 @@ class Dependency(ABC):
 
 
 class NarrowDependency(Dependency):
-    """Each partition reads a few known partitions of the parent, whole, so both can run in one task."""
+    """A dependency in which each partition reads a few whole parent partitions, so that no shuffle is needed."""
 
 
 class OneToOneDependency(NarrowDependency):
-    """Partition ``i`` reads the parent's partition ``i``."""
+    """A dependency in which partition ``i`` reads the parent's partition ``i``.
+
+    Args:
+        parent: The parent `Dataset`.
+    """
 
     def __init__(self, parent: Any) -> None:
         super().__init__(parent)
@@ -115,7 +131,19 @@ class OneToOneDependency(NarrowDependency):
 
 
 class RangeDependency(NarrowDependency):
-    """``length`` partitions from ``out_start`` read as many of the parent's from ``in_start``; others read none."""
+    """A dependency in which a range of partitions reads a range of the parent's, one to one, as in a union.
+
+    Partitions outside the range read nothing from this parent. Each argument is also an attribute.
+
+    Args:
+        parent: The parent `Dataset`.
+        in_start: The first partition of the range in the parent.
+        out_start: The first partition of the range in the child.
+        length: The number of partitions in the range.
+
+    Raises:
+        ValueError: The range runs past the parent's last partition.
+    """
 
     in_start: int
     out_start: int
@@ -143,9 +171,18 @@ class RangeDependency(NarrowDependency):
 
 
 class PruneDependency(NarrowDependency):
-    """Keeps some of the parent's partitions, in ascending order, and numbers them from 0.
+    """A dependency that keeps some of the parent's partitions, in ascending order, and renumbers them from 0.
 
-    ``keep`` is a function of the partition id, which is called now, or the ids themselves.
+    Args:
+        parent: The parent `Dataset`.
+        keep: The ids of the partitions to keep, or a function that takes an id and returns whether to keep it. The
+            function is called immediately.
+
+    Attributes:
+        kept: The ids of the parent partitions that are kept, as a NumPy array.
+
+    Raises:
+        ValueError: An id is out of range.
     """
 
     kept: RowIndices
@@ -223,9 +260,19 @@ class SplitDependency(NarrowDependency):
 
 
 class ShuffleDependency(Dependency):
-    """Each partition reads, from all of the parent's, the rows that ``partitioner`` gives it. A stage ends here.
+    """A dependency in which each partition reads its rows from every parent partition. It ends a stage.
 
-    The options are those of `Shuffle`. Without ``by``, rows are dealt round robin, as in ``repartition``.
+    The arguments before ``sort_by`` are also attributes.
+
+    Args:
+        parent: The parent `Dataset`.
+        partitioner: A `Partitioner`, or a number of partitions for a `SqlHashPartitioner`.
+        by: The names of the key columns. With None, rows are distributed round robin, as in `Dataset.repartition`.
+        serializer, key_ordering, aggregator, map_side_combine, sort_by, types: As in `Shuffle`.
+
+    Raises:
+        ValueError: A column is unknown, or the options contradict each other.
+        TypeError: The partitioner does not support the key's type.
     """
 
     by: tuple[str, ...]
@@ -278,7 +325,7 @@ class ShuffleDependency(Dependency):
 
     @property
     def schema(self) -> pa.Schema:
-        """The schema of the rows that come out."""
+        """The pyarrow schema of the shuffle's output."""
         return self.unsampled_spec.schema
 
     @property

@@ -13,13 +13,14 @@ Vertex = TypeVar("Vertex", bound=Hashable)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Stage:
-    """Operations that run together, with one task for each partition of the last of them.
+    """A group of operations that run together between shuffles, as `Dataset.stages` lists them.
 
     Attributes:
-        id: Its place in the running order.
-        parents: The stages that it waits for.
-        kind: Where its rows go: to a "shuffle", a "sample" for a sort's bounds, or the "result".
-        num_tasks, operations: The number of its tasks, and a label for each operation.
+        id: The stage's position in the running order, counted from 0.
+        parents: The stages that must finish before this one starts.
+        kind: What the stage produces: "shuffle" data, a "sample" for a sort's range bounds, or the "result".
+        num_tasks: The number of tasks, which is the number of partitions of the last operation.
+        operations: A label for each operation.
     """
 
     id: int

@@ -19,9 +19,14 @@ _CLASSES: dict[str, type["Partitioner"]] = {}  # The built-in partitioners, by t
 
 
 class Partitioner:
-    """A frozen rule that puts each key in one of ``num_partitions`` partitions.
+    """The base class of the rules that assign each key to a partition.
 
-    Equal partitioners place every key alike.
+    Use a subclass, such as `SqlHashPartitioner`. Partitioners are immutable, hashable and picklable, and equal
+    partitioners assign every key to the same partition. A subclass's options, such as ``scala`` or ``bounds``, can be
+    read as attributes.
+
+    Attributes:
+        num_partitions: The number of partitions. Their ids run from 0 to ``num_partitions - 1``.
     """
 
     num_partitions: int
@@ -52,11 +57,23 @@ class Partitioner:
     def assign(
         self, *columns: Any, types: Types = None, out: NDArray[np.int32] | None = None
     ) -> NDArray[np.int32]:
-        """Return the partition of each row, as an int32 array.
+        """Compute the partition id of every row.
 
-        A column is a NumPy array, a list, a pandas or Polars series or any Arrow array; a table stands for its columns.
-        ``types`` says what each column is in the other system, by Spark's type names or pyarrow's types; a cast that
-        would change a value is an error. The ids are written to ``out`` if it is given.
+        Args:
+            *columns: The key columns. Each is a NumPy array, a list, a pandas or Polars Series, or an Arrow array. A
+                table or a DataFrame stands for all of its columns.
+            types: The type that each column has in the other system, since an int and a bigint may hash differently.
+                Pass one type, a list with one for each column, or a dict by column name. A type is a Spark SQL name,
+                such as "bigint", or a pyarrow type. By default each column keeps its own type.
+            out: An int32 NumPy array with one element for each row, to write the ids into.
+
+        Returns:
+            An int32 NumPy array of partition ids.
+
+        Raises:
+            TypeError: The partitioner does not support the key's type.
+            RefusedKeyError: A key has no defined partition, or does not fit ``types``.
+            ValueError: There is no column, or the columns differ in length.
 
         >>> fp.SqlHashPartitioner(200).assign([1, 2, None], types="int").tolist()
         [43, 174, 42]
@@ -64,7 +81,16 @@ class Partitioner:
         return self._scheme.apply(self._kernel, read_keys(columns, types), out)
 
     def get_partition(self, key: Any, *, types: Types = None) -> int:
-        """Return one key's partition. A tuple is a key of several columns, and a Python int is a bigint.
+        """Return the partition id of a single key.
+
+        Args:
+            key: A Python value, or a tuple for a key of several columns. An int is a bigint unless ``types`` says
+                otherwise.
+            types: The key's types in the other system, as in `assign`.
+
+        Raises:
+            TypeError: The partitioner does not support the key's type.
+            RefusedKeyError: The key has no defined partition, or does not fit ``types``.
 
         >>> fp.SqlHashPartitioner(200).get_partition((1, "a"), types=["int", "string"])
         181
@@ -102,7 +128,11 @@ class Partitioner:
         return int(self.assign(*columns, types=types)[0])
 
     def to_json(self) -> str:
-        """Return a text form that `from_json` reads in this and every later release. It never holds code."""
+        """Return the partitioner as a JSON string, which `from_json` can read in this and every later release.
+
+        Raises:
+            TypeError: This is a `CustomPartitioner`. The JSON never holds code, so pickle it instead.
+        """
         import json
 
         return json.dumps(
@@ -111,7 +141,14 @@ class Partitioner:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
-        """Rebuild the partitioner that `to_json` described."""
+        """Return the partitioner that a JSON string describes.
+
+        Args:
+            text: The result of `to_json`.
+
+        Raises:
+            ValueError: The text does not describe a partitioner of this class, or it needs a later release of fastpart.
+        """
         import json
 
         try:

@@ -28,10 +28,18 @@ _NO_JIT_ADVICE = "CustomPartitioner(n, func, jit=False) calls the function as it
 
 
 class CustomPartitioner(Partitioner):
-    """Calls ``func`` with one value from each key column, for a partition in ``0..n-1``.
+    """A partitioner that calls your own function on each key.
 
-    numba compiles it and runs it on all threads, so keys must be numbers without nulls, and integers wrap at 64 bits
-    where Python's would grow. With ``jit=False`` it is called as it is, on any keys, with None for null.
+    Args:
+        n: The number of partitions.
+        func: A function that takes one value from each key column, and returns an integer in ``0..n-1``. A result
+            outside that range raises `RefusedKeyError`.
+        jit: Whether to compile the function with numba and run it on all threads. The keys must then be numbers without
+            nulls, and integers wrap around at 64 bits. With False, the function runs as ordinary Python on keys of any
+            type, and gets None for null.
+
+    Raises:
+        ImportError: ``jit`` is true, and numba is not installed.
 
     >>> fp.CustomPartitioner(4, lambda user, day: (user + day) % 4).assign([1, 2], [10, 10]).tolist()
     [3, 0]

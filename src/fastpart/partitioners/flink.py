@@ -16,9 +16,15 @@ _FLINK = Scheme(
 
 
 class FlinkPartitioner(Partitioner):
-    """The subtask, of ``n``, that the Java DataStream API's ``keyBy`` chooses. Several columns are a Flink tuple.
+    """The assignment of keys to subtasks by ``keyBy`` in Flink's Java DataStream API.
 
-    ``max_parallelism`` defaults to Flink's own choice for ``n``. A null key is an error, or -1 with ``unplaced=-1``.
+    Several columns are hashed as a Flink tuple.
+
+    Args:
+        n: The parallelism, up to 32,768.
+        max_parallelism: The number of key groups, from ``n`` to 32,768. The default is the one that Flink chooses for
+            ``n``.
+        unplaced: -1 gives a null key the id -1. By default a null key raises `RefusedKeyError`.
 
     >>> fp.FlinkPartitioner(7).get_partition("abc")
     6

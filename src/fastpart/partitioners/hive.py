@@ -21,7 +21,11 @@ _VERSIONS = {
 
 
 class HivePartitioner(Partitioner):
-    """The bucket of a ``CLUSTERED BY`` table whose ``bucketing_version`` is ``version``: 1 or 2.
+    """The bucketing of a Hive table that is declared with ``CLUSTERED BY``.
+
+    Args:
+        n: The number of buckets.
+        version: The table's ``bucketing_version`` property, 1 or 2.
 
     >>> fp.HivePartitioner(200, 2).get_partition("abc")
     177

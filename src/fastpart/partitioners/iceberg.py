@@ -13,7 +13,11 @@ _ICEBERG = Scheme(
 
 
 class IcebergPartitioner(Partitioner):
-    """Iceberg's ``bucket[n]`` of one column. A null is an error, or -1 with ``unplaced=-1``.
+    """Iceberg's ``bucket[n]`` partition transform, which takes one key column.
+
+    Args:
+        n: The number of buckets.
+        unplaced: -1 gives a null key the id -1. By default a null key raises `RefusedKeyError`.
 
     >>> fp.IcebergPartitioner(16).get_partition("iceberg")
     9

@@ -10,7 +10,12 @@ from fastpart.partitioners.base import Partitioner
 
 
 class PartitionIdPassthrough(Partitioner):
-    """The key is the partition id, and a null is 0. An id outside ``0..n-1`` is an error.
+    """A partitioner for keys that are already partition ids.
+
+    A null key goes to partition 0. An id outside ``0..n-1`` raises `RefusedKeyError`.
+
+    Args:
+        n: The number of partitions.
 
     >>> fp.PartitionIdPassthrough(4).assign([3, None]).tolist()
     [3, 0]
@@ -23,9 +28,16 @@ class PartitionIdPassthrough(Partitioner):
 
 
 class GridPartitioner(Partitioner):
-    """MLlib's partitioner of a matrix into rectangles, which are numbered down each column of them.
+    """Spark MLlib's ``GridPartitioner``, which divides a matrix into rectangles, numbered in column-major order.
 
-    A key is a cell ``(i, j)``, a cell with a third element that is ignored, or a partition id.
+    A key is a cell ``(i, j)``, a triple ``(i, j, k)`` whose last element is ignored, or a partition id.
+
+    Args:
+        rows, cols: The numbers of rows and columns in the matrix.
+        rows_per_part, cols_per_part: The numbers of rows and columns in each rectangle.
+
+    Raises:
+        ValueError: The grid would have more than 2^31 - 1 partitions.
 
     >>> fp.GridPartitioner(10, 7, 3, 2).get_partition((4, 5))
     9
@@ -58,7 +70,11 @@ class GridPartitioner(Partitioner):
 
     @classmethod
     def suggest(cls, rows: int, cols: int, n: int) -> Self:
-        """Return MLlib's grid of about ``n`` partitions.
+        """Return the `GridPartitioner` that MLlib chooses for a suggested number of partitions.
+
+        Args:
+            rows, cols: The numbers of rows and columns in the matrix.
+            n: The suggested number of partitions. The result may have more or fewer.
 
         >>> fp.GridPartitioner.suggest(1000, 999, 200).num_partitions
         225

@@ -17,10 +17,15 @@ _KAFKA = Scheme(
 
 
 class KafkaPartitioner(Partitioner):
-    """A producer's partition for a key that Java's stock serializers wrote.
+    """The partition that a Kafka producer chooses for a record's key.
 
-    ``algorithm`` is "murmur2" (Java's default), or librdkafka's "crc32" (``consistent``) or "fnv1a". Those two place a
-    null as the empty key. Under "murmur2" a null is an error, or -1 with ``unplaced=-1``.
+    The key is one column, encoded as Kafka's standard Java serializers encode it.
+
+    Args:
+        n: The number of partitions in the topic.
+        algorithm: "murmur2" for the Java producer, "crc32" for librdkafka's ``consistent`` partitioner, or "fnv1a" for
+            its ``fnv1a`` partitioner. The last two treat a null key as an empty one.
+        unplaced: Under "murmur2", -1 gives a null key the id -1. By default a null key raises `RefusedKeyError`.
 
     >>> fp.KafkaPartitioner(200).get_partition("abc")
     107

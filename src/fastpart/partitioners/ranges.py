@@ -48,13 +48,22 @@ class _Lookup(NamedTuple):
 
 
 class RangePartitioner(Partitioner):
-    """A key's partition is the number of bounds below it, counted from the end if not ``ascending``.
+    """Spark's range partitioning, which assigns keys by comparing them with sorted bounds.
 
-    ``bounds`` is any column of strictly ascending values; for several columns, a table or a list of tuples. ``order`` is
-    "jvm" (the RDD API's) or "sql" (``repartitionByRange``'s): they differ on nulls, on -0.0 and on text beyond U+FFFF.
+    A key's partition id is the number of bounds below it, so there is one more partition than there are bounds. Numeric
+    keys are compared exactly with bounds of any numeric type. Use `fit` or `sample` to compute the bounds from data.
 
-    ``ties`` says whether a key that equals a bound goes with the "lower" or the "higher" keys. By default it is as in
-    Spark: "higher" in a descending SQL order, and else "lower". Only that order can take "higher".
+    Args:
+        bounds: A column of strictly ascending values. For a key of several columns, pass a table or a list of tuples.
+        ascending: Whether partition 0 has the lowest keys. With False it has the highest, and the bounds still ascend.
+        order: "jvm" for the RDD API's ordering, or "sql" for that of ``repartitionByRange``. They differ on nulls, on
+            -0.0 and on characters beyond U+FFFF.
+        types: The types of the bounds, as in `Partitioner.assign`.
+        ties: Whether a key that equals a bound goes with the "lower" or the "higher" keys. The default follows Spark:
+            "higher" for a descending SQL order, and otherwise "lower". Only a descending SQL order accepts "higher".
+
+    Raises:
+        ValueError: The bounds do not strictly ascend.
 
     >>> fp.RangePartitioner([10, 20]).assign([5, 10, 11, 21]).tolist()
     [0, 0, 1, 2]
@@ -107,10 +116,19 @@ class RangePartitioner(Partitioner):
         order: str = "jvm",
         types: Types = None,
     ) -> Self:
-        """Return the partitioner that Spark builds for an RDD with these partitions, each a column or table of keys.
+        """Return the `RangePartitioner` that Spark builds by sampling an RDD, with the same bounds.
 
-        Spark seeds its sampling with two RDD ids: the input's, and ``sketch_rdd_id``, which is the context's next free
-        one (by default ``rdd_id + 1``). As in Spark, there may be fewer than ``n`` partitions.
+        Args:
+            partitions: A list with one column or table of keys for each partition of the RDD.
+            n: The number of partitions wanted. As in Spark, the result may have fewer.
+            rdd_id: The id of the input RDD, which Spark uses as a random seed.
+            sketch_rdd_id: The id of the RDD that Spark creates to take the sample, which is also a seed. It is the next
+                free id in the SparkContext, and defaults to ``rdd_id + 1``.
+            hint: The number of keys to sample for each output partition (Spark's ``samplePointsPerPartitionHint``).
+            ascending, order, types: As in `RangePartitioner`.
+
+        Raises:
+            TypeError: ``partitions`` is not a list of columns, or the keys' type has no ordering.
 
         >>> fp.RangePartitioner.sample(np.split(np.arange(1000), 4), 4, rdd_id=1).bounds.to_pylist()
         [244, 498, 747]
@@ -144,23 +162,23 @@ class RangePartitioner(Partitioner):
         memory_limit: int | str | None = None,
         spill_dir: str | os.PathLike[str] | None = None,
     ) -> Self:
-        """Return ``n`` even ranges, or fewer if there are fewer distinct keys.
+        """Return a `RangePartitioner` whose ranges hold nearly equal numbers of rows.
 
-        The largest holds at most 1.01 times the mean wherever repeated keys allow, and a hot key gets one of its own.
-        The same rows always give the same bounds.
+        The largest range holds at most 1.01 times the mean, as far as repeated keys allow, and a hot key gets a range
+        of its own. The same rows always give the same bounds.
 
         Args:
-            keys: A column, a tuple of columns, or any source of rows: a table, frame, dict, stream or list of those,
-                a Polars LazyFrame or a pyarrow dataset.
-            n: The number of partitions.
-            by: The source's key columns. Without it, they are all those that `assign` would take.
-            ascending, order, types: As for the class.
-            memory_limit, spill_dir: A stream's keys go to a file in ``spill_dir`` once they pass 64 MiB, or a
-                quarter of the limit.
+            keys: A column, a tuple of columns, or any source of rows that `Dataset.from_table` takes.
+            n: The number of partitions. The result has fewer if there are fewer distinct keys.
+            by: The names of the source's key columns. By default all of its columns form the key.
+            ascending, order, types: As in `RangePartitioner`.
+            memory_limit: The memory that the call may use. A stream's keys spill to disk once they exceed 64 MiB or a
+                quarter of this limit.
+            spill_dir: The folder for spilled keys. The default is the system's temporary folder.
 
         Raises:
-            TypeError: The keys have no order, or differ in type.
-            RefusedKeyError: A key has no place, or does not fit ``types``.
+            TypeError: The keys' type has no ordering, or differs between batches.
+            RefusedKeyError: A key has no defined partition, or does not fit ``types``.
 
         >>> fp.RangePartitioner.fit(np.arange(1, 101), 4).bounds.to_pylist()
         [25, 50, 75]

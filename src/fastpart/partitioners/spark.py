@@ -55,7 +55,12 @@ def build_portable_rule(count: int, python: str) -> tuple[Scheme, Rule]:
 
 
 class SqlHashPartitioner(Partitioner):
-    """Spark SQL's ``df.repartition(n, columns)`` and ``bucketBy``. The key's type matters: an int is not a bigint.
+    """Spark SQL's hash partitioning, as used by ``df.repartition(n, columns)`` and ``bucketBy``.
+
+    The key's type matters: the same number hashes differently as an int and as a bigint.
+
+    Args:
+        n: The number of partitions.
 
     >>> fp.SqlHashPartitioner(200).get_partition("Spark")
     165
@@ -67,11 +72,15 @@ class SqlHashPartitioner(Partitioner):
 
 
 class HashPartitioner(Partitioner):
-    """The RDD API's HashPartitioner on the JVM: ``hashCode``, modulo ``n``.
+    """The ``HashPartitioner`` of Spark's Scala and Java RDD API, which takes the key's ``hashCode`` modulo ``n``.
 
-    Several columns are a Scala tuple, whose hash differs between Scala 2.12 and 2.13. A decimal is a
-    java.math.BigDecimal. Dates and timestamps need ``time_api``: "java.time" (LocalDate, Instant) or "java.sql"
-    (Timestamp).
+    Several columns are hashed as a Scala tuple, and a decimal as a ``java.math.BigDecimal``.
+
+    Args:
+        n: The number of partitions.
+        scala: The job's Scala version, "2.12" or "2.13". They hash tuples differently.
+        time_api: The JVM classes of date and timestamp keys: "java.time" for ``LocalDate`` and ``Instant``, or
+            "java.sql" for ``Timestamp``. Without it, such keys raise `TypeError`.
 
     >>> fp.HashPartitioner(200).assign([1, -1, None], types="int").tolist()
     [1, 199, 0]
@@ -86,9 +95,12 @@ class HashPartitioner(Partitioner):
 
 
 class PySparkPartitioner(Partitioner):
-    """PySpark's ``rdd.partitionBy(n)``. Several columns are a tuple.
+    """The partitioning of PySpark's ``rdd.partitionBy(n)``. Several columns are hashed as a Python tuple.
 
-    ``python`` is the workers' version: 3.10 hashes text differently from later ones.
+    Args:
+        n: The number of partitions.
+        python: The workers' Python version, "3.10" or later. Python 3.10 hashes strings differently from later
+            versions.
 
     >>> fp.PySparkPartitioner(200).get_partition("spark")
     163
@@ -102,9 +114,13 @@ class PySparkPartitioner(Partitioner):
 
 
 class PythonPartitioner(Partitioner):
-    """The JVM half of PySpark's shuffle: a bigint is cut to 32 bits, and any other key goes by ``hashCode``.
+    """Spark's JVM class ``PythonPartitioner``, which handles the JVM side of a PySpark shuffle.
 
-    To place keys as ``rdd.partitionBy`` does, use `PySparkPartitioner`.
+    A bigint key is truncated to 32 bits, and any other key is hashed with ``hashCode``. To assign keys as
+    ``rdd.partitionBy`` does, use `PySparkPartitioner` instead.
+
+    Args:
+        n: The number of partitions.
 
     >>> fp.PythonPartitioner(200).get_partition(2**32 + 7)
     7

@@ -36,7 +36,20 @@ _INDEX = "__fastpart_index__"
 
 
 def assign(frame: Any, partitioner: Partitioner | int, by: Any, *, types: Types = None) -> Any:
-    """Return each row's id as a Dask series named "partition". ``by`` names columns, or the index."""
+    """Return a lazy Dask Series, named "partition", with the partition id of each row.
+
+    A key with no fixed partition, such as a null Kafka key, gets a null id.
+
+    Args:
+        frame: A Dask DataFrame.
+        partitioner: A `Partitioner`, or a number of partitions for a `SqlHashPartitioner`.
+        by: The names of the key columns, or of the index.
+        types: The key's types in the other system, as in `Partitioner.assign`.
+
+    Raises:
+        TypeError: The partitioner does not support the key's type, or Dask has converted the key's Python objects to
+            strings and ``types`` does not say what they were.
+    """
     partitioner = allow_unplaced(partitioner)
     key = _KeyReader(frame, by, partitioner.translate_types(types))
     meta = ids_as_series(key.assign(frame._meta, partitioner), partitioner, frame._meta.index)
@@ -46,10 +59,18 @@ def assign(frame: Any, partitioner: Partitioner | int, by: Any, *, types: Types 
 def repartition(
     frame: Any, partitioner: Partitioner | int, by: Any, *, types: Types = None, **shuffle_options: Any
 ) -> Any:
-    """Return the same rows and index, with exactly the keys of id ``i`` in partition ``i``.
+    """Return a Dask DataFrame with the same rows and index, in which partition ``i`` holds the keys whose id is ``i``.
 
-    Under ``unplaced=-1`` one more partition holds the rows with no place. Other options, such as
-    ``shuffle_method``, go to Dask's shuffle, which does not keep the order of rows.
+    Dask's shuffle does not keep the order of rows. If the partitioner has ``unplaced=-1``, an extra last partition
+    holds the rows whose id is -1.
+
+    Args:
+        frame, partitioner, by, types: As in `assign`.
+        **shuffle_options: Keyword arguments for Dask's ``DataFrame.set_index``, which does the shuffle, such as
+            ``shuffle_method``.
+
+    Raises:
+        TypeError: As in `assign`.
     """
     partitioner = as_partitioner(partitioner)
     key, meta = _KeyReader(frame, by, partitioner.translate_types(types)), frame._meta

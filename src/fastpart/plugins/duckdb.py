@@ -52,12 +52,20 @@ _AMBIGUOUS = re.compile(rf"\b({_AMBIGUOUS_NAMES})(?=[\[(),]|$)")  # A space woul
 def register(
     connection: Any, name: str, rule: Partitioner | int | Callable[..., Any], *, types: Types = None
 ) -> None:
-    """Add the SQL function ``name(key, ...)`` to a connection or cursor, replacing an earlier one.
+    """Add a SQL function ``name(key, ...)`` to DuckDB that computes a partition id or a hash.
 
-    ``rule`` is a partitioner, a count for Spark SQL's, or a function of `fastpart.hashes`. Arguments keep their SQL types, with no
-    implicit cast; ``types`` gives those that they have in the other system, in order.
+    The function runs as native code if the connection was opened with ``allow_unsigned_extensions``. Otherwise DuckDB
+    calls Python for each batch, which is much slower. Its arguments keep their SQL types, with no implicit cast.
 
-    It runs natively if the connection was made with ``allow_unsigned_extensions``, and else calls Python for each batch.
+    Args:
+        connection: A DuckDB connection or cursor.
+        name: The function's name. It replaces any function that was registered under that name before.
+        rule: A `Partitioner`, a number of partitions for a `SqlHashPartitioner`, or a hash function such as
+            `hashes.spark_hash`.
+        types: The key's types in the other system: one type, or a list in the order of the arguments.
+
+    Raises:
+        TypeError: ``types`` is a dict. SQL arguments have no names to match it by.
     """
     if not isinstance(name, str):
         raise TypeError(f"the function's name must be a string, got {name!r}")

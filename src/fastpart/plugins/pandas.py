@@ -25,15 +25,28 @@ pd = require("pandas", "pandas")
 @pd.api.extensions.register_dataframe_accessor("fastpart")
 @pd.api.extensions.register_series_accessor("fastpart")
 class Accessor:
-    """``by`` is column labels, index level names or whole columns. A series is its own key."""
+    """The ``.fastpart`` accessor of a pandas DataFrame or Series, as in ``frame.fastpart.assign(200, "id")``."""
 
     def __init__(self, data: Any) -> None:
         self._data = data
 
     def assign(self, partitioner: Partitioner | int, by: Any = None, *, types: Types = None) -> Any:
-        """Return each row's id as a series named "partition", with this index.
+        """Compute the partition id of each row.
 
-        The dtype is int32, or the nullable Int32 under a scheme that leaves some keys without a fixed place.
+        Args:
+            partitioner: A `Partitioner`, or a number of partitions for a `SqlHashPartitioner`.
+            by: The key, as column labels, names of index levels, or the columns themselves. A Series is its own key by
+                default.
+            types: The key's types in the other system, as in `Partitioner.assign`.
+
+        Returns:
+            A Series named "partition", with the same index. Its dtype is int32, or the nullable Int32 for a partitioner
+                that gives some keys no fixed partition. Those keys get a null id.
+
+        Raises:
+            ValueError: A column in ``by`` has a different index or length from the data.
+            TypeError: The partitioner does not support the key's type.
+            RefusedKeyError: A key has no defined partition, or does not fit ``types``.
         """
         partitioner = allow_unplaced(partitioner)
         return ids_as_series(
@@ -41,13 +54,23 @@ class Accessor:
         )
 
     def split(self, partitioner: Partitioner | int, by: Any = None, **options: Any) -> Parts:
-        """Return each partition's rows with their index, as `fastpart.split` does."""
+        """Split the data as `fastpart.split` does, and return a `Parts` sequence. The rows keep their index labels.
+
+        Args:
+            partitioner, by: As in `assign`.
+            **options: ``types`` and ``sort_by``, as in `fastpart.split`.
+        """
         return fp.split(self._data, partitioner, self._select_keys(by), **options)
 
     def skew(self, partitioner: Partitioner | int, by: Any = None, **options: Any) -> "SkewReport":
-        """Report how evenly the rows spread, as `fastpart.skew` does.
+        """Measure how evenly the rows spread over the partitions, as `fastpart.skew` does, and return a `SkewReport`.
 
-        Its bytes are those of whole rows if ``by`` names columns, and otherwise of the keys.
+        The report counts the bytes of whole rows if ``by`` names columns, and otherwise only those of the keys.
+
+        Args:
+            partitioner, by: As in `assign`.
+            **options: The keyword arguments of `fastpart.skew`, such as ``types``, ``memory_limit``, ``spill_dir`` and
+                ``progress``.
         """
         labels = by if isinstance(by, list | tuple) else [by]
         if self._data.ndim == 2 and all(isinstance(label, str) for label in labels):

@@ -30,13 +30,24 @@ pl = require("polars", "polars")
 
 @pl.api.register_expr_namespace("fastpart")
 class ExprNamespace:
+    """The ``.fastpart`` namespace of a Polars expression, as in ``pl.col("id").fastpart.assign(200)``."""
+
     def __init__(self, expr: Any) -> None:
         self._expr = expr
 
     def assign(self, partitioner: Partitioner | int, *more_keys: Any, types: Types = None) -> Any:
-        """Return an Int32 expression named "partition".
+        """Return an Int32 expression, named "partition", for the partition id of each row.
 
-        The key is every column of this expression, then those of ``more_keys``: names or expressions.
+        The key is every column of this expression, followed by ``more_keys``. A key with no fixed partition, such as a
+        null Kafka key, gets a null id.
+
+        Args:
+            partitioner: A `Partitioner`, or a number of partitions for a `SqlHashPartitioner`.
+            *more_keys: Further key columns, as names or expressions.
+            types: The key's types in the other system, as in `Partitioner.assign`.
+
+        Raises:
+            TypeError: One of ``more_keys`` is neither a name nor an expression.
         """
         partitioner = allow_unplaced(partitioner)
         keys = [self._expr, *(pl.col(key) if isinstance(key, str) else key for key in more_keys)]
@@ -88,16 +99,31 @@ def _call_through_python(partitioner: Partitioner, keys: list[Any], types: Types
 
 @pl.api.register_dataframe_namespace("fastpart")
 class FrameNamespace:
+    """The ``.fastpart`` namespace of a Polars DataFrame, as in ``frame.fastpart.split(200, "id")``."""
+
     def __init__(self, frame: Any) -> None:
         self._frame = frame
 
     def split(self, partitioner: Partitioner | int, by: Any, **options: Any) -> "Parts":
-        """Return each partition's rows, as `fastpart.split` does. ``by`` may hold expressions too."""
+        """Split the frame as `fastpart.split` does, and return a `Parts` sequence of Polars DataFrames.
+
+        Args:
+            partitioner: A `Partitioner`, or a number of partitions for a `SqlHashPartitioner`.
+            by: The key, as column names or Polars expressions.
+            **options: ``types`` and ``sort_by``, as in `fastpart.split`.
+        """
         keys: list[Any] = []
         for key in by if isinstance(by, list | tuple) else [by]:
             keys += self._frame.select(key).get_columns() if isinstance(key, pl.Expr) else [key]
         return fp.split(self._frame, partitioner, keys, **options)
 
     def skew(self, partitioner: Partitioner | int, by: Any, **options: Any) -> "SkewReport":
-        """Report how evenly the rows spread over the named key columns, as `fastpart.skew` does."""
+        """Measure how evenly the rows spread over the partitions, as `fastpart.skew` does, and return a `SkewReport`.
+
+        Args:
+            partitioner: A `Partitioner`, or a number of partitions for a `SqlHashPartitioner`.
+            by: The names of the key columns.
+            **options: The keyword arguments of `fastpart.skew`, such as ``types``, ``memory_limit``, ``spill_dir`` and
+                ``progress``.
+        """
         return fp.skew(self._frame, partitioner, by, **options)

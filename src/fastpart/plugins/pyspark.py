@@ -15,10 +15,14 @@ if not hasattr(functions, "arrow_udf"):
 
 
 def partition_udf(partitioner: Partitioner | int, *, types: Types = None) -> Any:
-    """Return an Arrow UDF from key columns to an int id. The executors need fastpart installed.
+    """Return a PySpark Arrow UDF that computes the partition id of its key columns.
 
-    Call it on columns or their names, or pass it to ``spark.udf.register``. ``types`` gives the keys' types
-    in the other system, in order.
+    Call the UDF on columns or column names, or pass it to ``spark.udf.register``. A key with no fixed partition gets a
+    null id. fastpart must be installed on the executors.
+
+    Args:
+        partitioner: A `Partitioner`, or a number of partitions for a `SqlHashPartitioner`.
+        types: The key's types in the other system, in the order of the UDF's arguments.
     """
     ids = arrow_ids(partitioner, types)
 

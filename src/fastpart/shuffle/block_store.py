@@ -32,7 +32,16 @@ Partitions = ContiguousPartitions | RoutedPartitions | SpilledPartitions
 
 
 class Stats(NamedTuple):
-    """What a shuffle has done so far. Bytes are as in memory, except for those spilled, which are as on disk."""
+    """A named tuple of counters for a `Shuffle`.
+
+    Attributes:
+        rows_in: The number of rows that were written.
+        rows_shuffled: The number of rows that were stored, after any map-side combining.
+        bytes_shuffled: The size of the stored rows in memory.
+        rows_spilled: The number of rows that were spilled to disk.
+        bytes_spilled: The size of the spilled rows on disk.
+        spills: The number of times that rows were spilled.
+    """
 
     rows_in: int
     rows_shuffled: int

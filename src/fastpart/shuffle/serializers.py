@@ -14,13 +14,22 @@ _ALIGNMENT_BYTES = 16
 
 @runtime_checkable
 class Serializer(Protocol):
-    """What a serializer of the user's own needs. Several threads may call it at once."""
+    """The protocol for a custom serializer of shuffled batches. Its methods must be thread-safe."""
 
     def dumps(self, batch: pa.RecordBatch) -> Any:
-        """Return bytes, or anything else with the buffer protocol."""
+        """Serialize a batch, and return bytes or any other object that supports the buffer protocol.
+
+        Args:
+            batch: The ``pyarrow.RecordBatch`` to serialize.
+        """
 
     def loads(self, data: Any, schema: pa.Schema) -> pa.RecordBatch:
-        """Return the batch that ``dumps`` was given."""
+        """Return the ``pyarrow.RecordBatch`` that `dumps` serialized.
+
+        Args:
+            data: A buffer with the bytes that `dumps` returned.
+            schema: The batch's pyarrow schema.
+        """
 
 
 @dataclass(frozen=True)

@@ -30,27 +30,34 @@ from fastpart.shuffle.writing import BlockWriter
 
 
 class Shuffle:
-    """Takes rows in any number of writes, and gives them back by partition; past ``memory_limit`` it spills.
+    """Partitions a stream of rows of any size, with optional sorting and aggregation, and spills to disk when needed.
 
-    Within a partition, rows come by ``source`` and then as they were written, unless they are sorted. Any number of
-    threads may write, and then read. A failure closes the shuffle. A pickle or a copy holds the settings and the
-    schema, and no rows.
+    Call `write` any number of times, and then read the partitions: `read` gives a stream, and ``shuffle[i]`` or
+    iteration gives pyarrow tables. Use it in a ``with`` block, or call `close`. Several threads may write at once, and
+    then read at once. Unless they are sorted, a partition's rows come in the order of their ``source`` numbers, and
+    then in the order in which they were written.
+
+    Any failure closes the shuffle. A pickled or copied shuffle has the same settings and schema, and no rows.
 
     Args:
-        partitioner: A partitioner, or a count for a `SqlHashPartitioner`.
-        by: The key columns. Without them, each write gives its own ids.
-        schema: The input's schema; by default the first batch's.
-        types: As in ``assign``. It decides only the placement.
+        partitioner: A `Partitioner`, or a number of partitions for a `SqlHashPartitioner`.
+        by: The names of the key columns. Without them, each write must give its own ``ids``.
+        schema: The pyarrow schema of the input. The default is that of the first batch.
+        types: The key's types in the other system, as in `Partitioner.assign`. The rows are not cast.
         key_ordering: "ascending" or "descending", to sort each partition by the key.
-        sort_by: Any columns of the output to sort by instead, as in `split`.
-        aggregator: Such as ``{"amount": "sum"}``. It leaves one row for each key.
-        map_side_combine: Whether to aggregate before rows are stored as well.
-        serializer: "arrow", "lz4", "zstd", or a `Serializer`.
-        memory_limit: Bytes, or a size such as "512MB"; by default half of the memory.
-        spill_dir: Where rows past the limit go; by default the temporary folder.
+        sort_by: Any output columns to sort each partition by instead, as in `split`.
+        aggregator: Aggregations that leave one row for each key, such as ``{"amount": "sum"}``, ``{"amount": ["min",
+            "max"]}`` or ``{"total": ("amount", "sum")}``. A function is "sum", "mean", "min", "max", "count" or an
+            `Aggregator`, and ``("*", "count")`` counts rows. A function alone applies to every column that is not a
+            key, and ``{}`` gives the distinct keys.
+        map_side_combine: Whether to aggregate partially before rows are stored, which saves memory and disk when keys
+            repeat.
+        serializer: How shuffled rows are stored outside memory: "arrow", "lz4", "zstd" or a `Serializer`.
+        memory_limit: The memory that the job may use. The default is half of the machine's or the container's memory.
+        spill_dir: The folder for rows that do not fit in memory. The default is the system's temporary folder.
 
     Raises:
-        ValueError: Options contradict each other, or name a column that ``schema`` lacks.
+        ValueError: The options contradict each other, or name a column that ``schema`` lacks.
 
     >>> sales = pa.table({"shop": [1, 2, 3, 1], "amount": [5, 6, 7, 8]})
     >>> with fp.Shuffle(fp.HashPartitioner(2), "shop", aggregator={"amount": "sum"}) as shuffle:
@@ -139,35 +146,41 @@ class Shuffle:
 
     @property
     def schema(self) -> pa.Schema | None:
-        """The schema of the partitions, once that of the input is known."""
+        """The pyarrow schema of the partitions, or None until the input's schema is known."""
         return None if self._bound_spec is None else self._bound_spec.schema
 
     @property
     def block_schema(self) -> pa.Schema | None:
-        """The schema of what `map_side` returns and `write_block` takes."""
+        """The pyarrow schema of the tables that `map_side` returns and `write_block` takes."""
         return None if self._bound_spec is None else self._bound_spec.block_schema
 
     @property
     def stats(self) -> Stats:
-        """The rows written, the rows and bytes shuffled and spilled, and the number of spills."""
+        """A `Stats` with the rows and bytes that have been shuffled and spilled so far."""
         return self._store.stats
 
     @property
     def sizes(self) -> RowIndices:
-        """How many rows were shuffled to each partition, before it was aggregated. Asking ends the writing."""
+        """The number of rows shuffled to each partition, before the final aggregation. Reading it calls `finish`."""
         return self.finish()._store.sizes.copy()
 
     def write(self, data: Any, *, source: int = 0, ids: Any = None) -> Self:
-        """Copy rows in, and return the shuffle.
+        """Copy rows into the shuffle, and return the shuffle.
 
         Args:
-            data: A table, batch, frame, dict or stream, an iterable of those, a Polars LazyFrame or a pyarrow dataset.
-            source: The writer's number. Threads that write at once should each give their own.
-            ids: Overrides the partitioner: one partition for all rows or, for a single table, one for each row.
+            data: A pyarrow table, batch, stream or dataset; a pandas or Polars DataFrame; a Polars LazyFrame; a dict of
+                columns; or an iterable of these.
+            source: A number that identifies the writer, and decides the order of rows in a partition. Give each
+                concurrent thread its own.
+            ids: Partition ids to use instead of the partitioner's: one id for all rows or, for a single table, one for
+                each row.
 
         Raises:
-            TypeError, ValueError: The columns differ from earlier ones, or a key is refused.
-            OSError: Rows cannot be spilled.
+            SchemaMismatchError: The columns or types differ from those of earlier writes.
+            TypeError: The partitioner does not support the key's type.
+            RefusedKeyError: A key has no defined partition, or does not fit ``types``.
+            ValueError: The shuffle has already been read, finished or closed.
+            OSError: Rows could not be spilled to disk.
         """
         with self._writing(source):
             tables = self._read_input(data, must_be_one_table=hasattr(ids, "__len__"))
@@ -181,7 +194,19 @@ class Shuffle:
         return self
 
     def map_side(self, data: Any, ids: Any = None) -> tuple[pa.Table, Ids]:
-        """Return the block that `write` would store for a table, and each of its rows' partition. Nothing is kept."""
+        """Do the first half of `write`: compute the partition ids and any partial aggregation, but store nothing.
+
+        Use it with `write_block` when the two halves run in different processes.
+
+        Args:
+            data, ids: As in `write`.
+
+        Returns:
+            A pyarrow table with the schema ``block_schema``, and the partition id of each of its rows.
+
+        Raises:
+            ValueError: ``data`` holds no table.
+        """
         tables = list(self._read_input(data, must_be_one_table=False))
         if not tables:
             raise ValueError("map_side needs a table")
@@ -190,7 +215,16 @@ class Shuffle:
         return self._bind_if_unbound(table.schema).map(table, row_ids)
 
     def write_block(self, block: pa.Table | pa.RecordBatch, ids: Any, *, source: int = 0) -> Self:
-        """Add rows that `map_side` made, perhaps in another process, with one partition for all or for each."""
+        """Do the second half of `write`: store rows that `map_side` returned, and return the shuffle.
+
+        Args:
+            block: A table or batch with the schema ``block_schema``.
+            ids: One partition id for all rows, or one for each row.
+            source: As in `write`.
+
+        Raises:
+            ValueError: The shuffle does not know its input's schema yet, or no longer accepts rows.
+        """
         with self._writing(source):
             if self._bound_spec is None or self._writer is None:
                 raise ValueError("write_block needs the schema of the input; pass it to Shuffle as schema=")
@@ -201,7 +235,11 @@ class Shuffle:
         return self
 
     def finish(self) -> Self:
-        """End the writing, as the first read would. Rows that were not spilled are put in order now."""
+        """End the writing, group the rows in memory by partition, and return the shuffle. The first read calls this.
+
+        Raises:
+            ValueError: A write is still in progress, or the shuffle is closed.
+        """
         with self._lock:
             self._check_open()
             if self._active_writes:
@@ -213,7 +251,19 @@ class Shuffle:
         return self
 
     def read(self, partition: int) -> pa.RecordBatchReader:
-        """Return a stream of one partition. After a spill, reading them in rising order is quickest."""
+        """Return one partition as a ``pyarrow.RecordBatchReader``.
+
+        A partition can be read any number of times. After a spill, reading the partitions in ascending order is
+        fastest.
+
+        Args:
+            partition: The partition id.
+
+        Raises:
+            IndexError: There is no such partition.
+            ValueError: A write is still in progress, or the shuffle is closed.
+            SumOverflowError: A sum or a mean does not fit its result type.
+        """
         rows = self._read_partition(partition)
         if isinstance(rows, pa.Table):
             return rows.to_reader()
@@ -239,7 +289,7 @@ class Shuffle:
                 yield self[partition]
 
     def close(self) -> None:
-        """Free the rows and remove the temporary files. Tables that were read stay valid."""
+        """Free the shuffle's memory and remove its temporary files. Tables that were already read stay valid."""
         self._is_closed, self._partitions = True, None
         if self._writer is not None:
             self._writer.close()

@@ -15,14 +15,18 @@ from fastpart.shuffle.routing import Routing, count_parts
 
 
 class Parts(Sequence[Any]):
-    """The result of `split`. Each part is a view of one moved copy of the rows, made when it is asked for."""
+    """The result of `split`: a sequence with one table for each partition.
+
+    The parts are slices of one reordered copy of the rows, so keeping any part keeps that whole copy in memory. To
+    pickle them, convert the sequence to a list first.
+    """
 
     def __init__(self, slicer: Slicer, bounds: RowIndices) -> None:
         self._slicer, self._bounds = slicer, bounds
 
     @property
     def sizes(self) -> RowIndices:
-        """The number of rows in each part."""
+        """The number of rows in each part, as a NumPy array."""
         return np.diff(self._bounds)
 
     def __len__(self) -> int:
@@ -55,22 +59,28 @@ def split(
     types: Any = None,
     sort_by: SortBy | None = None,
 ) -> Parts:
-    """Return the rows of each partition, in their order, as the same kind of table as ``data``.
+    """Split a table that is in memory into one table for each partition.
 
-    Every partition has a part, even an empty one. Under ``unplaced=-1`` one more part holds the rows with no place.
+    Rows keep their order within a partition. For data that is larger than memory, use `Shuffle`.
 
     Args:
-        data: A pyarrow table, batch or stream or an open `Table` (whose parts are pyarrow tables), a pandas or
-            Polars frame, a NumPy array, or one column of any of them.
-        partitioner: A partitioner, or a count for a `SqlHashPartitioner`.
-        by: The key, as column names or as columns. A lone column is its own key.
-        types: As in ``assign``. It decides only the placement.
-        sort_by: A name, or a list of names and ``(name, "descending")`` pairs. It sorts each part as Spark SQL
-            would, and ties keep their order.
+        data: A pyarrow table, batch or stream; an open `Table`; a pandas or Polars DataFrame; a NumPy array; or a
+            single column.
+        partitioner: A `Partitioner`, or a number of partitions for a `SqlHashPartitioner`.
+        by: The key, as column names or as the columns themselves. If ``data`` is a single column, it is its own key.
+        types: The key's types in the other system, as in `Partitioner.assign`. The rows are not cast.
+        sort_by: The columns by which to sort each part: a name, or a list of names and ``(name, "descending")`` pairs.
+            The sort is stable, and uses Spark SQL's ordering.
+
+    Returns:
+        A `Parts` sequence with one part for each partition, including the empty ones. Each part has the same type as
+            ``data``, except that a stream or a `Table` gives pyarrow tables. If the partitioner has ``unplaced=-1``, an
+            extra last part holds the rows whose id is -1.
 
     Raises:
-        TypeError: The partitioner cannot take the key's type.
-        RefusedKeyError: A key has no certain partition.
+        TypeError: The partitioner does not support the key's type.
+        RefusedKeyError: A key has no defined partition, or does not fit ``types``.
+        ValueError: A column is unknown, or the key's length differs from the data's.
 
     >>> table = pa.table({"id": [1, 2, 3, 4, 5], "name": list("abcde")})
     >>> parts = fp.split(table, fp.HashPartitioner(2), by="id", sort_by=[("name", "descending")])

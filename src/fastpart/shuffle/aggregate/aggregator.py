@@ -48,13 +48,20 @@ _compile_lock = threading.Lock()
 
 
 class Aggregator:
-    """Combines each key's values with three functions, as Spark's ``combineByKey`` does.
+    """A custom aggregation in the form of Spark's ``combineByKey``, compiled with numba.
 
-    ``create_combiner(value)`` starts a key's combiner, ``merge_value(combiner, value)`` adds a later value, and
-    ``merge_combiners(earlier, later)`` joins two. ``finish(combiner)``, if given, makes the result. A value is an
-    int64, uint64, float64 or bool, and nulls are skipped. A combiner or a result is a number or a tuple of numbers.
+    Use it wherever a function name such as "sum" is accepted. Each value is an int64, uint64, float64 or bool, and
+    nulls are skipped. A combiner, which is the running state for one key, is a number or a tuple of numbers, and so is
+    a result. Values arrive in row order, so the functions must be associative but need not be commutative.
 
-    Values arrive in the order of their rows, so the functions need not commute, but they must be associative.
+    The functions are compiled when the aggregator is first used. That raises `ImportError` if numba is not installed,
+    and `TypeError` if numba cannot compile them.
+
+    Args:
+        create_combiner: A function that makes a combiner from a key's first value.
+        merge_value: A function that takes a combiner and the next value, and returns the new combiner.
+        merge_combiners: A function that takes an earlier and a later combiner, and returns their combination.
+        finish: A function that turns the final combiner into the result. By default the combiner is the result.
 
     >>> spread = fp.Aggregator(
     ...     lambda v: (v, v),

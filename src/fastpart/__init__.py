@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # A layer loads on first use, so that assigning a key does not pay for Parquet, the shuffle or Dask.
 _LAYERS = {

@@ -9,8 +9,10 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +26,8 @@ FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 BLOCK = re.compile(r"^( *)```(pycon|console)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 # A command with its continuation lines, then its output up to the next prompt.
 COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
+FENCED_CODE = re.compile(r"```.*?```", re.DOTALL)
+HEADING = re.compile(r"^ {0,3}#{1,6} +(.+?)(?: +#+)? *$", re.MULTILINE)
 NEEDS_SPARK = re.compile(r"^\s*(>>> )?(from|import) (pyspark|fastpart\.plugins\.pyspark)\b", re.MULTILINE)
 
 
@@ -115,8 +119,55 @@ def test_example_script(script, monkeypatch):
     runpy.run_path(copy, run_name="__main__")
 
 
-@pytest.mark.parametrize("page", having(r"\]\(", [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]))
+def list_anchors(markdown):
+    """Return the anchors that GitHub gives a page's headings."""
+    anchors = []
+    for heading in HEADING.findall(FENCED_CODE.sub("", markdown)):
+        # Code is shown as it is. Elsewhere, a link's target, an HTML tag and the underscores of emphasis are not shown.
+        text = re.sub(r"`([^`]*)`|\]\([^)]*\)|<[^>]*>|\b_+(\w.*?)_+\b", r"\1\2", heading)
+        anchor = slug = re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-")
+        repeats = 0
+        while anchor in anchors:
+            repeats += 1
+            anchor = f"{slug}-{repeats}"
+        anchors.append(anchor)
+    return anchors
+
+
+@cache
+def read_anchors(page):
+    return list_anchors(page.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize(
+    ("markdown", "anchors"),
+    [
+        ("## Hive's layout, in Spark 4.1", ["hives-layout-in-spark-41"]),
+        ("### When `types=` is required ###", ["when-types-is-required"]),
+        ("# `Table.__len__` & `<id>`", ["table__len__--id"]),
+        ("# _Look-up_ by [num_buckets](buckets.md#write)", ["look-up-by-num_buckets"]),
+        ("# Größe", ["größe"]),
+        ("# Write\n## Write\n## Write", ["write", "write-1", "write-2"]),
+        ("```python\n# A comment\n```\n#tag", []),
+    ],
+)
+def test_anchors_follow_githubs_rules(markdown, anchors):
+    assert list_anchors(markdown) == anchors
+
+
+@pytest.mark.parametrize(
+    "page",
+    sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]),
+    ids=lambda page: page.relative_to(ROOT).as_posix(),
+)
 def test_links_lead_to_files(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    prose = re.sub(r"`[^`\n]*`", "", FENCED_CODE.sub("", page.read_text(encoding="utf-8")))
+    broken = []
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)", prose):
+        path, _, anchor = unquote(link).partition("#")
+        target = page.parent / path if path else page
+        if not target.exists():
+            broken.append(f"{link}: no such file")
+        elif anchor and target.suffix == ".md" and anchor not in read_anchors(target):
+            broken.append(f"{link}: no such heading")
+    assert not broken, "\n".join(broken)

@@ -69,7 +69,7 @@ _LAYERS = {
     "shuffle.block_store": ["Stats"],
     "shuffle.splitting": ["Parts", "split"],
     "skewness.measure": ["skew"],
-    "skewness.report": ["Advice", "HotKey", "SkewReport"],
+    "skewness.report": ["Advice", "BucketAdvice", "HotKey", "SkewReport"],
 }
 _HOMES = {name: layer for layer, names in _LAYERS.items() for name in names}
 
@@ -142,6 +142,7 @@ if TYPE_CHECKING:
     from fastpart.shuffle.splitting import split as split
     from fastpart.skewness.measure import skew as skew
     from fastpart.skewness.report import Advice as Advice
+    from fastpart.skewness.report import BucketAdvice as BucketAdvice
     from fastpart.skewness.report import HotKey as HotKey
     from fastpart.skewness.report import SkewReport as SkewReport
 else:

@@ -25,7 +25,7 @@ def test_null_keys_are_set_aside():
 def test_one_pass_compares_counts(tmp_path):
     reports = fp.skew(iter([pa.table({"k": KEYS})]), [4, fp.HashPartitioner(7), 64], "k")
     alone = [fp.skew(pa.table({"k": KEYS}), rule, "k") for rule in (4, fp.HashPartitioner(7), 64)]
-    assert [each.to_dict() for each in reports] == [each.to_dict() for each in alone]
+    assert [each.to_dict() | {"moved": 0} for each in reports] == [each.to_dict() for each in alone]
     pq.write_table(pa.table({"k": KEYS}), tmp_path / "in.parquet")
     printed = CliRunner().invoke(
         cli, ["skew", str(tmp_path / "in.parquet"), "--by", "k", "-n", "4,64", "--json"]

@@ -307,11 +307,11 @@ def choose_partitioner(
         else:
             partitioner = build(require_count(count))
     check_keys(source, source.keys, settings["key_types"], partitioner)
-    _announce(source, scheme, partitioner.num_partitions)
+    announce(source, scheme, partitioner.num_partitions)
     return partitioner
 
 
-def _announce(source: "Files", scheme: str, count: int) -> None:
+def announce(source: "Files", scheme: str, count: int) -> None:
     """Say on stderr what decides the answer, since another scheme or type gives other partitions."""
     from fastpart.keys import spark_type_name
 

@@ -2,7 +2,8 @@
 
 import json
 import sys
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,6 +11,9 @@ from fastpart._checks import require
 from fastpart._runtime.progress import open_progress
 from fastpart.cli import options
 from fastpart.cli.terminal import show
+
+if TYPE_CHECKING:
+    from fastpart.skewness.report import SkewReport
 
 
 @click.command(short_help="Show how evenly rows spread, why, and what would help.")
@@ -23,47 +27,115 @@ from fastpart.cli.terminal import show
     help="The number of partitions, or several to compare.",
 )
 @options.partitioner_options
+@click.option(
+    "--target-size",
+    metavar="SIZE",
+    help="Recommend a bucket count that keeps each bucket within this size as Parquet, such as 128MB.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the report, with every partition, as JSON.")
 @click.option("--plot", metavar="FILE", help="Also draw it, as .png, .svg or .pdf.")
 @options.memory_options
 @options.reading_options
 def skew(
-    sources: tuple[str, ...], by: tuple[str, ...], as_json: bool, plot: str | None, **settings: Any
+    sources: tuple[str, ...],
+    by: tuple[str, ...],
+    target_size: str | None,
+    as_json: bool,
+    plot: str | None,
+    **settings: Any,
 ) -> None:
     """Show the rows and bytes in each partition of SOURCE, its hot keys, the cause of any skew, and a cure.
 
+    Give --scheme or -n several values, separated by commas, to compare every scheme at every count with the first.
     A SOURCE of - is standard input.
 
     \b
-    Example:
+    Examples:
       fastpart skew orders.csv --by customer -n 200 --plot skew.png
+      fastpart skew orders.csv --by customer --scheme kafka,spark-sql -n 200,256
+      fastpart skew orders.csv --by customer --target-size 128MB
     """
     from fastpart.io.storage.location import locate
     from fastpart.skewness import measure
-    from fastpart.skewness.report import format_comparison
 
-    given = settings["count"]
-    counts = [None] if given is None else [click.INT.convert(each, None, None) for each in given.split(",")]
-    if plot and len(counts) > 1:
-        raise click.UsageError("--plot draws one count; give -n only that")
+    choices = _list_choices(settings)
+    chooses_count = settings["count"] is None and settings["saved"] is None
+    if chooses_count and target_size is None:
+        raise click.UsageError(
+            "give the number of partitions with -n, a --partitioner file, or --target-size"
+        )
+    if chooses_count and len(choices) > 1:
+        raise click.UsageError("to compare several schemes, give the number of partitions with -n")
+    if plot and len(choices) > 1:
+        raise click.UsageError("--plot draws one report; give only one scheme and one count")
     rows = options.open_keyed(sources, by, settings)
     if plot:  # Before the work, not after it.
         require("matplotlib", "plot")
         rows.check_apart_from(locate(plot))
     with open_progress(True) as progress:
-        rules = [options.choose_partitioner(rows, settings | {"count": count}, progress) for count in counts]
-        reports = measure.skew(
+        run = partial(
+            measure.skew,
             rows,
-            rules,
-            rows.keys,
+            by=rows.keys,
+            target_size=target_size,
             types=settings["key_types"],
             memory_limit=settings["memory_limit"],
+            spill_dir=settings["spill_dir"],
             progress=progress,
         )
+        if chooses_count:
+            reports = [run(settings["scheme"])]
+            options.announce(rows, settings["scheme"] or "spark-sql", len(reports[0].sizes))
+        else:
+            reports = run([options.choose_partitioner(rows, settings | each, progress) for each in choices])
     if plot:
         reports[0].plot(plot)
-    block = "█" if "utf" in (sys.stdout.encoding or "").lower() else "#"
-    if len(reports) > 1:
-        show(json.dumps([each.to_dict() for each in reports]) if as_json else format_comparison(reports))
+    _print_reports(reports, [each["scheme"] or "spark-sql" for each in choices], as_json)
+
+
+def _list_choices(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return each of the schemes with each of the counts. An option that was not given is None."""
+    schemes: list[str | None] = [None]
+    counts: list[int | None] = [None]
+    if settings["scheme"] is not None:
+        schemes = [scheme.strip() for scheme in settings["scheme"].split(",")]
+    if settings["count"] is not None:
+        counts = [click.INT.convert(count, None, None) for count in settings["count"].split(",")]
+    return [{"scheme": scheme, "count": count} for scheme in schemes for count in counts]
+
+
+def _print_reports(reports: list["SkewReport"], schemes: list[str], as_json: bool) -> None:
+    from fastpart.skewness.report import format_comparison
+
+    if as_json:
+        values = [_to_json(report) for report in reports]
+        show(json.dumps(values if len(values) > 1 else values[0]))
+    elif len(reports) > 1:
+        show(format_comparison(reports, schemes))
     else:
-        show(json.dumps(reports[0].to_dict()) if as_json else reports[0].to_text(block))
+        show(reports[0].to_text("█" if "utf" in (sys.stdout.encoding or "").lower() else "#"))
+        if sql := _write_salted_join(reports[0]):
+            show(
+                f"\nThe salted join in Spark SQL, where `facts` is this table and `names` the other:\n\n{sql}"
+            )
+
+
+def _to_json(report: "SkewReport") -> dict[str, Any]:
+    values = report.to_dict()
+    if values["advice"]:
+        values["advice"]["spark_sql"] = _write_salted_join(report)
+    return values
+
+
+def _write_salted_join(report: "SkewReport") -> str | None:
+    """Return the SQL if the advice is to salt a Spark SQL shuffle. A bucketed table's size is not cured by a join."""
+    from fastpart.partitioners import SqlHashPartitioner
+
+    advice = report.advice
+    if not (advice and advice.salt and isinstance(report.partitioner, SqlHashPartitioner)) or report.buckets:
+        return None
+    try:
+        return advice.spark_sql("facts", "names")
+    except (TypeError, ValueError) as error:  # The report is still of use.
+        show(f"The salted join cannot be written: {error}", err=True)
+        return None

@@ -5,13 +5,10 @@ import logging
 from collections.abc import Iterator
 from itertools import count, islice
 from math import isqrt
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastpart._arrow.take import to_mask
-from fastpart._kernels.rules import sampling
 from fastpart.partitioners import (
     GridPartitioner,
     Partitioner,
@@ -19,15 +16,13 @@ from fastpart.partitioners import (
     RangePartitioner,
     SqlHashPartitioner,
 )
+from fastpart.skewness.counting import MAX_SALTED_KEYS, Sizes, count_ids, divide_evenly
 from fastpart.skewness.frequent import FrequentKeys
 from fastpart.skewness.report import EVEN, Advice, Cause
-
-Sizes = NDArray[np.int64]
 
 _OUTLIER_FACTOR = 3  # A key is an outlier if it has this many times the rows of the average other key.
 _HOT_SHARE = 0.25  # An outlier is hot if it has this share of the mean partition's rows.
 _MAX_HOT_KEYS = 1000  # The most that a report lists.
-_MAX_SALTED_KEYS = 1 << 20  # The most pairs of a key and a salt value that one trial places.
 _COUNTS_TRIED = 32  # How many other numbers of partitions are tried.
 # Salts are tried up to the number of partitions, or up to these. Few keys need many values each to even out by chance.
 _MAX_SALT, _MAX_SALT_FOR_FEW_KEYS = 256, 1024
@@ -36,20 +31,11 @@ _REQUIRED_RATIO = 0.9  # A change is advised only if it cuts the largest partiti
 logger = logging.getLogger(__name__)
 
 
-def count_ids(ids: NDArray[np.int32], length: int, weights: NDArray[Any] | None = None) -> Sizes:
-    """Return the rows, or their weights, in each partition. Unplaced rows are left out."""
-    if weights is None:
-        return sampling.count_ids(ids, length)
-    if len(weights) and weights.min() == weights.max():  # As in a table of numbers. bincount holds the GIL.
-        return np.rint(sampling.count_ids(ids, length) * weights[0]).astype(np.int64)
-    return np.rint(np.bincount(ids + 1, weights, length + 1)[1:]).astype(np.int64)
-
-
 def _is_hash(partitioner: Partitioner) -> bool:
     return not isinstance(partitioner, RangePartitioner | GridPartitioner | PartitionIdPassthrough)
 
 
-def _copy_with_counts(partitioner: Partitioner, counts: list[int]) -> list[Partitioner]:
+def copy_with_counts(partitioner: Partitioner, counts: list[int]) -> list[Partitioner]:
     """Return the same rule for other counts, where the rule has such a thing."""
     if not _is_hash(partitioner):
         return []
@@ -66,15 +52,20 @@ def _iter_primes_above(start: int) -> Iterator[int]:
 
 def list_alternatives(partitioner: Partitioner) -> list[Partitioner]:
     """Return other partitioners to measure in the same pass. A prime count shares no factor with a pattern in the keys."""
-    return _copy_with_counts(partitioner, list(islice(_iter_primes_above(partitioner.num_partitions), 1)))
+    return copy_with_counts(partitioner, list(islice(_iter_primes_above(partitioner.num_partitions), 1)))
 
 
 def find_hot_keys(frequent: FrequentKeys, sizes: Sizes) -> NDArray[np.intp]:
     """Return, largest first, the keys that overfill a partition alone, or stand out and fill a quarter of one."""
     counts, mean = frequent.counts, sizes.mean()
     is_hot = (counts > EVEN * mean) | ((counts >= _HOT_SHARE * mean) & _find_outliers(frequent, sizes))
-    hot = np.flatnonzero(is_hot & (counts > 1))
-    return hot[np.argsort(-counts[hot], kind="stable")][:_MAX_HOT_KEYS]
+    return rank_keys(frequent, is_hot & (counts > 1))
+
+
+def rank_keys(frequent: FrequentKeys, is_chosen: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """Return the positions of the chosen keys, most frequent first, and no more than a report lists."""
+    chosen = np.flatnonzero(is_chosen)
+    return chosen[np.argsort(-frequent.counts[chosen], kind="stable")][:_MAX_HOT_KEYS]
 
 
 def _find_outliers(frequent: FrequentKeys, sizes: Sizes) -> NDArray[np.bool_]:
@@ -141,7 +132,7 @@ def _try_other_counts(
     """Return the first number of partitions that gives an even spread, or else the one that comes closest."""
     if frequent.is_exact:  # The summary is then the whole input, so that any count can be tried.
         start = len(sizes) + 1 if cause == "collisions" else max(frequent.num_distinct, 2)
-        others = _copy_with_counts(partitioner, list(range(start, start + min(_COUNTS_TRIED, start))))
+        others = copy_with_counts(partitioner, list(range(start, start + min(_COUNTS_TRIED, start))))
         alternative_sizes = [
             count_ids(other.assign(frequent.keys), other.num_partitions, frequent.counts) for other in others
         ]
@@ -154,7 +145,7 @@ def _try_other_counts(
 
 def _try_without_nulls(frequent: FrequentKeys, ids: NDArray[np.int32], sizes: Sizes) -> Advice | None:
     """A key with a null in it joins nothing, so its rows need no salt: they can stay out of the shuffle."""
-    has_null = np.logical_or.reduce([to_mask(column.is_null()) for column in frequent.keys.columns])
+    has_null = frequent.find_keys_with_nulls()
     rest = sizes - count_ids(ids, len(sizes), np.where(has_null, frequent.counts, 0))
     return Advice(rest, without_nulls=True) if rest.max() <= _REQUIRED_RATIO * sizes.max() else None
 
@@ -184,24 +175,18 @@ def _try_salts(
             placed = (partitioner if _is_hash(partitioner) else SqlHashPartitioner(n)).assign(*columns)
         except (TypeError, ValueError):  # The rule takes one column, so any good hash must stand in for it.
             placed = SqlHashPartitioner(n).assign(rows, salts)
-        return count_ids(placed, n, _divide_evenly(counts[rows], factor, salts))
+        return count_ids(placed, n, divide_evenly(counts[rows], factor, salts))
 
     if not len(salted) or (all_keys and not frequent.is_exact):
         return None
     rest = total - int(counts.sum())
-    base = spread(unsalted, 1) + _divide_evenly(rest, n, np.arange(n))
+    base = spread(unsalted, 1) + divide_evenly(rest, n, np.arange(n))
     max_salt = max(n, _MAX_SALT_FOR_FEW_KEYS if frequent.num_distinct < n else _MAX_SALT)
     tried, factor = [], 2
-    while factor * len(salted) <= _MAX_SALTED_KEYS and factor <= min(2 * counts[salted].max() - 1, max_salt):
+    while factor * len(salted) <= MAX_SALTED_KEYS and factor <= min(2 * counts[salted].max() - 1, max_salt):
         tried.append(Advice(base + spread(salted, factor), salt=factor, salt_all_keys=all_keys))
         if tried[-1].imbalance <= EVEN:
             return tried[-1]
         factor *= 2
     lowest = min((advice.imbalance for advice in tried), default=0)
     return next((advice for advice in tried if advice.imbalance <= EVEN * lowest), None)
-
-
-def _divide_evenly(total: Any, num_parts: int, parts: NDArray[Any]) -> Sizes:
-    """Return what each of these parts gets of a total. The first parts get the remainder, one each."""
-    quotient, remainder = divmod(total, num_parts)
-    return np.where(parts < remainder, quotient + 1, quotient)

@@ -7,6 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastpart._arrow.batches import estimate_bytes
+from fastpart._arrow.take import to_mask
 from fastpart._kernels.aggregate.combine import group_rows
 from fastpart._kernels.rules.sampling import count_ids
 from fastpart.hashes import spark_xxhash64
@@ -87,6 +88,10 @@ class FrequentKeys:
             return len(self._smallest)
         covered = (int(self._smallest[-1]) + 2**63) / 2**64
         return round((len(self._smallest) - 1) / covered)
+
+    def find_keys_with_nulls(self) -> NDArray[np.bool_]:
+        """Return whether each key has a null in any of its columns. A join matches no such key."""
+        return np.logical_or.reduce([to_mask(column.is_null()) for column in self.keys.columns])
 
     def add(self, tally: Tally) -> None:
         self._add_to_sketch(tally.smallest)

@@ -1,48 +1,45 @@
-"""Counts rows, bytes and keys in one pass."""
+"""`skew`: opens the source, runs one pass over it, and builds a report for each partitioner."""
 
-import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
-from itertools import islice
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fastpart import _compute as pc
-from fastpart._arrow.batches import cast_rows, merge_small_tables
+from fastpart._checks import check_choice
 from fastpart._runtime.budget import Budget, SpillDir
 from fastpart._runtime.progress import ProgressMeter, ProgressOption, open_progress
-from fastpart._runtime.threads import run_each, spare_threads, work_and_fetch
-from fastpart.errors import RefusedKeyError
+from fastpart._sizes import parse_size
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
+from fastpart.io.scan.files import Files
+from fastpart.io.scan.inferred_types import check_keys
 from fastpart.io.scan.opening import is_path, iter_key_tables, open_source
+from fastpart.io.scan.source import Source
 from fastpart.keys import Types
-from fastpart.keys.buffers import from_numbers, to_numbers, to_single_array
-from fastpart.keys.casts import cast_exactly
 from fastpart.keys.names import Names, as_names
-from fastpart.keys.row_numbers import map_with_row_offsets
 from fastpart.keys.types import plain_type
-from fastpart.partitioners import Partitioner, as_partitioner
-from fastpart.skewness import advice
-from fastpart.skewness.advice import Sizes, count_ids
-from fastpart.skewness.frequent import FrequentKeys, Tally
-from fastpart.skewness.report import HotKey, SkewReport
+from fastpart.layouts.folder.spark import SparkLayout
+from fastpart.partitioners import SCHEMES, IcebergPartitioner, Partitioner, as_partitioner
+from fastpart.skewness import advice, bucket_count
+from fastpart.skewness.bucket_count import BucketSizer
+from fastpart.skewness.counter import SkewCounter, Totals
+from fastpart.skewness.identical_rows import IdenticalRows
+from fastpart.skewness.report import BucketAdvice, HotKey, SkewReport
+from fastpart.skewness.salted_join import SaltedJoin
+from fastpart.skewness.sample import RowSample
 
 MAX_PARTITIONS = 1 << 24
-# Keys are counted in chunks of up to this size: large enough to hide the cost of merging each one's summary.
-_CHUNK_ROWS, _CHUNK_BYTES = 1 << 19, 12 << 20
-_MAX_CHUNKS_AT_ONCE = 4  # This bounds the memory, whatever the number of threads.
-
-logger = logging.getLogger(__name__)
 
 
 def skew(
     source: Any,
-    partitioner: Partitioner | int | Sequence[Partitioner | int],
+    partitioner: Partitioner | int | str | Sequence[Partitioner | int] | None = None,
     by: Names | None = None,
     *,
+    target_size: int | str | None = None,
     types: Types = None,
     format: str | None = None,
     filesystem: Any = None,
@@ -52,189 +49,228 @@ def skew(
     progress: ProgressOption = None,
     **csv_options: Unpack[CsvKeywords],
 ) -> Any:
-    """Report how evenly ``partitioner`` spreads the rows of ``source``, the cause if it does not, and a cure.
+    """Report how evenly a partitioner spreads some rows, what causes any skew, and what would cure it.
 
     Args:
         source: Paths, a Dataset, or whatever `Dataset.from_table` takes. It is read once, in bounded memory.
-        partitioner: A partitioner, or a count for a `SqlHashPartitioner`. A list of those gives a list of reports, from
-            the one pass.
+        partitioner: A partitioner, a count for a `SqlHashPartitioner`, or a list of those to compare. With
+            ``target_size`` it may instead be left out, or be the name of a scheme such as "hive-v2". The report is
+            then about the recommended count.
         by: The key columns. Without it, the source is the key itself: a column, or a table of key columns.
-        types: Casts columns first: by name, or one for each key.
-        format, filesystem, csv, csv_options: As in `Dataset.read`.
-        memory_limit, spill_dir, progress: As in `Dataset.partitions`.
+        target_size: The size that a bucket should not exceed as Parquet, in bytes or as text such as "128MB". The
+            report's ``buckets`` then recommends a bucket count.
+        types: Types to cast columns to first, either by name or one for each key.
+        format: The format of the files, if their names and first bytes do not tell it.
+        filesystem: The pyarrow or fsspec filesystem that holds the files.
+        csv: How to read CSV files.
+        memory_limit: The memory that reading, and a Dataset's shuffles, may use.
+        spill_dir: The folder for a Dataset's spill files, and for the sample that ``target_size`` writes.
+        progress: True for a progress bar, or a function that takes a step's name and the share of it that is done.
+        **csv_options: Single members of `CsvOptions`, such as ``delimiter``.
+
+    Returns:
+        A `SkewReport`, or a list of them in the same order if ``partitioner`` is a list.
 
     Raises:
-        AmbiguousKeyError, RefusedKeyError: A key has no certain partition.
-        TypeError: The partitioner cannot take the key's type.
+        AmbiguousKeyError: The source does not say what type a key has, as with numbers in a CSV file.
+        RefusedKeyError: A key has no certain partition, such as a null under Kafka's partitioner.
+        TypeError: A partitioner cannot take the key's type, or with ``target_size``, a table cannot store a column.
+        ValueError: There are over 2^24 partitions, or ``target_size`` is under 16 KiB or comes with a partitioner
+            that no bucketed table uses.
 
     >>> report = fp.skew([7] * 90 + list(range(10, 20)), fp.SqlHashPartitioner(4))
     >>> report.cause, report.hot_keys[0].key, report.hot_keys[0].share
     ('hot key', 7, 0.9)
+    >>> old, new = fp.skew(np.arange(1200), [fp.HashPartitioner(4), fp.HashPartitioner(8)])
+    >>> new.moved
+    0.5
     """
-    given: Any = partitioner if isinstance(partitioner, list | tuple) else [partitioner]
-    rules = list(map(as_partitioner, given))
-    if not rules or any(rule.translate_types(types) != rules[0].translate_types(types) for rule in rules[1:]):
-        raise ValueError("give at least one partitioner, and only such as read these types alike")
-    total = sum(rule.num_partitions for rule in rules)
-    if total > MAX_PARTITIONS:
-        raise ValueError(f"skew lists at most {MAX_PARTITIONS:,} partitions, got {total:,}")
-    types, budget = rules[0].translate_types(types), Budget.of(memory_limit, spill_dir)
+    target_bytes = None
+    if target_size is not None:
+        target_bytes = parse_size(target_size, "target_size", low=bucket_count.MIN_TARGET_BYTES)
+    chooses_count = target_bytes is not None and (partitioner is None or isinstance(partitioner, str))
+    rules = [_build_scheme(partitioner)] if chooses_count else _list_partitioners(partitioner)
+    budget = Budget.of(memory_limit, spill_dir)
     if is_path(source) and by is None and not isinstance(source, list | tuple):
         raise TypeError("by must name the key columns")
     if hasattr(source, "__fastpart_source__"):
         source = source.__fastpart_source__(budget)
-    if by is None:
-        rows = open_source(iter_key_tables(source, None, types))
-        rows = rows.with_keys(rows.schema.names)
-    elif not as_names(by):
-        raise ValueError("by must name at least one key column")
-    else:
-        reading = replace(ReadOptions.of(format, csv, csv_options, False, filesystem), types_by_position=True)
-        rows = open_source(
-            source, by, types, reading.within(budget), partitioner=rules[0], only_measured=True
-        )
-    key_schema = pa.schema((key, plain_type(rows.schema.field(key).type)) for key in rows.keys)
-    for rule in rules:  # Refuse a key's type before any row is read.
-        rule.assign(pa.Table.from_batches([], key_schema))
-    counter = _SkewCounter(rules, key_schema)
+    reading = replace(ReadOptions.of(format, csv, csv_options, False, filesystem), types_by_position=True)
+    rows = _open_rows(source, by, types, reading, rules)
+    measures = [_Measure.of(rule, rows, types, with_slots=target_bytes is not None) for rule in rules]
+    sample = None
+    if target_bytes is not None:
+        SparkLayout.to_stored_schema(rows.schema)  # It refuses a column that no table can store.
+        sample = RowSample(rows.schema, rows.keys, bucket_count.SAMPLE_BYTES)
+
+    counter = SkewCounter([totals for each in measures for totals in each.list_totals()], _plain_keys(rows))
+    identical = IdenticalRows()
     with open_progress(progress) as callback, budget.new_task_group().ensure_task():
         meter = ProgressMeter(callback, "Counting", rows.size)
-        counter.count_batches(rows.batches(budget=replace(budget, threads=1), meter=meter))
+        batches = identical.add_each(rows.batches(budget=replace(budget, threads=1), meter=meter))
+        counter.count_batches(sample.add_each(batches) if sample else batches)
         meter.finish()
-    reports = counter.build_reports()
+
+    sizer = _make_sizer(sample, rows, target_bytes, budget) if sample and target_bytes else None
+    reports = []
+    for measure in measures:
+        buckets = _recommend_buckets(measure, counter, sizer) if sizer else None
+        if buckets and chooses_count:
+            measure = measure.with_count(buckets.num_buckets)
+        reports.append(_build_report(measure, counter, identical, buckets))
     return reports if isinstance(partitioner, list | tuple) else reports[0]
 
 
-class _Chunk(NamedTuple):
-    rows_before: int
-    keys: pa.Table
-    row_bytes: NDArray[np.float64]
+def _build_scheme(name: Any) -> Partitioner:
+    """Return a scheme's partitioner, with a count that stands in until one is recommended."""
+    name = "spark-sql" if name is None else name
+    check_choice(name, "the scheme", list(SCHEMES))
+    if name == "iceberg":  # Its tables keep null keys in a bucket of their own.
+        return IcebergPartitioner(1, unplaced=-1)
+    return SCHEMES[name](1)
 
 
-def _iter_chunks(batches: Iterable[pa.RecordBatch], keys: pa.Schema) -> Iterator[_Chunk]:
-    """Keep only the keys, in their plain form, and the size of each row, gathered into large chunks."""
-
-    def keep_keys_and_sizes(batch: pa.RecordBatch) -> pa.RecordBatch:
-        key_columns = cast_rows(batch.select(keys.names), keys, cast_exactly)
-        return key_columns.append_column("", from_numbers(_estimate_row_bytes(batch)))
-
-    rows_before = 0
-    parts = map_with_row_offsets(keep_keys_and_sizes, filter(len, batches))
-    for table in merge_small_tables(parts, _CHUNK_BYTES, max_rows=_CHUNK_ROWS):
-        row_bytes = to_numbers(to_single_array(table.column(len(keys))))
-        yield _Chunk(rows_before, table.remove_column(len(keys)), row_bytes)
-        rows_before += table.num_rows
+def _list_partitioners(given: Any) -> list[Partitioner]:
+    if given is None:
+        raise TypeError("skew needs a partitioner, a number of partitions, or target_size=")
+    rules = list(map(as_partitioner, given if isinstance(given, list | tuple) else [given]))
+    if not rules:
+        raise ValueError("give at least one partitioner")
+    total = sum(rule.num_partitions for rule in rules)
+    if total > MAX_PARTITIONS:
+        raise ValueError(f"skew lists at most {MAX_PARTITIONS:,} partitions, got {total:,}")
+    return rules
 
 
-def _estimate_row_bytes(batch: pa.RecordBatch) -> NDArray[np.float64]:
-    """Share a batch's bytes out by the lengths of each row's strings and lists, and the rest evenly."""
-    widths = np.zeros(batch.num_rows)
-    shared_bytes = 0.0
-    for column in batch.columns:
-        if column.type in (pa.string_view(), pa.binary_view()):
-            column = column.cast(pa.large_binary())
-        if column.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
-            lengths, item_bytes = pc.binary_length(column), 1.0
-        elif pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
-            items = column.flatten()
-            lengths, item_bytes = pc.list_value_length(column), items.nbytes / max(len(items), 1)
-        else:
-            shared_bytes += column.nbytes
-            continue
-        value_bytes = lengths.fill_null(0).to_numpy() * item_bytes
-        widths += value_bytes
-        shared_bytes += column.nbytes - value_bytes.sum()
-    return widths + shared_bytes / batch.num_rows
+def _open_rows(
+    source: Any, by: Names | None, types: Types, reading: ReadOptions, rules: list[Partitioner]
+) -> Source:
+    """Open the source under the stated types. Hive's version 1 reads a varchar as binary, which it can do later."""
+    reader = next((rule for rule in rules if rule.translate_types(types) == types), rules[0])
+    types = reader.translate_types(types)
+    if by is None:
+        rows = open_source(iter_key_tables(source, None, types))
+        return rows.with_keys(rows.schema.names)
+    if not as_names(by):
+        raise ValueError("by must name at least one key column")
+    return open_source(source, by, types, reading, partitioner=reader, only_measured=True)
 
 
-class _ChunkCounts(NamedTuple):
-    rows: list[Sizes]  # For each partitioner, and then for each alternative.
-    bytes: list[Sizes]  # For each partitioner.
-    tally: Tally
+def _plain_keys(rows: Source) -> pa.Schema:
+    return pa.schema((key, plain_type(rows.schema.field(key).type)) for key in rows.keys)
 
 
-class _SkewCounter:
-    """The running totals of one pass: each partition's rows and bytes under each partitioner, and the frequent keys.
+class _Measure(NamedTuple):
+    """All that the pass counts for one of the caller's partitioners."""
 
-    It also counts rows under the alternatives that the advice may name. After a failure the totals are of no use.
-    """
+    totals: Totals
+    alternatives: list[Totals]  # Under the other counts that the advice may name.
+    slots: Totals | None  # Under the fine count from which a bucket count is chosen.
 
-    def __init__(self, rules: list[Partitioner], key_schema: pa.Schema) -> None:
-        self._partitioners = list(rules)
-        self._alternatives: list[slice] = []  # Where each rule's alternatives lie among the partitioners.
-        for rule in rules:
-            start = len(self._partitioners)
-            self._partitioners += advice.list_alternatives(rule)
-            self._alternatives.append(slice(start, len(self._partitioners)))
-        self._sizes = [np.zeros(partitioner.num_partitions, np.int64) for partitioner in self._partitioners]
-        self._bytes = [np.zeros(rule.num_partitions, np.int64) for rule in rules]
-        self._frequent = FrequentKeys(key_schema)
-        self._rows = 0
+    @classmethod
+    def of(cls, rule: Partitioner, rows: Source, types: Types, *, with_slots: bool) -> "_Measure":
+        """Refuse a key that this partitioner cannot take, before any row is read."""
+        if rule.translate_types(types) != types:
+            rows = rows.with_types(rule.translate_types(types), by_position=True)
+        check_keys(rows, rows.keys, None, rule)
+        keys, slots = _plain_keys(rows), None
+        if with_slots:
+            bucket_count.check_bucket_rule(rule)
+            slots = Totals(_with_count(rule, bucket_count.NUM_SLOTS), keys)
+        alternatives = [Totals(other, keys, counts_bytes=False) for other in advice.list_alternatives(rule)]
+        return cls(Totals(rule, keys), alternatives, slots)
 
-    def count_batches(self, batches: Iterable[pa.RecordBatch]) -> None:
-        """Count a few chunks side by side while the next are read. They are added in order, whatever the threads."""
-        chunks = _iter_chunks(batches, self._frequent.keys.schema)
-        chunks_at_once = min(spare_threads(), _MAX_CHUNKS_AT_ONCE)
-        rounds = iter(lambda: list(islice(chunks, chunks_at_once)), [])
-        next_round = list(islice(rounds, 1))
-        while next_round:
-            work_and_fetch(self._add_chunks, next_round, rounds)
-        logger.debug(
-            "counted %d rows, with %s counts of keys",
-            self._rows,
-            "exact" if self._frequent.is_exact else "estimated",
-        )
+    def list_totals(self) -> list[Totals]:
+        return [each for each in (self.totals, *self.alternatives, self.slots) if each is not None]
 
-    def build_reports(self) -> list[SkewReport]:
-        return [self._build_report(index) for index in range(len(self._alternatives))]
+    def with_count(self, count: int) -> "_Measure":
+        """Return the totals under a count that divides the number of slots."""
+        assert self.slots is not None
+        totals = Totals(_with_count(self.totals.partitioner, count), self.totals.key_schema)
+        totals.sizes = bucket_count.fold_slots(self.slots.sizes, count)
+        totals.bytes = bucket_count.fold_slots(self.slots.bytes, count)
+        return _Measure(totals, [], self.slots)
 
-    def _add_chunks(self, chunks: list[_Chunk]) -> None:
-        for counts in run_each(self._count_chunk, chunks):
-            for totals, more in zip([*self._sizes, *self._bytes], [*counts.rows, *counts.bytes], strict=True):
-                totals += more
-            self._rows += counts.tally.keys.num_rows
-            self._frequent.add(counts.tally)
 
-    def _count_chunk(self, chunk: _Chunk) -> _ChunkCounts:
-        try:
-            all_ids = [partitioner.assign(chunk.keys) for partitioner in self._partitioners]
-        except RefusedKeyError as error:
-            raise error.shifted(chunk.rows_before) from None
-        return _ChunkCounts(
-            rows=[count_ids(ids, len(totals)) for ids, totals in zip(all_ids, self._sizes, strict=True)],
-            bytes=[
-                count_ids(ids, len(totals), chunk.row_bytes)
-                for ids, totals in zip(all_ids, self._bytes, strict=False)
-            ],
-            tally=Tally.of(chunk.keys),
-        )
+def _with_count(rule: Partitioner, count: int) -> Partitioner:
+    return advice.copy_with_counts(rule, [count])[0]
 
-    def _build_report(self, index: int) -> SkewReport:
-        partitioner, frequent, sizes = self._partitioners[index], self._frequent, self._sizes[index]
-        ids = partitioner.assign(frequent.keys)
-        cause = advice.find_cause(frequent, ids, sizes)
-        change = None
-        if cause is not None:
-            alternative_sizes = self._sizes[self._alternatives[index]]
-            change = advice.advise(partitioner, cause, frequent, ids, sizes, alternative_sizes)
-        return SkewReport(
-            by=tuple(frequent.keys.schema.names),
-            sizes=sizes,
-            bytes=self._bytes[index],
-            unplaced=self._rows - int(sizes.sum()),
-            distinct_keys=min(frequent.num_distinct, self._rows),
-            is_exact=frequent.is_exact,
-            hot_keys=self._list_hot_keys(ids, sizes),
-            cause=cause,
-            advice=change,
-        )
 
-    def _list_hot_keys(self, ids: NDArray[np.int32], sizes: Sizes) -> list[HotKey]:
-        positions = advice.find_hot_keys(self._frequent, sizes)
-        columns = [column.to_pylist() for column in self._frequent.keys.take(positions).columns]
-        keys = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
-        counts, partitions = self._frequent.counts[positions].tolist(), ids[positions].tolist()
-        return [
-            HotKey(key=key, rows=rows, share=rows / self._rows, partition=partition)
-            for key, rows, partition in zip(keys, counts, partitions, strict=True)
+def _make_sizer(sample: RowSample, rows: Source, target_bytes: int, budget: Budget) -> BucketSizer:
+    sampled = sample.collect()
+    if isinstance(rows, Files) and rows.file_format.is_text:
+        untyped = [
+            column.name
+            for column in rows.schema
+            if column.type == pa.string()
+            and column.name in rows.inferred_types
+            and column.name not in rows.keys
         ]
+        sampled = sampled._replace(rows=bucket_count.parse_text_columns(sampled.rows, untyped))
+    return BucketSizer(sampled, list(rows.keys), target_bytes, budget)
+
+
+def _recommend_buckets(measure: _Measure, counter: SkewCounter, sizer: BucketSizer) -> BucketAdvice:
+    slots, frequent = measure.slots, counter.frequent
+    assert slots is not None
+    estimate = sizer.estimate(
+        slots.partitioner, slots.bytes, slots.assign(sizer.sample.rows.select(sizer.by))
+    )
+    num_buckets = len(estimate.bucket_bytes)
+    # A key is to blame for an oversized slot if it has most of that slot's rows.
+    key_slots = slots.assign(frequent.keys)
+    is_to_blame = np.isin(key_slots, estimate.oversized_slots) & (
+        2 * frequent.counts > slots.sizes[key_slots]
+    )
+    return BucketAdvice(
+        num_buckets=num_buckets,
+        target_size=sizer.target_bytes,
+        stored_size=round(estimate.bucket_bytes.sum()),
+        largest_size=round(estimate.bucket_bytes.max()),
+        oversized_keys=_describe_keys(
+            counter, advice.rank_keys(frequent, is_to_blame), key_slots % num_buckets
+        ),
+    )
+
+
+def _build_report(
+    measure: _Measure, counter: SkewCounter, identical: IdenticalRows, buckets: BucketAdvice | None
+) -> SkewReport:
+    partitioner, sizes, num_rows = measure.totals.partitioner, measure.totals.sizes, counter.num_rows
+    frequent = copy(counter.frequent)
+    frequent.keys = measure.totals.cast_keys(frequent.keys)
+    ids = partitioner.assign(frequent.keys)
+    cause = advice.find_cause(frequent, ids, sizes)
+    change = None
+    if cause is not None:
+        alternative_sizes = [other.sizes for other in measure.alternatives]
+        change = advice.advise(partitioner, cause, frequent, ids, sizes, alternative_sizes)
+    if change is not None:
+        partition_counts = sorted({len(sizes), change.num_partitions})
+        join = SaltedJoin(counter.frequent, num_rows, partition_counts, identical.estimate_match_chance())
+        change = replace(change, _join=join)
+    return SkewReport(
+        by=tuple(frequent.keys.schema.names),
+        sizes=sizes,
+        bytes=measure.totals.bytes,
+        unplaced=num_rows - int(sizes.sum()),
+        distinct_keys=min(frequent.num_distinct, num_rows),
+        is_exact=frequent.is_exact,
+        hot_keys=_describe_keys(counter, advice.find_hot_keys(frequent, sizes), ids),
+        cause=cause,
+        advice=change,
+        partitioner=partitioner,
+        moved=measure.totals.moved_rows / max(num_rows, 1),
+        buckets=buckets,
+    )
+
+
+def _describe_keys(counter: SkewCounter, positions: NDArray[np.intp], ids: NDArray[np.int32]) -> list[HotKey]:
+    """Describe the frequent keys at these positions. ``ids`` holds the partition of every frequent key."""
+    columns = [column.to_pylist() for column in counter.frequent.keys.take(positions).columns]
+    keys = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
+    counts, partitions = counter.frequent.counts[positions].tolist(), ids[positions].tolist()
+    return [
+        HotKey(key=key, rows=rows, share=rows / counter.num_rows, partition=partition)
+        for key, rows, partition in zip(keys, counts, partitions, strict=True)
+    ]

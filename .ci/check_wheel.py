@@ -22,14 +22,9 @@ assert partitioner.get_partition("Spark") == 165
 assert fp.split(table, partitioner, by=["key"])[165] == table
 
 pq.write_table(table, "keys.parquet")
-command = [
-    Path(sysconfig.get_path("scripts"), "fastpart"),
-    "assign",
-    "keys.parquet",
-    "--by",
-    "key",
-    "-n",
-    "200",
-]
-output = subprocess.check_output(command, text=True)
+program = Path(sysconfig.get_path("scripts"), "fastpart")
+output = subprocess.check_output([program, "assign", "keys.parquet", "--by", "key", "-n", "200"], text=True)
 assert output.endswith(",165\n"), output
+
+output = subprocess.check_output([program, "bench", "--rows", "10000"], text=True)
+assert "No peer is installed" in output and "upsert" in output, output

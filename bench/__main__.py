@@ -1,7 +1,6 @@
-"""Runs every benchmark once, prints its tables, and writes docs/performance.md and the README's headline.
+"""Runs every benchmark once, and prints its tables. It needs the `oracles` extra and Java 17.
 
-It needs the `oracles` extra and Java 17. Other arguments go to pytest, as in `python -m bench -k split` or
-`python -m bench bench/test_sizes.py`; the tables of such a run are printed, and no page is written.
+Other arguments go to pytest, as in `python -m bench -k split` or `python -m bench bench/test_sizes.py`.
 """
 
 import argparse
@@ -48,7 +47,12 @@ def run_everything():
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__, allow_abbrev=False)
     parser.add_argument("--quick", action="store_true", help="only check the answers, on small inputs")
+    parser.add_argument(
+        "--write-docs", action="store_true", help="also rewrite docs/performance.md and the README's headline"
+    )
     options, for_pytest = parser.parse_known_args()
+    if options.write_docs and (options.quick or for_pytest):
+        parser.error("--write-docs needs a whole run, so it takes no other argument")
     if options.quick:
         run = run_pytest("--quick", *for_pytest)
     else:
@@ -63,7 +67,9 @@ def main():
         # The pages are thrown away. Writing them shows a case that cannot be reported before a long run does.
         with TemporaryDirectory() as folder:
             return report.write_pages(run, Path(folder, "page.md"), Path(folder, "README.md"))
-    report.print_tables(run)
+    left_out = report.print_tables(run)
+    if not options.write_docs:
+        return left_out
     print(f"Writing {report.PAGE} and {report.README}")
     return report.write_pages(run)
 

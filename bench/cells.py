@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from bench.timing import best_within
+from fastpart.bench.timing import best_within
 
 COPY = "a plain copy"
 OWN_HASH = "†"  # Marks a peer that places keys by another hash than ours.

@@ -12,13 +12,11 @@ def colours(ratios):
     return [FASTER if ratio >= 1 else SLOWER for ratio in ratios]
 
 
-def draw_headline(axes, rows):
-    ratios = [min(ratio for _, ratio in cases) for _, _, cases in rows]
-    bars = axes.barh([label.replace("`", "") for label, _, _ in rows], ratios, 0.6, color=colours(ratios))
-    labels = [
-        f"{'at least ' * (len(cases) > 1)}{format_ratio(ratio, 2)} {peer.replace('`', '')}"
-        for ratio, (_, peer, cases) in zip(ratios, rows, strict=True)
-    ]
+def draw_headline(axes, cases_by_label):
+    peers = [case.best_peer for case in cases_by_label.values()]
+    ratios = [peer.ratio for peer in peers]
+    bars = axes.barh([label.replace("`", "") for label in cases_by_label], ratios, 0.6, color=colours(ratios))
+    labels = [f"{format_ratio(peer.ratio, 2)} {peer.name.replace('`', '')}" for peer in peers]
     axes.bar_label(bars, labels, padding=4)
     axes.set_xlim(0, 1.7 * max(ratios, default=1))
     axes.set_title("Times faster than the peer", loc="left", weight="bold")

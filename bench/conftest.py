@@ -5,7 +5,7 @@ import inspect
 import pytest
 
 import fastpart as fp
-from bench.timing import wake_cores
+from fastpart.bench.timing import wake_cores
 from tests.oracle.session import spark_session
 
 QUICK_ROWS = 20_000

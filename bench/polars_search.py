@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from bench.timing import best_within
+from fastpart.bench.timing import best_within
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import fastpart as fp
-from bench.inputs import int64_keys, string_keys
 from fastpart._runtime.threads import run_each
+from fastpart.bench.keys import int64_keys, string_keys
 
 BATCH_ROWS = 16_384
 WORKLOADS = {  # Partitions, distinct keys, and the shuffle's options.

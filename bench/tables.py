@@ -1,81 +1,26 @@
 """The Markdown tables of a run."""
 
-import math
+from fastpart.bench.timing import format_ratio, format_seconds
 
 RANKED = 10
 _NIGHTLY = "6 million events, 30 days"
-# Each row's label, its peer (None for the fastest) and the cases that it shows.
-HEADLINE = [
-    (
-        "Nightly table: sum by the key; join",
-        None,
-        [f"{_NIGHTLY}: sum by the key", f"{_NIGHTLY}: join with the users"],
-    ),
-    (
-        "Nightly table: look up 1 key; 1,000 keys",
-        None,
-        [f"{_NIGHTLY}: look up 1 key", f"{_NIGHTLY}: look up 1,000 keys"],
-    ),
-    (
-        "Nightly table: delete 1 user; 100 users",
-        None,
-        [f"delete {users} from the nightly table" for users in ("1 user", "100 users")],
-    ),
-    (
-        "Upsert 100 rows; 15,000 rows into orders",
-        None,
-        [f"upsert {count:,} rows into orders" for count in (100, 15_000)],
-    ),
-    (
-        "lineitem into 64 buckets; sorted",
-        None,
-        ["lineitem into 64 buckets", "lineitem into 64 buckets, sorted"],
-    ),
-    ("flights into 64 buckets; sorted", None, ["flights into 64 buckets", "flights into 64 buckets, sorted"]),
-    ("Join lineitem and orders", None, ["join lineitem and orders in 32 sorted buckets, seven columns"]),
-    ("Sum lineitem by its key", None, ["sum lineitem by its bucket key"]),
-    (
-        "Look up 1 key; 100 keys",
-        None,
-        ["open lineitem and look up 1 key", "open lineitem and look up 100 keys"],
-    ),
-    ("Load lineitem into Iceberg", None, ["load lineitem into Iceberg"]),
-    ("`fastpart assign` on lineitem", None, ["`fastpart assign`, lineitem to Parquet, whole process"]),
-    ("`hashCode` of int64", "Spark's JVM loop", ["hashCode of int64, 1 thread"]),
-    (
-        "SQL hash of int64; strings",
-        "Spark's JVM loop",
-        ["SQL hash of int64, 1 thread", "SQL hash of 4 to 32 byte strings, 1 thread"],
-    ),
-    (
-        "Ranges: 127; 1,023; 50,000 bounds",
-        "Polars",
-        [f"range of int64, {count:,} bounds, 1 thread" for count in (127, 1023, 50_000)],
-    ),
-    ("Grid: int32; int64", "NumPy", [f"grid of {dtype} cells, 1 thread" for dtype in ("int32", "int64")]),
-    ("Split a table", "Polars", ["10,000,000 rows into 200 parts, numbers"]),
-    ("Write 64 sorted buckets", "Spark", ["write 64 sorted buckets, 10 million rows"]),
-    (
-        "In DuckDB: int64; strings",
-        "DuckDB's own hash",
-        ["DuckDB, 10 million int64", "DuckDB, 10 million strings"],
-    ),
-]
-
-
-def format_seconds(seconds):
-    for unit, size in [("ns", 1e-9), ("µs", 1e-6), ("ms", 1e-3)]:
-        if seconds < 999.5 * size:
-            return f"{seconds / size:.3g} {unit}"
-    return f"{seconds:.3g} s"
-
-
-def format_ratio(ratio, digits=3):
-    """Round down, so that a missed goal never reads as met."""
-    places = max(digits - 1 - math.floor(math.log10(ratio)), 0)
-    if ratio < 1:
-        places = min(places, 1 - math.floor(math.log10(ratio)))
-    return f"{math.floor(ratio * 10**places) / 10**places:,.{places}f}x"
+_IN_DUCKDB = "DuckDB, 10 million int64"
+_ON_32_THREADS = "32 threads in 256 MB: "
+# The README's rows: each case's name, and the label that it has there.
+HEADLINE = {
+    "SQL hash of int64, 1 thread": "Place 10 million int64 keys, on one thread",
+    "10,000,000 rows into 200 parts, numbers": "Split 10 million rows into 200 parts",
+    "`fastpart assign`, lineitem to Parquet, whole process": "Run `fastpart assign` on lineitem",
+    "lineitem into 64 buckets, sorted": "Write lineitem into 64 sorted buckets",
+    "flights into 64 buckets": "Write flights into 64 buckets",
+    "join lineitem and orders in 32 sorted buckets, seven columns": "Join lineitem and orders",
+    "upsert 100 rows into orders": "Upsert 100 rows into orders",
+    f"{_NIGHTLY}: look up 1 key": "Nightly table: look up one key",
+    f"{_NIGHTLY}: sum by the key": "Nightly table: sum by the key",
+    f"{_NIGHTLY}: join with the users": "Nightly table: join with a table of users",
+    "delete 1 user from the nightly table": "Nightly table: delete one user",
+    _IN_DUCKDB: "Place 10 million int64 keys inside DuckDB",
+}
 
 
 def markdown(rows, text_columns):
@@ -138,18 +83,23 @@ def worst(cases, distance, count):
     return list(found.values())[:count]
 
 
-def behind_peers(cases, count=RANKED):
+def beside_best_peers(cases):
     rows = [
         {
             "Case": case.name,
             "fastpart": format_seconds(case.seconds),
-            "Best peer": case.best_peer.name,
+            "Fastest peer": case.best_peer.name,
             "Peer's time": format_seconds(case.best_peer.seconds),
-            "Ratio": format_ratio(case.best_peer.ratio),
+            "Ratio": format_ratio(case.best_peer.ratio, 2),
         }
-        for case in worst([case for case in cases if case.best_peer], lambda c: -c.best_peer.ratio, count)
+        for case in cases
     ]
-    return rows and markdown(rows, {"Case", "Best peer"})
+    return rows and markdown(rows, {"Case", "Fastest peer"})
+
+
+def behind_peers(cases, count=RANKED):
+    raced = [case for case in cases if case.best_peer]
+    return beside_best_peers(worst(raced, lambda case: -case.best_peer.ratio, count))
 
 
 def behind_copy(cases, count=RANKED):
@@ -166,29 +116,43 @@ def behind_copy(cases, count=RANKED):
 
 
 def headline_cases(cases):
-    """Return each headline row that the run has whole: its label, its peers' names, and each case with its ratio."""
-    raced, rows = {case.name: case for case in cases if case.goal_peer}, []
-    for label, peer, names in HEADLINE:
-        if raced.keys() >= set(names):
-            pairs = [
-                (raced[name], raced[name].goal_peer if peer else raced[name].best_peer) for name in names
-            ]
-            shown = peer or "; ".join(dict.fromkeys(each.name for _, each in pairs))
-            rows.append((label, shown, [(case, each.ratio) for case, each in pairs]))
-    return rows
+    """Return the headline's cases that the run has, by their labels."""
+    raced = {case.name: case for case in cases if case.best_peer}
+    return {label: raced[name] for name, label in HEADLINE.items() if name in raced}
+
+
+def describe_duckdb_setting(case):
+    python_route = next(peer for peer in case.peers if peer.name == "the Python route")
+    ratio = format_ratio(case.best_peer.seconds / python_route.seconds, 1)
+    return f" (needs unsigned extensions allowed; {ratio} without)"
 
 
 def headline(cases):
     rows = [
         {
-            "Job": label,
-            "fastpart": "; ".join(format_seconds(case.seconds) for case, _ in found),
-            "Times faster": "; ".join(format_ratio(ratio, 2) for _, ratio in found),
-            "Than": peer,
+            "Job": label + (describe_duckdb_setting(case) if case.name == _IN_DUCKDB else ""),
+            "fastpart": format_seconds(case.seconds),
+            "Times faster": format_ratio(case.best_peer.ratio, 2),
+            "Fastest peer": case.best_peer.name,
         }
-        for label, peer, found in headline_cases(cases)
+        for label, case in headline_cases(cases).items()
     ]
-    return rows and markdown(rows, {"Job", "Than"})
+    return rows and markdown(rows, {"Job", "Fastest peer"})
+
+
+def many_threads(cases):
+    rows = [
+        {
+            "Job": case.name.removeprefix(_ON_32_THREADS),
+            "CPU time, 2 threads": format_seconds(case.peers[0].seconds),
+            "CPU time, 32 threads": format_seconds(case.seconds),
+            "Peak, 2 threads": case.peers[0].note,
+            "Peak, 32 threads": case.note,
+        }
+        for case in cases
+        if case.name.startswith(_ON_32_THREADS) and case.peers
+    ]
+    return rows and markdown(rows, {"Job"})
 
 
 def losses(sections, count):
@@ -202,10 +166,10 @@ def losses(sections, count):
     )
 
 
-def remarks(cases, names):
+def remarks(cases, *endings):
     rows = [
         {"Job": case.name.removesuffix(", by its shares"), "Measured": case.note}
         for case in cases
-        if any(map(case.name.endswith, names))
+        if case.name.endswith(endings)
     ]
     return rows and markdown(rows, {"Job", "Measured"})

@@ -18,8 +18,8 @@ import numpy as np
 import pytest
 
 import fastpart as fp
-from bench.inputs import PARTITIONS, ROWS, int64_keys, string_keys
-from bench.timing import best_within, wake_cores
+from fastpart.bench.keys import PARTITIONS, ROWS, int64_keys, string_keys
+from fastpart.bench.timing import best_within, wake_cores
 from tests.oracle.session import spark_jars
 
 HERE = Path(__file__).parent

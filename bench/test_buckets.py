@@ -9,8 +9,8 @@ import resource
 import shutil
 import subprocess
 import sys
+from functools import partial
 
-import duckdb
 import numpy as np
 import polars as pl
 import pyarrow as pa
@@ -18,8 +18,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import fastpart as fp
-from bench.inputs import ROWS, string_keys
 from fastpart._sizes import format_size
+from fastpart.bench.keys import ROWS, string_keys
+from fastpart.bench.peers import write_with_duckdb, write_with_polars
 from tests.io.files import count_rows, opened
 
 BUCKETS = 64
@@ -92,19 +93,8 @@ def test_sorted(race, request, orders, out, contender):
     assert fp.verify_buckets(out, "id", BUCKETS, "id").ok
 
 
-def with_polars(orders, out, scan=pl.scan_parquet):
-    rows = scan(orders).with_columns(bucket=pl.col("id").hash() % BUCKETS)
-    rows.sink_parquet(pl.PartitionBy(out, key="bucket", include_key=False), compression="snappy", mkdir=True)
-
-
-def with_duckdb(orders, out, scan="read_parquet"):
-    duckdb.execute(
-        f"COPY (SELECT *, hash(id) % {BUCKETS} AS bucket FROM {scan}($orders)) TO $out "
-        "(FORMAT parquet, PARTITION_BY bucket)",
-        {"orders": orders, "out": out},
-    )
-
-
+with_polars = partial(write_with_polars, by=["id"], count=BUCKETS)
+with_duckdb = partial(write_with_duckdb, by=["id"], count=BUCKETS)
 UNSORTED_CASE = f"write {BUCKETS} unsorted buckets, 10 million rows"
 UNSORTED = {
     "fastpart": lambda orders, out: fp.write_buckets(orders, out, "id", BUCKETS),

@@ -5,9 +5,8 @@ writes by default. The nightly table has 6 million events in 30 day folders of 3
 and the peers do not.
 """
 
-import os
 import shutil
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -17,19 +16,15 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 import fastpart as fp
-from bench import nightly
 from bench.test_jobs import file, out  # noqa: F401
+from fastpart.bench import nightly
+from fastpart.bench.cases import restore
+from fastpart.bench.peers import upsert_with_delta_rs
 from fastpart.keys.types import plain_type
 from tests.buckets.iceberg_tables import new_table
 
 CONTENDERS = pytest.mark.parametrize("contender", ["fastpart", "delta-rs"])
 KEY = "o_orderkey"
-
-
-def restore(original, copy):
-    """No writer changes a file once it is written, so hard links are as good as copies."""
-    shutil.rmtree(copy, ignore_errors=True)
-    shutil.copytree(original, copy, copy_function=os.link)
 
 
 def read(contender, folder, columns):
@@ -104,11 +99,7 @@ def test_upsert(race, file, out, count, contender):  # noqa: F811
     else:
         write_deltalake(original, rows)
 
-    def merge():
-        merger = DeltaTable(out).merge(feed, f"old.{KEY} = new.{KEY}", source_alias="new", target_alias="old")
-        return merger.when_matched_update_all().when_not_matched_insert_all().execute()
-
-    work = merge if contender == "delta-rs" else lambda: fp.upsert(feed, out, KEY)
+    work = partial(upsert_with_delta_rs if contender == "delta-rs" else fp.upsert, feed, out, [KEY])
     case = f"upsert {count:,} rows into orders"
     race(
         case,

@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import fastpart as fp
-from bench.inputs import PARTITIONS, ROWS
 from bench.test_buckets import write_orders
+from fastpart.bench.keys import PARTITIONS, ROWS
 
 FASTPART = [sys.executable, "-m", "fastpart"]
 POLARS = """

@@ -18,7 +18,7 @@ import pyarrow as pa
 import pytest
 
 import fastpart as fp
-from bench.inputs import PARTITIONS, ROWS, int64_keys, string_keys
+from fastpart.bench.keys import PARTITIONS, ROWS, int64_keys, string_keys
 
 SQL = fp.SqlHashPartitioner(PARTITIONS)
 both_sides = pytest.mark.parametrize("ours", [True, False], ids=["fastpart", "peer"])

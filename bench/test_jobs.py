@@ -18,6 +18,7 @@ import pytest
 
 import fastpart as fp
 from bench.real_tables import KEYS, table_file
+from fastpart.bench.peers import write_with_duckdb, write_with_polars
 
 BUCKETS = 64
 CONTENDERS = pytest.mark.parametrize("contender", ["fastpart", "Polars", "DuckDB"])
@@ -66,17 +67,11 @@ def check_answer(rows, query):
 
 
 def with_polars(path, out, key, sort_by, count=BUCKETS):
-    rows = pl.scan_parquet(path).with_columns(bucket=pl.col(key).hash() % count)
-    rows = rows.sort(sort_by) if sort_by else rows
-    rows.sink_parquet(pl.PartitionBy(out, key="bucket", include_key=False), compression="snappy", mkdir=True)
+    write_with_polars(path, out, [key], count, sort_by)
 
 
 def with_duckdb(path, out, key, sort_by):
-    order = f'ORDER BY "{sort_by}"' * bool(sort_by)
-    duckdb.execute(
-        f'COPY (SELECT *, hash("{key}") % {BUCKETS} AS bucket FROM read_parquet($path) {order}) TO $out (FORMAT parquet, PARTITION_BY bucket)',
-        {"path": path, "out": str(out)},
-    )
+    write_with_duckdb(path, out, [key], BUCKETS, sort_by)
 
 
 WRITERS = {

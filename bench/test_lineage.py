@@ -16,8 +16,8 @@ import pyarrow.compute as pc
 import pytest
 
 import fastpart as fp
-from bench.inputs import PARTITIONS, ROWS, int64_keys, string_keys
 from fastpart._runtime.budget import Budget
+from fastpart.bench.keys import PARTITIONS, ROWS, int64_keys, string_keys
 from fastpart.lineage.operators.partition_sorts import PartitionSort
 from fastpart.shuffle.within_partition import bind_single_partition_spec
 from tests.lineage.clusters import two_workers

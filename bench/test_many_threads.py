@@ -1,7 +1,7 @@
 """The memory limit on 32 threads
 
-Each case is a process of its own, on TPC-H's lineitem under a limit of 256 MB. The times are CPU times. The goals on 32
-threads are at most 1.5 times the CPU time of 2 threads, and a peak of 480 MiB, of which the idle process takes about 130.
+Each case is a process of its own, on TPC-H's lineitem under a limit of 256 MB. The times are CPU times, and the notes give the peak memory.
+The goals on 32 threads are at most 1.5 times the CPU time of 2 threads, and a peak of 480 MiB, of which the idle process takes about 130.
 """
 
 import json
@@ -67,6 +67,6 @@ def test_cpu_and_peak(race, quick, inputs, tmp_path, job, contender, threads):
     goal = None if contender == "fastpart" else 1 / 1.5
     case = f"32 threads in 256 MB: {CASES[job]}"
     result = race(case, contender, run, goal=goal, rounds=1, warmup=0, self_timed=True)
-    race.note(f"peak {result['peak_mib']:,} MiB; at most {MAX_PEAK_MIB}")
+    race.note(f"{result['peak_mib']:,} MiB")
     shutil.rmtree(tmp_path)
     assert result["answer"] == answers[job] and result["peak_mib"] <= MAX_PEAK_MIB

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fastpart as fp
-from bench.inputs import PARTITIONS, ROWS, int64_keys
+from fastpart.bench.keys import PARTITIONS, ROWS, int64_keys
 
 both_sides = pytest.mark.parametrize("ours", [True, False], ids=["fastpart", "peer"])
 SHAPES = {

@@ -16,7 +16,7 @@ import pytest
 import fastpart as fp
 import fastpart.plugins.pandas
 import fastpart.plugins.polars
-from bench.inputs import PARTITIONS, ROWS, int64_keys, string_keys
+from fastpart.bench.keys import PARTITIONS, ROWS, int64_keys, string_keys
 from fastpart.partitioners import SCHEMES
 from fastpart.plugins.dask import repartition
 from fastpart.plugins.duckdb import register

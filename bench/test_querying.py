@@ -12,8 +12,8 @@ import polars as pl
 import pytest
 
 import fastpart as fp
-from bench.nightly import BUCKETS, DAYS, EVENTS, USERS, make_events, write_nightly
 from bench.test_jobs import check_answer
+from fastpart.bench.nightly import BUCKETS, DAYS, EVENTS, USERS, make_events, write_nightly
 
 NIGHTLY, LARGE_FILES = "nightly table", "8 large files"
 FLOORS = {"one key": 3, "sum by the key": 0.7, "sum by a text column": 0.7}

@@ -13,7 +13,7 @@ from kafka.partitioner.default import murmur2
 from pyiceberg_core import transform
 
 import fastpart as fp
-from bench.inputs import PARTITIONS, ROWS, int64_keys, string_keys
+from fastpart.bench.keys import PARTITIONS, ROWS, int64_keys, string_keys
 from tests.conformance.rules import PARTITIONERS
 from tests.oracle.keys import RECORDED_ROWS, cases
 from tests.oracle.recorded import load

@@ -18,15 +18,15 @@ from bench.test_jobs import BUCKETS, OURS, THEIRS, bucketed, file, joined, summe
 
 SAMPLES_A_SECOND = 250
 JOBS = {
-    "lineitem into 64 buckets": lambda source, items, orders, out: (
+    "write lineitem into 64 buckets": lambda source, items, orders, out: (
         fp.write_buckets(source, out, OURS[0], BUCKETS).num_rows
     ),
-    "the same, sorted": lambda source, items, orders, out: (
+    "write lineitem into 64 sorted buckets": lambda source, items, orders, out: (
         fp.write_buckets(source, out, OURS[0], BUCKETS, "l_partkey").num_rows
     ),
-    "the join": lambda source, items, orders, out: len(joined(items, orders)),
-    "the sum": lambda source, items, orders, out: len(summed(items)),
-    "100 keys": lambda source, items, orders, out: len(
+    "join lineitem and orders": lambda source, items, orders, out: len(joined(items, orders)),
+    "sum lineitem by its key": lambda source, items, orders, out: len(summed(items)),
+    "look up 100 keys in lineitem": lambda source, items, orders, out: len(
         fp.open_table(items).lookup(range(1, 6_000_000, 60_000))
     ),
 }

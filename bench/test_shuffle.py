@@ -19,10 +19,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import fastpart as fp
-from bench.inputs import PARTITIONS, ROWS
 from bench.real_tables import KEYS, table_file
 from bench.spill_run import WORKLOADS
 from fastpart._sizes import format_size
+from fastpart.bench.keys import PARTITIONS, ROWS
 
 MIB = 2**20
 MARGIN = 48 * MIB  # As docs/shuffling.md states.

@@ -28,7 +28,8 @@ import fastpart.plugins.duckdb
 import fastpart.plugins.pandas
 import fastpart.plugins.polars
 from bench.cells import OWN_HASH, Job, race_cell
-from bench.inputs import PARTITIONS, ROWS, drawn, int64_keys
+from bench.inputs import drawn
+from fastpart.bench.keys import PARTITIONS, ROWS, int64_keys
 
 SIZES = [1, 100, 100_000, ROWS]
 BUCKETS = 8

@@ -12,7 +12,8 @@ import pyarrow as pa
 import pytest
 
 import fastpart as fp
-from bench.inputs import PARTITIONS, ROWS, int64_keys, string_keys
+from fastpart.bench.keys import PARTITIONS, ROWS, int64_keys, string_keys
+from fastpart.bench.peers import split_with_polars
 
 
 @lru_cache(maxsize=1)
@@ -27,15 +28,6 @@ def make_table(rows, shape):
         table = table.append_column("text", string_keys(rows))
     return (
         pa.Table.from_batches(table.to_batches(max(rows // 2000, 1))) if shape == "in 2,000 chunks" else table
-    )
-
-
-def split_in_polars(frame, count, sort_by=None):
-    parts = frame.with_columns(part=pl.col("key").hash() % count).partition_by("part", include_key=False)
-    return (
-        pl.collect_all([part.lazy().sort(sort_by, maintain_order=True) for part in parts])
-        if sort_by
-        else parts
     )
 
 
@@ -86,7 +78,13 @@ def test_split(race, scaled, rows, count, shape, sort_by, goal, contender):
     if contender == "Polars":
         frame = pl.from_arrow(table, rechunk=False)
         check(
-            race(case, contender, lambda: split_in_polars(frame, count, sort_by), goal=goal, **timing),
+            race(
+                case,
+                contender,
+                lambda: split_with_polars(frame, ["key"], count, sort_by),
+                goal=goal,
+                **timing,
+            ),
             table,
             None,
         )

@@ -19,7 +19,8 @@ import pytest
 
 import fastpart as fp
 from bench.cells import OWN_HASH, Job, race_cell
-from bench.inputs import PARTITIONS, decimals, drawn, int64_keys, urls, uuids, words
+from bench.inputs import decimals, drawn, urls, uuids, words
+from fastpart.bench.keys import PARTITIONS, int64_keys
 from tests.oracle.datasets import flights, lineitem
 
 ROWS = 1_000_000

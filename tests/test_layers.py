@@ -24,7 +24,7 @@ LAYERS = [
     ["layouts"],
     ["lineage"],
     ["buckets", "skewness"],
-    ["cli", "plugins", "__main__"],
+    ["cli", "plugins", "bench", "__main__"],
 ]
 HEIGHTS = {name: height for height, names in enumerate(LAYERS, start=1) for name in names}
 SOURCES = {

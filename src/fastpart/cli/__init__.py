@@ -14,6 +14,7 @@ import click
 
 from fastpart import __version__
 from fastpart.cli.assign import assign
+from fastpart.cli.bench import bench
 from fastpart.cli.bucket import bucket
 from fastpart.cli.changes import delete, upsert
 from fastpart.cli.skew import skew
@@ -37,7 +38,7 @@ verbose_option = click.option(
     cls=Commands,
     commands=[
         verbose_option(command)
-        for command in (assign, bucket, lookup, delete, upsert, info, verify, skew, compact)
+        for command in (assign, bucket, lookup, delete, upsert, info, verify, skew, compact, bench)
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )

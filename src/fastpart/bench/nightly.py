@@ -1,5 +1,7 @@
 """The table that a nightly job keeps: a folder a day, each with one file a bucket."""
 
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
 
@@ -12,7 +14,7 @@ FIRST_MICROSECOND = 1_700_006_400 * 10**6
 MICROSECONDS_A_DAY = 86_400 * 10**6
 
 
-def make_events(rows=EVENTS, users=USERS, days=DAYS, seed=0):
+def make_events(rows: int = EVENTS, users: int = USERS, days: int = DAYS, seed: int = 0) -> pa.Table:
     """Return events in the order of their times. Each has its own ``id``, and a ``user`` below ``users``."""
     random = np.random.default_rng(seed)
     elapsed = np.sort(random.integers(0, days * MICROSECONDS_A_DAY, rows))
@@ -29,7 +31,7 @@ def make_events(rows=EVENTS, users=USERS, days=DAYS, seed=0):
     )
 
 
-def make_users(users=USERS, seed=1):
+def make_users(users: int = USERS, seed: int = 1) -> pa.Table:
     """Return one row for each user."""
     random = np.random.default_rng(seed)
     return pa.table(
@@ -41,7 +43,14 @@ def make_users(users=USERS, seed=1):
     )
 
 
-def write_nightly(folder, rows=EVENTS, users=USERS, days=DAYS, buckets=BUCKETS, sort_by="user"):
+def write_nightly(
+    folder: Path,
+    rows: int = EVENTS,
+    users: int = USERS,
+    days: int = DAYS,
+    buckets: int = BUCKETS,
+    sort_by: str | None = "user",
+) -> str:
     """Write the events in buckets by ``user`` and folders by ``day``, and return the folder's path."""
     fp.write_buckets(
         make_events(rows, users, days), str(folder), "user", buckets, sort_by, partition_by="day"
@@ -49,7 +58,7 @@ def write_nightly(folder, rows=EVENTS, users=USERS, days=DAYS, buckets=BUCKETS, 
     return str(folder)
 
 
-def write_users(folder, users=USERS, buckets=BUCKETS):
+def write_users(folder: Path, users: int = USERS, buckets: int = BUCKETS) -> str:
     """Write the users in sorted buckets that line up with the events', and return the folder's path."""
     fp.write_buckets(make_users(users), str(folder), "user", buckets, "user")
     return str(folder)

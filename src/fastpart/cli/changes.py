@@ -1,7 +1,6 @@
 """``fastpart delete`` and ``upsert``."""
 
 import operator
-import re
 from collections.abc import Sequence
 from functools import reduce
 from typing import TYPE_CHECKING, Any
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fastpart.cli import options
+from fastpart.cli.conditions import parse_comparison
 from fastpart.cli.terminal import ignore_signals_after_commit, show
 
 if TYPE_CHECKING:
@@ -16,16 +16,6 @@ if TYPE_CHECKING:
 
     from fastpart._runtime.budget import Budget
     from fastpart.io.storage.location import Location
-
-_COMPARISONS = {
-    "<=": operator.le,
-    ">=": operator.ge,
-    "!=": operator.ne,
-    "=": operator.eq,
-    "<": operator.lt,
-    ">": operator.gt,
-}
-_CONDITION = re.compile(rf"(.+?)\s*({'|'.join(_COMPARISONS)})\s*(.*)", re.DOTALL)
 
 
 @click.command(short_help="Delete the rows of a bucketed table that have some keys.")
@@ -40,7 +30,7 @@ _CONDITION = re.compile(rf"(.+?)\s*({'|'.join(_COMPARISONS)})\s*(.*)", re.DOTALL
     "--where",
     metavar="COL=VALUE",
     multiple=True,
-    help="Delete only such rows. It takes != < <= > >= too. Repeat for several, which must all hold.",
+    help="Delete only such rows. It takes != < <= > >= too, and VALUE may be in quotes. Repeat for several, which must all hold.",
 )
 @options.catalog_option
 @options.memory_options
@@ -80,7 +70,7 @@ def delete(
         given.append(_read_keys(file, by, Budget.of(limits["memory_limit"], limits["spill_dir"])))
     wanted = pa.concat_tables(read_wanted_keys(each, table.schema, by) for each in given) if given else None
     condition = (
-        reduce(operator.and_, (_parse_comparison(text, table.schema) for text in where)) if where else None
+        reduce(operator.and_, (_build_filter(text, table.schema) for text in where)) if where else None
     )
     changes = deleting.delete(place, wanted, where=condition, progress=True, **limits)
     ignore_signals_after_commit()
@@ -140,23 +130,16 @@ def _mark_filled(column: "pa.ChunkedArray") -> Any:
     )
 
 
-def _split_condition(text: str, option: str) -> Sequence[str]:
-    match = _CONDITION.fullmatch(text.strip())
-    if match is None:
-        raise click.UsageError(f"{option} takes COL=VALUE, got {text!r}")
-    return match.groups()
-
-
-def _parse_comparison(text: str, schema: "pa.Schema") -> Any:
+def _build_filter(text: str, schema: "pa.Schema") -> Any:
     from fastpart import _compute as pc
     from fastpart.keys.columns import read_column
     from fastpart.keys.names import resolve_names
     from fastpart.keys.types import plain_type
 
-    given_name, comparison, value = _split_condition(text, "--where")
+    given_name, compare, value = parse_comparison(text, "--where")
     (name,) = resolve_names(schema.names, [given_name])
     literal = read_column([value], plain_type(schema.field(name).type), name)[0]
-    return _COMPARISONS[comparison](pc.field(name), literal)
+    return compare(pc.field(name), literal)
 
 
 @click.command(short_help="Apply new, changed and deleted rows to a bucketed table.")
@@ -196,8 +179,9 @@ def upsert(
     typed: tuple[str, ...],
     **settings: Any,
 ) -> None:
-    """Put each row of SOURCE in place of the rows of TABLE that have its --on values, or add it, in one commit.
+    """Apply the changes in SOURCE to TABLE, in one commit.
 
+    A source row replaces the stored rows that have the same --on values, or is inserted if there are none.
     A SOURCE of - is standard input.
 
     \b
@@ -238,8 +222,8 @@ def _parse_delete_marker(
     from fastpart.io.options import ReadOptions
     from fastpart.io.scan.files import open_files
 
-    given_name, comparison, value = _split_condition(text, "--delete-where")
-    if comparison != "=":
+    given_name, compare, value = parse_comparison(text, "--delete-where")
+    if compare is not operator.eq:
         raise click.UsageError(f"--delete-where takes COL=VALUE, got {text!r}")
     csv_options: Any = {name: value for name, value in reading.items() if name != "format"}
     for_names = ReadOptions.of(reading["format"], None, csv_options, False).within(budget, keeps_rows=False)

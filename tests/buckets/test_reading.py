@@ -250,7 +250,7 @@ def test_keys_of_several_columns_and_the_command():
 
 def test_a_table_without_a_manifest_opens_by_its_ddl():
     table(ORDERS, "t", 4, partition_by="day")
-    with pytest.raises(ValueError, match="num_buckets is 4 there but 8 here"):
+    with pytest.raises(ValueError, match="num_buckets is 4 in the table, but 8 was given"):
         fp.open_table("t", "id", 8)
     Path("t/_fastpart.json").unlink()
     with pytest.raises(ValueError, match="give by= and num_buckets="):

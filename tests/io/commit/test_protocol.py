@@ -78,7 +78,7 @@ def test_a_partition_folder_on_another_disk(monkeypatch):
 
 def test_only_replace_changes_the_layout_and_says_so():
     write(rows(0, 4), "t", "error")
-    with pytest.raises(ValueError, match=r"num_buckets is 1 there but 2 here.*mode='replace'"):
+    with pytest.raises(ValueError, match=r"num_buckets is 1 in the table, but 2 was given.*mode='replace'"):
         write(rows(4, 8), "t", "overwrite", count=2)
     assert not write(rows(4, 8), "t", "replace").needs_registering
     with pytest.warns(fp.CommitWarning, match="register the table again"):
@@ -258,7 +258,7 @@ def test_all_is_synced_before_it_counts_and_before_an_old_file_goes(mode, monkey
         synced.discard(os.stat(os.path.dirname(target)).st_ino)
 
     def unlink(path, **options):
-        if path.endswith(".parquet"):
+        if str(path).endswith(".parquet"):
             seen.append(os.stat("a/t").st_ino in synced)
         real["unlink"](path, **options)
 

@@ -66,7 +66,8 @@ class Feed:
         bucket_key = writer.describe_table().layout.by
         if lacking := [name for name in bucket_key if name not in on_columns]:
             raise ValueError(
-                f"on must include the bucket key {lacking[0]!r}, which tells the files that a row may be in"
+                f"on must include the bucket key {lacking[0]!r}, since that says which files a row may be in. "
+                "To change a row's key, delete the row and insert it again"
             )
         latest, source_latest = None, None
         if latest_by is not None:

@@ -153,7 +153,11 @@ def upsert(
 
 def _list_control_columns(on: Names, latest_by: str | None, delete_where: Any) -> tuple[str, ...]:
     names = [] if latest_by is None else [latest_by]
-    if isinstance(delete_where, pc.Expression):  # Anything else is refused once the source is open.
+    if delete_where is not None:
+        if not isinstance(delete_where, pc.Expression):
+            raise TypeError(
+                f"delete_where takes a pyarrow expression, such as pc.field('op') == 'D', got {delete_where!r}"
+            )
         tree = ExpressionTree.of(delete_where)
         if tree is None:
             raise ValueError(

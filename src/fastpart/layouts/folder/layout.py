@@ -301,14 +301,14 @@ class Layout(ABC):
     def list_differences(self, new: "Layout") -> list[str]:
         """Say what keeps the rows of ``new`` from joining this table. The order of columns does not matter."""
         differences = [
-            f"{part} is {getattr(self, part)!r} there but {getattr(new, part)!r} here"
+            f"{part} is {getattr(self, part)!r} in the table, but {getattr(new, part)!r} was given"
             for part in ("by", "num_buckets", "sort_by", "partition_by", "scheme")
             if getattr(self, part) != getattr(new, part)
         ]
         for name in self.columns | new.columns:
             old_type, new_type = self.columns.get(name, "missing"), new.columns.get(name, "missing")
             if old_type != new_type:
-                differences.append(f"column {name!r} is {old_type} there but {new_type} here")
+                differences.append(f"column {name!r} is {old_type} in the table but {new_type} in the source")
         return differences
 
 

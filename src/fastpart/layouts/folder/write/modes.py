@@ -178,6 +178,11 @@ class ModeRules:
             remedy = ". To add new columns or struct fields to the table, and store null in those that are missing, give add_columns=True"
         elif self.mode == "overwrite" and not self.target.prefix:
             remedy = ". To change it, give mode='replace' and register the table again"
+        elif expected.columns != self.layout.columns:
+            remedy = (
+                ". Either cast the source with types=, or change the table's type by writing the table to itself "
+                "with mode='replace' and types="
+            )
         raise ValueError(
             f"cannot write to {self.target.named}, whose layout differs: {'; '.join(differences)}{remedy}"
         )

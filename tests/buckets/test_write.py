@@ -338,3 +338,18 @@ def test_a_manifest_with_damaged_bytes_reads_or_is_refused(at, cut, junk):
         assert parse_layout(Manifest.read(locate("."))).by == ["id"]
     except ValueError as error:
         assert "cannot read the manifest" in str(error)
+
+
+@pytest.mark.parametrize(
+    "wrap", [pa.list_, lambda inner: pa.struct({"a": inner}), lambda inner: pa.map_(pa.string(), inner)]
+)
+def test_a_column_too_deep_for_the_manifest_is_refused(wrap):
+    deepest = pa.int64()
+    for _ in range(32):
+        deepest = wrap(deepest)
+    rows = pa.table({"id": [1], "fits": pa.nulls(1, deepest)})
+    fp.write_buckets(rows, "t", "id", 2)
+    deeper = rows.append_column("deep", pa.nulls(1, wrap(deepest)))
+    with pytest.raises(ValueError, match="'deep' is nested more than 32 levels"):
+        fp.write_buckets(deeper, "t", mode="append", add_columns=True)
+    assert fp.open_table("t").lookup([1]).to_pylist() == rows.to_pylist()

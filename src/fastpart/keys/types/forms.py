@@ -98,6 +98,11 @@ def map_type(type_: pa.DataType, change: TypeChange) -> pa.DataType:
     return change(type_)
 
 
+def count_nesting(type_: pa.DataType) -> int:
+    """Return how many lists, maps and structs lie around the innermost value of a plain type."""
+    return max((1 + count_nesting(field.type) for field in child_fields(type_)), default=0)
+
+
 def contains_type(type_: pa.DataType, test: Callable[[pa.DataType], bool]) -> bool:
     """Tell whether a type, or any type within it, passes ``test``."""
     if isinstance(type_, pa.BaseExtensionType):

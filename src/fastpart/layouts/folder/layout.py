@@ -10,12 +10,13 @@ import pyarrow as pa
 
 from fastpart._arrow.metadata import GEO, PANDAS, drop_stale_metadata
 from fastpart._checks import check_choice, check_count
+from fastpart._kernels.keys.columns import MAX_NESTING
 from fastpart.errors import NonKeyColumn
 from fastpart.io.partition_paths import folder_values, is_partition_folder
 from fastpart.keys import cast_key, parse_type
 from fastpart.keys.columns import types_in_order
 from fastpart.keys.names import Names, SortBy, as_names, find_column, has_column, parse_sort_by, resolve_names
-from fastpart.keys.types import VARCHAR, find_duplicate_name, plain_type, with_new_fields
+from fastpart.keys.types import VARCHAR, count_nesting, find_duplicate_name, plain_type, with_new_fields
 from fastpart.layouts.description import StatedLayout
 from fastpart.layouts.folder.ddl import DIALECTS, TableDefinition, TableName, split_table_name
 from fastpart.partitioners import SCHEMES, Partitioner
@@ -148,6 +149,11 @@ class Layout(ABC):
                 f"Spark needs a name of its own for each column and struct field, whatever the letter case; {repeated!r} is not one"
             )
         types = list(map(cls._to_stored_column_type, schema.types, names))
+        for name, data_type in zip(names, types, strict=True):
+            if count_nesting(data_type) > MAX_NESTING:  # `parse_type` would refuse it in the manifest.
+                raise ValueError(
+                    f"column {name!r} is nested more than {MAX_NESTING} levels deep, which a table cannot hold"
+                )
         retyped = [name for name, old, new in zip(names, schema.types, types, strict=True) if new != old]
         # Without its metadata, pandas would read integers with nulls as floats.
         metadata = {key: value for key, value in (schema.metadata or {}).items() if key in (GEO, PANDAS)}

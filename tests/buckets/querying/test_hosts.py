@@ -206,3 +206,14 @@ def test_an_engine_that_would_lose_nan_rows_is_refused(monkeypatch):
         dataset.scanner(filter=pc.field("x") > 5)
     assert dataset.scanner(filter=pc.field("y") > 5).count_rows() == 1
     assert dataset.to_table(filter=pc.field("x") > 5)["id"].to_pylist() == [1]
+
+
+def test_duckdb_reads_a_column_whose_name_pyarrow_reserves(tables):
+    table = fp.open_table(tables.create(ROWS.rename_columns(["id", "__filename", "day"])))
+    assert query(table, "FROM t WHERE __filename = 47") == [(7, 47, 1)]
+
+
+def test_a_scanner_is_a_source_as_one_of_pyarrow_is(table):
+    scanner = table.to_arrow_dataset().scanner(["row"], pc.field("day") == 1)
+    assert fp.write_buckets(scanner, "copy", "row", 2).num_rows == 40
+    assert fp.Dataset.from_table(scanner).count() == 40

@@ -13,8 +13,10 @@ from pyarrow import fs
 from fastpart._arrow.batches import Batches, as_table
 from fastpart._arrow.expressions import evaluate, without_large_nulls
 from fastpart._checks import check_count
+from fastpart._runtime.budget import Budget
 from fastpart.buckets.querying import nan_filters
 from fastpart.buckets.querying.scans import Condition, plan_table_scan
+from fastpart.io.scan.source import Source, Stream
 from fastpart.layouts.bucketed_files import BucketedFiles
 from fastpart.lineage import actions
 from fastpart.lineage.jobs import Job
@@ -45,11 +47,14 @@ class TableScanner:
                 f"the table has no column {unknown[0]!r}; for a struct's field, pass a dict of expressions"
             )
         self._columns = columns
-        # pyarrow checks the columns and the options. Of those, only the batch size bears on how fastpart reads.
-        no_rows = ds.InMemoryDataset([], self.dataset_schema)
-        self.projected_schema = no_rows.scanner(columns, **options).projected_schema
+        # pyarrow checks the options. Of those, only the batch size bears on how fastpart reads.
+        ds.InMemoryDataset([], pa.schema([])).scanner(**options)
+        self.projected_schema = _project_schema(self.dataset_schema, columns)
         batch_size = options.get("batch_size")
         self._max_batch_rows = None if batch_size is None else check_count(batch_size, "batch_size")
+
+    def __fastpart_source__(self, budget: Budget | None = None) -> Source:
+        return Stream(schema=self.projected_schema, start=self.to_batches)
 
     def to_reader(self) -> pa.RecordBatchReader:
         return pa.RecordBatchReader.from_batches(self.projected_schema, self.to_batches())
@@ -193,6 +198,13 @@ class TableDataset(ds.UnionDataset):
         if expression is None or self._condition is None:
             return self._condition if expression is None else expression
         return self._condition & expression
+
+
+def _project_schema(schema: pa.Schema, columns: Columns) -> pa.Schema:
+    """pyarrow is asked only about expressions, since it refuses a column with a name of its own, such as ``__filename``."""
+    if isinstance(columns, dict):
+        return ds.InMemoryDataset([], schema).scanner(columns).projected_schema
+    return schema if columns is None else pa.schema(map(schema.field, columns), schema.metadata)
 
 
 def _load(dataset: ds.Dataset) -> ds.Dataset:

@@ -335,3 +335,22 @@ def test_avro_is_refused_with_a_way_to_pass_its_rows(name, format):
 def test_csv_that_starts_like_another_format_is_still_csv(column):
     Path("a").write_text(f"{column},name\n1,a\n")
     assert read("a").column_names == [column, "name"]
+
+
+def test_a_name_with_a_nul_character_keeps_its_values(blocks):
+    rows = [{"a\0b": {"c\0": number}, "id": number} for number in range(20)]
+    Path("a.json").write_text("\n".join(map(json.dumps, rows)))
+    assert read("a.json").to_pylist() == rows
+
+
+def test_a_byte_order_mark_within_a_file_is_named():
+    Path("a.json").write_bytes(b'\xef\xbb\xbf{"id":1}\n' * 2)
+    with pytest.raises(ValueError, match="line 2: it starts with a byte-order mark"):
+        read("a.json")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.xz", "a.csv.zip"])
+def test_a_compression_that_is_not_read_is_not_blamed_on_the_format(name):
+    Path(name).write_bytes(b"compressed")
+    with pytest.raises(ValueError, match=r"decompress it first.*\.gz"):
+        read(name)

@@ -26,7 +26,8 @@ DATASET_FILE = re.compile(r"part-[0-9]{5,}-[0-9a-f]{12}(x[0-9]+)?(\.[a-z0-9]+)+"
 UNOPENED = FileMetadata(pa.schema([]), None)
 
 # Such files are refused rather than read in the fallback format, unless a registered format has the suffix.
-_UNSUPPORTED_SUFFIXES = {"ods", "xls", "xlsx", "xz", "zip"}
+_UNSUPPORTED_SUFFIXES = {"ods", "xls", "xlsx"}
+_UNSUPPORTED_COMPRESSIONS = {"xz", "zip"}
 _MAX_MAGIC_BYTES = 256  # JSON may start with blank lines.
 READ_ERRORS = (ValueError, OSError, pa.ArrowException)
 
@@ -51,6 +52,11 @@ def detect_format(file: Location) -> str:
     if named := format_from_name(file.name):
         return named
     refuse_unsupported_format(suffix_of(file.name), file)
+    if suffix_of(file.name) in _UNSUPPORTED_COMPRESSIONS:
+        codecs = ", ".join(f".{suffix}" for suffix in CODECS_BY_SUFFIX)
+        raise ValueError(
+            f"cannot read {file}: decompress it first. The compressions that are read are {codecs}"
+        )
     if suffix_of(file.name) in _UNSUPPORTED_SUFFIXES:
         *others, last = (file_format.title for file_format in iter_formats())
         raise ValueError(f"cannot read {file}: the formats are {', '.join(others)} and {last}")

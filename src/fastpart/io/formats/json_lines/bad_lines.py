@@ -4,6 +4,7 @@ import json
 import math
 import re
 from bisect import bisect_left
+from codecs import BOM_UTF8
 from functools import reduce
 
 import pyarrow as pa
@@ -42,7 +43,10 @@ def explain_bad_block(text: bytes, earlier_fields: pa.StructType, lines_before: 
     index = 0
     if not find_error(0):  # The search could pass over this line, if it starts an object that spans lines.
         index = bisect_left(range(len(lines) - 1), True, key=lambda last: bool(find_error(last)))
-    cause = _explain_line(lines[index]) or _reword(find_error(index))
+    if lines_before + index and lines[index].startswith(BOM_UTF8):
+        cause = "it starts with a byte-order mark, as when files are joined; pass them as separate sources"
+    else:
+        cause = _explain_line(lines[index]) or _reword(find_error(index))
     return f"line {lines_before + index + 1}: {cause}"
 
 

@@ -23,6 +23,7 @@ from fastpart.io.formats.json_lines.schemas import (
     arrange_as_spark,
     conform,
     count_fields,
+    to_schema,
     with_strings_for_nulls,
 )
 from fastpart.io.formats.kept_rows import KeptRows
@@ -60,7 +61,7 @@ class JsonLinesFormat(FileFormat):
             for rows, fields in blocks:  # noqa: B007
                 num_rows += len(rows)
                 parsed.add(rows)
-        return FileMetadata(pa.schema(fields), request.stamp, header=_Contents(fields, num_rows, parsed))
+        return FileMetadata(to_schema(fields), request.stamp, header=_Contents(fields, num_rows, parsed))
 
     def share_schema(self, files: list[OpenedFile]) -> list[OpenedFile]:
         """Spark infers one schema from the lines of all the files, as if they were one."""
@@ -74,7 +75,7 @@ class JsonLinesFormat(FileFormat):
                 others = " with the files before it" if fields.num_fields else ""
                 raise ValueError(f"cannot read {file.location} as {self.title}{others}: {error}") from None
             fields = merged
-        schema = pa.schema(arrange_as_spark(fields) or [])
+        schema = to_schema(arrange_as_spark(fields) or NO_FIELDS)
         shared = []
         for file in files:
             if file.metadata.header.num_rows:

@@ -21,6 +21,7 @@ from fastpart.io.formats.json_lines.schemas import (
     find_dates,
     iter_leaves,
     merge_types,
+    to_schema,
 )
 
 BLOCK_BYTES = 4 << 20
@@ -120,7 +121,7 @@ def _parse(text: bytes, fields: pa.StructType, other_fields: Literal["error", "i
     table = pa.json.read_json(
         pa.BufferReader(text),
         pa.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
-        pa.json.ParseOptions(explicit_schema=pa.schema(fields), unexpected_field_behavior=other_fields),
+        pa.json.ParseOptions(explicit_schema=to_schema(fields), unexpected_field_behavior=other_fields),
     )
     if not table.num_columns or not table.num_rows:
         return pa.Array.from_buffers(NO_FIELDS, table.num_rows, [None])

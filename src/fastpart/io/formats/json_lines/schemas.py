@@ -21,6 +21,11 @@ def describe_field(path: FieldPath) -> str:
     return f"field {'.'.join(path)!r}"
 
 
+def to_schema(fields: pa.StructType) -> pa.Schema:
+    """``pa.schema(fields)`` would cut each name at a NUL character, and so lose that field's values."""
+    return pa.schema(list(fields))
+
+
 def merge_types(ours: pa.DataType, theirs: pa.DataType, path: FieldPath = ()) -> pa.DataType:
     """Return the type that holds the values of both, or raise."""
     if ours == theirs or theirs == pa.null():

@@ -105,7 +105,7 @@ def _list_choices(settings: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _print_reports(reports: list["SkewReport"], schemes: list[str], as_json: bool) -> None:
-    from fastpart.skewness.report import format_comparison
+    from fastpart.skewness.text import format_comparison
 
     if as_json:
         values = [_to_json(report) for report in reports]

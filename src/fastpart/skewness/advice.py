@@ -16,9 +16,9 @@ from fastpart.partitioners import (
     RangePartitioner,
     SqlHashPartitioner,
 )
-from fastpart.skewness.counting import MAX_SALTED_KEYS, Sizes, count_ids, divide_evenly
+from fastpart.skewness.counting import EVEN, MAX_SALTED_KEYS, Sizes, count_ids, divide_evenly
 from fastpart.skewness.frequent import FrequentKeys
-from fastpart.skewness.report import EVEN, Advice, Cause
+from fastpart.skewness.report import Advice, Cause
 
 _OUTLIER_FACTOR = 3  # A key is an outlier if it has this many times the rows of the average other key.
 _HOT_SHARE = 0.25  # An outlier is hot if it has this share of the mean partition's rows.

@@ -11,6 +11,7 @@ from fastpart._kernels.rules import sampling
 
 Sizes = NDArray[np.int64]
 
+EVEN = 1.25  # The imbalance up to which a spread counts as even.
 MAX_SALTED_KEYS = 1 << 20  # The most pairs of a key and a salt value that one trial places.
 
 

@@ -1,30 +1,21 @@
-"""What `skew` found, as values, text and JSON."""
+"""What `skew` found, as records that convert to JSON."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastpart._sizes import format_count, format_size
 from fastpart.io.storage.location import PathLike
 from fastpart.keys.names import Names
 from fastpart.partitioners import Partitioner
+from fastpart.skewness import text
 from fastpart.skewness.counting import measure_imbalance
 from fastpart.skewness.salted_join import SaltedJoin
 
 Cause = Literal["hot key", "too few keys", "collisions"]
-
-EVEN = 1.25  # The imbalance up to which a spread counts as even.
-_BAR_WIDTH = _KEY_WIDTH = 40  # In characters.
-_ALL_SHOWN = 24  # Up to this many partitions, the text has a line for each.
-_FULLEST_SHOWN = 5  # With more partitions, it has lines for this many.
-_KEYS_SHOWN = 10  # The most hot keys in the text.
-# The edges of the histogram of partitions, as multiples of the mean.
-_SIZE_CLASSES = [0, 0.5, 0.8, EVEN, 2, 5, math.inf]
 
 
 @dataclass(frozen=True)
@@ -46,9 +37,7 @@ class HotKey:
     @property
     def label(self) -> str:
         """The key on one short line. Text is quoted, so that 'null' is not null."""
-        parts = self.key if isinstance(self.key, tuple) else (self.key,)
-        text = ", ".join(map(_format_key_part, parts))
-        return text if len(text) <= _KEY_WIDTH else text[: _KEY_WIDTH - 3] + "..."
+        return text.format_key(self.key)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,18 +102,7 @@ class Advice:
         return self._join.to_spark_sql(facts, names, on)
 
     def __str__(self) -> str:
-        if self.without_nulls:
-            change = "set the rows with a null key aside: a join matches none of them, and a group-by can take them apart"
-        elif self.salt is None:
-            change = f"use {self.num_partitions:,} partitions"
-        elif self.salt_all_keys:
-            change = f"salt by {self.salt:,}: add a key column that cycles through 0..{self.salt - 1}"
-        else:
-            change = (
-                f"salt by {self.salt:,}: add a key column that cycles through 0..{self.salt - 1} "
-                "for the hot keys, else 0"
-            )
-        return f"{change}.\nPredicted: imbalance {self.imbalance:.2f}, largest partition {self.sizes.max():,} rows"
+        return text.format_advice(self)
 
 
 @dataclass(frozen=True)
@@ -146,22 +124,7 @@ class BucketAdvice:
     oversized_keys: list[HotKey]
 
     def __str__(self) -> str:
-        target = format_size(self.target_size)
-        lines = [
-            f"Recommended: {format_count(self.num_buckets, 'bucket')} for a target of {target}.",
-            f"As Parquet the table takes about {format_size(self.stored_size)}, "
-            f"and its largest bucket {format_size(self.largest_size)}.",
-        ]
-        if self.oversized_keys:
-            first, *others = self.oversized_keys
-            more = f" and of {format_count(len(others), 'other key')}" if others else ""
-            lines.append(
-                f"No count can meet the target, because a key's rows all go to one bucket. "
-                f"Those of the hot key {first.label}{more} exceed it alone."
-            )
-        elif self.largest_size > self.target_size:
-            lines.append("The largest bucket is over the target, but more buckets would help little.")
-        return "\n".join(lines)
+        return text.format_bucket_advice(self)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -280,120 +243,7 @@ class SkewReport:
         Returns:
             The text, with no newline at its end.
         """
-        about = "" if self.is_exact else "about "
-        summary = [
-            f"{self.num_rows:,} rows, {format_size(int(self.bytes.sum()))}, {about}{self.distinct_keys:,} distinct keys, "
-            f"{len(self.sizes):,} partitions ({self.empty_partitions:,} empty)",
-            f"Imbalance {self.imbalance:.2f}: the largest partition has {self.sizes.max():,} rows, "
-            f"the mean {self.sizes.mean():,.1f}",
-        ]
-        if self.unplaced:
-            summary.append(f"{self.unplaced:,} rows have no fixed partition")
-        recommendation = [str(self.buckets)] if self.buckets else []
-        if not self.sizes.any():
-            return "\n".join(summary + recommendation)
-        sections = [
-            summary,
-            self._format_partitions(block),
-            self._format_size_classes(block),
-            self._format_hot_keys(),
-            self._format_verdict(),
-            recommendation,
-        ]
-        return "\n\n".join("\n".join(lines) for lines in sections if lines)
-
-    def _format_partitions(self, block: str) -> list[str]:
-        shows_all = len(self.sizes) <= _ALL_SHOWN
-        shown = (
-            range(len(self.sizes)) if shows_all else np.argsort(-self.sizes, kind="stable")[:_FULLEST_SHOWN]
-        )
-        rows = [
-            [
-                str(partition),
-                f"{self.sizes[partition]:,}",
-                format_size(int(self.bytes[partition])),
-                _format_bar(self.sizes[partition], self.sizes.max(), block),
-            ]
-            for partition in shown
-            if shows_all or self.sizes[partition]
-        ]
-        return _format_table(["partition" if shows_all else "fullest", "rows", "bytes", ""], rows)
-
-    def _format_size_classes(self, block: str) -> list[str]:
-        if len(self.sizes) <= _ALL_SHOWN:
-            return []
-        relative = self.sizes / self.sizes.mean()
-        classes = {"empty": self.empty_partitions}
-        for low, high in pairwise(_SIZE_CLASSES):
-            name = f"over {low}" if high == math.inf else f"{low} to {high}"
-            classes[name] = int(np.count_nonzero((low < relative) & (relative <= high)))
-        rows = [
-            [name, f"{count:,}", _format_bar(count, max(classes.values()), block)]
-            for name, count in classes.items()
-            if count
-        ]
-        return _format_table(["rows / mean", "partitions", ""], rows)
-
-    def _format_hot_keys(self) -> list[str]:
-        rows = [
-            [str(hot.partition), f"{hot.rows:,}", f"{hot.share:.1%}", hot.label]
-            for hot in self.hot_keys[:_KEYS_SHOWN]
-        ]
-        lines = _format_table(["partition", "rows", "share", "hot key"], rows) if rows else []
-        more = len(self.hot_keys) - len(rows)
-        return [*lines, f"and {more:,} more hot keys"] if more else lines
-
-    def _format_verdict(self) -> list[str]:
-        if self.cause is None:
-            return ["The spread is even."]
-        why = {
-            "hot key": "a hot key. All rows of a key go to one partition, whatever the count",
-            "too few keys": f"too few keys. {self.distinct_keys:,} cannot fill {len(self.sizes):,} partitions",
-            "collisions": "collisions. No one key is to blame, but too many share a partition",
-        }
-        return [
-            f"Cause: {why[self.cause]}.",
-            f"Advice: {self.advice or 'no count or salt that was tried does better'}.",
-        ]
-
-
-def format_comparison(reports: list[SkewReport], schemes: list[str]) -> str:
-    """Return a table with a line for each of several reports on the same rows, and then any recommended counts."""
-    rows = [
-        {
-            "scheme": scheme,
-            "partitions": f"{len(report.sizes):,}",
-            "empty": f"{report.empty_partitions:,}",
-            "largest": f"{report.sizes.max():,}",
-            "imbalance": f"{report.imbalance:.2f}",
-            "moved": f"{report.moved:.1%}",
-            "unplaced": f"{report.unplaced:,}",
-            "cause": report.cause or "even",
-        }
-        for report, scheme in zip(reports, schemes, strict=True)
-    ]
-    header = [name for name in rows[0] if name != "unplaced" or any(report.unplaced for report in reports)]
-    lines = _format_table(header, [[row[name] for name in header] for row in rows])
-    for scheme, report in dict(zip(schemes, reports, strict=True)).items():
-        if report.buckets:
-            lines += ["", f"Scheme {scheme}", str(report.buckets)]
-    return "\n".join(lines)
-
-
-def _format_key_part(value: Any) -> str:
-    if value is None:
-        return "null"
-    return repr(value) if isinstance(value, str | bytes) else str(value)
-
-
-def _format_bar(value: int, largest: int, block: str) -> str:
-    return block * math.ceil(_BAR_WIDTH * value / largest)
-
-
-def _format_table(header: list[str], rows: list[list[str]]) -> list[str]:
-    """Align all columns to the right but the last, which may be of any width."""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)][:-1]
-    return ["  ".join([*map(str.rjust, row, widths), row[-1]]).rstrip() for row in [header, *rows]]
+        return text.format_report(self, block)
 
 
 def _to_json_keys(hot_keys: list[HotKey]) -> list[dict[str, Any]]:

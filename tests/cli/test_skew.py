@@ -21,7 +21,7 @@ def test_the_salted_join_is_printed(run):
     assert json.loads(run("skew orders.csv --by customer -n 8 --json").stdout)["advice"]["spark_sql"] == sql
 
 
-@pytest.mark.parametrize("options", ["", "-n 8", "-n 4,8", "--scheme iceberg"])
+@pytest.mark.parametrize("options", ["", "-n 8", "-n 4,8", "--scheme iceberg", "--infer-types --type id:int"])
 def test_a_target_size_recommends_a_count(run, options):
     assert (
         "Recommended: 1 bucket " in run(f"skew orders.csv --by customer --target-size 128MB {options}").stdout

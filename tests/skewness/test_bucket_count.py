@@ -54,13 +54,13 @@ def test_a_key_that_no_count_can_fit_is_named():
     assert advice.num_buckets < 30 and "No count can meet the target" in str(advice)
 
 
-def test_csv_is_sized_as_the_parquet_that_it_would_become(tmp_path):
-    rows = make_rows(np.arange(100_000))
-    pyarrow.csv.write_csv(rows, tmp_path / "rows.csv")
-    from_text = fp.skew(tmp_path / "rows.csv", by="k", types="bigint", target_size=TARGET).buckets
-    assert from_text.stored_size == pytest.approx(
-        write_and_measure(rows, tmp_path / "t", from_text.num_buckets).sum(), rel=0.15
-    )
+@pytest.mark.parametrize("infer_types", [False, True])
+def test_csv_is_sized_with_the_types_that_a_write_gives_it(tmp_path, infer_types):
+    source, options = tmp_path / "rows.csv", {"types": {"k": "bigint"}, "infer_types": infer_types}
+    pyarrow.csv.write_csv(make_rows(np.arange(30_000)), source)
+    advice = fp.skew(source, by="k", target_size=TARGET, **options).buckets
+    sizes = write_and_measure(source, tmp_path / "t", advice.num_buckets, **options)
+    assert advice.stored_size == pytest.approx(sizes.sum(), rel=0.05)
 
 
 @pytest.mark.parametrize("num_rows", [0, 1])

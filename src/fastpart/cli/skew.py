@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the report, with every partition, as JSON.")
 @click.option("--plot", metavar="FILE", help="Also draw it, as .png, .svg or .pdf.")
+@options.typing_options
 @options.memory_options
 @options.reading_options
 def skew(

@@ -13,13 +13,10 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastpart._arrow.take import take_table
 from fastpart._runtime.budget import Budget
-from fastpart.io.text_types import empty_as_null, infer_types
-from fastpart.keys.casts import cast_exactly
 from fastpart.layouts.folder.layout import MAX_BUCKETS
 from fastpart.partitioners import HivePartitioner, IcebergPartitioner, Partitioner, SqlHashPartitioner
 from fastpart.skewness.counting import Sizes
@@ -55,14 +52,6 @@ def check_bucket_rule(partitioner: Partitioner) -> None:
 def fold_slots(slots: NDArray[Any], num_buckets: int) -> NDArray[Any]:
     """Return each bucket's total, for a count that divides `NUM_SLOTS`."""
     return slots.reshape(-1, num_buckets).sum(axis=0)
-
-
-def parse_text_columns(rows: pa.Table, names: list[str]) -> pa.Table:
-    """Give these text columns the types that ``infer_types=True`` would, which is how they would be in Parquet."""
-    for name, data_type in infer_types(rows.select(names).to_batches(), names).items():
-        column = cast_exactly(empty_as_null(rows[name].combine_chunks()), data_type, name)
-        rows = rows.set_column(rows.schema.get_field_index(name), name, column)
-    return rows
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from fastpart._runtime.budget import Budget, SpillDir
 from fastpart._runtime.progress import ProgressMeter, ProgressOption, open_progress
 from fastpart._sizes import parse_size
 from fastpart.io.options import CsvKeywords, CsvOptions, ReadOptions
-from fastpart.io.scan.files import Files
 from fastpart.io.scan.inferred_types import check_keys
 from fastpart.io.scan.opening import is_path, iter_key_tables, open_source
 from fastpart.io.scan.source import Source
@@ -44,6 +43,7 @@ def skew(
     format: str | None = None,
     filesystem: Any = None,
     csv: CsvOptions | None = None,
+    infer_types: bool = False,
     memory_limit: int | str | None = None,
     spill_dir: SpillDir = None,
     progress: ProgressOption = None,
@@ -63,6 +63,8 @@ def skew(
         format: The format of the files, if their names and first bytes do not tell it.
         filesystem: The pyarrow or fsspec filesystem that holds the files.
         csv: How to read CSV files.
+        infer_types: Whether to infer the types of the other CSV columns, which else stay text. With ``target_size``,
+            give the value that you will give to `write_buckets`.
         memory_limit: The memory that reading, and a Dataset's shuffles, may use.
         spill_dir: The folder for a Dataset's spill files, and for the sample that ``target_size`` writes.
         progress: True for a progress bar, or a function that takes a step's name and the share of it that is done.
@@ -95,7 +97,9 @@ def skew(
         raise TypeError("by must name the key columns")
     if hasattr(source, "__fastpart_source__"):
         source = source.__fastpart_source__(budget)
-    reading = replace(ReadOptions.of(format, csv, csv_options, False, filesystem), types_by_position=True)
+    reading = replace(
+        ReadOptions.of(format, csv, csv_options, infer_types, filesystem), types_by_position=True
+    )
     rows = _open_rows(source, by, types, reading, rules)
     measures = [_Measure.of(rule, rows, types, with_slots=target_bytes is not None) for rule in rules]
     sample = None
@@ -111,7 +115,11 @@ def skew(
         counter.count_batches(sample.add_each(batches) if sample else batches)
         meter.finish()
 
-    sizer = _make_sizer(sample, rows, target_bytes, budget) if sample and target_bytes else None
+    sizer = (
+        BucketSizer(sample.collect(), list(rows.keys), target_bytes, budget)
+        if sample and target_bytes
+        else None
+    )
     reports = []
     for measure in measures:
         buckets = _recommend_buckets(measure, counter, sizer) if sizer else None
@@ -194,20 +202,6 @@ class _Measure(NamedTuple):
 
 def _with_count(rule: Partitioner, count: int) -> Partitioner:
     return advice.copy_with_counts(rule, [count])[0]
-
-
-def _make_sizer(sample: RowSample, rows: Source, target_bytes: int, budget: Budget) -> BucketSizer:
-    sampled = sample.collect()
-    if isinstance(rows, Files) and rows.file_format.is_text:
-        untyped = [
-            column.name
-            for column in rows.schema
-            if column.type == pa.string()
-            and column.name in rows.inferred_types
-            and column.name not in rows.keys
-        ]
-        sampled = sampled._replace(rows=bucket_count.parse_text_columns(sampled.rows, untyped))
-    return BucketSizer(sampled, list(rows.keys), target_bytes, budget)
 
 
 def _recommend_buckets(measure: _Measure, counter: SkewCounter, sizer: BucketSizer) -> BucketAdvice:

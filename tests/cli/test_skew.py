@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,20 @@ def test_every_scheme_is_compared_at_every_count(run):
     assert [report["moved"] for report in json.loads(run(f"{command} --json").stdout)] == moved
     header, *lines = map(str.split, run(command).stdout.splitlines())
     assert [line[header.index("moved")] for line in lines] == [f"{share:.1%}" for share in moved]
+
+
+def test_saved_partitioners_and_repeated_options_are_all_compared(run):
+    for count in 4, 8:
+        Path(f"{count}.json").write_text(fp.SqlHashPartitioner(count).to_json())
+    command = "skew orders.csv --by customer -n 4 -n 5 --partitioner 4.json --partitioner 8.json"
+    _, *lines = map(str.split, run(command).stdout.splitlines())
+    assert [line[:2] for line in lines] == [
+        ["4.json", "4"],
+        ["8.json", "8"],
+        ["spark-sql", "4"],
+        ["spark-sql", "5"],
+    ]
+    assert [line[5] == "0.0%" for line in lines] == [True, False, True, False]
 
 
 def test_the_salted_join_is_printed(run):
@@ -33,6 +48,8 @@ def test_a_target_size_recommends_a_count(run, options):
     [
         ("", "--target-size"),
         ("-n 4,x", "not a valid integer"),
+        ("-n 4 --scheme kafka,", "empty value"),
+        ("--partitioner a.json --scheme kafka", "give the number of partitions"),
         ("-n 4,8 --plot a.svg", "--plot draws one report"),
     ],
 )

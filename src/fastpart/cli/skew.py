@@ -3,6 +3,7 @@
 import json
 import sys
 from functools import partial
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -22,11 +23,28 @@ if TYPE_CHECKING:
 @click.option(
     "-n",
     "--num-partitions",
-    "count",
+    "counts",
     metavar="N[,N...]",
+    multiple=True,
     help="The number of partitions, or several to compare.",
 )
-@options.partitioner_options
+@click.option(
+    "--scheme",
+    "schemes",
+    metavar="NAME[,NAME...]",
+    multiple=True,
+    help="A scheme that assign takes, such as kafka or range, or several to compare.  [default: spark-sql]",
+)
+@click.option(
+    "--partitioner",
+    "saved_files",
+    metavar="FILE.json",
+    multiple=True,
+    help="A partitioner's JSON. Repeat it, or add -n, to compare.",
+)
+@click.option(
+    "--keep-unplaced", is_flag=True, help="Count keys with no fixed place apart, such as nulls under kafka."
+)
 @click.option(
     "--target-size",
     metavar="SIZE",
@@ -40,6 +58,9 @@ if TYPE_CHECKING:
 def skew(
     sources: tuple[str, ...],
     by: tuple[str, ...],
+    counts: tuple[str, ...],
+    schemes: tuple[str, ...],
+    saved_files: tuple[str, ...],
     target_size: str | None,
     as_json: bool,
     plot: str | None,
@@ -48,7 +69,7 @@ def skew(
     """Show the rows and bytes in each partition of SOURCE, its hot keys, the cause of any skew, and a cure.
 
     Give --scheme or -n several values, separated by commas, to compare every scheme at every count with the first.
-    A SOURCE of - is standard input.
+    Any --partitioner files come before those. A SOURCE of - is standard input.
 
     \b
     Examples:
@@ -59,16 +80,18 @@ def skew(
     from fastpart.io.storage.location import locate
     from fastpart.skewness import measure
 
-    choices = _list_choices(settings)
-    chooses_count = settings["count"] is None and settings["saved"] is None
+    choices = _list_choices(saved_files, _split_commas(schemes, "--scheme"), _split_commas(counts, "-n"))
+    chooses_count = not counts and not saved_files
     if chooses_count and target_size is None:
         raise click.UsageError(
             "give the number of partitions with -n, a --partitioner file, or --target-size"
         )
-    if chooses_count and len(choices) > 1:
-        raise click.UsageError("to compare several schemes, give the number of partitions with -n")
+    if schemes and not counts and len(choices) > 1:
+        raise click.UsageError("to compare schemes, give the number of partitions with -n")
     if plot and len(choices) > 1:
-        raise click.UsageError("--plot draws one report; give only one scheme and one count")
+        raise click.UsageError(
+            "--plot draws one report; give only one scheme and one count, or one --partitioner"
+        )
     rows = options.open_keyed(sources, by, settings)
     if plot:  # Before the work, not after it.
         require("matplotlib", "plot")
@@ -85,24 +108,32 @@ def skew(
             progress=progress,
         )
         if chooses_count:
-            reports = [run(settings["scheme"])]
-            options.announce(rows, settings["scheme"] or "spark-sql", len(reports[0].sizes))
+            reports = [run(choices[0]["scheme"])]
+            options.announce(rows, choices[0]["scheme"], len(reports[0].sizes))
         else:
             reports = run([options.choose_partitioner(rows, settings | each, progress) for each in choices])
     if plot:
         reports[0].plot(plot)
-    _print_reports(reports, [each["scheme"] or "spark-sql" for each in choices], as_json)
+    _print_reports(reports, [each["saved"] or each["scheme"] for each in choices], as_json)
 
 
-def _list_choices(settings: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return each of the schemes with each of the counts. An option that was not given is None."""
-    schemes: list[str | None] = [None]
-    counts: list[int | None] = [None]
-    if settings["scheme"] is not None:
-        schemes = [scheme.strip() for scheme in settings["scheme"].split(",")]
-    if settings["count"] is not None:
-        counts = [click.INT.convert(count, None, None) for count in settings["count"].split(",")]
-    return [{"scheme": scheme, "count": count} for scheme in schemes for count in counts]
+def _split_commas(given: tuple[str, ...], option: str) -> list[str]:
+    values = [value.strip() for text in given for value in text.split(",")]
+    if "" in values:
+        raise click.UsageError(f"{option} has an empty value in {','.join(given)!r}")
+    return values
+
+
+def _list_choices(
+    saved_files: tuple[str, ...], schemes: list[str], counts: list[str]
+) -> list[dict[str, Any]]:
+    """Return the settings for each saved partitioner, and then for each of the schemes with each of the counts."""
+    choices: list[dict[str, Any]] = [{"saved": file, "scheme": None, "count": None} for file in saved_files]
+    if schemes or counts or not saved_files:
+        numbers = [click.INT.convert(count, None, None) for count in counts]
+        for scheme, count in product(schemes or ["spark-sql"], numbers or [None]):
+            choices.append({"saved": None, "scheme": scheme, "count": count})
+    return choices
 
 
 def _print_reports(reports: list["SkewReport"], schemes: list[str], as_json: bool) -> None:

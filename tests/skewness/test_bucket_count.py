@@ -5,6 +5,7 @@ import pytest
 
 import fastpart as fp
 from fastpart.skewness import bucket_count
+from tests.buckets.iceberg_tables import new_table
 
 TARGET = 256 << 10
 
@@ -36,6 +37,14 @@ def test_real_buckets_are_near_the_target(tmp_path, monkeypatch, scheme, sample_
     assert 0.7 * TARGET < sizes.max() < 1.1 * TARGET
     assert advice.stored_size == pytest.approx(sizes.sum(), rel=0.15)
     assert report.sizes.tolist() == np.bincount(report.partitioner.assign(rows["k"])).tolist()
+
+
+def test_an_iceberg_table_is_sized_with_its_own_encoding(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = pa.table({"k": np.arange(20_000), "row": np.arange(20_000)})
+    advice = fp.skew(rows, "iceberg", "k", target_size=TARGET).buckets
+    written = fp.write_buckets(rows, new_table("k", rows, advice.num_buckets, "t"))
+    assert advice.stored_size == pytest.approx(written.size, rel=0.1)
 
 
 def test_skew_raises_the_count():
@@ -71,7 +80,12 @@ def test_few_rows_get_one_bucket(num_rows):
 
 @pytest.mark.parametrize(
     ("partitioner", "target_size", "message"),
-    [("kafka", "1MB", "the scheme must be"), (None, 100, "target_size"), (None, "large", "target_size")],
+    [
+        ("range", "1MB", "one of spark-sql, hive-v1, hive-v2, iceberg;"),
+        (fp.KafkaPartitioner(2), "1MB", "the scheme must be"),
+        (None, 100, "target_size"),
+        (None, "large", "target_size"),
+    ],
 )
 def test_bad_arguments(partitioner, target_size, message):
     with pytest.raises(ValueError, match=message):

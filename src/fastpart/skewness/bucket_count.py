@@ -25,6 +25,7 @@ from fastpart.skewness.sample import SampledRows
 NUM_SLOTS = 720_720  # It has 240 divisors, among them every number up to 16.
 MIN_TARGET_BYTES = 16 << 10  # A smaller Parquet file is mostly its footer.
 SAMPLE_BYTES = 16 << 20
+_TABLE_SCHEMES = ("spark-sql", "hive-v1", "hive-v2", "iceberg")
 _MAX_GROWTH = 4  # Skew may raise the count to this many times what an even spread needs.
 # If no count meets the target, the least is taken whose largest bucket is this near the best.
 _NEARLY_BEST = 1.1
@@ -43,10 +44,26 @@ class BucketEstimate(NamedTuple):
 
 def check_bucket_rule(partitioner: Partitioner) -> None:
     if not isinstance(partitioner, SqlHashPartitioner | HivePartitioner | IcebergPartitioner):
-        raise ValueError(
-            "target_size= recommends a table's bucket count, so the scheme must be spark-sql, hive-v1, hive-v2 or "
-            f"iceberg; got {type(partitioner).__name__}"
-        )
+        raise _wrong_scheme(type(partitioner).__name__)
+
+
+def check_bucket_scheme(name: str) -> None:
+    if name not in _TABLE_SCHEMES:
+        raise _wrong_scheme(repr(name))
+
+
+def _wrong_scheme(given: str) -> ValueError:
+    return ValueError(
+        f"target_size= recommends a table's bucket count, so the scheme must be one of {', '.join(_TABLE_SCHEMES)}; "
+        f"got {given}"
+    )
+
+
+def _choose_write_options(rule: Partitioner) -> dict[str, Any]:
+    """Return the options under which a folder's files are encoded as those of the rule's own tables are by default."""
+    if isinstance(rule, IcebergPartitioner):
+        return {"compression": "zstd", "delta_encoding": False}
+    return {"scheme": f"hive-v{rule.version}"} if isinstance(rule, HivePartitioner) else {}
 
 
 def fold_slots(slots: NDArray[Any], num_buckets: int) -> NDArray[Any]:
@@ -67,18 +84,17 @@ class BucketSizer:
         self, rule: Partitioner, slot_bytes: Sizes, sample_slots: NDArray[np.int32]
     ) -> BucketEstimate:
         """Choose the count, given each slot's size as Arrow data and the slot of each row of the sample."""
-        scheme = f"hive-v{rule.version}" if isinstance(rule, HivePartitioner) else "spark-sql"
         stored = np.zeros(NUM_SLOTS)
         is_heavy = slot_bytes > max(_HEAVY_SHARE * slot_bytes.sum(), _MIN_HEAVY_BYTES)
         heavy = np.intersect1d(np.flatnonzero(is_heavy), sample_slots)
         for slot in heavy:
-            stored[slot] = slot_bytes[slot] * self._measure_ratio(sample_slots == slot, scheme, 1)
+            stored[slot] = slot_bytes[slot] * self._measure_ratio(sample_slots == slot, rule, 1)
         is_light, light_bytes = ~np.isin(sample_slots, heavy), slot_bytes.copy()
         light_bytes[heavy] = 0
         sampled_share = self.sample.row_bytes[is_light].sum() / max(light_bytes.sum(), 1)
         num_files = 1
         for _ in range(_MAX_ROUNDS):
-            slots = stored + light_bytes * self._measure_ratio(is_light, scheme, num_files)
+            slots = stored + light_bytes * self._measure_ratio(is_light, rule, num_files)
             count = _choose_count(slots, self.target_bytes)
             logger.debug(
                 "with the sample in %d files, %d buckets hold %d bytes", num_files, count, slots.sum()
@@ -89,7 +105,7 @@ class BucketSizer:
                 break
         return BucketEstimate(fold_slots(slots, count), np.flatnonzero(slots > self.target_bytes))
 
-    def _measure_ratio(self, is_chosen: NDArray[np.bool_], scheme: str, num_files: int) -> float:
+    def _measure_ratio(self, is_chosen: NDArray[np.bool_], rule: Partitioner, num_files: int) -> float:
         """Return the stored size of some of the sample's rows over their size as Arrow data."""
         from fastpart.buckets.write import write_buckets
 
@@ -98,7 +114,9 @@ class BucketSizer:
             return 1.0
         rows = take_table(self.sample.rows, np.flatnonzero(is_chosen))
         with TemporaryDirectory(prefix="fastpart-", dir=self.budget.spill_dir) as folder:
-            table = write_buckets(rows, Path(folder, "sample"), self.by, num_files, scheme=scheme)
+            table = write_buckets(
+                rows, Path(folder, "sample"), self.by, num_files, **_choose_write_options(rule)
+            )
         return float(table.size / arrow_bytes)
 
 

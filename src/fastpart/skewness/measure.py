@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fastpart._checks import check_choice
 from fastpart._runtime.budget import Budget, SpillDir
 from fastpart._runtime.progress import ProgressMeter, ProgressOption, open_progress
 from fastpart._sizes import parse_size
@@ -132,7 +131,7 @@ def skew(
 def _build_scheme(name: Any) -> Partitioner:
     """Return a scheme's partitioner, with a count that stands in until one is recommended."""
     name = "spark-sql" if name is None else name
-    check_choice(name, "the scheme", list(SCHEMES))
+    bucket_count.check_bucket_scheme(name)
     if name == "iceberg":  # Its tables keep null keys in a bucket of their own.
         return IcebergPartitioner(1, unplaced=-1)
     return SCHEMES[name](1)

@@ -38,9 +38,8 @@ def test_the_salted_join_is_printed(run):
 
 @pytest.mark.parametrize("options", ["", "-n 8", "-n 4,8", "--scheme iceberg", "--infer-types --type id:int"])
 def test_a_target_size_recommends_a_count(run, options):
-    assert (
-        "Recommended: 1 bucket " in run(f"skew orders.csv --by customer --target-size 128MB {options}").stdout
-    )
+    printed = run(f"skew orders.csv --by customer --target-size 128MB {options}").stdout
+    assert "Recommended: 1 bucket " in printed and "salt" not in printed
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,14 @@ def test_spark_gives_the_plain_joins_rows_evenly(join_in_spark, has_ids):
 
 
 @pytest.mark.live
+def test_keys_with_the_same_number_of_salts_share_a_line(join_in_spark):
+    names = pa.table({"a": np.arange(5) // 2, "b": np.arange(5) % 2})
+    facts = names.take(np.arange(4000) % 5).append_column("id", [np.arange(4000)])
+    assert " OR " in write_sql(facts, ["a", "b"])
+    join_in_spark(facts, names, ["a", "b"])
+
+
+@pytest.mark.live
 def test_spark_reads_the_literal_of_each_key_type(join_in_spark):
     numbers = np.arange(500)
     moment = datetime.datetime(2024, 5, 6, 7, 8, 9, 123456)

@@ -130,7 +130,7 @@ def _list_choices(
     """Return the settings for each saved partitioner, and then for each of the schemes with each of the counts."""
     choices: list[dict[str, Any]] = [{"saved": file, "scheme": None, "count": None} for file in saved_files]
     if schemes or counts or not saved_files:
-        numbers = [click.INT.convert(count, None, None) for count in counts]
+        numbers: list[int | None] = [click.INT(count) for count in counts]
         for scheme, count in product(schemes or ["spark-sql"], numbers or [None]):
             choices.append({"saved": None, "scheme": scheme, "count": count})
     return choices
@@ -148,7 +148,8 @@ def _print_reports(reports: list["SkewReport"], schemes: list[str], as_json: boo
         show(reports[0].to_text("█" if "utf" in (sys.stdout.encoding or "").lower() else "#"))
         if sql := _write_salted_join(reports[0]):
             show(
-                f"\nThe salted join in Spark SQL, where `facts` is this table and `names` the other:\n\n{sql}"
+                "\nThe salted join in Spark SQL, where `facts` is this table and `names` the other.\n"
+                f"It chooses a number of salt values for each frequent key:\n\n{sql}"
             )
 
 

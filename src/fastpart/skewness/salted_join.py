@@ -22,6 +22,7 @@ from fastpart.skewness.frequent import FrequentKeys
 # The join promises at most twice the mean. The margin is for rare keys, and for keys that the other table lacks.
 _TARGET_IMBALANCE = 1.5
 _MAX_LISTED_KEYS = 1000  # The most keys that the SQL names. All others share one number of salt values.
+_KEYS_PER_LINE = 8
 
 # A salt that is a hash of the row is used if chance moves a partition's size by at most this share of the mean.
 _MAX_DEVIATION = 0.1
@@ -162,11 +163,15 @@ def _format_salts(names: list[str], keys: pa.Table, salts: _Salts) -> str:
     """
     if not salts.listed:
         return str(salts.default)
-    lines = ["CASE"]
+    tests_by_count: dict[int, list[str]] = {}
     for row, count in enumerate(salts.listed):
-        tests = (
+        comparisons = (
             f"data.{name} = {format_spark_literal(column[row])}"
             for name, column in zip(names, keys.columns, strict=True)
         )
-        lines.append(f"      WHEN {' AND '.join(tests)} THEN {count}")
+        tests_by_count.setdefault(count, []).append(" AND ".join(comparisons))
+    lines = ["CASE"]
+    for count, tests in tests_by_count.items():
+        for start in range(0, len(tests), _KEYS_PER_LINE):
+            lines.append(f"      WHEN {' OR '.join(tests[start : start + _KEYS_PER_LINE])} THEN {count}")
     return "\n".join([*lines, f"      ELSE {salts.default}", "    END"])

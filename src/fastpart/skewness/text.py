@@ -20,8 +20,9 @@ _SIZE_CLASSES = [0, 0.5, 0.8, EVEN, 2, 5, math.inf]
 def format_report(report: Any, block: str) -> str:
     about = "" if report.is_exact else "about "
     summary = [
-        f"{report.num_rows:,} rows, {format_size(int(report.bytes.sum()))}, {about}{report.distinct_keys:,} distinct keys, "
-        f"{len(report.sizes):,} partitions ({report.empty_partitions:,} empty)",
+        f"{format_count(report.num_rows, 'row')}, {format_size(int(report.bytes.sum()))}, "
+        f"{about}{format_count(report.distinct_keys, 'distinct key')}, "
+        f"{format_count(len(report.sizes), 'partition')} ({report.empty_partitions:,} empty)",
         f"Imbalance {report.imbalance:.2f}: the largest partition has {report.sizes.max():,} rows, "
         f"the mean {report.sizes.mean():,.1f}",
     ]
@@ -83,7 +84,7 @@ def format_bucket_advice(buckets: Any) -> str:
     target = format_size(buckets.target_size)
     lines = [
         f"Recommended: {format_count(buckets.num_buckets, 'bucket')} for a target of {target}.",
-        f"As Parquet the table takes about {format_size(buckets.stored_size)}, "
+        f"As unsorted Parquet the table takes about {format_size(buckets.stored_size)}, "
         f"and its largest bucket {format_size(buckets.largest_size)}.",
     ]
     if buckets.oversized_keys:
@@ -156,10 +157,10 @@ def _format_verdict(report: Any) -> list[str]:
         "too few keys": f"too few keys. {report.distinct_keys:,} cannot fill {len(report.sizes):,} partitions",
         "collisions": "collisions. No one key is to blame, but too many share a partition",
     }
-    return [
-        f"Cause: {why[report.cause]}.",
-        f"Advice: {report.advice or 'no count or salt that was tried does better'}.",
-    ]
+    cause = f"Cause: {why[report.cause]}."
+    if report.buckets:  # The recommended count follows, and a table's buckets cannot be salted.
+        return [cause]
+    return [cause, f"Advice: {report.advice or 'no count or salt that was tried does better'}."]
 
 
 def _format_key_part(value: Any) -> str:

@@ -12,7 +12,7 @@ PACKAGE = Path("src/fastpart")
 # Most kernels walk raw pointers, which Cython's own bounds checks cannot see, so the sanitizers join them.
 CHECKED = os.environ.get("FASTPART_CHECKED") == "1"
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=undefined"] if CHECKED else []
-OPTIMIZE = ["-O1", "-g1"] if CHECKED else [os.environ.get("FASTPART_OPTIMIZE", "-O3"), "-g0"]
+OPTIMIZE = ["-O0", "-g1"] if CHECKED else [os.environ.get("FASTPART_OPTIMIZE", "-O3"), "-g0"]
 # Java's integers wrap and its floats never fuse a multiply with an add.
 SEMANTICS = ["-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing"]
 

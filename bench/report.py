@@ -115,7 +115,7 @@ def published_sections(sections):
 def results(run, sections, left_out):
     cases = all_cases(sections)
     goals = [[peer.met for peer in case.peers if peer.goal] for case in cases if case.goal_peer]
-    score = f"Of the {len(goals)} cases that have a speed goal, {sum(map(all, goals))} met it."
+    score = f"Of the {len(goals)} cases that have a speed target, {sum(map(all, goals))} met it. Many targets are under 2x."
     parts = [
         "## Headline figures",
         tables.headline(cases),
@@ -134,7 +134,10 @@ def results(run, sections, left_out):
         filled(SHARES),
         tables.remarks(cases, ", by its shares"),
         "## Where fastpart is slower",
-        "These are the large cases in which fastpart is furthest behind a peer:",
+        filled(
+            "These are the large cases in which fastpart is furthest behind a peer. "
+            f"A {OWN_HASH} marks a peer that places keys by its own hash function."
+        ),
         tables.losses(sections, tables.RANKED),
     ]
     return "\n\n".join(filter(None, parts))

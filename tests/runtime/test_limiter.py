@@ -23,24 +23,30 @@ def many_threads():
 
 
 class Gauge:
-    """Keeps the highest value of a sum that several threads change."""
+    """Keeps the highest value of a sum that several threads change.
 
-    def __init__(self):
+    Until the sum has reached `expected_peak`, each thread waits for the others, which start late on a busy machine.
+    """
+
+    def __init__(self, expected_peak=0):
         self.value = self.peak = 0
-        self.lock = threading.Lock()
+        self.expected_peak = expected_peak
+        self.lock = threading.Condition()
 
     def hold(self, amount, seconds=0.005):
         with self.lock:
             self.value += amount
             self.peak = max(self.peak, self.value)
+            self.lock.notify_all()
+            self.lock.wait_for(lambda: self.peak >= self.expected_peak, timeout=0.5)
         time.sleep(seconds)
         with self.lock:
             self.value -= amount
 
 
-def run_tasks(budget, sizes, **options):
+def run_tasks(budget, sizes, expected_tasks=0, **options):
     """Run a task that reserves each of the sizes. Return the most tasks and the most bytes that were held at once."""
-    tasks, held = Gauge(), Gauge()
+    tasks, held = Gauge(expected_tasks), Gauge()
 
     def work(size):
         with Reservation() as memory:
@@ -64,13 +70,13 @@ def test_a_small_limit_gives_blocks_of_the_same_size_on_any_number_of_threads():
 
 def test_small_tasks_run_beyond_the_planned_number_and_large_ones_below_it():
     budget = Budget.of("1GB")
-    assert run_tasks(budget, [MIB] * 200)[0] > budget.threads
-    assert run_tasks(budget, [400 * MIB] * 12)[0] == 2
+    assert run_tasks(budget, [MIB] * 200, budget.threads + 1)[0] > budget.threads
+    assert run_tasks(budget, [400 * MIB] * 12, 2)[0] == 2
 
 
 def test_tasks_with_user_code_stay_at_the_planned_number():
     budget = Budget.of("512MB")
-    assert run_tasks(budget, [MIB] * 60, runs_user_code=True)[0] == budget.threads == 4
+    assert run_tasks(budget, [MIB] * 60, 4, runs_user_code=True)[0] == budget.threads == 4
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -84,7 +90,7 @@ def test_large_tasks_that_follow_small_ones_wait_for_room(seed):
 def test_what_outlives_the_tasks_leaves_less_room_for_them():
     budget, shuffle = Budget.of("1GB"), Reservation()
     budget.new_task_group().run_each(shuffle.record, [1000 * MIB])
-    tasks = Gauge()
+    tasks = Gauge(expected_peak=2)
     budget.new_task_group().run_each(lambda _: tasks.hold(1), range(20))
     assert tasks.peak == 2
     shuffle.record(0)
@@ -118,9 +124,9 @@ def test_a_job_within_a_task_of_a_full_limiter_does_not_stall():
 
 def test_the_limit_bounds_the_threads_that_help_a_task():
     def count_helpers(_):
-        return spare_threads(), len(
-            set(run_each(lambda _: time.sleep(0.002) or threading.get_ident(), range(64)))
-        )
+        running = Gauge(expected_peak=2)
+        run_each(lambda _: running.hold(1), range(64))
+        return spare_threads(), running.peak
 
     assert Budget.of("256MB").new_task_group().run_each(count_helpers, [0]) == [(2, 2)]
     assert spare_threads() == 32

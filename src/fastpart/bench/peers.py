@@ -11,6 +11,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from fastpart.layouts.folder.sql_text import quote_ansi_name
+
 # Each peer's name, and the package that provides it.
 PACKAGES = {"Polars": "polars", "DuckDB": "duckdb", "pandas": "pandas", "delta-rs": "deltalake"}
 _PARTITION = "__partition"  # A column name that the user's data is unlikely to have.
@@ -63,12 +65,8 @@ def write_with_polars(
     rows.sink_parquet(folders, compression="snappy", mkdir=True)
 
 
-def _quote_name(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
-
-
 def _duckdb_partition(by: Sequence[str], count: int) -> str:
-    return f"hash({', '.join(map(_quote_name, by))}) % {count} AS {_PARTITION}"
+    return f"hash({', '.join(map(quote_ansi_name, by))}) % {count} AS {_PARTITION}"
 
 
 def load_into_duckdb(table: pa.Table) -> Any:
@@ -94,7 +92,7 @@ def write_with_duckdb(
 ) -> None:
     import duckdb
 
-    order = "" if sort_by is None else f"ORDER BY {_quote_name(sort_by)}"
+    order = "" if sort_by is None else f"ORDER BY {quote_ansi_name(sort_by)}"
     duckdb.execute(
         f"COPY (SELECT *, {_duckdb_partition(by, count)} FROM {scan}($source) {order}) "
         f"TO $out (FORMAT parquet, PARTITION_BY {_PARTITION})",
@@ -116,6 +114,6 @@ def split_with_pandas(frame: Any, by: Sequence[str], count: int) -> list[Any]:
 def upsert_with_delta_rs(feed: pa.Table, table: Path, on: Sequence[str]) -> None:
     from deltalake import DeltaTable
 
-    condition = " AND ".join(f"old.{name} = new.{name}" for name in map(_quote_name, on))
+    condition = " AND ".join(f"old.{name} = new.{name}" for name in map(quote_ansi_name, on))
     merger = DeltaTable(table).merge(feed, condition, source_alias="new", target_alias="old")
     merger.when_matched_update_all().when_not_matched_insert_all().execute()

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from fastpart._arrow.take import take_table
 from fastpart._runtime.budget import Budget
 from fastpart.layouts.folder.layout import MAX_BUCKETS
+from fastpart.layouts.folder.registry import LAYOUTS
 from fastpart.partitioners import HivePartitioner, IcebergPartitioner, Partitioner, SqlHashPartitioner
 from fastpart.skewness.counting import Sizes
 from fastpart.skewness.sample import SampledRows
@@ -25,7 +26,7 @@ from fastpart.skewness.sample import SampledRows
 NUM_SLOTS = 720_720  # It has 240 divisors, among them every number up to 16.
 MIN_TARGET_BYTES = 16 << 10  # A smaller Parquet file is mostly its footer.
 SAMPLE_BYTES = 16 << 20
-_TABLE_SCHEMES = ("spark-sql", "hive-v1", "hive-v2", "iceberg")
+_TABLE_SCHEMES = (*LAYOUTS, "iceberg")
 _MAX_GROWTH = 4  # Skew may raise the count to this many times what an even spread needs.
 # If no count meets the target, the least is taken whose largest bucket is this near the best.
 _NEARLY_BEST = 1.1

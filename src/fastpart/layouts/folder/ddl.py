@@ -15,9 +15,9 @@ from fastpart.keys.types import child_fields
 from fastpart.layouts.folder.sql_text import (
     format_hive_type,
     format_trino_type,
+    quote_ansi_name,
     quote_spark_name,
     quote_spark_text,
-    quote_trino_name,
     quote_trino_text,
 )
 
@@ -172,14 +172,14 @@ def _add_columns(table: TableDefinition, name: str, declare: Callable[[str], str
 
 
 def _write_for_trino(table: TableDefinition) -> list[str]:
-    layout, name = table.layout, ".".join(map(quote_trino_name, table.name_parts))
+    layout, name = table.layout, ".".join(map(quote_ansi_name, table.name_parts))
     schema = layout.schema
 
     def declare(column: str) -> str:
         type_name = layout.columns[column]
         if not type_name.startswith("varchar"):
             type_name = format_trino_type(schema.field(column).type, column)
-        return f"{quote_trino_name(column)} {type_name}"
+        return f"{quote_ansi_name(column)} {type_name}"
 
     columns = _format_block(map(declare, table.old_columns))
     properties = _format_block(f"{key} = {value}" for key, value in _list_trino_properties(table).items())
@@ -211,7 +211,7 @@ def _list_trino_properties(table: TableDefinition) -> dict[str, str]:
 def _sync_trino_partitions(name_parts: list[str]) -> str:
     *qualifiers, table = name_parts
     database = quote_trino_text(qualifiers.pop().lower()) if qualifiers else "current_schema"
-    procedure = ".".join([*map(quote_trino_name, qualifiers), "system.sync_partition_metadata"])
+    procedure = ".".join([*map(quote_ansi_name, qualifiers), "system.sync_partition_metadata"])
     return f"CALL {procedure}({database}, {quote_trino_text(table.lower())}, 'ADD', false)"
 
 

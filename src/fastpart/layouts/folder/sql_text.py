@@ -56,7 +56,8 @@ def format_spark_literal(value: pa.Scalar) -> str:
     raise TypeError(f"cannot write a value of type {type_name} in Spark SQL; cast the key to another type")
 
 
-def quote_trino_name(name: str) -> str:
+def quote_ansi_name(name: str) -> str:
+    """Quote a name as standard SQL does, for Trino, DuckDB and delta-rs."""
     return '"' + name.replace('"', '""') + '"'
 
 
@@ -98,7 +99,7 @@ def format_trino_type(data_type: pa.DataType, column: str) -> str:
         return f"array({format_trino_type(data_type.value_type, column)})"
     if pa.types.is_struct(data_type):
         fields = (
-            f"{quote_trino_name(field.name)} {format_trino_type(field.type, column)}" for field in data_type
+            f"{quote_ansi_name(field.name)} {format_trino_type(field.type, column)}" for field in data_type
         )
         return f"row({', '.join(fields)})"
     name = format_hive_type(data_type, column)

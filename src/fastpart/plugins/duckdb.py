@@ -28,6 +28,7 @@ from fastpart._checks import require
 from fastpart.errors import describe_column
 from fastpart.keys import Types, cast_key, parse_type
 from fastpart.keys.buffers import from_numbers
+from fastpart.layouts.folder.sql_text import quote_ansi_name
 from fastpart.partitioners import Partitioner
 from fastpart.plugins import _in_duckdb
 from fastpart.plugins._ids import allow_unplaced, arrow_ids
@@ -93,8 +94,7 @@ def register(
         native = _NativeCall(f"fastpart_{returns.lower()}", register_task(task))
     counts = [len(declared)] if declared else range(1, MAX_KEY_COLUMNS + 1)
     overloads = ", ".join(_format_overload(count, plain, typed, native) for count in counts)
-    quoted = name.replace('"', '""')
-    connection.execute(f'CREATE OR REPLACE TEMP MACRO "{quoted}"{overloads}')
+    connection.execute(f"CREATE OR REPLACE TEMP MACRO {quote_ansi_name(name)}{overloads}")
 
 
 class _NativeCall(NamedTuple):

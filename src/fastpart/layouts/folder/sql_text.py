@@ -1,4 +1,4 @@
-"""Spells names, text and types in the SQL of Spark, Athena and Trino, so that users' text stays text."""
+"""Spells names, text and types in the SQL of Spark, Athena, Trino and DuckDB, so that users' text stays text."""
 
 import re
 from collections.abc import Callable

@@ -125,10 +125,10 @@ def test_a_job_within_a_task_of_a_full_limiter_does_not_stall():
 def test_the_limit_bounds_the_threads_that_help_a_task():
     def count_helpers(_):
         running = Gauge(expected_peak=2)
-        run_each(lambda _: running.hold(1), range(64))
-        return spare_threads(), running.peak
+        thread_ids = run_each(lambda _: running.hold(1) or threading.get_ident(), range(64))
+        return spare_threads(), running.peak, len(set(thread_ids))
 
-    assert Budget.of("256MB").new_task_group().run_each(count_helpers, [0]) == [(2, 2)]
+    assert Budget.of("256MB").new_task_group().run_each(count_helpers, [0]) == [(2, 2, 2)]
     assert spare_threads() == 32
 
 
